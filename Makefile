@@ -1,0 +1,49 @@
+# Each target first sets up .venv with the versions in constraints.txt. It needs Python 3.11 or newer.
+
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFTER ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+# Folders too, so that a removed file also rebuilds the core.
+CORE := CMakeLists.txt $(shell find csrc)
+
+export PROMPT
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test gpu-check lint setup clean
+
+# The model writes one answer plainly, then again with speculation.
+demo: .venv/.installed
+	$(BIN)/forerun generate $(MODEL) "$$PROMPT" --speculative-model $(DRAFTER) --temperature 0 --max-tokens 160 --compare
+
+test: setup
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+# On a machine with an NVIDIA GPU: the kernels' tests, the self-check, and the timing of an 8B shape. No model is fetched.
+gpu-check: setup
+	$(BIN)/forerun doctor --device cuda --time llama-3-8b; status=$$?; \
+	FORERUN_TEST_GPU=1 $(BIN)/pytest -m "triton or gpu" --ignore tests/ops/cuda/test_compile.py && exit $$status
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+setup: .venv/.installed
+
+clean:
+	rm -rf .venv build
+
+.venv/.tools: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Forerun needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0 scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/.installed: .venv/.tools pyproject.toml $(CORE)
+	$(INSTALL) --no-build-isolation --editable ".[cuda,dev]"
+	touch $@

@@ -1,0 +1,103 @@
+"""The settings of an engine: the arguments of `LLM`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from forerun.config.fields import Settings, refuse_unknown, setting
+from forerun.config.speculation import SpeculationConfig, merge_speculation
+from forerun.config.vllm import VLLM_ARGUMENTS, translate_vllm_arguments
+from forerun.errors import InputError
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(Settings):
+    """What to load and how to run it, under vLLM's names."""
+
+    model: str
+    revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
+    chat_template: str | None = setting(None, "A Jinja template, or its file, in place of the model's own.")
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = setting("auto", "How weights and cache are stored.")
+    quantization: Literal["int8", "int4"] | None = setting(None, "Quantize the target as it loads.")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        "auto", "dummy makes random weights, to time a shape. The model may then be llama-3-8b or llama-3-70b."
+    )
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the models run; auto takes a GPU if there is one.")
+    backend: Literal["auto", "cpu", "cuda", "reference"] = setting(
+        "auto", "The kernels: the C++ core, Triton, or plain PyTorch."
+    )
+    enforce_eager: bool = setting(False, "On a GPU, capture no CUDA graphs: a quicker start and slower steps.")
+    tensor_parallel_size: int = setting(1, "Split the target among this many GPUs, or groups of cores.", least=1)
+    distributed_executor_backend: Literal["mp", "ray"] | None = setting(
+        None, "Where those ranks run: mp, the default, on this machine; ray on a Ray cluster."
+    )
+    max_model_len: int | None = setting(
+        None, "Longest prompt and answer together; by default the model's context.", least=2
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, "Share of memory (on a CPU, of RAM) for weights and cache.", above=0, most=1
+    )
+    num_gpu_blocks_override: int | None = setting(None, "Size of the cache, in pages of 16 tokens.", least=1)
+    enable_prefix_caching: bool = setting(True, "Reuse the work on a prefix that an earlier request shared.")
+    max_num_seqs: int = setting(64, "Most requests that run at once.", least=1)
+    max_num_batched_tokens: int = setting(256, "Most tokens in one step; longer prompts go in chunks.", least=1)
+    max_logprobs: int = setting(20, "Most alternatives that a request may ask for at each token.", least=0)
+    seed: int | None = setting(None, "Seeds the seeds that requests without one draw.")
+    speculative_model: str | None = setting("auto", "auto, none, [ngram], [self], a draft model or a head.")
+    num_speculative_tokens: int | None = setting(None, "A ceiling on how far ahead to guess.", least=1)
+    speculative_model_quantization: Literal["auto", "none", "int8", "int4"] = setting(
+        "auto", "Quantize the draft model as it loads."
+    )
+    speculative_max_model_len: int | None = setting(None, "The draft model rests once a text is this long.", least=1)
+    speculative_draft_tensor_parallel_size: int = setting(
+        1, "Ranks that the draft model is split among: 1, or all.", least=1
+    )
+    speculative_async: bool = setting(False, "Draft on a GPU or cores set apart, while the target verifies.")
+    speculative_config: dict[str, Any] | None = setting(None, "Finer settings of speculation, as a JSON object.")
+
+    @classmethod
+    def from_arguments(cls, **arguments: Any) -> Self:
+        """From `LLM`'s arguments: these fields, and those of vLLM's in `VLLM_ARGUMENTS`."""
+        refuse_unknown(arguments, [*cls.__dataclass_fields__, *VLLM_ARGUMENTS], "argument of LLM")
+        return cls(**translate_vllm_arguments(arguments))
+
+    def __post_init__(self) -> None:
+        dtype = str(self.dtype).removeprefix("torch.")
+        self._set("dtype", _DTYPE_ALIASES.get(dtype, dtype))
+        if self.speculative_model_quantization is None:
+            self._set("speculative_model_quantization", "auto")
+        if self.speculative_draft_tensor_parallel_size is None:
+            self._set("speculative_draft_tensor_parallel_size", 1)
+        super().__post_init__()
+        if not self.model.strip():
+            raise InputError("model is empty. Give a Hugging Face id or a folder.")
+        if self.speculation.draft_tensor_parallel_size not in (1, self.tensor_parallel_size):
+            raise InputError(
+                f"speculative_draft_tensor_parallel_size is {self.speculation.draft_tensor_parallel_size}, but "
+                f"tensor_parallel_size is {self.tensor_parallel_size}. The draft model runs on one rank or on all."
+            )
+        if self.distributed_executor_backend == "ray" and self.tensor_parallel_size == 1:
+            raise InputError("distributed_executor_backend is 'ray', but there is one rank. Set tensor_parallel_size.")
+
+    @cached_property
+    def speculation(self) -> SpeculationConfig:
+        """The flat speculative arguments and `speculative_config`, as one."""
+        flat = {
+            "model": self.speculative_model,
+            "num_speculative_tokens": self.num_speculative_tokens,
+            "quantization": self.speculative_model_quantization,
+            "max_model_len": self.speculative_max_model_len,
+            "draft_tensor_parallel_size": self.speculative_draft_tensor_parallel_size,
+            "asynchronous": self.speculative_async,
+        }
+        merged = merge_speculation(flat, self.speculative_config or {})
+        if self.load_format != "dummy" or merged.model is None:
+            return merged
+        if merged != SpeculationConfig():
+            raise InputError(
+                "load_format 'dummy' does not speculate, since an acceptance rate on random weights means nothing. "
+                "Leave out the speculative settings; `forerun doctor --time` gives the cost of a tree."
+            )
+        return SpeculationConfig(model=None)

@@ -1,0 +1,82 @@
+"""The settings of one request."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.config.fields import Settings, setting
+from forerun.errors import InputError
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
+MAX_BIAS = 100.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Settings):
+    """How to sample, under vLLM's names."""
+
+    n: int = setting(1, "Number of independent samples for each prompt.", least=1, most=1024)
+    temperature: float = setting(1.0, "0 is greedy; higher is more random.", least=0)
+    top_p: float = setting(1.0, "Keep the likeliest tokens that together hold this much probability.", above=0, most=1)
+    top_k: int = setting(0, "Keep this many of the likeliest tokens; 0 or -1 keeps all.", least=-1)
+    min_p: float = setting(0.0, "Drop tokens less likely than this share of the likeliest.", least=0, most=1)
+    seed: int | None = setting(None, "One seed gives one text.", least=-(2**63), most=2**64 - 1)
+    max_tokens: int | None = setting(16, "Most tokens to write; None runs to the end of the context.", least=0)
+    min_tokens: int = setting(0, "Fewest tokens to write before the text may stop.", least=0)
+    stop: str | list[str] | None = setting(None, "Text that ends the answer and is left out of it.")
+    stop_token_ids: list[int] | None = setting(None, "Tokens that end the answer.")
+    include_stop_str_in_output: bool = setting(False, "Keep the stop string or stop token in the text.")
+    skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
+    ignore_eos: bool = setting(False, "Go on past the end-of-sequence token.")
+    presence_penalty: float = setting(0.0, "Subtracted from the logit of each token already written.", least=-2, most=2)
+    frequency_penalty: float = setting(
+        0.0, "Subtracted from a token's logit for each time it was written.", least=-2, most=2
+    )
+    repetition_penalty: float = setting(1.0, "Above 1, discourages tokens of the prompt and the answer.", above=0)
+    logit_bias: dict[int, float] | None = setting(None, "Added to the logits of these token ids.")
+    logprobs: int | None = setting(None, "Report each token's log-probability and this many alternatives.", least=0)
+    prompt_logprobs: int | None = setting(None, "The same for the prompt's tokens.", least=0)
+    json_schema: dict[str, Any] | None = setting(None, "Write only JSON that fits this schema.")
+    prediction: str | None = setting(None, "Text that the answer is expected to resemble. It changes speed only.")
+    speculate: bool = setting(True, "Guess ahead. It changes speed only.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.logit_bias, Mapping):
+            self._set("logit_bias", dict(map(_normal_bias, self.logit_bias.items())))
+        super().__post_init__()
+        self._set("stop", [self.stop] if isinstance(self.stop, str) else self.stop or None)
+        self._check_stop()
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise InputError("max_tokens must be at least 1, unless prompt_logprobs is set to score the prompt.")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens ({self.min_tokens:,}) must not exceed max_tokens ({self.max_tokens:,}).")
+        if self.json_schema is not None:
+            self._set("json_schema", _copied_schema(self.json_schema))
+            if self.ignore_eos:
+                raise InputError("ignore_eos cannot be used with json_schema: nothing may follow the finished JSON.")
+
+    def _check_stop(self) -> None:
+        stops = self.stop or ()
+        if len(stops) > MAX_STOP_STRINGS:
+            raise InputError(f"stop has {len(stops):,} strings, but at most {MAX_STOP_STRINGS} are allowed.")
+        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+            raise InputError(f"A stop string must not be empty or longer than {MAX_STOP_LENGTH:,} characters.")
+
+
+def _normal_bias(entry: tuple[Any, Any]) -> tuple[Any, Any]:
+    """JSON spells token ids as text, and vLLM clamps a bias. Anything else is left for the type check to refuse."""
+    token, bias = entry
+    if isinstance(token, str) and token.removeprefix("-").isdecimal() and len(token) < 20:
+        token = int(token)
+    if isinstance(bias, int | float) and abs(bias) > MAX_BIAS:
+        bias = MAX_BIAS if bias > 0 else -MAX_BIAS
+    return token, bias
+
+
+def _copied_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(schema, allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"json_schema is not valid JSON: {error}") from None

@@ -1,0 +1,170 @@
+"""The settings of speculation."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Literal
+
+from forerun.config.fields import Settings, checked, refuse_unknown, shown
+from forerun.errors import InputError
+
+MAX_GUESSES = 62
+"""Most nodes below a tree's root, so that a node's ancestors fit one 64-bit mask."""
+
+SELF = "[self]"
+_LOOKUP = "[ngram]"
+_MODEL_ALIASES = {"none": None, "None": None, "ngram": _LOOKUP, "self": SELF}
+_VLLM_KEYS = ("method",)
+_DRAFT_MODEL_KEYS = ("quantization", "revision", "max_model_len", "draft_tensor_parallel_size", "asynchronous")
+_LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
+_COUNT = {"least": 1, "most": MAX_GUESSES}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationConfig(Settings):
+    """`LLM`'s speculative arguments and its `speculative_config` dictionary, merged. The fields are that one's keys."""
+
+    model: str | None = "auto"
+    """"auto", "[ngram]", "[self]", the id or folder of a draft model or a head, or None for plain decoding."""
+    num_speculative_tokens: int | None = field(default=None, metadata={"least": 1})
+    """A ceiling on a tree's depth."""
+    quantization: Literal["auto", "none", "int8", "int4"] = "auto"
+    revision: str | None = None
+    max_model_len: int | None = field(default=None, metadata={"least": 1})
+    """The draft model rests once a request's text is this long."""
+    draft_tensor_parallel_size: int = field(default=1, metadata={"least": 1})
+    asynchronous: bool = False
+    lookup: bool = True
+    """Whether lookup's guesses join the draft model's."""
+    prompt_lookup_min: int = field(default=1, metadata=_COUNT)
+    prompt_lookup_max: int = field(default=4, metadata=_COUNT)
+    shape: tuple[int, ...] | None = None
+    """Children of each node, by depth: (1, 1, 1) is a chain of three. It takes the controller's place."""
+    max_children: int = field(default=4, metadata=_COUNT)
+    """Most guesses that one drafter makes at one node."""
+    verification: Literal["match", "rejection"] = "match"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model is not None and not self.model.strip():
+            raise InputError('speculative_model is empty. Give "auto", "none", "[ngram]", "[self]" or a draft model.')
+        if self.model == SELF and (setting := self.needs_draft_model or (self.revision and "revision")):
+            raise InputError(f"{setting} is set, but {SELF} has no draft model. Drop one of the two settings.")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise InputError(
+                f"prompt_lookup_min ({self.prompt_lookup_min}) must not exceed "
+                f"prompt_lookup_max ({self.prompt_lookup_max})."
+            )
+        if self.shape is not None:
+            self._check_shape(self.shape)
+        if self.asynchronous and self.draft_tensor_parallel_size > 1:
+            raise InputError(
+                "speculative_async gives the draft model one device of its own, so it cannot be split among the "
+                "target's. Drop that or speculative_draft_tensor_parallel_size."
+            )
+        if self.asynchronous and self.verification == "rejection":
+            raise InputError(
+                "speculative_async foresees the target's tokens by its noise, which the verification 'rejection' "
+                "does not share. Drop one of them."
+            )
+
+    @property
+    def needs_draft_model(self) -> str | None:
+        """The name of a setting that is in use and that a head cannot honour."""
+        if self.asynchronous:
+            return "speculative_async"
+        return "speculative_draft_tensor_parallel_size" if self.draft_tensor_parallel_size > 1 else None
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if not shape or min(shape) < 1:
+            raise InputError("shape lists the children of a node at each depth, each at least 1: [2, 2, 1].")
+        if len(shape) > MAX_GUESSES or sum(accumulate(shape, operator.mul)) > MAX_GUESSES:
+            raise InputError(f"shape {shown(list(shape))} has more than {MAX_GUESSES} guesses. Choose a smaller tree.")
+        if len(shape) > (self.num_speculative_tokens or MAX_GUESSES):
+            raise InputError(
+                f"shape is {len(shape)} deep, but num_speculative_tokens is {self.num_speculative_tokens}. "
+                "Drop one of them."
+            )
+
+
+def merge_speculation(flat: Mapping[str, Any], dictionary: Mapping[str, Any]) -> SpeculationConfig:
+    """Join `LLM`'s flat arguments, here under the dictionary's keys, with its `speculative_config`."""
+    defaults = SpeculationConfig()
+    refuse_unknown(dictionary, [*defaults.__dataclass_fields__, *_VLLM_KEYS], "key of speculative_config")
+    # In the dictionary, as in vLLM's, None means that a key is not set.
+    given = _with_plain_model({key: value for key, value in dictionary.items() if value is not None})
+    for key, value in _with_plain_model(flat).items():
+        if value != getattr(defaults, key) and given.setdefault(key, value) != value:
+            raise InputError(
+                f"speculative_config sets {key} to {shown(given[key])}, but {_flat_name(key)} is {shown(value)}. "
+                "Give only one of them."
+            )
+    _apply_vllm_keys(given)
+    _refuse_idle_keys(given)
+    if isinstance(given.get("shape"), str):
+        given["shape"] = _chain(given["shape"], given.get("num_speculative_tokens"))
+    if "prompt_lookup_min" in given:
+        least = checked("prompt_lookup_min", given["prompt_lookup_min"], int)
+        given.setdefault("prompt_lookup_max", max(least, defaults.prompt_lookup_max))
+    return SpeculationConfig(**given)
+
+
+def _flat_name(key: str) -> str:
+    return {
+        "model": "speculative_model",
+        "quantization": "speculative_model_quantization",
+        "max_model_len": "speculative_max_model_len",
+        "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
+        "asynchronous": "speculative_async",
+    }.get(key, key)
+
+
+def _with_plain_model(settings: Mapping[str, Any]) -> dict[str, Any]:
+    model = settings.get("model")
+    if isinstance(model, str) and model in _MODEL_ALIASES:
+        return {**settings, "model": _MODEL_ALIASES[model]}
+    return dict(settings)
+
+
+def _apply_vllm_keys(given: dict[str, Any]) -> None:
+    if given.get("draft_tensor_parallel_size") == 1:  # vLLM's examples give it with lookup too
+        del given["draft_tensor_parallel_size"]
+    method = checked("method", given.pop("method", None), Literal["ngram", "draft_model"] | None)
+    if method == "ngram":
+        given.setdefault("model", _LOOKUP)
+    model = given.get("model", "auto")
+    if method is not None and (model is None or (method == "ngram") != (model == _LOOKUP)):
+        raise InputError(f"The method {method!r} does not go with the speculative model {shown(model)}. Drop one.")
+
+
+def _refuse_idle_keys(given: Mapping[str, Any]) -> None:
+    """Refuse a setting of something that the other settings turn off."""
+    model = given.get("model", "auto")
+    if model is None:
+        idle, reason = [key for key in given if key != "model"], "speculation is off"
+    elif model == _LOOKUP:
+        idle, reason = [key for key in _DRAFT_MODEL_KEYS if key in given], f"{_LOOKUP} has no draft model"
+        if given.get("lookup") is False:
+            raise InputError(
+                f"{_LOOKUP} is lookup, but lookup is false. For plain decoding, use speculative_model=None."
+            )
+    else:
+        idle, reason = [key for key in _LOOKUP_KEYS if key in given and given.get("lookup") is False], "lookup is false"
+    if not idle and "shape" in given:
+        idle, reason = [key for key in _keys_that_shape_overrides(model) if given.get(key)], "shape fixes the tree"
+    if idle:
+        raise InputError(f"{_flat_name(idle[0])} is set, but {reason}. Drop one of the two settings.")
+
+
+def _keys_that_shape_overrides(model: str | None) -> tuple[str, ...]:
+    """A fixed shape is filled by one drafter: the draft model if there is one."""
+    return ("max_children",) if model == _LOOKUP else ("max_children", "lookup", *_LOOKUP_KEYS)
+
+
+def _chain(shape: str, length: Any) -> tuple[int, ...]:
+    if shape != "chain":
+        raise InputError(f'shape must be "chain" or a list of widths by depth such as [2, 2, 1], not {shown(shape)}.')
+    if length is None or not 1 <= checked("num_speculative_tokens", length, int) <= MAX_GUESSES:
+        raise InputError(f'The shape "chain" needs its length: num_speculative_tokens from 1 to {MAX_GUESSES}.')
+    return (1,) * length

@@ -1,0 +1,17 @@
+"""Errors whose message is written for the user: it names the cause and the way out."""
+
+
+class ForerunError(Exception):
+    """Base of every error that a front shows without a traceback."""
+
+
+class InputError(ForerunError, ValueError):
+    """An argument, prompt or file that cannot be used. Nothing else is harmed."""
+
+
+class ModelError(ForerunError, ValueError):
+    """A model that cannot be found, read or fitted in memory."""
+
+
+class GenerationError(ForerunError, RuntimeError):
+    """A request failed while it ran, or the engine has stopped."""

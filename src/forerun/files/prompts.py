@@ -1,0 +1,134 @@
+"""The rows of a prompt file: what to ask, and with which settings."""
+
+import contextlib
+import dataclasses
+import difflib
+import json
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.config import SamplingParams
+from forerun.errors import InputError
+from forerun.files.tables import Entry, read_entries
+
+logger = logging.getLogger("forerun.files")
+
+_CONTENT = ("prompt", "messages")
+_SETTINGS = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.init)
+_COLUMNS = (*_CONTENT, "id", "task", "system", *_SETTINGS)
+_NOTES = ("source", "note", "comment", "metadata")
+"""Fields that are for people, and so are skipped without a warning."""
+_TEXT = ("prompt", "id", "task", "system", "prediction", "stop")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One request of a file. Its values are as the user wrote them; `conversation` and `params` check them."""
+
+    line: int
+    id: str | int
+    """Its own, or else its number among the rows, from 1."""
+    task: str | None
+    request: dict[str, Any]
+    """Whichever it gave of `prompt`, `messages`, `system` and the sampling settings."""
+
+    def conversation(self, system: str | None = None) -> list[dict[str, Any]]:
+        """The row as chat messages. `system` opens them unless the row has a system message of its own."""
+        prompt, messages = self.request.get("prompt"), self.request.get("messages")
+        system = self.request.get("system", system)
+        if prompt is not None and messages is not None:
+            raise InputError("The row has both a prompt and messages. Keep one of them.")
+        if messages is None:
+            if not isinstance(prompt, str | None):
+                raise InputError("The prompt must be text. Put it in double quotes.")
+            if not prompt:
+                raise InputError("The row has no prompt and no messages. Give it one of them, or remove it.")
+            messages = [{"role": "user", "content": prompt}]
+        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+            raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
+        if not isinstance(system, str | None):
+            raise InputError("system must be text. Put it in double quotes.")
+        if messages[0]["role"] == "system" and "system" in self.request:
+            raise InputError("The row has both system and a system message. Keep one of them.")
+        if system is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": system}, *messages]
+
+    def params(self, defaults: SamplingParams) -> SamplingParams:
+        """`defaults`, with the row's own settings in their place."""
+        own = {name: value for name, value in self.request.items() if name in _SETTINGS}
+        return dataclasses.replace(defaults, **own)
+
+
+def read_prompts(path: Path) -> list[Row]:
+    """Every row of a file. A file that is broken as a whole raises `InputError`; one bad row does not."""
+    entries = read_entries(path, _CONTENT)
+    if not entries:
+        raise InputError(f"{path} holds no prompts. Write one on each line.")
+    found = list(dict.fromkeys(name for entry in entries for name in entry.fields))
+    if not any(name in found for name in _CONTENT):
+        raise InputError(
+            f"{path}, line {entries[0].line}: No row has a prompt or messages, only {', '.join(found) or 'nothing'}. "
+            "Name the field that holds the text prompt."
+        )
+    for name in found:
+        if name not in _COLUMNS + _NOTES:
+            likely = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, _COLUMNS, 1, 0.7))
+            logger.warning("%s: The field %s is not used.%s", path, name, likely)
+    rows: dict[str, Row] = {}
+    for number, entry in enumerate(entries, 1):
+        row = row_of(path, number, entry)
+        if (first := rows.setdefault(str(row.id), row)) is not row:
+            raise InputError(
+                f"{path}, line {row.line}: The id {row.id!r} is also that of line {first.line}. Give each row its own"
+                + ("." if all("id" in each.fields for each in entries) else "; a row without one goes by its number.")
+            )
+    return list(rows.values())
+
+
+def row_of(path: Path, number: int, entry: Entry) -> Row:
+    fields = {name: value for name, value in entry.fields.items() if name in _COLUMNS}
+    fields = {name: _value(name, value if entry.typed else _cell(name, value)) for name, value in fields.items()}
+    identity, task = fields.pop("id", number), fields.pop("task", None)
+    if isinstance(identity, bool) or not isinstance(identity, str | int):
+        raise InputError(f"{path}, line {entry.line}: An id must be text or a whole number, not {identity!r}.")
+    return Row(entry.line, identity, None if task is None else str(task), fields)
+
+
+def _cell(name: str, cell: str) -> Any:
+    """A table's cell without its padding. In `stop`, spaces count, and a list is written as in JSON."""
+    if name != "stop":
+        return cell.strip()
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(stops := json.loads(cell), list) and stops and all(isinstance(stop, str) for stop in stops):
+            return stops
+    return cell
+
+
+def _value(name: str, value: Any) -> Any:
+    """What a value stands for, if it was saved as text or as 8.0. One that makes no sense is left for the checks."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if name in _TEXT or not isinstance(value, str):
+        return value
+    word = value.strip()
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    # A decimal comma, as spreadsheets write in much of the world. 1,000 and 1.000 could be either one or a thousand.
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", word) and ("," in word or name.endswith("_tokens")):
+        return word
+    if re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", word) and name != "stop_token_ids":
+        with contextlib.suppress(ValueError):
+            return int(word)
+        return _value(name, float(word.replace(",", ".")))
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and isinstance(message.get("role"), str) and len(message) > 1

@@ -1,0 +1,179 @@
+"""A file's text to entries with named fields, whatever its format."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import InputError
+from forerun.files.encoding import decode
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+"""For a lone column, whose commas are content: a spreadsheet that separates by semicolons does not quote them."""
+_HEADER_WITHIN = 20
+"""How many lines of titles and notes may stand above a header."""
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    line: int
+    fields: dict[str, Any]
+    """By name in lower case, with underscores. Empty cells and nulls are left out."""
+    typed: bool = True
+    """False for a table's cells, which are all strings."""
+
+
+class _BrokenError(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+def read_entries(path: Path, keys: tuple[str, ...]) -> list[Entry]:
+    """Read text, JSON Lines, JSON or CSV. A broken file raises `InputError` with its name, the line and the cause.
+
+    `keys` are the fields that carry an entry's content. A table's header is the line that has one of them, and a line
+    of text or a bare JSON string is the first of them.
+    """
+    try:
+        text = decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    suffix = path.suffix.lower()
+    try:
+        if not text.strip():
+            return []
+        if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
+            return list(_json_entries(text, keys))
+        is_table = suffix in (".csv", ".tsv")
+        header = _find_header(text, keys, _HEADER_WITHIN if is_table else 1)
+        if header is not None and (is_table or len(header.names) > 1):
+            return list(_table_entries(text, header))
+        if is_table:
+            raise _BrokenError(
+                1,
+                f"No column is headed {' or '.join(keys)}. Add that header, "
+                "or give the file a name that ends in .txt to read each line whole.",
+            )
+        lines = enumerate(text.split("\n"), 1)
+        return [Entry(number, {keys[0]: line.strip()}) for number, line in lines if line.strip()]
+    except _BrokenError as error:
+        raise InputError(f"{path}, {error}") from None
+
+
+def _name(heading: str) -> str:
+    return re.sub(r"[\s-]+", "_", heading.strip().lower())
+
+
+def _fields(line: int, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for heading, value in pairs:
+        if value is None:
+            continue
+        if _name(heading) in fields and fields[_name(heading)] != value:
+            raise _BrokenError(line, f"{_name(heading)} is given twice. Keep one of them.")
+        fields[_name(heading)] = value
+    return fields
+
+
+def _json_entries(text: str, keys: tuple[str, ...]) -> Iterator[Entry]:
+    values = list(_json_values(text))
+    if len(values) == 1 and isinstance(wrapper := values[0][1], dict) and not set(map(_name, wrapper)) & set(keys):
+        lists = [value for value in wrapper.values() if isinstance(value, list)]
+        if len(lists) == 1:  # As in {"prompts": [...]}.
+            values = [(values[0][0], value) for value in lists[0]]
+    for line, value in values:
+        if isinstance(value, str):
+            yield Entry(line, {keys[0]: value})
+        elif isinstance(value, dict):
+            yield Entry(line, _fields(line, value.items()))
+        else:
+            raise _BrokenError(line, f'Each row must be an object such as {{"{keys[0]}": "..."}}, or a string.')
+
+
+def _json_values(text: str) -> Iterator[tuple[int, Any]]:
+    """Each value and its line, from one array or from values in a row. Users give both kinds of file either name."""
+    decoder = json.JSONDecoder()
+    line, position = 1, 0
+
+    def advance(to: int) -> str:
+        """Move to the first character from `to` on that is not a space, and return it."""
+        nonlocal line, position
+        space = _SPACE.match(text, to)
+        assert space is not None
+        line += text.count("\n", position, space.end())
+        position = space.end()
+        return text[position : position + 1]
+
+    in_array = advance(0) == "["
+    ahead = advance(position + in_array)
+    while ahead and not (in_array and ahead == "]"):
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            # A row that was cut short is only found out where the next one starts.
+            cut_short = not in_array and error.lineno > line and error.colno == 1
+            where = line if cut_short else error.lineno
+            cause = "the row ends too soon" if cut_short else f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            raise _BrokenError(where, f"This is not valid JSON ({cause}). Mend or remove it.") from None
+        except (RecursionError, ValueError):
+            raise _BrokenError(line, "This JSON is nested too deeply or holds too long a number.") from None
+        yield line, value
+        ahead = advance(end)
+        if ahead == ",":
+            ahead = advance(position + 1)
+    if in_array and not ahead:
+        raise _BrokenError(line, "The file ends before its list is closed with ]. Was it cut short?")
+    if in_array and advance(position + 1):
+        raise _BrokenError(line, "More follows the list. Keep one list, or one object on each line.")
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def _find_header(text: str, keys: Collection[str], within: int) -> _Header | None:
+    blank = text.count("\n", 0, len(text) - len(text.lstrip()))
+    for number, line in enumerate(text.split("\n", blank + within)[blank : blank + within], blank + 1):
+        for delimiter in _DELIMITERS:
+            names = [_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            if any(name in keys for name in names):
+                return _Header(number, delimiter if len(names) > 1 else _NO_DELIMITER, names)
+    return None
+
+
+def _table_entries(text: str, header: _Header) -> Iterator[Entry]:
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    lines = io.StringIO(text).readlines()[header.line - 1 :]
+    # Only a file whose header has spaces after its delimiters was typed with them; in others they are content.
+    spaced = f"{header.delimiter} " in lines[0]
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    line = header.line
+    try:
+        headings = next(reader)
+        names = [_name(heading) for heading in headings]
+        line = header.line + reader.line_num
+        for cells in reader:
+            filled = {column: cell for column, cell in enumerate(cells) if cell.strip()}
+            if filled and max(filled) >= len(names):
+                raise _BrokenError(
+                    line,
+                    f"The row has {max(filled) + 1} cells, but the header has {len(names)}. "
+                    f"Put double quotes around a cell that holds {header.delimiter!r}.",
+                )
+            if filled and [_name(cell) for cell in cells] != names:
+                pairs = ((names[column] or f"column {column + 1}", cell) for column, cell in filled.items())
+                yield Entry(line, _fields(line, pairs), typed=False)
+            line = header.line + reader.line_num
+    except csv.Error as error:
+        raise _BrokenError(
+            line, f"A quoted cell is broken ({error}). Close it with a double quote, and double those inside it."
+        ) from None

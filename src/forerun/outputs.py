@@ -1,0 +1,183 @@
+"""What a request gives: an `Update` for each step, and the `RequestOutput` that they add up to."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from forerun.step import TracedNode
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """One token's log-probability under the target's raw logits."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest. At one position no two tokens share a rank, so the top k are those of rank k or less."""
+    decoded_token: str
+
+
+PositionLogprobs = dict[int, Logprob]
+"""By token id: the token that stands at a position first, then the likeliest alternatives, best first."""
+
+
+@dataclass(slots=True)
+class SpeculationStats:
+    """How guessing went. `+`, `+=` and `sum` add up those of steps or requests."""
+
+    drafted: int = 0
+    """Guesses that the target checked."""
+    accepted: int = 0
+    """Guesses that became part of the text."""
+    passes: int = 0
+    """Passes of the target that wrote tokens, the first token's included."""
+    speculative_passes: int = 0
+    """Those of them that checked a guess."""
+    drafted_by_depth: Counter[int] = field(default_factory=Counter)
+    """Depths count from 1."""
+    accepted_by_depth: Counter[int] = field(default_factory=Counter)
+    drafted_by_drafter: Counter[str] = field(default_factory=Counter)
+    accepted_by_drafter: Counter[str] = field(default_factory=Counter)
+    backoffs: Counter[str] = field(default_factory=Counter)
+    """Passes that checked no guess, by reason."""
+    async_hits: int = 0
+    """With `speculative_async`, passes that had a draft without waiting for it."""
+    async_misses: int = 0
+
+    @property
+    def acceptance_rate(self) -> float:
+        """The share of guesses accepted; 0 without any."""
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+    def __iadd__(self, other: "SpeculationStats") -> Self:
+        self.drafted += other.drafted
+        self.accepted += other.accepted
+        self.passes += other.passes
+        self.speculative_passes += other.speculative_passes
+        self.drafted_by_depth.update(other.drafted_by_depth)
+        self.accepted_by_depth.update(other.accepted_by_depth)
+        self.drafted_by_drafter.update(other.drafted_by_drafter)
+        self.accepted_by_drafter.update(other.accepted_by_drafter)
+        self.backoffs.update(other.backoffs)
+        self.async_hits += other.async_hits
+        self.async_misses += other.async_misses
+        return self
+
+    def __add__(self, other: "SpeculationStats") -> "SpeculationStats":
+        total = SpeculationStats()
+        total += self
+        total += other
+        return total
+
+    def __radd__(self, zero: int) -> "SpeculationStats":
+        return self + SpeculationStats() if zero == 0 else NotImplemented
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step added to one sample. A sample's last update, and only that one, has a `finish_reason`."""
+
+    index: int
+    """Which of the request's `n` samples."""
+    text: str = ""
+    """It can lag behind `token_ids`: half a character, or what may begin a stop string, comes in a later update."""
+    token_ids: list[int] = field(default_factory=list)
+    sources: list[str | None] = field(default_factory=list)
+    """For each token, the drafter that foresaw it, or None."""
+    token_texts: list[str] = field(default_factory=list)
+    """For each token, the characters that it completed, before any are held back or cut for a stop string."""
+    logprobs: list[PositionLogprobs] | None = None
+    """One for each token, if they were asked for."""
+    prompt_logprobs: list[PositionLogprobs | None] | None = None
+    """In each sample's first update, if asked for: one for each token of the prompt, None for the first."""
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    tree: list[TracedNode] | None = None
+    """The guesses that this step checked, if the request is traced."""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or the `stop_token_ids` entry that ended the text; None for the end-of-sequence token."""
+    error: str | None = None
+    """The cause, where `finish_reason` is "error"."""
+    num_cached_tokens: int = 0
+    """Tokens of the prompt that this sample found in the prefix cache."""
+    time: float = field(default_factory=time.perf_counter)
+    """When the step ended, by `time.perf_counter`."""
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One sample."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    logprobs: list[PositionLogprobs] | None = None
+    cumulative_logprob: float | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """Seconds by `time.perf_counter`: only their differences have meaning."""
+
+    arrival_time: float = field(default_factory=time.perf_counter)
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """A prompt and its samples. To build one from a stream, `start` it before submitting and `add` each update."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[PositionLogprobs | None] | None = None
+    finished: bool = False
+    num_cached_tokens: int = 0
+    """Tokens of the prompt that the first sample found in the prefix cache."""
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    metrics: RequestMetrics = field(default_factory=RequestMetrics)
+    error: str | None = None
+    """Why a sample failed while it ran. What it wrote until then is kept."""
+
+    @classmethod
+    def start(cls, prompt_token_ids: list[int], n: int = 1, prompt: str | None = None, request_id: str = "0") -> Self:
+        """The output of a request for `n` samples that arrives now."""
+        return cls(request_id, prompt, prompt_token_ids, [CompletionOutput(index) for index in range(n)])
+
+    def add(self, update: Update) -> None:
+        """Fold in an update. After the last one, `finished` is true."""
+        sample = self.outputs[update.index]
+        sample.text += update.text
+        sample.token_ids += update.token_ids
+        if update.logprobs is not None:
+            if sample.logprobs is None:
+                sample.logprobs = []
+            sample.logprobs += update.logprobs
+            total = sample.cumulative_logprob or 0.0
+            # One by one, so that the rounding does not depend on how tokens were grouped into passes.
+            for token, position in zip(update.token_ids, update.logprobs, strict=True):
+                total += position[token].logprob
+            sample.cumulative_logprob = total
+        if update.prompt_logprobs is not None:
+            self.prompt_logprobs = update.prompt_logprobs
+        if update.index == 0:
+            self.num_cached_tokens = update.num_cached_tokens
+        self.speculation += update.speculation
+        self.error = self.error or update.error
+        if update.token_ids and self.metrics.first_token_time is None:
+            self.metrics.first_token_time = update.time
+        if update.finish_reason is not None:
+            sample.finish_reason, sample.stop_reason = update.finish_reason, update.stop_reason
+            if all(output.finished() for output in self.outputs):
+                self.finished = True
+                self.metrics.finished_time = update.time

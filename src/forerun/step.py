@@ -1,0 +1,132 @@
+"""The plan and the result of a step: plain data that can cross a process."""
+
+from dataclasses import dataclass, field
+
+from forerun.config import SamplingParams
+from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
+
+PAGE_SLOTS = 16
+"""Tokens in one page of the cache."""
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SLOTS)
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A sequence that the worker has not seen, or has forgotten since it was preempted."""
+
+    sequence_id: int
+    tokens: list[int]
+    """The prompt, then whatever was written before a preemption."""
+    prompt_length: int
+    max_length: int
+    """The sequence ends once it holds this many tokens: the lesser of `max_tokens` and the context."""
+    params: SamplingParams
+    seed: int
+    sample_index: int
+    """Which of the request's `n` samples this is."""
+    stop_tokens: frozenset[int]
+    """Tokens that end the text. They are masked until `min_tokens` are written."""
+    prediction: list[int] = field(default_factory=list)
+    trace: bool = False
+    """Whether its results carry each step's tree."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Tokens `start` to `start + count` of a sequence, whose keys the cache lacks.
+
+    If they reach the sequence's end and it is shorter than its `max_length`, the step writes at least one token.
+    """
+
+    sequence_id: int
+    start: int
+    count: int
+    pages: list[int]
+    """The sequence's pages in order, covering `start + count + spare` slots."""
+    spare: int = 0
+    """Slots past the chunk that a tree may use, in this step only."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """The worker forgets `released`, then learns `admitted`, then runs `chunks`, which may be empty."""
+
+    chunks: list[Chunk]
+    admitted: list[Admission] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """Log-probabilities under the target's raw logits, before penalties, temperature and filters."""
+
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    top: list[tuple[int, float]]
+    """The likeliest tokens, best first."""
+
+
+@dataclass(frozen=True, slots=True)
+class TracedNode:
+    """A guess that the target checked."""
+
+    token: int
+    parent: int
+    """Index of its parent in the same list, or -1 for a child of the root."""
+    source: str
+    reach: float
+    accepted: bool
+
+
+@dataclass(slots=True)
+class SequenceResult:
+    """What one chunk gave. Afterwards the cache holds the chunk and all of `tokens` but the last."""
+
+    sequence_id: int
+    tokens: list[int] = field(default_factory=list)
+    """New tokens. They end at a stop token or at `max_length`; stop strings are the engine's to find."""
+    sources: list[str | None] = field(default_factory=list)
+    """For each token, the drafter that foresaw it ("model", "lookup", "grammar"), or None. Token i has depth i + 1."""
+    guesses: list[tuple[str, int]] = field(default_factory=list)
+    """The drafter and the depth (from 1) of each guess that the target checked."""
+    backoff: str | None = None
+    """Why no guess was checked, in a few fixed words, where a sequence that may speculate was decoding."""
+    draft_was_ready: bool | None = None
+    """Whether an asynchronous drafter had foreseen the last outcome, where there is one."""
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """For the prompt's tokens from `start + 1` on, as far as the chunk predicts them."""
+    tree: list[TracedNode] | None = None
+    error: str | None = None
+    """Why the sequence cannot go on after `tokens`."""
+
+
+@dataclass(slots=True)
+class StepResult:
+    sequences: list[SequenceResult]
+    """One for each chunk, in the plan's order."""
+    draft_seconds: float = 0.0
+    target_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """What a worker knows once it has loaded."""
+
+    pages: int
+    page_bytes: int
+    max_model_len: int
+    drafters: tuple[str, ...]
+    """Names of the drafters in use; empty for plain decoding."""
+    backend: str
+    weight_bytes: int
+    """Bytes of the target's weights in memory."""
+    draft_weight_bytes: int
+    pass_bytes: int
+    """Bytes of weights that one pass of the target reads."""
+    pass_flops: int
+    """Arithmetic of the target's layers for one row, without attention over the context or the output layer."""

@@ -1,0 +1,117 @@
+import gzip
+
+import pytest
+
+from forerun import InputError, SamplingParams
+from forerun.files import read_prompts
+
+PROMPTS = ['Say "café", twice', "Two; or more"]
+CLEAN = {
+    "rows.txt": 'Say "café", twice\nTwo; or more\n',
+    "rows.jsonl": '{"prompt": "Say \\"café\\", twice"}\n{"prompt": "Two; or more"}\n',
+    "rows.json": '[\n {"prompt": "Say \\"café\\", twice"},\n "Two; or more"\n]\n',
+    "wrapped.json": '{"prompts": ["Say \\"café\\", twice",\n"Two; or more"]}\n',
+    "lines.json": '{"Prompt": "Say \\"café\\", twice"}\n{"PROMPT": "Two; or more"}\n',
+    "no_suffix": '{"prompt": "Say \\"café\\", twice"}\n{"prompt": "Two; or more"}\n',
+    "rows.csv": 'id,prompt\n1,"Say ""café"", twice"\n2,Two; or more\n',
+    "one_column.csv": 'prompt\n"Say ""café"", twice"\nTwo; or more\n',
+    "spaced.csv": 'id, prompt\n1, "Say ""café"", twice"\n2, Two; or more\n',
+    "SEMICOLONS.CSV": 'sep=;\nMy list;\n"ID";"Prompt"\n1;"Say ""café"", twice"\n;\n2;"Two; or more"\n',
+    "tabs.txt": 'id\tprompt\n1\tSay "café", twice\n2\tTwo; or more\n',
+}
+SAVED = {
+    "utf-8": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_prompts(tmp_path / name)
+
+    return read
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(read, name, saved):
+    rows = read(name, SAVED[saved](CLEAN[name]))
+    assert [row.conversation() for row in rows] == [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    assert [str(row.id) for row in rows] == ["1", "2"]
+
+
+def test_a_lone_column_keeps_the_commas_that_a_semicolon_spreadsheet_leaves_unquoted(read):
+    rows = read("rows.csv", 'Prompt\r\nYes, no\r\n"Two; or more"\r\n')
+    assert [row.request["prompt"] for row in rows] == ["Yes, no", "Two; or more"]
+
+
+def test_cells_become_settings_but_prompts_and_ids_stay_text(read):
+    first, second = read(
+        "rows.csv",
+        "id;prompt;Temperature;Max Tokens;ignore-eos;stop\n"
+        '007;"42\r\n43";0,5;8.0;TRUE;"[""a"", ""b""]"\nb;true;;;; 1\n',
+    )
+    assert (first.id, first.request["prompt"], second.request["prompt"], second.line) == ("007", "42\n43", "true", 4)
+    defaults = SamplingParams(top_k=5)
+    assert first.params(defaults) == SamplingParams(
+        top_k=5, temperature=0.5, max_tokens=8, ignore_eos=True, stop=["a", "b"]
+    )
+    assert second.params(defaults) == SamplingParams(top_k=5, stop=" 1")
+
+
+def test_json_from_a_data_frame_has_nulls_and_whole_floats(read):
+    [row] = read("rows.jsonl", '{"id": 3.0, "prompt": "a", "max_tokens": 8.0, "seed": null, "top_p": "0.5"}')
+    assert (str(row.id), row.params(SamplingParams(seed=1))) == ("3", SamplingParams(seed=1, max_tokens=8, top_p=0.5))
+
+
+@pytest.mark.parametrize("cell", ["1,000", "1.000", "nan", "many"])
+def test_an_unclear_number_is_not_guessed_at(read, cell):
+    [row] = read("rows.csv", f"prompt;max_tokens\na;{cell}")
+    with pytest.raises(InputError, match="max_tokens"):
+        row.params(SamplingParams())
+
+
+def test_a_rows_own_system_message_wins(read):
+    rows = read("rows.jsonl", '{"prompt": "a"}\n{"prompt": "a", "system": "own"}')
+    assert [row.conversation("flag")[0]["content"] for row in rows] == ["flag", "own"]
+
+
+def test_a_misspelt_field_gets_one_warning(read, caplog):
+    read("rows.jsonl", '{"prompt": "a", "temprature": 0, "source": "me"}\n' * 2)
+    [warning] = caplog.messages
+    assert warning.endswith("The field temprature is not used. Did you mean temperature?")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: .*ends too soon"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b', "line 2: .*not valid JSON"),
+        ("a.jsonl", '{"prompt": "a"}\n7\n', "line 2: .*must be an object"),
+        ("a.jsonl", '{"id": 1, "prompt": "a"}\n{"id": "1", "prompt": "b"}', "line 2: .*also that of line 1"),
+        ("a.jsonl", '{"id": [], "prompt": "a"}', "line 1: An id must be"),
+        ("a.jsonl", '{"question": "a"}', "line 1: .*only question"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3: .*not valid JSON"),
+        ("a.json", '["a",\n"b"', "line 2: .*cut short"),
+        ("a.json", "[" * 100_000, "line 1: .*nested too deeply"),
+        ("a.csv", "id,prompt\n1,fine\n2,Yes, no\n", "line 3: .*double quotes"),
+        ("a.csv", 'prompt\nfine\n"open\nmore\n', "line 3: A quoted cell is broken"),
+        ("a.csv", "question\nWhy?\n", "line 1: No column is headed prompt"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 2: prompt is given twice"),
+        ("a.csv", "prompt\n", "holds no prompts"),
+        ("a.txt", "fine\n日本語のテキスト".encode("shift-jis"), "line 2: This is not UTF-8"),
+        ("a.txt", "é\n".encode() + b"\xe9", "line 2: This is not UTF-8"),
+        ("a.txt", gzip.compress(b"a"), "gzip"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_a_broken_file_is_named_with_the_line_and_the_cause(read, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(name, content)
