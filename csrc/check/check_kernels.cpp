@@ -1,0 +1,281 @@
+// Checks each instruction set against scalar maths, without Python, so that it can run under an emulator.
+// docs/kernels.md has the commands.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "../core.h"
+#include "../dispatch.h"
+
+using namespace forerun;
+using Floats = std::vector<float>;
+
+namespace {
+
+constexpr int THREADS = 3;
+long checks = 0, failures = 0;
+
+void expect(bool holds, const char* what) {
+  checks++;
+  if (!holds && failures++ < 20) std::printf("FAILED: %s\n", what);
+}
+
+Floats random_floats(long count, float spread = 1) {
+  static std::mt19937 generator(1);
+  std::normal_distribution<float> normal(0, spread);
+  Floats values(count);
+  for (float& value : values) value = normal(generator);
+  return values;
+}
+
+bool same_bits(const float* a, const float* b, long count) { return std::memcmp(a, b, count * sizeof(float)) == 0; }
+
+double rounded(double x, Storage storage) {
+  if (storage == Storage::float32 || x == 0) return x;
+  int last_bit = storage == Storage::float16 ? std::max(std::ilogb(x), -14) - 10 : std::ilogb(x) - 7;
+  return std::ldexp(std::nearbyint(std::ldexp(x, -last_bit)), last_bit);
+}
+
+Weights pack(const Core& core, const Floats& matrix, long inputs, Storage storage, const float* bias = nullptr,
+             Activation activation = Activation::none) {
+  return core.pack({{(const char*)matrix.data(), Storage::float32, long(matrix.size()) / inputs}}, inputs, storage,
+                   bias, activation);
+}
+
+Floats unpack(const Core& core, const Weights& weights) {
+  std::vector<int64_t> rows(weights.outputs);
+  std::iota(rows.begin(), rows.end(), 0);
+  Floats matrix(weights.outputs * weights.inputs);
+  core.embed(weights, rows.data(), weights.outputs, matrix.data());
+  return matrix;
+}
+
+void check_16_bit_sources(const Core& core) {
+  std::vector<uint16_t> bits(40 * 70);
+  for (size_t i = 0; i < bits.size(); i++) bits[i] = uint16_t((0x3000 + i) | (i % 3 == 0) << 15);
+  for (Storage source : {Storage::float16, Storage::bfloat16}) {
+    Floats kept = unpack(
+        core, core.pack({{(const char*)bits.data(), source, 40}}, 70, Storage::float32, nullptr, Activation::none));
+    int fraction = source == Storage::float16 ? 10 : 7, bias = source == Storage::float16 ? 15 : 127;
+    for (size_t i = 0; i < bits.size(); i++) {
+      double size =
+          std::ldexp(1 + std::ldexp(bits[i] % (1 << fraction), -fraction), ((bits[i] & 0x7fff) >> fraction) - bias);
+      expect(kept[i] == (bits[i] >> 15 ? -size : size), "16-bit sources are read exactly");
+    }
+  }
+}
+
+void check_linear(const Core& core, Storage storage, Activation activation, long inputs, long width) {
+  constexpr long ROWS = 27;
+  float spread = 1 / std::sqrt(float(inputs));
+  Floats matrix = random_floats(width * inputs, spread), bias = random_floats(width);
+  Floats kept = unpack(core, pack(core, matrix, inputs, storage));
+  for (size_t i = 0; i < matrix.size(); i++) {
+    if (storage < Storage::int8) expect(kept[i] == rounded(matrix[i], storage), "floats round to nearest even");
+    else
+      expect(std::abs(kept[i] - matrix[i]) < spread * (storage == Storage::int8 ? 0.02 : 0.7),
+             "quantized weights are near");
+  }
+
+  Weights weights = pack(core, matrix, inputs, storage, bias.data(), activation);
+  long outputs = weights.outputs;
+  Floats x = random_floats(ROWS * inputs), gains = random_floats(inputs), before = random_floats(ROWS * outputs),
+         y = before;
+  Norm norm{gains.data(), nullptr, 1e-5f};
+  core.linear(x.data(), ROWS, weights, norm, y.data(), true);
+  double tolerance = storage == Storage::int4 ? 0.1 : storage == Storage::int8 ? 1e-3 : 2e-5;
+  for (long row = 0; row < ROWS; row++) {
+    const float* in = &x[row * inputs];
+    double scale = 1 / std::sqrt(std::inner_product(in, in + inputs, in, 0.0) / inputs + norm.eps);
+    auto sum = [&](long output) {
+      double total = bias[output];
+      for (long k = 0; k < inputs; k++) total += in[k] * scale * gains[k] * kept[output * inputs + k];
+      return total;
+    };
+    for (long output = 0; output < outputs; output++) {
+      double z = sum(output);
+      if (activation == Activation::swiglu) z = z / (1 + std::exp(-z)) * sum(outputs + output);
+      if (activation == Activation::gelu_tanh)
+        z *= (1 + std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z))) / 2;
+      long at = row * outputs + output;
+      expect(std::abs(y[at] - before[at] - z) < tolerance * (1 + std::abs(z)), "linear matches scalar maths");
+    }
+  }
+  for (long first = 1; first < ROWS; first++) {
+    Floats fewer(before.begin() + first * outputs, before.end());
+    core.linear(&x[first * inputs], ROWS - first, weights, norm, fewer.data(), true);
+    expect(same_bits(fewer.data(), &y[first * outputs], long(fewer.size())), "linear does not depend on the row count");
+  }
+}
+
+// One sequence, over scattered pages that start out full of NaN.
+class Sequence {
+ public:
+  Sequence(const Core& core, const Attention& attention, Storage storage) : core_(core), attention_(attention) {
+    long dim = attention.head_dim, slots = attention.kv_heads * PAGES * PAGE_SLOTS,
+         size = storage == Storage::float32 ? 4 : 2;
+    keys_.assign(slots * dim * size, char(0xff));
+    values_.assign(slots * core.value_dim(dim) * size, char(0xff));
+    pages_ = {storage, 1, attention.kv_heads, PAGES, dim, core.value_dim(dim), keys_.data(), values_.data()};
+  }
+
+  // Text from slot `start` on, and then a guess for each mask.
+  Floats attend(Floats qkv, long start, long text, std::vector<int64_t> masks = {}) {
+    std::vector<int64_t> positions, slots, prefixes;
+    for (long slot = start; slot < start + text; slot++)
+      positions.push_back(slot), slots.push_back(slot), prefixes.push_back(slot + 1);
+    for (int64_t mask : masks) {
+      positions.push_back(start + text + __builtin_popcountll(mask) - 1);
+      slots.push_back(start + text + 63 - __builtin_clzll(mask));
+      prefixes.push_back(start + text);
+    }
+    masks.insert(masks.begin(), text, 0);
+    long rows = long(slots.size());
+    const int64_t starts[] = {0, rows}, table[PAGES] = {3, 0, 4, 2, 1};
+    Floats out(rows * attention_.heads * attention_.head_dim);
+    Batch batch{rows, 1, PAGES, positions.data(), slots.data(), prefixes.data(), masks.data(), starts, table};
+    core_.attend(qkv.data(), attention_, pages_, 0, batch, out.data());
+    return out;
+  }
+
+ private:
+  static constexpr long PAGES = 5;
+  const Core& core_;
+  Attention attention_;
+  std::vector<char> keys_, values_;
+  Pages pages_;
+};
+
+std::vector<double> attend_scalar(const Floats& qkv, const Attention& a, Storage storage, long row, long head) {
+  long dim = a.head_dim, half = dim / 2, kv_head = head / (a.heads / a.kv_heads);
+  auto vector = [&](long position, long index) { return &qkv[(position * (a.heads + 2 * a.kv_heads) + index) * dim]; };
+  auto rotated = [&](long position, long index, long d) {
+    const float* x = vector(position, index);
+    double angle = float(position) * a.frequencies[d % half];
+    return x[d] * std::cos(angle) + (d < half ? -x[d + half] : x[d - half]) * std::sin(angle);
+  };
+  std::vector<double> out(dim);
+  double total = 0;
+  for (long position = a.window ? std::max(0L, row + 1 - a.window) : 0; position <= row; position++) {
+    double score = 0;
+    for (long d = 0; d < dim; d++)
+      score += rotated(row, head, d) * rounded(rotated(position, a.heads + kv_head, d), storage);
+    double weight = std::exp(score * a.scale);
+    total += weight;
+    for (long d = 0; d < dim; d++)
+      out[d] += weight * rounded(vector(position, a.heads + a.kv_heads + kv_head)[d], storage);
+  }
+  for (double& value : out) value /= total;
+  return out;
+}
+
+void check_attention(const Core& core, Storage storage, long heads, long kv_heads, long dim, long window) {
+  constexpr long ROWS = 53, GUESSED = 8, TEXT = ROWS - GUESSED;
+  Floats frequencies = random_floats(dim / 2, 0.3f);
+  Attention attention{heads, kv_heads, dim, 1 / std::sqrt(float(dim)), window, frequencies.data(), 1, {}, {}};
+  long width = (heads + 2 * kv_heads) * dim, out_width = heads * dim;
+  Floats qkv = random_floats(ROWS * width), whole = Sequence(core, attention, storage).attend(qkv, 0, ROWS);
+  double tolerance = storage == Storage::float32 ? 2e-5 : storage == Storage::float16 ? 1e-3 : 8e-3;
+  for (long row = 0; row < ROWS; row++) {
+    for (long head = 0; head < heads; head++) {
+      std::vector<double> expected = attend_scalar(qkv, attention, storage, row, head);
+      for (long d = 0; d < dim; d++)
+        expect(std::abs(whole[(row * heads + head) * dim + d] - expected[d]) < tolerance,
+               "attention matches scalar maths");
+    }
+  }
+
+  auto rows = [&](long first, long count) {
+    return Floats(qkv.begin() + first * width, qkv.begin() + (first + count) * width);
+  };
+  for (long chunk = 1; chunk <= 13; chunk++) {
+    Sequence sequence(core, attention, storage);
+    for (long first = 0; first < ROWS; first += chunk) {
+      long count = std::min(chunk, ROWS - first);
+      expect(same_bits(sequence.attend(rows(first, count), first, count).data(), &whole[first * out_width],
+                       count * out_width),
+             "attention does not depend on the chunks");
+    }
+  }
+
+  // The last rows as a path through a tree, each after a sibling.
+  Floats tree = rows(0, TEXT);
+  std::vector<int64_t> masks;
+  for (int64_t depth = 0, path = 0; depth < GUESSED; depth++) {
+    for (const Floats& node : {random_floats(width), rows(TEXT + depth, 1)})
+      tree.insert(tree.end(), node.begin(), node.end());
+    masks.push_back(path | 1 << 2 * depth);
+    masks.push_back(path |= 2 << 2 * depth);
+  }
+  Floats nodes = Sequence(core, attention, storage).attend(tree, 0, TEXT, masks);
+  for (long depth = 0; depth < GUESSED; depth++)
+    expect(same_bits(&nodes[(TEXT + 2 * depth + 1) * out_width], &whole[(TEXT + depth) * out_width], out_width),
+           "a tree's node has the bits of plain decoding");
+}
+
+double gumbel(uint64_t key, uint32_t token) {
+  auto mix = [](uint32_t x) {
+    x = (x ^ x >> 16) * 0x85EBCA6B;
+    x = (x ^ x >> 13) * 0xC2B2AE35;
+    return x ^ x >> 16;
+  };
+  return -std::log(-std::log1p(-((mix(mix(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 1) + 0.5) / 0x1p31));
+}
+
+void check_choose(const Core& core, const Draw& draw, long vocabulary, long count) {
+  Floats logits = random_floats(vocabulary, 2);
+  std::vector<int> kept(vocabulary);
+  std::iota(kept.begin(), kept.end(), 0);
+  std::sort(kept.begin(), kept.end(), [&](int a, int b) { return logits[a] > logits[b]; });
+  if (draw.temperature > 0) {
+    auto weight = [&](int token) { return std::exp((logits[token] - logits[kept[0]]) / draw.temperature); };
+    while (weight(kept.back()) < draw.min_p || (draw.top_k && long(kept.size()) > draw.top_k)) kept.pop_back();
+    double total = 0;
+    for (int token : kept) total += weight(token);
+    if (draw.top_p < 1)
+      for (double left = total; (left -= weight(kept.back())) >= draw.top_p * total;) kept.pop_back();
+  }
+  auto score = [&](int token) { return logits[token] + draw.temperature * gumbel(draw.key, token); };
+  std::sort(kept.begin(), kept.end(), [&](int a, int b) { return score(a) > score(b); });
+  kept.resize(std::min(long(kept.size()), count));
+  std::vector<Choice> best = core.choose(logits.data(), vocabulary, {draw}, count)[0];
+  expect(best.size() == kept.size(), "the filters keep the right number of tokens");
+  for (size_t i = 0; i < std::min(best.size(), kept.size()); i++)
+    expect(best[i].token == kept[i] && std::abs(best[i].score - score(kept[i])) < 1e-4, "choices match scalar maths");
+}
+
+}  // namespace
+
+int main() {
+  for (const Kernels* kernels : supported_kernels()) {
+    Core core(*kernels, THREADS);
+    long failed_before = failures;
+    checks = 0;
+    check_16_bit_sources(core);
+    for (Storage storage : {Storage::float32, Storage::float16, Storage::bfloat16, Storage::int8, Storage::int4}) {
+      for (Activation activation : {Activation::none, Activation::swiglu, Activation::gelu_tanh}) {
+        check_linear(core, storage, activation, 75, 86);
+        check_linear(core, storage, activation, 128, 64);
+      }
+      if (storage >= Storage::int8) continue;
+      check_attention(core, storage, 2, 2, 64, 0);
+      check_attention(core, storage, 6, 2, 18, 0);
+      check_attention(core, storage, 2, 1, 80, 19);
+      check_attention(core, storage, 1, 1, 6, 3);
+    }
+    constexpr uint64_t KEY = 0x9e3779b97f4a7c15;
+    for (const Draw& draw : {Draw{0, 0, 1, 0, KEY},
+                             {1, 0, 1, 0, KEY},
+                             {0.7, 0, 0.9, 0, KEY},
+                             {1.5, 40, 0.8, 0.01, KEY},
+                             {1, 0, 1, 0.1, KEY},
+                             {1e-9, 5, 0.5, 0, KEY}})
+      for (long vocabulary : {5, 3001})
+        for (long count : {1, 16, 200}) check_choose(core, draw, vocabulary, count);
+    std::printf("%s: %ld checks, %ld failed\n", kernels->name, checks, failures - failed_before);
+  }
+  return failures != 0;
+}

@@ -1,0 +1,28 @@
+#include "dispatch.h"
+
+#if defined(FORERUN_HAS_AVX2)
+#include <cpuid.h>
+#endif
+
+namespace forerun {
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(FORERUN_HAS_AVX2)
+  unsigned a, b, features = 0, d;
+  __get_cpuid(1, &a, &b, &features, &d);
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C);
+  bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  if (avx2 && avx512) found.push_back(&avx512_kernels);
+  if (avx2) found.push_back(&avx2_kernels);
+#elif defined(FORERUN_HAS_NEON)
+  found.push_back(&neon_kernels);
+#elif defined(FORERUN_EMULATED)
+  found.push_back(&avx512_kernels);
+#endif
+  found.push_back(&generic_kernels);
+  return found;
+}
+
+}  // namespace forerun

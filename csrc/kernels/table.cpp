@@ -1,0 +1,22 @@
+// Compiled once for each instruction set. All but the table has internal linkage, and no template of the standard
+// library is used, so no code for one instruction set can stand in for another's.
+#include "attention.h"
+#include "choose.h"
+#include "multiply.h"
+
+namespace forerun {
+
+#define KERNELS(name) \
+  const Kernels name##_kernels = {#name, LANES, TILE, pack, unpack, prepare, multiply, store_row, attend, choose}
+
+#if defined(FORERUN_AVX512)
+KERNELS(avx512);
+#elif defined(FORERUN_AVX2)
+KERNELS(avx2);
+#elif defined(FORERUN_NEON)
+KERNELS(neon);
+#else
+KERNELS(generic);
+#endif
+
+}  // namespace forerun

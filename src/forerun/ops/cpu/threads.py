@@ -1,0 +1,71 @@
+"""How many threads the core starts, and how PyTorch's are kept out of their way."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from forerun.errors import InputError
+
+MOST_THREADS = 1024
+
+_this_thread = threading.local()
+_torch_setting = threading.Lock()
+
+
+def default_threads() -> int:
+    """FORERUN_NUM_THREADS, or else the physical cores that the affinity mask and the cgroup's quota allow."""
+    if setting := os.environ.get("FORERUN_NUM_THREADS"):
+        if not (setting.isdecimal() and 1 <= int(setting) <= MOST_THREADS):
+            raise InputError(f"FORERUN_NUM_THREADS is {setting!r}. Set it to a number from 1 to {MOST_THREADS}.")
+        return int(setting)
+    return max(1, min([_allowed_cores(), *map(math.floor, cgroup_quotas())]))
+
+
+def _allowed_cores() -> int:
+    """Hardware threads of one core share its arithmetic, so they count once."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+
+
+def cgroup_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[float]:
+    """The quota, in cores, of each cgroup that holds this process and has one."""
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            if controllers:  # version 1
+                fields = [_read(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+            else:
+                fields = _read(root / group / "cpu.max").split()
+            if len(fields) == 2 and all(field.isdecimal() for field in fields):
+                yield int(fields[0]) / int(fields[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def keep_torch_serial() -> None:
+    """Make PyTorch's ops on the calling thread use no others, which would spin on the core's cores after each op."""
+    if hasattr(_this_thread, "serial"):
+        return
+    _this_thread.serial = True
+    with _torch_setting:
+        if (threads := torch.get_num_threads()) == 1:
+            return
+        torch.set_num_threads(1)
+        # That also set the default of threads yet to start. Setting it from another thread restores only the default.
+        restorer = threading.Thread(target=torch.set_num_threads, args=(threads,))
+        restorer.start()
+        restorer.join()

@@ -1,0 +1,14 @@
+"""The back end for NVIDIA GPUs, in Triton. With TRITON_INTERPRET=1 the same kernels run, slowly, on a CPU.
+
+Three rules keep a row's bits independent of its batch, and every kernel here follows them:
+
+- Tile sizes and orders of summation come from the model's shape, never from the number of rows.
+- Whatever varies from pass to pass is listed in `do_not_specialize`, so every pass runs the same machine code.
+- The compiler may not fuse a product into a sum, since it need not do so alike for each row of a tile.
+
+No program reads what another program of the same launch writes. Offsets that can pass 2**31 are int64.
+"""
+
+from forerun.ops.cuda.backend import CudaOps
+
+__all__ = ["CudaOps"]

@@ -1,0 +1,189 @@
+"""Paged attention under a tree mask, the same for prefill, decoding and verification. See `reach` for its two parts.
+
+Block i of the far keys belongs to split i % _SPLITS, so a long context fills the GPU from a grid of a fixed size.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from forerun.ops.cuda.norm import narrowed
+from forerun.ops.cuda.reach import FAR_BLOCK, MASK_BITS, NEAR_KEYS, Reach
+from forerun.ops.types import Attention, Batch
+from forerun.step import PAGE_SLOTS
+
+_SLOTS = tl.constexpr(PAGE_SLOTS)
+_FAR = tl.constexpr(FAR_BLOCK)
+_NEAR = tl.constexpr(NEAR_KEYS)
+_SPLITS = tl.constexpr(16)
+_LOWEST = tl.constexpr(-1e30)  # finite, so that a block that a row does not see leaves its sums exactly as they were
+_QUERIES = 64  # that read far keys together
+_LEAST_SIDE = 16  # of an operand of the tensor cores
+_MOST_LANES = 16
+_NO_WINDOW = 2**31 - 1
+
+_SIZES = ["kv_heads", "group", "window", "splits"]
+
+
+@triton.jit(do_not_specialize=["positions", "starts", "page_table", "tiles", "table_width", "tile_rows", *_SIZES])
+def _attend_far(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    far_sums: tl.tensor,
+    far_weights: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    page_table: tl.tensor,
+    sequences: tl.tensor,
+    boundaries: tl.tensor,
+    leaders: tl.tensor,
+    tiles: tl.tensor,
+    table_width: tl.int32,
+    tile_rows: tl.int32,
+    kv_heads: tl.int32,
+    group: tl.int32,
+    window: tl.int32,
+    splits: tl.int32,
+    scale: tl.float32,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """For each query and split: the weighted sum of the values, the highest score and the sum of the weights."""
+    kv_head, split = tl.program_id(0), tl.program_id(1)
+    member, element = tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
+    # Nothing is hoisted out of this loop, since the inner one needs all the registers.
+    for tile in tl.range(tl.program_id(2), tl.load(tiles).to(tl.int32), tl.num_programs(2), disable_licm=True):
+        leader = tl.load(leaders + tile).to(tl.int32)
+        sequence = tl.load(sequences + leader)
+        row = leader + member // group
+        live = row < tl.minimum(leader + tile_rows, tl.load(starts + sequence + 1).to(tl.int32))
+        boundary = tl.load(boundaries + row, live, other=0).to(tl.int32)
+        end = tl.max(boundary, 0)
+        if split * _FAR < end:
+            oldest = tl.load(positions + row, live, other=0).to(tl.int32) - window + 1
+            skipped = tl.maximum(tl.min(tl.where(live, oldest, end), 0), 0) // _FAR
+            first = skipped + (split + _SPLITS - skipped % _SPLITS) % _SPLITS
+            head = (row * kv_heads + kv_head) * group + member % group
+            mask = live[:, None] & (element < DIM)
+            query = tl.load(queries + head.to(tl.int64)[:, None] * DIM + element, mask, other=0.0)
+            best = tl.full((QUERIES,), _LOWEST, tl.float32)
+            total = tl.full((QUERIES,), 0, tl.float32)
+            sums = tl.full((QUERIES, BLOCK), 0, tl.float32)
+            for block in range(first, end // _FAR, _SPLITS):
+                slot = block * _FAR + tl.arange(0, _FAR)
+                page = tl.load(page_table + sequence * table_width + slot // _SLOTS)
+                offset = ((page * kv_heads + kv_head) * _SLOTS + slot % _SLOTS)[:, None] * DIM + element
+                key = tl.load(keys + offset, element < DIM, other=0.0)
+                value = tl.load(values + offset, element < DIM, other=0.0)
+                seen = (slot[None, :] < boundary[:, None]) & (slot[None, :] >= oldest[:, None])
+                scores = tl.where(seen, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, -float("inf"))
+                higher = tl.maximum(best, tl.max(scores, 1))
+                weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
+                sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
+                total = total * fade + tl.sum(weights, 1)
+                best = higher
+            part = head.to(tl.int64) * splits + split
+            tl.store(far_sums + part[:, None] * DIM + element, sums, mask)
+            tl.store(far_weights + 2 * part, best, live)
+            tl.store(far_weights + 2 * part + 1, total, live)
+
+
+@triton.jit(do_not_specialize=["positions", *_SIZES])
+def _attend_near(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    far_sums: tl.tensor,
+    far_weights: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    boundaries: tl.tensor,
+    near: tl.tensor,
+    kv_heads: tl.int32,
+    group: tl.int32,
+    window: tl.int32,
+    splits: tl.int32,
+    scale: tl.float32,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """One row's queries for one head of keys: attend to the near keys, then fold in the splits in order."""
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    member, element, index = tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :], tl.arange(0, _NEAR)
+    live, inside = member < group, element < DIM
+    head = (row * kv_heads + kv_head) * group + member
+    mask, vector = live[:, None] & inside, head[:, None] * DIM + element
+    query = tl.load(queries + vector, mask, other=0.0)
+
+    boundary, place = tl.load(boundaries + row), tl.load(near + row * _NEAR + index)
+    seen = (place >= 0) & (index > tl.load(positions + row) - window - boundary)
+    # What is not seen is not loaded: a slot that was never written may hold NaN, which a weight of 0 would not hide.
+    offset, loaded = (place + kv_head * _SLOTS)[:, None] * DIM + element, seen[:, None] & inside
+    key, value = tl.load(keys + offset, loaded, other=0.0), tl.load(values + offset, loaded, other=0.0)
+    scores = tl.where(seen[None, :], tl.dot(query, tl.trans(key), input_precision="ieee") * scale, -float("inf"))
+    best = tl.max(scores, 1)
+    weights = tl.exp2(scores - best[:, None])
+    total = tl.sum(weights, 1)
+    sums = tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+
+    for split in tl.range(0, tl.minimum(boundary // _FAR, _SPLITS).to(tl.int32), num_stages=4):
+        part = head * splits + split
+        far_best = tl.load(far_weights + 2 * part, live, other=0.0)
+        higher = tl.maximum(best, far_best)
+        fade, far_fade = tl.exp2(best - higher), tl.exp2(far_best - higher)
+        far = tl.load(far_sums + part[:, None] * DIM + element, mask, other=0.0)
+        sums = sums * fade[:, None] + far * far_fade[:, None]
+        total = total * fade + tl.load(far_weights + 2 * part + 1, live, other=0.0) * far_fade
+        best = higher
+    tl.store(out + vector, narrowed(sums / total[:, None], out.dtype.element_ty), mask)
+
+
+def tile_rows(attention: Attention) -> int:
+    """How many rows of a sequence read their far keys together."""
+    return max(_QUERIES // (attention.heads // attention.kv_heads), 1)
+
+
+def attend(
+    queries: Tensor, attention: Attention, keys: Tensor, values: Tensor, batch: Batch, reach: Reach, dtype: torch.dtype
+) -> Tensor:
+    """[rows, heads * head_dim] in `dtype`, over one layer's keys and values."""
+    rows, heads, dim = queries.shape
+    kv_heads, group = attention.kv_heads, heads // attention.kv_heads
+    block, members = (max(triton.next_power_of_2(size), _LEAST_SIDE) for size in (dim, group))
+    table_width = batch.page_table.shape[1]
+    # The splits that are left out would have no keys.
+    splits = min(max(table_width * PAGE_SLOTS - MASK_BITS, 0) // FAR_BLOCK, _SPLITS.value)
+    far_sums = queries.new_empty((rows, heads, max(splits, 1), dim), dtype=torch.float32)
+    far_weights = queries.new_empty((rows, heads, max(splits, 1), 2), dtype=torch.float32)
+    out = queries.new_empty((rows, heads * dim), dtype=dtype)
+    tensors = (queries, keys, values, far_sums, far_weights)
+    window = min(attention.window or _NO_WINDOW, _NO_WINDOW)
+    sizes = (kv_heads, group, window, splits, attention.scale * math.log2(math.e), dim, block)
+    wide = block * keys.itemsize > 256
+    if splits:
+        # How many tiles there are is known only on the device, so a few lanes take turns at them.
+        _attend_far[kv_heads, splits, min(triton.cdiv(rows, 4), _MOST_LANES)](
+            *tensors,
+            *(batch.positions, batch.starts, batch.page_table),
+            *(reach.sequences, reach.boundaries, reach.leaders, reach.tiles, table_width, tile_rows(attention)),
+            *sizes,
+            max(members, _QUERIES),
+            num_warps=8 if wide else 4,
+            num_stages=1 if wide else 3,
+            enable_fp_fusion=False,
+        )
+    _attend_near[rows, kv_heads](
+        *tensors,
+        *(out, batch.positions, reach.boundaries, reach.near),
+        *sizes,
+        members,
+        num_warps=8 if wide else 4,
+        enable_fp_fusion=False,
+    )
+    return out

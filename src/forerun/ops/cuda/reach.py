@@ -1,0 +1,65 @@
+"""Where each row of a pass finds its keys. It is worked out on the device, once for all the layers.
+
+A row's keys fall in two parts, at a boundary that depends on its position alone. The far keys lie so far back that
+they are text whatever tree the row hangs in, so rows read them together. The near keys may be the row's ancestors,
+and it gathers them by position. A node of a tree thus sums exactly what plain decoding would, in the same order.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forerun.ops.types import Batch
+from forerun.step import PAGE_SLOTS
+
+MASK_BITS = 63
+FAR_BLOCK = 64
+"""Far keys are read in blocks of this many positions. A boundary is a multiple of it."""
+NEAR_KEYS = 128
+"""At least MASK_BITS + FAR_BLOCK."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """All int64. A place is where head 0 of a slot lies in one layer of the cache, counted in heads."""
+
+    sequences: Tensor
+    """[rows]: the sequence of each row."""
+    own: Tensor
+    """[rows]: the place of each row's own key."""
+    boundaries: Tensor
+    """[rows]: the position of each row's first near key."""
+    near: Tensor
+    """[rows, NEAR_KEYS]: the places of the near keys in order of position, then -1."""
+    leaders: Tensor
+    """[rows]: the first row of each tile, which is up to `tile_rows` rows of one sequence. The rest is unused."""
+    tiles: Tensor
+    """[1]: how many tiles there are."""
+
+
+def find_reach(batch: Batch, kv_heads: int, tile_rows: int) -> Reach:
+    """No shape here depends on a value, so a graph can capture it."""
+    device = batch.positions.device
+    row = torch.arange(len(batch.positions), device=device)
+    sequences = torch.searchsorted(batch.starts, row, right=True) - 1
+
+    def places(slots: Tensor) -> Tensor:
+        return batch.page_table[sequences[:, None], slots // PAGE_SLOTS] * (kv_heads * PAGE_SLOTS) + slots % PAGE_SLOTS
+
+    boundaries = (batch.positions - (MASK_BITS - 1)).clamp(min=0) // FAR_BLOCK * FAR_BLOCK
+    positions = boundaries[:, None] + torch.arange(NEAR_KEYS, device=device)
+    prefixes, unseen = batch.prefixes[:, None], positions > batch.positions[:, None]
+    ancestors = ((batch.masks[:, None] >> torch.arange(MASK_BITS, device=device)) & 1).cumsum(1)
+    in_tree = prefixes + torch.searchsorted(ancestors, positions - prefixes, right=True)
+    slots = torch.where(positions < prefixes, positions, in_tree).masked_fill(unseen, 0)
+
+    tiles_so_far = ((row - batch.starts[sequences]) % tile_rows == 0).cumsum(0)
+    return Reach(
+        sequences,
+        places(batch.slots[:, None]).flatten(),
+        boundaries,
+        places(slots).masked_fill(unseen, -1),
+        torch.searchsorted(tiles_so_far, row, right=True),
+        tiles_so_far[-1:],
+    )

@@ -1,0 +1,48 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.triton
+ARCHITECTURES = ["80", "90"]
+SHARED_LIMIT = 99 << 10  # of one block on sm_86 and sm_89; sm_80 allows 163 KiB and sm_90 227
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """In a process of its own, because the interpreter changes Triton for good."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *ARCHITECTURES]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+@pytest.fixture(params=ARCHITECTURES, ids="sm_{}".format)
+def build(request, compiled):
+    return compiled[request.param]
+
+
+def test_every_kernel_compiles_at_the_shapes_of_llama_3_within_shared_memory(build):
+    launched = {"_normalize", "_multiply", "_join_splits", "_rotate_and_store", "_attend_far", "_attend_near"}
+    assert {kernel["name"] for kernel in build["kernels"]} == {*launched, "_move", "_choose"}
+    assert [kernel for kernel in build["kernels"] if kernel["shared"] > SHARED_LIMIT] == []
+
+
+def test_no_row_count_or_context_gets_machine_code_of_its_own(build):
+    assert build["recompiled"] == 0
+
+
+def test_products_use_tensor_cores_and_pipelined_loads(build):
+    products = [kernel for kernel in build["kernels"] if kernel["name"].startswith(("_multiply", "_attend"))]
+    assert [kernel for kernel in products if not (kernel["tensor_cores"] and kernel["pipelined"])] == []
+
+
+def test_no_registers_spill(build):
+    allowed = {"_rotate_and_store": 32}  # the sine and cosine of a huge angle use a small array
+    assert [kernel for kernel in build["kernels"] if kernel["stack"] > allowed.get(kernel["name"], 0)] == []
+
+
+def test_angles_and_noise_avoid_the_cards_rough_sine_and_logarithm(build):
+    assert [kernel for kernel in build["kernels"] if kernel["rough_maths"]] == []
