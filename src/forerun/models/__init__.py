@@ -1,0 +1,1 @@
+"""Checkpoints, the model families, and the paged cache that they run over."""

@@ -1,0 +1,76 @@
+"""What a pass costs on this machine."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+Load = Sequence[tuple[int, int]]
+"""For each sequence of a pass: its rows, and the tokens that they attend to."""
+
+_TABLE_ROWS = 64
+_OUTLIER = 1.6
+_OUTLIERS_BELIEVED = 3
+_STALE = 1.5
+_FADING = 0.03
+
+
+class PassCost:
+    """Seconds by rows and context: measured at start-up, then kept current by the passes that really run.
+
+    `key_bytes` is the size of one token's cache as a share of the weights that a pass reads. `key_flops` is one row's
+    arithmetic on that token as a share of its arithmetic on the weights.
+    """
+
+    def __init__(self, seconds: Mapping[int, float], key_bytes: float = 0.0, key_flops: float = 0.0) -> None:
+        rows = sorted(seconds)
+        # Noise only ever adds time, so no pass costs more than a larger one did.
+        times = np.minimum.accumulate([seconds[count] for count in reversed(rows)])[::-1]
+        # What a row costs past the largest pass measured. Never nothing, or no real pass could correct it.
+        half, mean = rows[-1] / 2, float(times[-1]) / rows[-1]
+        self._row = float(np.clip((times[-1] - np.interp(half, rows, times)) / half, mean / 4, mean))
+        counts = np.arange(_TABLE_ROWS + 1)
+        self._table: list[float] = (np.interp(counts, rows, times) + self._row * (counts - rows[-1]).clip(0)).tolist()
+        self._measured = self._table.copy()
+        self._key_read = key_bytes * self._table[1]
+        self._key_use = key_flops * self._row
+        self._scale = 1.0
+        self._outliers: list[float] = []
+
+    def rows(self, count: int) -> float:
+        """Seconds that the weights take."""
+        if count <= _TABLE_ROWS:
+            return self._scale * self._table[count]
+        return self._scale * (self._table[-1] + self._row * (count - _TABLE_ROWS))
+
+    def attending(self, context: int) -> float:
+        """Seconds that one more row of a sequence spends on that sequence's context."""
+        return self._scale * self._key_use * context
+
+    def seconds(self, load: Load) -> float:
+        keys = sum(context * (self._key_read + rows * self._key_use) for rows, context in load)
+        return self.rows(sum(rows for rows, _ in load)) + self._scale * keys
+
+    @property
+    def stale(self) -> bool:
+        """Passes are far from what was measured, so the machine has changed, and with it where rows stop being free."""
+        return not 1 / _STALE < self._scale < _STALE
+
+    def observe(self, load: Load, seconds: float) -> None:
+        """Learn from a pass. One that took far too long is believed only if the next ones do too."""
+        ratio = seconds / self.seconds(load)
+        count = sum(rows for rows, _ in load)
+        if ratio > _OUTLIER:
+            self._outliers.append(ratio)
+            if len(self._outliers) < _OUTLIERS_BELIEVED:
+                return
+            ratio = statistics.median(self._outliers)
+        self._outliers.clear()
+        if count > _TABLE_ROWS:
+            self._row *= ratio**0.5
+            return
+        # Most of a surprise is the machine's mood, which all row counts share.
+        self._scale *= ratio ** (0.5 if ratio * _OUTLIER < 1 else 0.25)
+        self._table[count] *= ratio**0.06
+        # A row count that noise has made to look dear is never tried again, so what was learnt must fade.
+        self._table = [now + _FADING * (then - now) for now, then in zip(self._table, self._measured, strict=True)]

@@ -1,0 +1,185 @@
+"""Where a model's files come from: a folder, or the Hugging Face hub by way of its cache."""
+
+import errno
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import constants, errors, model_info, snapshot_download, try_to_load_from_cache
+
+from forerun.errors import ModelError
+
+logger = logging.getLogger("forerun.models")
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHTS, INDEX, ADAPTER_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+_SMALL_FILES = [
+    CONFIG,
+    ADAPTER_CONFIG,
+    INDEX,
+    *VOCABULARIES,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+_DEFAULT_PATIENCE = 30.0
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    files: frozenset[str]
+    """What the model consists of, downloaded yet or not."""
+    on_hub: bool = False
+    patience: float = _DEFAULT_PATIENCE
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, patience: float | None = None) -> "Source":
+        """Find a model and fetch its small files. One that is whole in the cache is used without asking the hub."""
+        path = Path(os.path.expanduser(name))  # unlike Path's, it leaves an unknown ~user as it is
+        if not name.strip():
+            raise ModelError("The model's name is empty. Give a folder, or a hub id such as 'owner/name'.")
+        if name.lower().endswith(".gguf"):
+            raise gguf_refusal(name)
+        if path.is_dir():
+            if revision is not None:
+                raise ModelError(f"{name} is a folder, which has no revisions. Leave out revision={revision!r}.")
+            return cls(name, path.resolve(), _files_in(path))
+        if path.exists():
+            raise ModelError(f"{name} is a file. Give the folder that holds {CONFIG} and the safetensors weights.")
+
+        patience = _DEFAULT_PATIENCE if patience is None else patience
+        with _explained(name, revision):
+            cached = _cached_folder(name, revision)
+            if cached is not None and _has_small_files(name, revision, cached):
+                return cls(name, cached, _files_in(cached), True, patience)
+            try:
+                files = _list_hub_files(name, revision, patience)
+            except Exception:
+                if cached is None:
+                    raise
+                logger.warning("The hub did not answer for %s; using the files that are in the cache.", name)
+                return cls(name, cached, _files_in(cached), True, patience)
+            folder = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES)
+            return cls(name, Path(folder), files, True, patience)
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """See that these files are in the folder, downloading with progress those that are not."""
+        missing = [file for file in files if not (self.folder / file).is_file()]
+        if missing and self.on_hub:
+            commit = self.folder.name
+            with _explained(self.name, commit):
+                if set(missing) <= _list_hub_files(self.name, commit, self.patience):
+                    snapshot_download(self.name, revision=commit, allow_patterns=missing)
+        for file in missing:
+            if not (self.folder / file).is_file():
+                raise ModelError(f"{self.name} is incomplete: {file} is missing. Download or copy the model again.")
+
+
+def gguf_refusal(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is in GGUF format, which Forerun cannot read. Use the safetensors model that it was made from, "
+        "with quantization 'int8' or 'int4' if it must be small."
+    )
+
+
+def _files_in(folder: Path) -> frozenset[str]:
+    try:
+        return frozenset(path.name for path in folder.iterdir() if path.is_file())
+    except OSError as error:
+        raise ModelError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+
+
+def _cached_folder(name: str, revision: str | None) -> Path | None:
+    for config in (CONFIG, ADAPTER_CONFIG):
+        if isinstance(path := try_to_load_from_cache(name, config, revision=revision), str):
+            return Path(path).parent
+    return None
+
+
+def _has_small_files(name: str, revision: str | None, folder: Path) -> bool:
+    """Other programs fill the cache too, and may have taken only a config."""
+    try:
+        snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True)
+    except errors.LocalEntryNotFoundError:
+        return False
+    files = _files_in(folder)
+    return ADAPTER_WEIGHTS in files or bool(files & {WEIGHTS, INDEX} and files.intersection(VOCABULARIES))
+
+
+def _list_hub_files(name: str, revision: str | None, patience: float) -> frozenset[str]:
+    """Asks on a thread of its own, because the client's timeout covers neither name lookup nor its retries."""
+    answer: Future[frozenset[str]] = Future()
+
+    def ask() -> None:
+        try:
+            siblings = model_info(name, revision=revision, timeout=patience).siblings or []
+            answer.set_result(frozenset(sibling.rfilename for sibling in siblings))
+        except Exception as error:
+            answer.set_exception(error)
+
+    thread = threading.Thread(target=ask, name="forerun-hub", daemon=True)
+    thread.start()
+    thread.join(patience)
+    if not answer.done():
+        raise TimeoutError(f"no answer in {patience:g} seconds")
+    return answer.result()
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # the hub's client lets through the errors of two HTTP stacks and of the file system
+        raise ModelError(_explain(error, name, revision)) from error
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    match error:
+        case errors.HFValidationError():
+            return f"There is no folder {name}, and that is not a hub id such as 'owner/name'. Check the path."
+        case errors.GatedRepoError():
+            return (
+                f"{name} is gated. Accept its terms at {constants.ENDPOINT}/{name}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        case errors.RevisionNotFoundError():
+            return f"{name} has no revision {revision!r}. Name one of its branches, tags or commits, or leave it out."
+        case errors.RepositoryNotFoundError():
+            return (
+                f"There is no folder or hub model named {name}. Check the spelling; "
+                "if the model is private, run `hf auth login` or set HF_TOKEN."
+            )
+        case errors.HfHubHTTPError() if error.response.status_code < 500 and error.response.status_code != 429:
+            return (
+                f"The hub refused to serve {name} (HTTP {error.response.status_code}). "
+                "Check the name, and that your token (HF_TOKEN) may read it."
+            )
+        case errors.HfHubHTTPError():
+            return f"The hub could not serve {name} (HTTP {error.response.status_code}). Try again later."
+        case errors.OfflineModeIsEnabled():
+            return f"{name} is not a folder or whole in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EROFS | errno.EACCES):
+            return (
+                f"Cannot store {name} in {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Set HF_HOME to a folder that is writable and has room."
+            )
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    return (
+        f"{name} is not a folder or whole in the cache, and the hub could not be reached ({cause}). "
+        "Check the network and try again, or give a folder that holds the model."
+    )
