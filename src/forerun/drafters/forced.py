@@ -1,0 +1,20 @@
+"""Guesses the tokens that a request's grammar leaves no choice about."""
+
+from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.sequence import SequenceState
+
+
+class ForcedDrafter(Drafter):
+    name = "grammar"
+
+    def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
+        return 0 if sequence.sampler.grammar else None
+
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        grown = []
+        for sequence, paths in tips.items():
+            grammar = sequence.sampler.grammar
+            assert grammar
+            # Not quite certain: the grammar forces text, which the target may be free to cut into other tokens.
+            grown += [[Candidate(token, 0.99) for token in grammar.forced(path)[:1]] for path in paths]
+        return grown

@@ -1,0 +1,77 @@
+"""Keeps a drafter's faults from reaching a request."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import DraftTree, Path, Token
+
+logger = logging.getLogger(__name__)
+
+
+class GuardedDrafter(Drafter):
+    """Drops guesses that the target has no token for. If the drafter raises, those sequences go on without it."""
+
+    def __init__(self, drafter: Drafter, vocab_size: int) -> None:
+        self.name = drafter.name
+        self.cost = drafter.cost
+        self.runs_ahead = drafter.runs_ahead
+        self.taps = drafter.taps
+        self._drafter = drafter
+        self._vocab_size = vocab_size
+        self._abandoned: set[SequenceState] = set()
+        self._warned = False
+
+    def admit(self, sequence: SequenceState) -> None:
+        with self._guard([sequence]):
+            self._drafter.admit(sequence)
+
+    def ready(self, sequence: SequenceState, path: Path) -> bool:
+        return self._drafter.ready(sequence, path)
+
+    def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
+        if sequence not in self._abandoned:
+            with self._guard([sequence]):
+                return self._drafter.backlog(sequence, allowance)
+        return None
+
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        if self._abandoned.isdisjoint(tips):
+            with self._guard(tips):
+                return [self._checked(candidates) for candidates in self._drafter.grow(tips)]
+        return [[] for paths in tips.values() for _ in paths]
+
+    def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
+        with self._guard(trees):
+            self._drafter.verifying({s: tree for s, tree in trees.items() if s not in self._abandoned})
+
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
+        if sequence not in self._abandoned:
+            with self._guard([sequence]):
+                self._drafter.commit(sequence, tokens)
+
+    def release(self, sequence: SequenceState) -> None:
+        with self._guard([]):
+            self._drafter.release(sequence)
+        self._abandoned.discard(sequence)
+
+    def reset_prefix_cache(self) -> None:
+        with self._guard([]):
+            self._drafter.reset_prefix_cache()
+
+    def _checked(self, candidates: list[Candidate]) -> list[Candidate]:
+        if not all(0 <= candidate.confidence <= 1 for candidate in candidates):
+            raise ValueError("its confidence is not a probability")
+        return [candidate for candidate in candidates if 0 <= candidate.token < self._vocab_size]
+
+    @contextmanager
+    def _guard(self, sequences: Iterable[SequenceState]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._abandoned.update(sequences)
+            if not self._warned:
+                self._warned = True
+                logger.warning("The %s drafter failed (%s). Requests that it fails go on without it.", self.name, error)

@@ -1,0 +1,57 @@
+"""Guesses with a head."""
+
+import math
+import time
+
+import numpy as np
+import torch
+
+from forerun.drafters.head.echoes import WINDOW
+from forerun.drafters.head.model import HeadModel
+from forerun.drafters.ranking import Ranking
+from forerun.models.cost import PassCost
+from forerun.ops.types import Draw
+from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.sequence import SequenceState
+
+_MEASURED_ROWS = (1, 2, 4, 8, 16)
+_ROUNDS = 3
+
+
+class HeadDrafter(Drafter):
+    """It has no state. A node's guesses depend only on the text and on the hidden states of the target's last pass,
+    so there is nothing to catch up on after a long prompt, a hit in the prefix cache or a preemption.
+    """
+
+    name = "head"
+
+    def __init__(self, model: HeadModel, ranking: Ranking, max_length: int) -> None:
+        """It rests once a sequence holds `max_length` tokens."""
+        self.taps = model.spec.taps
+        self._model = model
+        self._ranking = ranking
+        self._max_length = max_length
+        self.cost = self._measure()
+
+    def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
+        return 0 if sequence.hidden is not None and len(sequence.tokens) < self._max_length else None
+
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        hidden, texts = [], []
+        for sequence, paths in tips.items():
+            assert sequence.hidden is not None
+            accepted = np.array(sequence.tokens[-WINDOW:], np.int64)
+            hidden += [sequence.hidden] * len(paths)
+            texts += [np.concatenate([accepted, np.array(path, np.int64)]) for path in paths]
+        lags = [len(path) for paths in tips.values() for path in paths]
+        return self._ranking.candidates(self._model.logits(torch.stack(hidden), lags, texts), tips)
+
+    def _measure(self) -> PassCost:
+        spec, ops = self._model.spec, self._model.target.ops
+        seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
+        for rows in _MEASURED_ROWS * _ROUNDS:
+            hidden = torch.ones(rows, len(spec.taps), spec.hidden_size, device=ops.device)
+            began = time.perf_counter()
+            ops.choose(self._model.logits(hidden, [0] * rows, [np.zeros(64, np.int64)] * rows), [Draw()] * rows)
+            seconds[rows] = min(seconds[rows], time.perf_counter() - began)
+        return PassCost(seconds)

@@ -1,0 +1,125 @@
+"""A head on disk: config.json and model.safetensors, laid out as a model's are so that the hub can hold one."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from forerun.drafters.head.network import HeadSpec
+from forerun.errors import ModelError
+from forerun.files.atomic import write_atomically
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.fields import Fields
+from forerun.models.fingerprint import fingerprint
+from forerun.models.source import CONFIG, WEIGHTS
+from forerun.models.spec import ModelSpec
+
+MODEL_TYPE = "forerun_head"
+VERSION = 1
+VOCABULARY = "vocabulary"
+"""The tensor that lists the tokens of the trimmed output layer."""
+
+_WAY_OUT = "Copy it again, or make a new one with `forerun train`."
+
+
+@dataclass(frozen=True)
+class Head:
+    spec: HeadSpec
+    tensors: Mapping[str, Tensor]
+
+
+def is_head(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") == MODEL_TYPE
+
+
+def heads_folder() -> Path:
+    """Holds a folder for each target, named by its fingerprint."""
+    if own := os.environ.get("FORERUN_CACHE"):
+        return Path(own).expanduser() / "heads"
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "forerun" / "heads"
+
+
+def cached_head(target: Checkpoint) -> Path | None:
+    if not os.path.isdir(heads_folder()):  # spares those who never trained one the fingerprint
+        return None
+    folder = heads_folder() / fingerprint(target)
+    return folder if os.path.isfile(folder / CONFIG) else None
+
+
+def write_head(folder: Path, head: Head, target: Checkpoint, training: Mapping[str, Any]) -> None:
+    """The weights carry their own checksum and go first, so a kill between the files leaves only stale notes."""
+    tensors = {name: _stored(name, tensor, head.spec) for name, tensor in head.tensors.items()}
+    config = {
+        "model_type": MODEL_TYPE,
+        "version": VERSION,
+        "target": {"name": target.name, "fingerprint": fingerprint(target)},
+        **dataclasses.asdict(head.spec),
+        "training": training,
+    }
+    write_atomically(folder / WEIGHTS, save(tensors, {"sha256": _checksum(tensors)}))
+    write_atomically(folder / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
+
+
+def read_head(source: Checkpoint, target: Checkpoint, target_spec: ModelSpec) -> Head:
+    """Refuses a head of another version or another target, and a damaged one."""
+    name = f"The head {source.name}"
+    config = Fields(source.config, f"the {CONFIG} of {source.name}")
+    if (version := config.integer("version")) != VERSION:
+        raise ModelError(
+            f"{name} is in version {version} of the format, but this Forerun reads {VERSION}. "
+            "Upgrade Forerun, or make a new head with `forerun train`."
+        )
+    trained_for = config.section("target")
+    if trained_for.get("fingerprint") != fingerprint(target):
+        raise ModelError(
+            f"{name} was trained for {trained_for.get('name')!r}, whose weights are not those of {target.name}. "
+            "Make one for this model with `forerun train`."
+        )
+    spec = _read_spec(config, target_spec)
+    source.fetch_weights()
+    try:
+        with safe_open(source.source.folder / WEIGHTS, "pt") as file:
+            checksum = (file.metadata() or {}).get("sha256")
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{name} is truncated or damaged ({error}). {_WAY_OUT}") from error
+    if checksum != _checksum(tensors):
+        raise ModelError(f"{name} is damaged: its weights do not match their checksum. {_WAY_OUT}")
+    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+    if spec.blocks > len(shapes) or shapes != spec.matrices | spec.vectors | {VOCABULARY: (spec.vocabulary,)}:
+        raise ModelError(f"{name} is damaged: its tensors are not those that its {CONFIG} calls for. {_WAY_OUT}")
+    if not 0 <= tensors[VOCABULARY].min() <= tensors[VOCABULARY].max() < target_spec.vocab_size:
+        raise ModelError(f"{name} is damaged: it lists tokens that {target.name} lacks. {_WAY_OUT}")
+    return Head(spec, tensors)
+
+
+def _read_spec(config: Fields, target: ModelSpec) -> HeadSpec:
+    taps = config.get("taps")
+    is_list = isinstance(taps, list) and all(type(tap) is int and tap > 0 for tap in taps)
+    if not is_list or taps != sorted(set(taps)) or taps[-1:] != [target.layers]:
+        raise config.invalid("taps", f"a rising list of layers that ends with the target's last ({target.layers})")
+    if config.integer("hidden_size") != target.hidden_size:
+        raise config.invalid("hidden_size", f"the target's ({target.hidden_size})")
+    sizes = {key: config.integer(key) for key in ("hidden_size", "width", "blocks", "vocabulary")}
+    return HeadSpec(taps=tuple(taps), **sizes)
+
+
+def _stored(name: str, tensor: Tensor, spec: HeadSpec) -> Tensor:
+    dtype = torch.int32 if name == VOCABULARY else torch.float16 if name in spec.matrices else torch.float32
+    return tensor.detach().to("cpu", dtype).contiguous()
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

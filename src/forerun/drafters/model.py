@@ -1,0 +1,120 @@
+"""Guesses with a small model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forerun.drafters.context import DraftContext
+from forerun.drafters.ranking import Ranking
+from forerun.drafters.vocabulary import Reader, Vocabulary
+from forerun.models.runner import Runner
+from forerun.pages import PagePool
+from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import Token
+
+_CHUNK = 256  # tokens of a long text in one pass
+_OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
+_LEAST_READ = 96
+_ROOM_TO_WRITE = 0.25  # share of the model's context that a shortened text leaves free
+
+
+@dataclass
+class _State:
+    reader: Reader
+    context: DraftContext
+    seen: int
+    """How many of the sequence's tokens the reader has been given."""
+    window: int | None
+    """How much of the text it was shortened to, if it was."""
+
+
+class ModelDrafter(Drafter):
+    """It has a cache and pages of its own. Where a text is too long to be worth reading, it reads only the end."""
+
+    name = "model"
+
+    def __init__(
+        self, runner: Runner, pages: int, vocabulary: Vocabulary, ranking: Ranking, max_length: int, share_prefix: bool
+    ) -> None:
+        """It rests once a sequence holds `max_length` tokens."""
+        self.cost = runner.measure()
+        self._runner = runner
+        self._positions = runner.model.spec.context
+        self._pool = PagePool(pages)
+        self._vocabulary = vocabulary
+        self._ranking = ranking
+        self._max_length = max_length
+        self._share_prefix = share_prefix
+        self._states: dict[SequenceState, _State] = {}
+
+    def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
+        if len(sequence.tokens) >= self._max_length:
+            self.release(sequence)
+            return None
+        allowance = min(max(allowance, _LEAST_READ), int(self._positions * (1 - _ROOM_TO_WRITE)))
+        state = self._states.get(sequence)
+        if state:
+            self._follow(sequence, state)
+        if not state or self._should_start_over(state, allowance):
+            self.release(sequence)
+            state = self._states[sequence] = self._start(sequence, allowance)
+        return max(state.context.unread - 1, 0) if state.context.reserve() else None
+
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        segments, outputs, answered = [], [], []
+        first_row = 0
+        for sequence, paths in tips.items():
+            state = self._states[sequence]
+            while state.context.unread > _CHUNK // len(tips) + 1:
+                self._runner.run([state.context.read(min(state.context.unread - 1, _CHUNK))], [])
+            segment, rows = state.context.reach([state.reader.rest(path) for path in paths], self._positions)
+            if segment.rows:
+                segments.append(segment)
+            outputs += [first_row + row for row in rows if row is not None]
+            answered.append([path for path, row in zip(paths, rows, strict=True) if row is not None])
+            first_row += segment.rows
+        if not segments:
+            return [[] for paths in tips.values() for _ in paths]
+        logits = self._vocabulary.to_target(self._runner.run(segments, outputs))
+        grown = iter(self._ranking.candidates(logits, dict(zip(tips, answered, strict=True))))
+        return [
+            next(grown) if path in known else []
+            for paths, known in zip(tips.values(), answered, strict=True)
+            for path in paths
+        ]
+
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
+        if state := self._states.get(sequence):
+            self._follow(sequence, state)
+
+    def release(self, sequence: SequenceState) -> None:
+        if state := self._states.pop(sequence, None):
+            state.context.close()
+
+    def reset_prefix_cache(self) -> None:
+        self._pool.clear_cache()
+
+    def _follow(self, sequence: SequenceState, state: _State) -> None:
+        if state.seen < len(sequence.tokens):
+            state.context.extend(state.reader.settle(sequence.tokens[state.seen :]))
+            state.seen = len(sequence.tokens)
+
+    def _should_start_over(self, state: _State, allowance: int) -> bool:
+        """It has fallen far behind, or filled its context, or can now afford far more of the text than it read."""
+        return (
+            state.context.unread > 2 * allowance
+            or len(state.context.text) >= self._positions
+            or (state.window is not None and allowance >= 4 * state.window)
+        )
+
+    def _start(self, sequence: SequenceState, allowance: int) -> _State:
+        reader = self._vocabulary.reader()
+        text = list(reader.settle(sequence.tokens))
+        context = DraftContext(text, self._pool, self._runner.cache, self._share_prefix)
+        if context.unread <= allowance and len(text) < self._positions:
+            return _State(reader, context, len(sequence.tokens), None)
+        context.close()
+        opening = min(_OPENING, allowance // 2)
+        shortened = text[:opening] + text[opening - allowance :]
+        context = DraftContext(shortened, self._pool, self._runner.cache, self._share_prefix)
+        return _State(reader, context, len(sequence.tokens), allowance)

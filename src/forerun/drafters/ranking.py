@@ -1,0 +1,64 @@
+"""From a drafter's logits to candidates."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from forerun.ops import Ops
+from forerun.speculation.drafter import Candidate, Tips
+from forerun.speculation.rejection import distribution
+from forerun.speculation.sequence import Proposal, SequenceState
+from forerun.speculation.tree import Path
+
+_SPREAD = 0.7  # how far a target's logits stray from its drafter's; calibration refines it
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Chooses as the target will: with its penalties, its filters and its noise.
+
+    Sharing the noise is what makes the two agree above temperature 0 (Gumbel coupling). Under the rejection rule the
+    drafter draws with noise of its own instead, and records its draws.
+    """
+
+    ops: Ops
+    width: int
+    rejection: bool = False
+    rivals: int = 12
+    """How many of the best tokens a confidence is judged among."""
+
+    def candidates(self, logits: Tensor, tips: Tips) -> list[list[Candidate]]:
+        """`logits` has a row for each tip, over the target's vocabulary, and is overwritten."""
+        rows = [(sequence, path) for sequence, paths in tips.items() for path in paths]
+        draws = []
+        for row, (sequence, path) in enumerate(rows):
+            sequence.sampler.process(logits, row, path)
+            draws.append(sequence.sampler.draw(path, f"draft {path}" if self.rejection else "target"))
+        grown = []
+        for row, best in enumerate(self.ops.choose(logits, draws, max(self.rivals, self.width))):
+            if not best and logits[row].isnan().any():
+                raise ValueError("its logits are NaN")
+            if best and self.rejection and draws[row].temperature > 0:
+                proposal = Proposal(distribution(logits[row], draws[row]), [token for token, _ in best[: self.width]])
+                grown.append(_proposed(*rows[row], proposal))
+            else:
+                grown.append(self._by_margin(best))
+        return grown
+
+    def _by_margin(self, best: list[tuple[int, float]]) -> list[Candidate]:
+        weights = [math.exp((score - best[0][1]) / _SPREAD) for _, score in best]
+        total = sum(weights) + 0.02  # however clear the lead, the target may prefer a token that is not here
+        return [Candidate(token, weights[rank] / total, rank) for rank, (token, _) in enumerate(best[: self.width])]
+
+
+def _proposed(sequence: SequenceState, path: Path, proposal: Proposal) -> list[Candidate]:
+    sequence.proposals[path] = proposal
+    candidates = []
+    left = 1.0
+    for rank, token in enumerate(proposal.tokens):
+        # Each draw gets its turn only if those before it were rejected. Negative kinds keep these apart from greedy's.
+        confidence = left * (0.45 + 0.5 * float(proposal.probabilities[token])) / (1 + rank)
+        candidates.append(Candidate(token, confidence, -1 - rank))
+        left -= confidence
+    return candidates

@@ -1,0 +1,124 @@
+"""The engine as its callers see it."""
+
+import itertools
+import logging
+import random
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from forerun.config import EngineConfig, SamplingParams
+from forerun.config.fields import shown
+from forerun.engine.executor import Executor, start_executor
+from forerun.engine.limits import Limits
+from forerun.engine.loop import EngineStats, Loop
+from forerun.engine.request import Request
+from forerun.errors import InputError
+from forerun.outputs import Update
+from forerun.step import Admission
+from forerun.text.tokenizer import Tokenizer, read_chat_template
+
+logger = logging.getLogger("forerun.engine")
+
+
+class Engine:
+    """Loads a model and runs requests on a thread of its own. Any thread may call any method.
+
+    It stops at `close`, when nothing refers to it any more, or when Python exits.
+    """
+
+    def __init__(self, config: EngineConfig, start_executor: Callable[..., Executor] = start_executor) -> None:
+        # Cheapest first, imports too, so that an error comes as early as it can be known.
+        template = None if config.chat_template is None else read_chat_template(config.chat_template)
+        from forerun.models.checkpoint import Checkpoint
+
+        if config.load_format == "dummy":
+            checkpoint = Checkpoint.open_dummy(config.model, config.revision)
+            logger.warning("The weights are random (load_format 'dummy'): the text is noise, and speculation is off.")
+        else:
+            checkpoint = Checkpoint.open(config.model, config.revision)
+        from forerun.models.families import read_spec
+
+        spec = read_spec(checkpoint)
+        if (config.max_model_len or 0) > spec.context:
+            raise InputError(
+                f"max_model_len is {config.max_model_len:,}, but the model's context holds {spec.context:,}. "
+                "Lower it, or leave it out."
+            )
+        self.config = config
+        self.generation_config: dict[str, Any] = checkpoint.generation_config
+        self.vocab_size: int = spec.vocab_size
+        self.tokenizer = Tokenizer(checkpoint.folder, template)
+        ends = {*checkpoint.eos_tokens, self.tokenizer.eos_token}
+        self.eos_tokens = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
+
+        executor = start_executor(config, checkpoint, self.tokenizer)
+        self.info = executor.info
+        self._limits = Limits(
+            spec.vocab_size, self.info.max_model_len, self.info.pages, config.max_logprobs, spec.context
+        )
+        self._warn_of_prediction = "lookup" not in self.info.drafters
+        self._seeds = random.Random(config.seed)
+        self._sequence_ids = itertools.count()
+        self._loop = Loop(config, executor, self.tokenizer, self.eos_tokens)
+        weakref.finalize(self, self._loop.stop)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine died, if it did. Its open requests have then ended with "error", and it takes no more."""
+        return self._loop.failure
+
+    def submit(
+        self, token_ids: Iterable[int], params: SamplingParams, on_update: Callable[[Update], None], trace: bool = False
+    ) -> Request:
+        """Check a request and start it. `on_update` runs on the engine's thread, so it must be quick."""
+        request = self.prepare(token_ids, params, on_update, trace)
+        self.start([request])
+        return request
+
+    def prepare(
+        self, token_ids: Iterable[int], params: SamplingParams, on_update: Callable[[Update], None], trace: bool = False
+    ) -> Request:
+        """The first half of `submit`, which raises its `InputError`s: a batch can be checked before any of it runs."""
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
+        prompt = self._limits.checked_prompt(token_ids, params)
+        self._limits.check_params(params)
+        if params.prediction and self._warn_of_prediction:
+            self._warn_of_prediction = False
+            logger.warning("A request has a prediction, but these settings turn off lookup, which alone reads it.")
+        prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
+        prediction = [token for token in prediction if token < self.vocab_size]
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        stop_tokens = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_tokens)
+        admissions = [
+            Admission(
+                sequence_id=next(self._sequence_ids),
+                tokens=prompt,
+                prompt_length=len(prompt),
+                max_length=self._limits.max_length(len(prompt), params),
+                params=params,
+                seed=seed,
+                sample_index=index,
+                stop_tokens=stop_tokens,
+                prediction=prediction,
+                trace=trace,
+            )
+            for index in range(params.n)
+        ]
+        return Request(admissions, on_update, self._loop.abort)
+
+    def start(self, requests: Sequence[Request]) -> None:
+        """The second half: queue prepared requests, each once, together and in order."""
+        self._loop.add(list(requests))
+
+    def stats(self) -> EngineStats:
+        return self._loop.stats()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix, the drafter's too. It waits for the step that is under way."""
+        self._loop.reset_prefix_cache()
+
+    def close(self) -> None:
+        """End open requests with "abort" and free the models."""
+        self._loop.stop()

@@ -1,0 +1,41 @@
+"""Where steps run."""
+
+from typing import TYPE_CHECKING, Protocol
+
+from forerun.config import EngineConfig
+from forerun.step import StepPlan, StepResult, WorkerInfo
+from forerun.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from forerun.models.checkpoint import Checkpoint
+
+
+class Executor(Protocol):
+    """Carries plans to the workers and results back. Once it is built, only the engine's thread calls it."""
+
+    @property
+    def info(self) -> WorkerInfo: ...
+
+    def run(self, plan: StepPlan) -> StepResult:
+        """One sequence's fault is that sequence's `error`. An exception ends the engine."""
+
+    def reset_prefix_cache(self) -> None:
+        """Forget the prefixes that drafters have cached."""
+
+    def close(self) -> None: ...
+
+
+def start_executor(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer) -> Executor:
+    """The executor that the settings call for."""
+    if config.tensor_parallel_size == 1 and not config.speculation.asynchronous:
+        return start_in_process(config, checkpoint, tokenizer)
+    from forerun.parallel import ParallelExecutor
+
+    return ParallelExecutor(config, checkpoint, tokenizer)
+
+
+def start_in_process(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer) -> Executor:
+    """Load the models into this process, where a worker is its own executor."""
+    from forerun.worker import load_worker
+
+    return load_worker(config, checkpoint, tokenizer)

@@ -1,0 +1,78 @@
+"""What a request may ask of one loaded model."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.config import SamplingParams
+from forerun.config.fields import shown
+from forerun.errors import InputError
+from forerun.step import PAGE_SLOTS
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    context: int
+    pages: int
+    max_logprobs: int
+    native_context: int
+    """The model's own, before `max_model_len` or a small cache shortened it."""
+
+    def checked_prompt(self, token_ids: Iterable[Any], params: SamplingParams) -> list[int]:
+        """The prompt as a list of its own. It must leave room for a token, unless it is only to be scored."""
+        prompt = _whole_numbers(token_ids)
+        if not prompt:
+            raise InputError("The prompt is empty, or has no text that this model has tokens for. Give it some text.")
+        needed = len(prompt) + (params.max_tokens != 0)
+        slots, model_has_room = self.pages * PAGE_SLOTS, needed <= self.native_context
+        if needed > self.context and not (model_has_room and self.context == slots):
+            way_out = "raise max_model_len" if model_has_room else "choose a model with a longer context"
+            raise InputError(
+                f"The prompt has {len(prompt):,} tokens, but the model's context holds {self.context:,}, the answer "
+                f"included. Shorten the prompt or {way_out}."
+            )
+        if needed > slots:
+            raise InputError(
+                f"The prompt has {len(prompt):,} tokens, but the cache holds {slots:,}, the answer "
+                "included. Shorten the prompt, or raise gpu_memory_utilization or num_gpu_blocks_override."
+            )
+        self._check_ids("The prompt", prompt)
+        return prompt
+
+    def check_params(self, params: SamplingParams) -> None:
+        self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+            if (count or 0) > self.vocab_size:
+                raise InputError(f"{name} is {shown(count)}, but the vocabulary has only {self.vocab_size:,} tokens.")
+            if (count or 0) > self.max_logprobs:
+                raise InputError(f"{name} is {count}, but max_logprobs is {self.max_logprobs}. Ask for fewer.")
+        if params.json_schema is not None:
+            from forerun.sampling.grammar import check_schema
+
+            check_schema(params.json_schema)
+
+    def max_length(self, prompt_length: int, params: SamplingParams) -> int:
+        """The length at which a sample ends with "length"."""
+        room = min(self.context, self.pages * PAGE_SLOTS)
+        return room if params.max_tokens is None else min(room, prompt_length + params.max_tokens)
+
+    def _check_ids(self, owner: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise InputError(
+                    f"{owner} has the token id {shown(token)}, but the vocabulary's ids run from 0 to "
+                    f"{self.vocab_size - 1:,}."
+                )
+
+
+def _whole_numbers(token_ids: Iterable[Any]) -> list[int]:
+    try:
+        given = list(token_ids)
+        if not isinstance(token_ids, bytes) and not any(isinstance(token, bool) for token in given):
+            return [operator.index(token) for token in given]
+    except TypeError:
+        pass
+    raise InputError(f"A prompt must be text or a list of token ids, not {shown(token_ids)}.")

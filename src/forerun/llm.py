@@ -1,0 +1,212 @@
+"""The Python API, under vLLM's names."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from numbers import Integral
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from forerun.config import EngineConfig, SamplingParams
+from forerun.config.fields import checked, shown
+from forerun.engine import Engine, Request
+from forerun.errors import GenerationError, InputError
+from forerun.logs import show_notices
+from forerun.outputs import RequestOutput, Update
+
+logger = logging.getLogger("forerun.llm")
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}."""
+Conversation = Sequence[Mapping[str, Any]]
+OneOrEach = SamplingParams | Sequence[SamplingParams] | None
+
+_SECONDS_BEFORE_PROGRESS = 2.0
+_SECONDS_BETWEEN_REDRAWS = 1.0
+
+
+class LLM:
+    """A model, loaded and ready to write. Threads may share one, and their requests then share its batches.
+
+    `model` is a Hugging Face id or a folder. The other arguments are the fields of `forerun.config.EngineConfig`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        show_notices()
+        self.engine = Engine(EngineConfig.from_arguments(model=model, **arguments))
+        self._request_ids = itertools.count()
+        self._users_tokenizer: Any = None
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: OneOrEach = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue a prompt, or each of a list, and return the outputs in order. All are checked before any runs.
+
+        A request that fails while it runs has its `error` set. If they all do, `GenerationError` is raised instead.
+        """
+        return self._run(_as_batch(prompts), self._encode, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: OneOrEach = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation, or each of a list, as `generate` does prompts."""
+        tokenizer = self.engine.tokenizer
+        options: dict[str, Any] = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template": chat_template,
+            **checked("chat_template_kwargs", chat_template_kwargs or {}, dict[str, Any]),
+        }
+
+        def encode(conversation: Any) -> tuple[str, list[int]]:
+            text = tokenizer.render_chat(conversation, **options)
+            return text, tokenizer.encode(text, add_special_tokens=False)
+
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        return self._run(messages if is_batch else [messages], encode, sampling_params, use_tqdm)
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None, trace: bool = False) -> Iterator[Update]:
+        """Check a prompt now, and run it once the first update is asked for. Closing the iterator aborts it.
+
+        A failure comes as a last update with an `error`. With `trace`, each update carries its step's tree.
+        """
+        updates: SimpleQueue[Update] = SimpleQueue()
+        _, tokens = self._encode(prompt)
+        request = self.engine.prepare(tokens, SamplingParams() if params is None else params, updates.put, trace)
+        return self._follow(request, updates)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer. It is a copy, so its settings do not reach the engine."""
+        if self._users_tokenizer is None:
+            self._users_tokenizer = self.engine.tokenizer.copy_hf()
+        return self._users_tokenizer
+
+    def reset_prefix_cache(self) -> None:
+        self.engine.reset_prefix_cache()
+
+    def close(self) -> None:
+        """Abort open requests and free the models now, rather than when this object is dropped."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _encode(self, prompt: Any) -> tuple[str | None, Any]:
+        """A prompt's text, if it has one, and its tokens, which the engine checks."""
+        if isinstance(prompt, str):
+            return prompt, self.engine.tokenizer.encode(prompt)
+        if not isinstance(prompt, Mapping):
+            return None, prompt
+        if not prompt or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
+            raise InputError(f'A prompt dictionary has "prompt" or "prompt_token_ids", not {shown(list(prompt))}.')
+        if "prompt_token_ids" in prompt:
+            return prompt.get("prompt"), prompt["prompt_token_ids"]
+        return prompt["prompt"], self.engine.tokenizer.encode(prompt["prompt"])
+
+    def _follow(self, request: Request, updates: SimpleQueue[Update]) -> Iterator[Update]:
+        unfinished = len(request.admissions)
+        try:
+            self.engine.start([request])
+            while unfinished:
+                update = updates.get()
+                unfinished -= update.finish_reason is not None
+                yield update
+        finally:
+            request.abort()
+
+    def _run(
+        self,
+        prompts: Sequence[Any],
+        encode: Callable[[Any], tuple[str | None, Any]],
+        sampling_params: OneOrEach,
+        use_tqdm: bool,
+    ) -> list[RequestOutput]:
+        finished: SimpleQueue[RequestOutput] = SimpleQueue()
+        outputs: list[RequestOutput] = []
+        requests = []
+
+        def fold(place: int, update: Update) -> None:
+            # On the engine's thread: waking the caller at every step would make the two fight for the interpreter.
+            outputs[place].add(update)
+            if outputs[place].finished:
+                finished.put(outputs[place])
+
+        for place, params in enumerate(_one_for_each(sampling_params, len(prompts))):
+            try:
+                text, tokens = encode(prompts[place])
+                requests.append(self.engine.prepare(tokens, params, partial(fold, place)))
+            except InputError as error:
+                if len(prompts) == 1:
+                    raise
+                raise InputError(f"At index {place} of the batch: {error}") from None
+            prompt_tokens = list(requests[-1].admissions[0].tokens)
+            outputs.append(RequestOutput.start(prompt_tokens, params.n, text, str(next(self._request_ids))))
+        try:
+            self.engine.start(requests)
+            _wait(finished, len(outputs), show_progress=bool(use_tqdm) and len(outputs) > 1)
+        except BaseException:  # Ctrl-C, above all.
+            for request in requests:
+                request.abort()
+            raise
+        _report_failures(outputs)
+        return outputs
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = list(prompts)
+    return [batch] if batch and isinstance(batch[0], Integral) else batch
+
+
+def _one_for_each(sampling_params: OneOrEach, count: int) -> Sequence[Any]:
+    if not isinstance(sampling_params, list | tuple):
+        return [SamplingParams() if sampling_params is None else sampling_params] * count
+    if len(sampling_params) != count:
+        raise InputError(
+            f"There are {count:,} prompts but {len(sampling_params):,} SamplingParams. Give one, or one for each."
+        )
+    return sampling_params
+
+
+def _wait(finished: SimpleQueue[RequestOutput], count: int, show_progress: bool) -> None:
+    # A batch's prompts tend to finish together, so the bar is also redrawn while none does.
+    with tqdm(
+        total=count, unit="prompt", delay=_SECONDS_BEFORE_PROGRESS, miniters=0, smoothing=0, disable=not show_progress
+    ) as progress:
+        while count:
+            try:
+                finished.get(timeout=_SECONDS_BETWEEN_REDRAWS if show_progress else None)
+            except Empty:
+                progress.update(0)
+            else:
+                progress.update()
+                count -= 1
+
+
+def _report_failures(outputs: list[RequestOutput]) -> None:
+    errors = [output.error for output in outputs if output.error is not None]
+    if not errors:
+        return
+    if all(sample.finish_reason == "error" for output in outputs for sample in output.outputs):
+        raise GenerationError(errors[0])
+    logger.warning(
+        "%d of %d requests failed and have their `error` set. The first: %s", len(errors), len(outputs), errors[0]
+    )

@@ -1,0 +1,275 @@
+"""Decides, step by step, how much guessing pays."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+
+from forerun.models.cost import Load, PassCost
+from forerun.speculation.calibration import Calibration
+from forerun.speculation.drafter import Drafter
+from forerun.speculation.growth import Growth
+from forerun.speculation.policy import Draft, Policy
+from forerun.speculation.selection import Prices, Selection
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import NodeId, Token
+
+_PROBE_SHARE = 0.01
+"""Of all time, the most that goes to drafters that are not expected to pay, to notice when they would."""
+_PROBE_TOKENS = 96
+_CATCH_UP_SHARE = 0.3
+"""Of a sequence's expected decoding time, about how much a drafter may spend on reading its text."""
+_LONGEST_WAIT = 600.0  # seconds between measurements, even if the process was suspended in the last one
+_HOT = 1.2  # temperature above which a drafter's record is kept apart, so that it spoils nothing for other requests
+_LEAST_REACH = 0.08
+_MEMORY = 0.92
+
+_Level = Mapping[Growth, Sequence[NodeId]]
+
+
+class Controller(Policy):
+    """Chooses, for the whole batch, the nodes that maximise
+
+        sum of their reach - recent throughput * (drafting time + extra cost of their rows)
+
+    It changes speed only, never text. With `keep_grown`, a node that a model drew children for is never pruned:
+    the rejection rule is exact only if those draws have no say in whether they are used.
+    """
+
+    def __init__(
+        self,
+        drafters: Sequence[Drafter],
+        measure: Callable[[], PassCost],
+        keep_grown: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        super().__init__(drafters)
+        self._measure = measure
+        self._keep_grown = keep_grown
+        self._clock = clock
+        self._measure_target()
+        self._calibration = Calibration()
+        self._growths: dict[SequenceState, Growth] = {}
+        # Recent means. Tokens are per sequence and step; a step's length is in plain steps.
+        self._step_tokens, self._step_length = 1.5, 1.0
+        self._answer_tokens = 64.0
+        self._usual_chances = {(drafter, hot): [0.7, 0.1, 0.04] for drafter in drafters for hot in (False, True)}
+        self._probe_seconds = 0.0
+        self._drafting_seconds = 0.0
+
+    def draft(self, drafts: Sequence[Draft], load: Load, prefilling: bool) -> None:
+        self._growths.clear()
+        if prefilling:
+            for draft in drafts:
+                draft.backoff = "a first token was waiting"
+            return
+        if self._measurement_is_due():
+            self._measure_target()
+        plain = self._cost.seconds(load)
+        speedup = max(self._step_tokens / self._step_length, 1.0)
+        prices = Prices(self._cost, len(load), throughput=speedup * len(load) / plain)
+        names = [drafter.name for drafter in self.drafters]
+        growths = [Growth(draft, self._calibration, names) for draft in drafts]
+        self._growths = {growth.sequence: growth for growth in growths}
+        self._decoding_seconds += plain
+        self._probe_seconds += _PROBE_SHARE * plain
+        self._drafting_seconds = 0.0
+
+        selection = self._grow(growths, prices)
+
+        self._bare = not selection.nodes
+        kept: dict[Growth, list[NodeId]] = {growth: [] for growth in growths}
+        for growth, node in selection.nodes:
+            kept[growth].append(node)
+        for growth, nodes in kept.items():
+            growth.draft.tree = growth.tree.pruned(sorted(nodes))
+            growth.draft.backoff = None if nodes else self._why_bare(growth, prices)
+        # Expected values, not outcomes: they have the same mean, and neither luck nor a stalled process moves them.
+        tokens = 1 + sum(growth.tree.reach[node] for growth, node in selection.nodes) / len(load)
+        extra = self._drafting_seconds + prices.rows(len(selection.nodes)) / prices.throughput
+        self._step_tokens = _blend(self._step_tokens, tokens)
+        self._step_length = _blend(self._step_length, 1 + extra / plain)
+
+    def observe(self, load: Load, seconds: float) -> None:
+        self._cost.observe(load, seconds)
+
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
+        if growth := self._growths.pop(sequence, None):
+            growth.learn(tokens)
+        super().commit(sequence, tokens)
+
+    def release(self, sequence: SequenceState) -> None:
+        if sequence.written > 0 and sequence.room > 0:  # one that ran out of room says nothing of its natural length
+            self._answer_tokens += 0.3 * (sequence.written - self._answer_tokens)
+        self._calibration.release(sequence)
+        super().release(sequence)
+
+    def _measure_target(self) -> None:
+        began = self._clock()
+        self._cost = self._measure()
+        self._measuring_seconds = self._clock() - began
+        self._decoding_seconds = 0.0  # since then
+        self._bare = False
+
+    def _measurement_is_due(self) -> bool:
+        """Without guesses no pass shows what more rows cost, so then too the machine is measured, though less often."""
+        if not (self._cost.stale or self._bare):
+            return False
+        share = _PROBE_SHARE if self._cost.stale else _PROBE_SHARE / 4
+        return self._decoding_seconds > min(self._measuring_seconds / share, _LONGEST_WAIT)
+
+    def _grow(self, growths: Sequence[Growth], prices: Prices) -> Selection:
+        """Go one level deeper for as long as a level is expected to pay."""
+        free = {
+            drafter: [growth for growth in growths if drafter.backlog(growth.sequence, 0) is not None]
+            for drafter in self.drafters
+            if drafter.cost is None or drafter.runs_ahead
+        }
+        backlogs = {drafter: self._backlogs(drafter, growths, prices) for drafter in self.drafters if drafter.cost}
+        while True:
+            for drafter, served in free.items():
+                self._grow_freely(drafter, served, prices)
+            selection = prices.select(growths)
+            for drafter, backlog in backlogs.items():
+                if level := self._next_level(drafter, backlog, growths, selection, prices):
+                    self._grow_at_cost(drafter, level, backlog)
+                    break
+            else:
+                return selection
+
+    def _grow_freely(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> None:
+        """Ask a drafter at every node where that costs nothing and a child could be worth a row."""
+        looked_at = dict.fromkeys(growths, 0)
+        while True:
+            level = {}
+            for growth in growths:
+                tree = growth.tree
+                nodes = [
+                    node
+                    for node in range(looked_at[growth], len(tree))
+                    if tree.reach[node] > _LEAST_REACH
+                    and growth.is_open(node, drafter.name)
+                    and tree.reach[node] > 0.8 * prices.next_rows(len(tree.paths[node]))
+                    and drafter.ready(growth.sequence, tree.paths[node])
+                ]
+                looked_at[growth] = len(tree)
+                if nodes:
+                    level[growth] = nodes
+            if not level:
+                return
+            self._ask(drafter, level)
+
+    def _backlogs(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> dict[Growth, int]:
+        """For each sequence that the drafter can serve, the tokens that it has yet to read."""
+        assert drafter.cost
+        tokens_a_second = 256 / drafter.cost.seconds([(256, 256)])
+        backlogs = {}
+        for growth in growths:
+            seconds = _CATCH_UP_SHARE * self._tokens_to_come(growth.sequence) / prices.throughput
+            backlog = drafter.backlog(growth.sequence, int(seconds * tokens_a_second))
+            if backlog is not None:
+                backlogs[growth] = backlog
+        return backlogs
+
+    def _next_level(
+        self,
+        drafter: Drafter,
+        backlogs: dict[Growth, int],
+        growths: Sequence[Growth],
+        now: Selection,
+        prices: Prices,
+    ) -> _Level:
+        """The nodes that this drafter should extend next, if any."""
+        assert drafter.cost
+        nodes = [(growth, growth.tree.root) for growth in growths] + now.nodes
+        nodes = [(growth, node) for growth, node in nodes if growth in backlogs and growth.is_open(node, drafter.name)]
+
+        if not nodes:
+            return {}
+        unsettled = [(g.tree.reach[node] * g.doubt(node), g, node) for g, node in nodes]
+        offers = [(reach * chance, g, node) for reach, g, node in unsettled for chance in self._usual(drafter, g)]
+        then = prices.select(growths, offers)
+        level = _with_ancestors(then.tips, drafter.name)
+        if level and then.value - now.value > prices.throughput * self._charge(drafter, level, backlogs):
+            # Once the pass is paid for, more rows of the same sequences cost little.
+            others = [(g, node) for g, node in nodes if g in level and g.tree.reach[node] > _LEAST_REACH]
+            return _with_ancestors(then.tips + others, drafter.name)
+        return {} if any(growth.asked[drafter.name] for growth in growths) else self._probe(drafter, backlogs)
+
+    def _probe(self, drafter: Drafter, backlogs: dict[Growth, int]) -> _Level:
+        """The root that is cheapest to try a resting drafter on, once the time for that has been saved up."""
+        assert drafter.cost
+        growth = min(backlogs, key=backlogs.__getitem__)
+        level = {growth: [growth.tree.root]}
+        # A backlog grows faster than the savings, so the drafter is told to read only the end of it.
+        if drafter.cost.seconds(_load(level, {growth: min(backlogs[growth], _PROBE_TOKENS)})) > self._probe_seconds:
+            return {}
+        backlog = drafter.backlog(growth.sequence, _PROBE_TOKENS)
+        if backlog is None:
+            del backlogs[growth]
+            return {}
+        backlogs[growth] = backlog
+        self._probe_seconds = min(self._probe_seconds - drafter.cost.seconds(_load(level, backlogs)), 0.0)
+        return level
+
+    def _charge(self, drafter: Drafter, level: _Level, backlogs: Mapping[Growth, int]) -> float:
+        """Seconds that this step owes for a level. Catching up is spread over the steps that will profit from it."""
+        assert drafter.cost
+        seconds = drafter.cost.seconds(_load(level, {}))
+        catching_up = drafter.cost.seconds(_load(level, backlogs)) - seconds
+        steps = sum(self._tokens_to_come(growth.sequence) for growth in level) / len(level) / self._step_tokens
+        # A step's later levels profit too, and the better the drafter, the more of them there are.
+        levels = 1 / (1 - min(self._usual(drafter, next(iter(level)))[0], 0.6))
+        return seconds + catching_up / max(steps * levels, 1.0)
+
+    def _grow_at_cost(self, drafter: Drafter, level: _Level, backlogs: dict[Growth, int]) -> None:
+        assert drafter.cost
+        began = self._clock()
+        self._ask(drafter, level)
+        drafter.cost.observe(_load(level, backlogs), self._clock() - began)
+        self._drafting_seconds += drafter.cost.seconds(_load(level, {}))
+        for growth, nodes in level.items():
+            backlogs[growth] = 0
+            if self._keep_grown:
+                growth.pinned.update(nodes)
+            usual = self._usual(drafter, growth)
+            pairs = zip_longest(usual, growth.chances_by(drafter.name, nodes[0]), fillvalue=0.0)
+            usual[:] = [_blend(mean, chance) for mean, chance in pairs]
+
+    def _usual(self, drafter: Drafter, growth: Growth) -> list[float]:
+        """The recent chances of the drafter's first candidate, its second and so on, on texts like this one."""
+        return self._usual_chances[drafter, growth.sequence.admission.params.temperature > _HOT]
+
+    def _ask(self, drafter: Drafter, level: _Level) -> None:
+        grown = drafter.grow({g.sequence: [g.tree.paths[node] for node in nodes] for g, nodes in level.items()})
+        tips = [(growth, node) for growth, nodes in level.items() for node in nodes]
+        for (growth, node), candidates in zip(tips, grown, strict=True):
+            growth.add(node, drafter.name, candidates)
+
+    def _tokens_to_come(self, sequence: SequenceState) -> float:
+        """A text that has outlasted the usual answer is expected to go on for as long again."""
+        return min(sequence.room, max(self._answer_tokens - sequence.written, sequence.written, 4))
+
+    def _why_bare(self, growth: Growth, prices: Prices) -> str:
+        if prices.next_rows(0) > 0.5:
+            return "extra rows cost too much"
+        if any(drafter.cost and not growth.asked[drafter.name] for drafter in self.drafters):
+            return "the drafter would not pay"
+        return "no guess was likely enough"
+
+
+def _blend(mean: float, value: float) -> float:
+    return _MEMORY * mean + (1 - _MEMORY) * value
+
+
+def _load(level: _Level, backlogs: Mapping[Growth, int]) -> Load:
+    return [(len(nodes) + backlogs.get(growth, 0), len(growth.sequence.tokens)) for growth, nodes in level.items()]
+
+
+def _with_ancestors(tips: Sequence[tuple[Growth, NodeId]], name: str) -> _Level:
+    """The tips, and those of their ancestors that the drafter skipped: it has to read them on the way."""
+    level: dict[Growth, set[NodeId]] = {}
+    for growth, node in tips:
+        while node >= 0 and node not in growth.asked[name]:
+            level.setdefault(growth, set()).add(node)
+            node = growth.tree.parents[node]
+    return {growth: sorted(nodes) for growth, nodes in level.items()}

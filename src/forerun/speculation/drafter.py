@@ -1,0 +1,62 @@
+"""The contract of a source of guesses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from forerun.models.cost import PassCost
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import DraftTree, Path, Token
+
+Tips = Mapping[SequenceState, Sequence[Path]]
+"""The nodes to guess after. A node comes after its ancestors, in the same call or an earlier one of the step."""
+
+
+class Candidate(NamedTuple):
+    token: Token
+    confidence: float
+    """The drafter's own estimate that the target writes this token. Those of one node sum to less than 1."""
+    kind: int = 0
+    """Candidates of one kind are calibrated together."""
+
+
+class Drafter(ABC):
+    """It owns its state and catches up lazily, so an idle drafter costs nothing. It can change speed, never text."""
+
+    name: str
+    cost: PassCost | None = None
+    """What a call of `grow` costs, with a row for each tip and each token of backlog. None if next to nothing."""
+    taps: tuple[int, ...] = ()
+    """The target's hidden states that it asks for (see `Runner.run_tapped`). They come in `SequenceState.hidden`."""
+    runs_ahead = False
+    """It has a device of its own, and may have grown a node before it is asked: see `ready`."""
+
+    def admit(self, sequence: SequenceState) -> None:  # noqa: B027
+        """The target is about to read the prompt of a sequence that may speculate."""
+
+    def ready(self, sequence: SequenceState, path: Path) -> bool:
+        """Whether growing this tip now would cost next to nothing."""
+        return self.cost is None
+
+    def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
+        """Tokens to read before it can guess, the root aside; None if it cannot guess for this sequence now.
+
+        Called in each step before `grow`. A drafter that can do with part of a text should read about `allowance`.
+        """
+        return 0
+
+    @abstractmethod
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        """Add one level: the candidates after each tip, best first, in the order of `tips`."""
+
+    def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:  # noqa: B027
+        """The target is about to check these trees."""
+
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:  # noqa: B027
+        """The step ended by appending these tokens to the sequence."""
+
+    def release(self, sequence: SequenceState) -> None:  # noqa: B027
+        """Forget the sequence, which it may never have seen."""
+
+    def reset_prefix_cache(self) -> None:  # noqa: B027
+        """Forget what released sequences left behind."""

@@ -1,0 +1,43 @@
+"""The contract of whatever decides each step's trees."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from forerun.models.cost import Load
+from forerun.speculation.drafter import Drafter
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import DraftTree, Token
+
+
+@dataclass(eq=False)
+class Draft:
+    """One sequence's guesses in one step. The policy fills in `tree`, or says in `backoff` why it is bare."""
+
+    sequence: SequenceState
+    max_nodes: int
+    max_depth: int
+    tree: DraftTree = field(default_factory=DraftTree)
+    backoff: str | None = None
+
+
+class Policy(ABC):
+    def __init__(self, drafters: Sequence[Drafter]) -> None:
+        """`drafters` run from the least informed to the best."""
+        self.drafters = drafters
+
+    @abstractmethod
+    def draft(self, drafts: Sequence[Draft], load: Load, prefilling: bool) -> None:
+        """Grow the trees. `load` is the whole step without guesses; `prefilling` says that a prompt is part of it."""
+
+    def observe(self, load: Load, seconds: float) -> None:  # noqa: B027
+        """The target's pass took this long."""
+
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
+        """The step ended by appending these tokens to a sequence that it drafted for."""
+        for drafter in self.drafters:
+            drafter.commit(sequence, tokens)
+
+    def release(self, sequence: SequenceState) -> None:
+        for drafter in self.drafters:
+            drafter.release(sequence)

@@ -1,0 +1,50 @@
+"""A sequence as the worker and its drafters see it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun.sampling.sampler import Sampler
+from forerun.speculation.tree import Path, Token
+from forerun.step import Admission
+
+
+class Proposal(NamedTuple):
+    """Tokens drawn in this order, without replacement, from a drafter's distribution."""
+
+    probabilities: NDArray[np.float64]
+    tokens: list[Token]
+
+
+@dataclass(eq=False)
+class SequenceState:
+    admission: Admission
+    sampler: Sampler
+    tokens: list[Token]
+    """The prompt and everything accepted since."""
+    hidden: Tensor | None = None
+    """[taps, width]: the target's states in the row that wrote the last token, if a drafter asked for them."""
+    proposals: dict[Path, Proposal] = field(default_factory=dict)
+    """This step's random draws, which only the rejection rule needs."""
+    draft_was_ready: bool | None = None
+    """Whether an asynchronous drafter had this step's whole draft ready. None if none was asked."""
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - self.admission.prompt_length
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may write."""
+        return self.admission.max_length - len(self.tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self.room <= 0 or (self.written > 0 and self.tokens[-1] in self.admission.stop_tokens)
+
+    def append(self, token: Token) -> None:
+        self.tokens.append(token)
+        self.sampler.advance(token)

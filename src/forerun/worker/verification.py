@@ -1,0 +1,157 @@
+"""From a pass's logits to each sequence's result."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from forerun.errors import GenerationError
+from forerun.models.batch import Guess, Segment
+from forerun.models.runner import Runner
+from forerun.ops.types import Draw
+from forerun.sampling.logprobs import NOT_FINITE, token_logprobs
+from forerun.speculation.policy import Draft
+from forerun.speculation.rejection import distribution, sample_by_rejection
+from forerun.speculation.tree import NodeId, Token
+from forerun.speculation.verify import accepted_path
+from forerun.step import Chunk, SequenceResult, TracedNode
+
+_ALL_MASKED = "No token is allowed here: json_schema, min_tokens and logit_bias together rule out every one."
+
+
+class Rows:
+    """One sequence's part in a pass: a chunk of its text, whose last row may be the root of a tree."""
+
+    def __init__(self, chunk: Chunk, draft: Draft) -> None:
+        self.chunk = chunk
+        self.draft = draft
+        sequence = draft.sequence
+        self.end = chunk.start + chunk.count
+        self.writes = self.end == len(sequence.tokens) and sequence.room > 0
+        self.decoding = self.writes and chunk.count == 1 and sequence.written > 0
+        self.prompt_rows = 0
+        """How many of the first rows predict a token of the prompt that is to be scored."""
+        if sequence.admission.params.prompt_logprobs is not None:
+            self.prompt_rows = max(min(self.end, sequence.admission.prompt_length - 1) - chunk.start, 0)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.draft.tree) if self.writes else 0
+
+    def segment(self) -> Segment:
+        tree = self.draft.tree
+        guesses = [Guess(path[-1], mask) for path, mask in zip(tree.paths, tree.ancestries(), strict=True) if path]
+        text = self.draft.sequence.tokens[self.chunk.start : self.end]
+        return Segment(self.chunk.pages, self.chunk.start, text, guesses)
+
+    def scored_rows(self) -> list[int]:
+        """The rows whose logits are needed: the prompt's, then one for each node."""
+        root = self.chunk.count - 1
+        return [*range(self.prompt_rows), *range(root, root + self.nodes)]
+
+
+def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[SequenceResult]:
+    """Sample every node of the batch at once, then walk each tree and commit its accepted path."""
+    results = [SequenceResult(part.chunk.sequence_id, backoff=part.draft.backoff) for part in parts]
+    raw = logits
+    if any(part.prompt_rows for part in parts):
+        raw = _score_prompts(parts, logits, results)
+    processed = raw.clone() if any(p.draft.sequence.admission.params.logprobs is not None for p in parts) else raw
+
+    draws: list[Draw] = []
+    for part, result in zip(parts, results, strict=True):
+        sampler = part.draft.sequence.sampler
+        for path in part.draft.tree.paths[: part.nodes]:
+            try:
+                sampler.process(processed, len(draws), path)
+            except GenerationError as error:
+                result.error = str(error)
+            draws.append(sampler.draw(path))
+    samples = runner.model.ops.choose(processed, draws) if draws else []
+
+    first = 0
+    for part, result in zip(parts, results, strict=True):
+        rows = slice(first, first + part.nodes)
+        first = rows.stop
+        if part.writes and not result.error:
+            reached = _walk(part.draft, samples[rows], raw[rows], processed[rows], result)
+            runner.cache.commit(part.chunk.pages, part.end, [node - 1 for node in reached[1:]])
+            _report(part.draft, reached, result)
+    return results
+
+
+def keep_hidden(parts: Sequence[Rows], results: Sequence[SequenceResult], hidden: Tensor) -> None:
+    """Give each sequence that wrote a token the hidden states of the node that wrote its last."""
+    first = 0
+    for part, result in zip(parts, results, strict=True):
+        first += part.prompt_rows
+        if result.tokens:
+            node = part.draft.tree.paths.index(tuple(result.tokens[:-1]))
+            part.draft.sequence.hidden = hidden[first + node].clone()
+        first += part.nodes
+
+
+def _walk(
+    draft: Draft, samples: Sequence[list[tuple[int, float]]], raw: Tensor, processed: Tensor, result: SequenceResult
+) -> list[NodeId]:
+    """Append the accepted tokens to the sequence and the result. Returns the node at which each was written."""
+    sequence, tree = draft.sequence, draft.tree
+    alternatives = sequence.admission.params.logprobs
+
+    def sample(node: NodeId) -> Token:
+        if not samples[node]:
+            raise GenerationError(_ALL_MASKED if processed[node].isneginf().all() else NOT_FINITE)
+        if proposal := sequence.proposals.get(tree.paths[node]):
+            # The sampler has advanced along the path by now, so the node is its root.
+            target = distribution(processed[node], sequence.sampler.draw(()))
+            return sample_by_rejection(target, proposal, sequence.sampler.key((), "rejection"))
+        return samples[node][0][0]
+
+    path = []
+    result.logprobs = None if alternatives is None else []
+    try:
+        for node, token in accepted_path(tree, sample):
+            logprobs = None if alternatives is None else token_logprobs(raw[node], token, alternatives)
+            sequence.append(token)
+            path.append(node)
+            result.tokens.append(token)
+            if logprobs and result.logprobs is not None:
+                result.logprobs.append(logprobs)
+            if sequence.finished:
+                break
+    except GenerationError as error:
+        result.error = str(error)
+    return path
+
+
+def _report(draft: Draft, path: list[NodeId], result: SequenceResult) -> None:
+    tree = draft.tree
+    guesses = range(1, len(tree))
+    result.draft_was_ready = draft.sequence.draft_was_ready
+    result.sources = [*(tree.sources[node] for node in path[1:]), None][: len(path)]
+    result.guesses = [(tree.sources[node], len(tree.paths[node])) for node in guesses]
+    if draft.sequence.admission.trace:
+        result.tree = [
+            TracedNode(tree.paths[node][-1], tree.parents[node] - 1, tree.sources[node], tree.reach[node], node in path)
+            for node in guesses
+        ]
+
+
+def _score_prompts(parts: Sequence[Rows], logits: Tensor, results: Sequence[SequenceResult]) -> Tensor:
+    """Fill in the prompts' log-probabilities. Returns the rest of the logits, which are the nodes'."""
+    nodes: list[int] = []
+    first = 0
+    for part, result in zip(parts, results, strict=True):
+        sequence = part.draft.sequence
+        alternatives = sequence.admission.params.prompt_logprobs
+        if alternatives is not None:
+            tokens = sequence.tokens[part.chunk.start + 1 :][: part.prompt_rows]
+            try:
+                result.prompt_logprobs = [
+                    token_logprobs(logits[row], token, alternatives) for row, token in enumerate(tokens, first)
+                ]
+            except GenerationError as error:
+                result.error = str(error)
+        first += part.prompt_rows
+        nodes += range(first, first + part.nodes)
+        first += part.nodes
+    return logits[nodes]

@@ -1,0 +1,137 @@
+"""A step: draft, one pass of the target, verify, commit. Plain decoding is the same step with bare roots."""
+
+import time
+from collections.abc import Sequence
+
+from forerun.errors import GenerationError
+from forerun.models.runner import Runner
+from forerun.sampling.grammar import GrammarCompiler
+from forerun.sampling.sampler import Sampler
+from forerun.speculation.policy import Draft, Policy
+from forerun.speculation.sequence import SequenceState
+from forerun.step import MAX_GUESSES, Admission, Chunk, SequenceResult, StepPlan, StepResult, WorkerInfo
+from forerun.worker.verification import Rows, keep_hidden, verify
+
+_STEP_GUESSES = 1024
+
+
+def most_guesses(sequences: int) -> int:
+    """In all the trees of one step. Each guess has a row of logits, for which memory is set aside."""
+    return min(sequences * MAX_GUESSES, max(_STEP_GUESSES, sequences))
+
+
+class Worker:
+    """A fault of one sequence comes back in its result. An exception from `run` means that the worker is broken."""
+
+    def __init__(
+        self, runner: Runner, policy: Policy | None, max_depth: int, grammars: GrammarCompiler, info: WorkerInfo
+    ) -> None:
+        self.info = info
+        self.runner = runner
+        self.policy = policy
+        self._max_depth = max_depth
+        self._taps = max((drafter.taps for drafter in policy.drafters), key=len) if policy else ()
+        self._grammars = grammars
+        self._sequences: dict[int, SequenceState] = {}
+        self._refused: dict[int, str] = {}
+
+    def run(self, plan: StepPlan) -> StepResult:
+        for sequence_id in plan.released:
+            self._release(sequence_id)
+        for admission in plan.admitted:
+            self._admit(admission)
+        chunks = [chunk for chunk in plan.chunks if chunk.sequence_id not in self._refused]
+        result = self._step(chunks) if chunks else StepResult([])
+        for place, chunk in enumerate(plan.chunks):
+            if error := self._refused.get(chunk.sequence_id):
+                result.sequences.insert(place, SequenceResult(chunk.sequence_id, error=error))
+        return result
+
+    def reset_prefix_cache(self) -> None:
+        for drafter in self.policy.drafters if self.policy else ():
+            drafter.reset_prefix_cache()
+
+    def close(self) -> None:
+        for sequence_id in list(self._sequences):
+            self._release(sequence_id)
+
+    def _step(self, chunks: Sequence[Chunk]) -> StepResult:
+        began = time.perf_counter()
+        parts = [Rows(chunk, self._draft_for(chunk)) for chunk in chunks]
+        prefilling = not all(part.decoding for part in parts)
+        drafts = self._draft(parts, prefilling)
+        drafted = time.perf_counter()
+
+        segments = [part.segment() for part in parts]
+        outputs: list[int] = []
+        first_row = 0
+        for part, segment in zip(parts, segments, strict=True):
+            outputs += [first_row + row for row in part.scored_rows()]
+            first_row += segment.rows
+        if self._taps:
+            logits, hidden = self.runner.run_tapped(segments, outputs, self._taps)
+        else:
+            logits = self.runner.run(segments, outputs)
+        scored = time.perf_counter()
+
+        results = verify(parts, logits, self.runner)
+        if logits.is_cuda:  # the pass was only queued, and it was sampling that waited for it
+            scored = time.perf_counter()
+        if self._taps:
+            keep_hidden(parts, results, hidden)
+        if self.policy:
+            if not prefilling:
+                load = [(segment.rows, segment.start) for segment in segments]
+                self.policy.observe(load, time.perf_counter() - drafted)
+            for part, result in zip(parts, results, strict=True):
+                if part.draft in drafts:
+                    self.policy.commit(part.draft.sequence, result.tokens)
+        return StepResult(results, drafted - began, scored - drafted)
+
+    def _draft_for(self, chunk: Chunk) -> Draft:
+        sequence = self._sequences[chunk.sequence_id]
+        sequence.proposals.clear()
+        sequence.draft_was_ready = None
+        share = most_guesses(len(self._sequences)) // len(self._sequences)
+        # A guess at the last token that may be written would save nothing.
+        return Draft(sequence, min(chunk.spare, share), min(self._max_depth, sequence.room - 1))
+
+    def _draft(self, parts: Sequence[Rows], prefilling: bool) -> set[Draft]:
+        """Grow the trees of the sequences that are decoding. A first token never waits for its own drafter."""
+        if not self.policy:
+            return set()
+        drafts = []
+        for draft in (part.draft for part in parts if part.decoding):
+            if not draft.sequence.admission.params.speculate or draft.max_depth < 1:
+                continue
+            if draft.max_nodes:
+                drafts.append(draft)
+            else:
+                draft.backoff = "the cache had no room"
+        if drafts:
+            self.policy.draft(drafts, [(part.chunk.count, part.chunk.start) for part in parts], prefilling)
+            trees = {draft.sequence: draft.tree for draft in drafts}
+            for drafter in self.policy.drafters:
+                drafter.verifying(trees)
+        return set(drafts)
+
+    def _admit(self, admission: Admission) -> None:
+        schema = admission.params.json_schema
+        try:
+            grammar = None if schema is None else self._grammars.compile(schema, admission.stop_tokens)
+            sampler = Sampler(admission, grammar)
+        except GenerationError as error:
+            self._refused[admission.sequence_id] = str(error)
+        else:
+            sequence = self._sequences[admission.sequence_id] = SequenceState(
+                admission, sampler, list(admission.tokens)
+            )
+            if self.policy and admission.params.speculate and sequence.room > 2:
+                for drafter in self.policy.drafters:
+                    drafter.admit(sequence)
+
+    def _release(self, sequence_id: int) -> None:
+        self._refused.pop(sequence_id, None)
+        sequence = self._sequences.pop(sequence_id, None)
+        if sequence and self.policy:
+            self.policy.release(sequence)

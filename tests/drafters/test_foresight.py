@@ -1,0 +1,85 @@
+"""Running ahead, on a clock that only the drafter's passes move."""
+
+import pytest
+
+from forerun.drafters.foresight import Expectation, Foresight, after, outcomes
+from forerun.models.cost import PassCost
+from forerun.speculation.drafter import Candidate, Drafter
+from tests.scripted import sequence_of
+
+CHAIN = {(): 1.0, (1,): 0.8, (1, 2): 0.64}
+
+
+class Counter(Drafter):
+    """Expects the next number, or else the one ten on. Each row takes a second."""
+
+    name = "counter"
+
+    def __init__(self):
+        self.cost = PassCost({1: 1.0, 2: 2.0})
+        self.now = 0.0
+        self.able = True
+
+    def backlog(self, sequence, allowance):
+        return 0 if self.able else None
+
+    def grow(self, tips):
+        lasts = [(*sequence.tokens, *path)[-1] for sequence, paths in tips.items() for path in paths]
+        self.now += len(lasts)
+        return [[Candidate(last + 1, 0.8), Candidate(last + 10, 0.1)] for last in lasts]
+
+
+def run_ahead(deadline, **settings):
+    drafter, expected = Counter(), Expectation((1, 1), prunes=False)
+    foresight = Foresight(drafter, expected, lambda: drafter.now)
+    foresight.admit(sequence_of([0], **settings))
+    foresight.expect({0: CHAIN}, expected, deadline)
+    found = {}
+    while (reports := foresight.advance()) and drafter.now <= deadline:
+        found |= reports[0].found
+    return foresight, drafter, found
+
+
+def test_outcomes_are_the_candidates_that_the_tree_lacks():
+    found = {path: [Candidate(len(path) + 1, 0.8), Candidate(len(path) + 10, 0.1)] for path in CHAIN}
+    chances = dict(outcomes(CHAIN, found))
+    assert sorted(chances, key=chances.get, reverse=True) == [(1, 2, 3), (10,), (1, 2, 12), (1, 11)]
+    assert sum(chances.values()) < 1
+
+
+def test_with_time_to_spare_every_outcome_has_its_whole_draft():
+    foresight, drafter, found = run_ahead(deadline=100)
+    for outcome in [(1, 2, 3), (10,), (1, 11), (1, 2, 12)]:
+        assert set(after(found, outcome)) == {(), (outcome[-1] + 1,)}
+    spent = drafter.now
+    foresight.extend(0, [1, 11])
+    assert foresight.answer({0: [(), (12,)]}) == []
+    assert drafter.now == spent
+
+
+def test_short_of_time_it_finishes_the_likeliest_drafts_rather_than_begin_all():
+    _, _, found = run_ahead(deadline=3 + 4.5)
+    assert set(found) - set(CHAIN) == {(1, 2, 3), (1, 2, 3, 4), (10,), (10, 11)}
+
+
+def test_a_miss_is_drafted_just_in_time():
+    foresight, _, _ = run_ahead(deadline=100)
+    foresight.extend(0, [1, 77])
+    assert foresight.advance() == []
+    (report,) = foresight.answer({0: [()]})
+    assert (report.length, report.found[()][0].token) == (3, 78)
+
+
+@pytest.mark.parametrize("settings", [{"stop_tokens": [3]}, {"room": 4}])
+def test_nothing_is_drafted_past_the_end_of_the_text(settings):
+    _, _, found = run_ahead(deadline=100, **settings)
+    assert (10,) in found
+    assert (1, 2, 3) not in found
+
+
+def test_a_drafter_that_cannot_guess_says_so_once():
+    foresight, drafter, _ = run_ahead(deadline=0)
+    drafter.able = False
+    foresight.expect({0: {(): 1.0, (5,): 0.5}}, Expectation((1,), prunes=True), None)
+    assert [report.found for report in foresight.advance()] == [None]
+    assert foresight.advance() == []

@@ -1,0 +1,70 @@
+"""A drafter's faults cost speed and not text, so only its acceptance can show them."""
+
+import pytest
+
+from forerun import LLM, SamplingParams
+from forerun.config import EngineConfig
+from forerun.drafters.vocabulary import TextVocabulary
+from forerun.models.checkpoint import Checkpoint
+from forerun.text.tokenizer import Tokenizer
+from forerun.worker import load_worker
+from tests.scripted import sequence_of
+from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
+
+
+@pytest.mark.parametrize("shape", [[1] * 4, [3, 2, 2, 1]])
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1.3, "top_p": 0.9, "frequency_penalty": 1}])
+def test_the_target_as_its_own_drafter_is_never_wrong(tiny_target, shape, settings):
+    with LLM(
+        tiny_target, speculative_config={"model": str(tiny_target), "shape": shape, "quantization": "none"}
+    ) as llm:
+        params = SamplingParams(max_tokens=51, ignore_eos=True, seed=3, **settings)
+        for _ in range(2):  # the second time from the drafter's prefix cache
+            outputs = llm.generate([list(range(3, 300)), [4, 5]], params)
+            assert [output.speculation.passes for output in outputs] == [11, 11]
+
+
+@pytest.fixture
+def drafter(tiny_target):
+    config = EngineConfig(model=str(tiny_target), speculative_model=str(tiny_target))
+    return load_worker(config, Checkpoint.open(tiny_target), Tokenizer(tiny_target)).policy.drafters[-1]
+
+
+def test_it_reads_the_end_of_a_long_text_until_it_can_afford_more(drafter):
+    sequence = sequence_of(list(range(3, 303)))
+    assert drafter.backlog(sequence, 60) == 95
+    assert drafter.grow({sequence: [()]})[0]
+    assert drafter.backlog(sequence, 120) == 0
+    assert drafter.backlog(sequence, 1000) == 299
+
+
+def test_it_remembers_a_prefix_until_the_cache_is_reset(drafter):
+    first, second, third = (sequence_of([*range(3, 67), end]) for end in (100, 101, 102))
+    drafter.backlog(first, 1000)
+    drafter.grow({first: [()]})
+    first.append(7)
+    drafter.commit(first, [7])
+    drafter.release(first)
+    assert drafter.backlog(second, 1000) == 0
+    drafter.reset_prefix_cache()
+    assert drafter.backlog(third, 1000) == 64
+
+
+def test_text_reaches_another_tokenizer_as_that_would_cut_it(tiny_target, tmp_path):
+    write_tiny_tokenizer(write_tiny_model(tmp_path), words="zebra quick brown jumps these")
+    ours, theirs = Tokenizer(tiny_target), Tokenizer(tmp_path)
+    reader = TextVocabulary(ours, VOCAB_SIZE, theirs, VOCAB_SIZE).reader()
+    text = "the quick " + "日本語" * 12 + " brown zebra jumps to these"
+    *written, one, two = ours.encode(text)
+    settled = [token for each in written for token in reader.settle([each])]
+    assert [*settled, *reader.rest((one, two))] == theirs.encode(text)
+
+
+@pytest.mark.weights
+def test_gpt2_foresees_smollm_through_text():
+    settings = {"model": "distilbert/distilgpt2", "shape": [1]}
+    with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculative_config=settings) as llm:
+        params = [SamplingParams(temperature=0, max_tokens=40, speculate=flag) for flag in (True, False)]
+        guessed, plain = llm.generate(["Once upon a time, there was a little girl who"] * 2, params)
+    assert guessed.outputs == plain.outputs
+    assert guessed.speculation.acceptance_rate > 0.25

@@ -1,0 +1,124 @@
+import json
+
+import numpy as np
+import pytest
+
+from forerun.errors import GenerationError, InputError
+from forerun.sampling.grammar import MAX_SCHEMA_BYTES, GrammarCompiler, check_schema
+from forerun.text.tokenizer import Tokenizer
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "tags": {"type": "array", "items": {"enum": ["red", "green"]}, "maxItems": 3},
+        "adult": {"type": "boolean"},
+    },
+    "required": ["name", "tags", "adult"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_target):
+    return Tokenizer(tiny_target)
+
+
+@pytest.fixture(scope="module")
+def stop(tokenizer):
+    return tokenizer.hf.eos_token_id
+
+
+@pytest.fixture(scope="module")
+def compiler(tokenizer):
+    return GrammarCompiler(tokenizer, len(tokenizer.hf) + 5)
+
+
+def encode(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_walk_gives_valid_json_and_guesses_leave_no_trace(compiler, tokenizer, stop, seed):
+    random = np.random.default_rng(seed)
+    plain, probed = (compiler.compile(PERSON, frozenset({stop})) for _ in range(2))
+    tokens, masks = [], []
+    while stop not in tokens:
+        masks.append(plain.allowed())
+        tokens.append(int(random.choice(np.flatnonzero(masks[-1]))))
+        plain.advance(tokens[-1])
+    assert np.flatnonzero(masks[-1]).tolist() == [stop]
+    person = json.loads(tokenizer.decode(tokens))
+    assert list(person) == ["name", "tags", "adult"]
+    assert len(person["name"]) <= 6 and set(person["tags"]) <= {"red", "green"}
+
+    for at, token in enumerate(tokens):
+        probed.forced(random.integers(len(masks[0]), size=2).tolist())
+        for end in range(at, min(at + 4, len(tokens))):
+            assert np.array_equal(probed.allowed_after(tokens[at:end]), masks[end])
+            forced = probed.forced(tokens[at:end])
+            assert forced == tokens[end : end + len(forced)]
+        assert np.array_equal(probed.allowed(), masks[at])
+        probed.advance(token)
+
+
+def test_keys_and_punctuation_are_forced(compiler, tokenizer, stop):
+    grammar = compiler.compile(PERSON, frozenset({stop}))
+    assert tokenizer.decode(grammar.forced([])).startswith('{"name":')
+    assert tokenizer.decode(grammar.forced(encode(tokenizer, '{"name": "Al",'))).startswith(' "tags":')
+
+
+def test_a_path_that_breaks_the_grammar_has_no_continuation(compiler, tokenizer, stop):
+    grammar = compiler.compile(PERSON, frozenset({stop}))
+    for path in encode(tokenizer, "{x"), [stop], [10**6]:
+        assert grammar.forced(path) == []
+        assert grammar.allowed_after(path) is None
+    with pytest.raises(GenerationError, match="could not be followed"):
+        grammar.advance(encode(tokenizer, "x")[0])
+
+
+def test_a_bare_number_may_stop_or_grow(compiler, tokenizer, stop):
+    grammar = compiler.compile({"type": "integer"}, frozenset({stop}))
+    (seven,) = encode(tokenizer, "7")
+    assert not grammar.allowed()[stop]
+    grammar.advance(seven)
+    assert grammar.allowed()[[stop, seven]].all()
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "banana"}, "banana"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "cannot be enforced"),
+        ({"const": float("nan")}, "not JSON"),
+        ({"const": "\ud800"}, "not JSON"),
+        ({"description": "x" * MAX_SCHEMA_BYTES}, "limit"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
+    with pytest.raises(InputError, match=cause):
+        check_schema(schema)
+
+
+@pytest.mark.parametrize(("links", "depth"), [(1700, 1), (115, 50)])
+def test_the_longest_chains_of_references_do_not_overflow_the_stack(compiler, tokenizer, stop, links, depth):
+    parts = {f"{links:x}": {"type": "null"}}
+    for link in range(links):
+        part = {"$ref": f"#/d/{link + 1:x}"}
+        for _ in range(depth):
+            part = {"items": part}
+        parts[f"{link:x}"] = part
+    schema = {"$ref": "#/d/0", "d": parts}
+    check_schema(schema)
+    assert compiler.compile(schema, frozenset({stop})).allowed()[encode(tokenizer, "[")[0]]
+
+
+def test_samples_that_share_a_schema_compile_it_once_and_move_apart(compiler, tokenizer, stop, monkeypatch):
+    first = compiler.compile(PERSON, frozenset({stop}))
+    opening = first.allowed()
+    first.advance(encode(tokenizer, "{")[0])
+    monkeypatch.delattr("forerun.sampling.grammar._on_deep_stack")
+    assert np.array_equal(compiler.compile(PERSON, frozenset({stop})).allowed(), opening)
+    assert not np.array_equal(first.allowed(), opening)

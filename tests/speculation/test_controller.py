@@ -1,0 +1,245 @@
+"""The controller's decisions, on a simulated machine with a scripted clock."""
+
+import random
+
+import pytest
+
+from forerun.drafters.lookup import LookupDrafter
+from forerun.models.cost import PassCost
+from forerun.speculation.controller import Controller
+from forerun.speculation.drafter import Candidate, Drafter
+from forerun.speculation.policy import Draft
+from forerun.speculation.verify import accepted_path
+from tests.scripted import sequence_of
+
+PLAIN = 0.1  # seconds of a pass over one row
+
+
+def machine(one_row, free_rows):
+    """Rows are free until arithmetic catches up with memory."""
+    return {rows: one_row * max(1, rows / free_rows) for rows in range(1, 65)}
+
+
+class Model(Drafter):
+    """Its first guess is right with chance `first`, its second with `second`, whatever it claims."""
+
+    name = "model"
+
+    def __init__(self, world, first, second=0.0, seconds=0.004, claims=(0.75, 0.1), least=96):
+        self.world, self.first, self.second, self.claims = world, first, second, claims
+        self.seconds = seconds
+        self.cost = PassCost(machine(seconds, 6))
+        self.least = least  # tokens that it needs to read, whatever it is allowed
+        self.unread = {}
+        self.read = set()
+        self.passes = 0
+        self.asked = set()
+
+    def backlog(self, sequence, allowance):
+        self.unread[sequence] = (
+            0 if sequence in self.read else min(len(sequence.tokens) - 1, max(allowance, self.least))
+        )
+        return self.unread[sequence]
+
+    def grow(self, tips):
+        rows = sum(len(paths) + self.unread.pop(sequence, 0) for sequence, paths in tips.items())
+        self.world.now += self.seconds * max(1, rows / 6)
+        self.read.update(tips)
+        self.passes += 1
+        self.asked.update(path for paths in tips.values() for path in paths)
+        return [self._candidates(len(s.tokens) + len(path)) for s, paths in tips.items() for path in paths]
+
+    def _candidates(self, position):
+        right, luck = self.world.text(position), self.world.random.random()
+        tokens = [right if luck < self.first else -1, right if 0 <= luck - self.first < self.second else -2]
+        return [
+            Candidate(token, claim, rank) for rank, (token, claim) in enumerate(zip(tokens, self.claims, strict=True))
+        ]
+
+
+class World:
+    def __init__(
+        self, free_rows=6, batch=1, prompt=20, room=10**6, period=10**9, lookup=False, keep_grown=False, **model
+    ):
+        self.now = 0.0
+        self.random = random.Random(0)
+        self.text = lambda position: position % period
+        self.free_rows = free_rows
+        self.model = Model(self, **model)
+        drafters = [LookupDrafter(1, 4, 2), self.model] if lookup else [self.model]
+        self.controller = Controller(drafters, self.measure, keep_grown, clock=lambda: self.now)
+        self.sequences = [sequence_of([*map(self.text, range(prompt))], room=room) for _ in range(batch)]
+        self.drafts = []
+
+    def measure(self):
+        self.now += 3 * PLAIN
+        return PassCost(machine(PLAIN, self.free_rows))
+
+    def step(self, stall=0.0, prefilling=False, max_nodes=62, max_depth=62):
+        self.drafts = [Draft(sequence, max_nodes, min(max_depth, sequence.room - 1)) for sequence in self.sequences]
+        self.controller.draft(self.drafts, [(1, 0)] * len(self.drafts), prefilling)
+        seconds = self.pass_seconds(sum(len(draft.tree) for draft in self.drafts)) + stall
+        self.now += seconds
+        self.controller.observe([(len(draft.tree), 0) for draft in self.drafts], seconds)
+        return sum(self.verify(draft) for draft in self.drafts)
+
+    def verify(self, draft):
+        start = len(draft.sequence.tokens)
+        path = accepted_path(draft.tree, lambda node: self.text(start + len(draft.tree.paths[node])))
+        tokens = [token for _, token in path]
+        draft.sequence.tokens += tokens
+        self.controller.commit(draft.sequence, tokens)
+        return len(tokens)
+
+    def pass_seconds(self, rows):
+        return PLAIN * max(1, rows / self.free_rows)
+
+    def speed_up(self, steps):
+        began, batch = self.now, len(self.sequences)
+        tokens = sum(self.step() for _ in range(steps))
+        return tokens / batch * self.pass_seconds(batch) / (self.now - began)
+
+
+def best_chain(acceptance, free_rows, seconds=0.004):
+    """By the closed form for a chain of k guesses."""
+    return max(
+        (1 - acceptance ** (k + 1)) / (1 - acceptance) / (max(1, (k + 1) / free_rows) + k * seconds / PLAIN)
+        for k in range(30)
+    )
+
+
+@pytest.mark.parametrize("free_rows", [2, 6, 14])
+@pytest.mark.parametrize("acceptance", [0.4, 0.8, 0.95])
+def test_it_is_as_fast_as_the_best_fixed_chain(acceptance, free_rows):
+    world = World(free_rows, first=acceptance)
+    world.speed_up(50)
+    assert world.speed_up(500) > 0.93 * best_chain(acceptance, free_rows)
+
+
+def test_an_unsure_drafter_gets_a_wide_tree_that_beats_any_chain():
+    world = World(first=0.45, second=0.35)
+    world.speed_up(50)
+    assert world.speed_up(400) > 1.2 * best_chain(0.45, 6)
+    assert world.drafts[0].tree.parents.count(0) == 2
+
+
+def test_it_backs_off_from_a_confident_but_wrong_drafter_and_returns_when_that_changes():
+    world = World(first=0.0, seconds=0.01)
+    world.speed_up(100)
+    assert world.speed_up(300) > 0.985
+    assert "the drafter would not pay" in {world.step() and world.drafts[0].backoff for _ in range(3)}
+    world.model.first = 0.85
+    world.speed_up(150)
+    assert world.speed_up(200) > 0.9 * best_chain(0.85, 6, 0.01)
+
+
+def test_a_drafter_as_slow_as_the_target_is_not_used():
+    world = World(first=0.95, seconds=PLAIN)
+    assert world.speed_up(300) > 0.985
+
+
+def test_a_batch_that_fills_the_arithmetic_gets_no_guesses_until_it_shrinks():
+    world = World(batch=32, first=0.8)
+    assert world.speed_up(50) > 0.985
+    assert {draft.backoff for draft in world.drafts} == {"extra rows cost too much"}
+    del world.sequences[1:]
+    assert world.speed_up(100) > 2
+
+
+def test_a_small_batch_shares_the_free_rows():
+    world = World(batch=2, first=0.8)
+    assert world.speed_up(200) > 2
+    assert [len(draft.tree) for draft in world.drafts] == [3, 3]
+
+
+def test_a_long_prompt_is_read_only_for_an_answer_that_can_repay_it():
+    short, long = (World(prompt=1500, room=room, first=0.8, least=1500) for room in (7, 500))
+    for world in (short, long):
+        world.step()
+    assert short.model.passes == 0 < long.model.passes
+
+
+def test_no_drafter_runs_while_a_first_token_is_waiting():
+    world = World(first=0.9)
+    world.step(prefilling=True)
+    assert (world.model.passes, len(world.drafts[0].tree)) == (0, 1)
+
+
+def test_a_suspended_pass_changes_no_decision():
+    steady, stalled = World(first=0.8), World(first=0.8)
+    for world, stall in ((steady, 0), (stalled, 600)):
+        world.speed_up(30)
+        world.step(stall)
+    assert stalled.speed_up(30) == pytest.approx(steady.speed_up(30))
+
+
+def test_it_follows_a_machine_whose_rows_have_become_dear():
+    world = World(free_rows=14, first=0.8)
+    world.speed_up(50)
+    world.free_rows = 3
+    world.speed_up(300)
+    assert world.speed_up(300) > 0.9 * best_chain(0.8, 3)
+
+
+def test_lookup_spares_the_model_where_it_is_sure():
+    alone, merged = (World(first=0.8, prompt=100, period=40, lookup=lookup) for lookup in (False, True))
+    assert merged.speed_up(100) > 1.5 * alone.speed_up(100)
+    assert merged.model.passes < alone.model.passes / 10
+
+
+@pytest.mark.parametrize(("max_nodes", "max_depth"), [(2, 62), (62, 2)])
+def test_trees_stay_within_their_slots_and_depth(max_nodes, max_depth):
+    world = World(first=0.9, second=0.09)
+    for _ in range(20):
+        world.step(max_nodes=max_nodes, max_depth=max_depth)
+        tree = world.drafts[0].tree
+        assert 0 < len(tree) - 1 <= max_nodes
+        assert max(map(len, tree.paths)) <= max_depth
+
+
+def test_it_drafts_again_when_rows_have_become_free_again():
+    world = World(free_rows=1, first=0.8)
+    assert world.speed_up(100) > 0.98
+    world.free_rows = 8
+    world.speed_up(1500)
+    assert world.speed_up(200) > 0.9 * best_chain(0.8, 8)
+
+
+def test_a_drafter_that_was_measured_on_a_busy_machine_gets_its_chance():
+    world = World(first=0.8, seconds=0.01)
+    world.model.cost = PassCost(machine(0.08, 6))
+    world.speed_up(2000)
+    assert world.speed_up(200) > 0.9 * best_chain(0.8, 6, 0.01)
+
+
+def test_a_useless_model_gets_no_credit_for_what_lookup_foresees():
+    world = World(first=0.0, seconds=0.02, prompt=100, lookup=True)
+    world.text = lambda position: position % 40 if random.Random(position).random() < 0.7 else 100 + position
+    world.speed_up(150)
+    passes = world.model.passes
+    assert world.speed_up(200) > 1.3
+    assert world.model.passes - passes < 20
+
+
+def test_hopeless_hot_requests_do_not_slow_the_next_cool_one():
+    world = World(first=0.0, seconds=0.01)
+    world.sequences = [sequence_of(range(20), temperature=2)]
+    world.speed_up(150)
+    world.sequences, world.model.first = [sequence_of(range(20), temperature=0)], 0.85
+    assert world.speed_up(40) > 1.8
+
+
+def test_rows_past_the_largest_pass_measured_are_never_free():
+    cost = PassCost({1: 0.1, 16: 0.3, 24: 0.6, 32: 0.6})
+    assert cost.rows(128) > 3 * cost.rows(32)
+
+
+@pytest.mark.parametrize("keep_grown", [True, False])
+def test_under_the_rejection_rule_no_node_is_pruned_once_its_children_are_drawn(keep_grown):
+    world = World(free_rows=5, first=0.7, second=0.2, seconds=0.0005, keep_grown=keep_grown)
+    pruned = 0
+    for _ in range(50):
+        world.model.asked.clear()
+        world.step()
+        pruned += len(world.model.asked - set(world.drafts[0].tree.paths))
+    assert (pruned == 0) == keep_grown
