@@ -1,0 +1,136 @@
+"""Ranks as actors on a Ray cluster. Ray starts and watches them; their exchanges do not pass through it."""
+
+import logging
+import os
+import socket
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from torch import distributed
+
+from forerun.collectives import CONNECTING
+from forerun.errors import InputError
+from forerun.parallel.follower import Follower, Meeting
+from forerun.parallel.ranks import Ranks
+from forerun.parallel.remote import Lost, Remote
+from forerun.parallel.seats import Seat, divide_machine
+
+_PLACING_SECONDS = 60
+
+
+class RayRanks(Ranks):
+    """This process must be on one of the cluster's machines. It holds a reservation there, as each follower does."""
+
+    def __init__(self, size: int, drafter: bool, gpus: bool, cleanup: ExitStack) -> None:
+        super().__init__(cleanup)
+        _attach()
+        address = ray.util.get_node_ip_address()
+        placement = _reserve(size, drafter, "GPU" if gpus else "CPU", cleanup)
+        for rank in range(1, size):
+            self.followers.append(actor := _Actor(_options(placement, rank, gpus)))
+            cleanup.callback(actor.stop)
+        self.addresses = [address, *self._call("address", [()] * (size - 1), lambda: None)[0]]
+        if gpus:
+            # Ray shows each actor its own GPU alone. Those of this process have to be asked for.
+            bundles = [0, size] if drafter else [0]
+            own = [_gpu_seat(_options(placement, bundle, gpus)) for bundle in bundles]
+            self.seats = [own[0], *[Seat("cuda:0")] * (size - 1), *own[1:]]
+            return
+        here = divide_machine(self.addresses.count(address), drafter)
+        self.seats = []
+        for rank, machine in enumerate(self.addresses):
+            index = self.addresses[:rank].count(machine)
+            if machine == address:
+                self.seats.append(here[index])
+            else:
+                self.followers[rank - 1].start("choose_seat", index, self.addresses.count(machine))
+                self.seats.append(self.followers[rank - 1].result())
+        self.seats += here[-1:] if drafter else []
+
+    def _host_meeting(self) -> tuple[distributed.Store, Meeting]:
+        address = self.addresses[0]
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port = listener.getsockname()[1]
+        store = distributed.TCPStore(
+            address, port, is_master=True, timeout=CONNECTING, master_listen_fd=listener.detach()
+        )
+        return store, (address, port)
+
+
+class _RayFollower(Follower):
+    def address(self) -> str:
+        return str(ray.util.get_node_ip_address())
+
+
+class _Actor(Remote):
+    """Ray ends an actor when the process that made it dies."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._handle: Any = ray.remote(_RayFollower).options(**options).remote()
+
+    def start(self, method: str, *arguments: Any) -> None:
+        self._call = getattr(self._handle, method).remote(*arguments)
+
+    def result(self) -> Any:
+        try:
+            return ray.get(self._call)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except ray.exceptions.RayError as error:
+            reason = str(error).strip().splitlines()[-1].strip(" \t.")
+            raise Lost(f"was lost (Ray says: {reason})") from error
+
+    def has_result(self, seconds: float = 0.0) -> bool:
+        return bool(ray.wait([self._call], timeout=seconds)[0])
+
+    def stop(self) -> None:
+        if ray.is_initialized():  # else this call would start Ray again
+            with suppress(ray.exceptions.RayError):
+                ray.kill(self._handle)
+
+
+def _attach() -> None:
+    if ray.is_initialized():
+        return
+    try:
+        ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level=logging.WARNING)
+    except ConnectionError as error:
+        raise InputError(
+            "No Ray cluster was found. Run `ray start --head` on this machine and `ray start --address HOST:PORT` on "
+            "each other one, or leave out distributed_executor_backend to use this machine alone."
+        ) from error
+
+
+def _reserve(size: int, drafter: bool, resource: str, cleanup: ExitStack) -> Any:
+    """A bundle for each rank, then the drafter's. Rank 0's and the drafter's are on this machine."""
+    here = {resource: 1.0, f"node:{ray.util.get_node_ip_address()}": 0.001}
+    bundles = [here, *[{resource: 1.0}] * (size - 1), *[here] * drafter]
+    total = int(ray.cluster_resources().get(resource, 0))
+    if total < len(bundles):
+        raise InputError(
+            f"tensor_parallel_size {size} needs {len(bundles)} {resource}s here, but the Ray cluster has {total}. "
+            "Add a machine with `ray start --address HOST:PORT`, or use fewer ranks."
+        )
+    # GPUs gain from short links; CPUs gain from each further machine's memory.
+    placement = ray.util.placement_group(bundles, strategy="PACK" if resource == "GPU" else "SPREAD")
+    cleanup.callback(lambda: ray.is_initialized() and ray.util.remove_placement_group(placement))
+    if not placement.wait(_PLACING_SECONDS):
+        raise InputError(
+            f"Ray found no {len(bundles)} free {resource}s, with {1 + drafter} on this machine, in {_PLACING_SECONDS} "
+            "seconds. See what holds them with `ray status`."
+        )
+    return placement
+
+
+def _options(placement: Any, bundle: int, gpus: bool) -> dict[str, Any]:
+    strategy = PlacementGroupSchedulingStrategy(placement, bundle)
+    return {"num_cpus": int(not gpus), "num_gpus": int(gpus), "scheduling_strategy": strategy}
+
+
+def _gpu_seat(options: dict[str, Any]) -> Seat:
+    (gpu,) = ray.get(ray.remote(lambda: ray.get_gpu_ids()).options(**options).remote())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return Seat(f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}")

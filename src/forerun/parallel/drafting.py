@@ -1,0 +1,68 @@
+"""The asynchronous drafter's process. A thread would take turns with the target at the interpreter's lock."""
+
+import os
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from forerun.config import EngineConfig
+from forerun.drafters.foresight import Foresight, Report
+from forerun.drafters.guarded import GuardedDrafter
+from forerun.models.cost import PassCost
+from forerun.parallel.ahead import first_expectation
+from forerun.parallel.seats import Seat
+from forerun.sampling.grammar import GrammarCompiler
+from forerun.sampling.sampler import Sampler
+from forerun.speculation.sequence import SequenceState
+from forerun.step import Admission
+from forerun.text.tokenizer import Tokenizer
+from forerun.worker.drafting import DraftModel
+from forerun.worker.site import Site
+
+
+class DraftingProcess:
+    connection: Connection
+
+    def prepare(self, config: EngineConfig, seat: Seat, tokenizer_folder: Path) -> None:
+        """What can be done while the target loads."""
+        self._site = Site(config, seat.occupy(config.backend))
+        self._tokenizer = Tokenizer(tokenizer_folder)
+
+    def load(self, draft: DraftModel, vocab_size: int, pages: int, max_model_len: int) -> tuple[str, PassCost | None]:
+        drafter = self._site.load_drafter(draft, self._tokenizer, vocab_size, pages, max_model_len)
+        expected = first_expectation(self._site.config.speculation.shape)
+        self._foresight = Foresight(GuardedDrafter(drafter, vocab_size), expected)
+        self._grammars = GrammarCompiler(self._tokenizer, vocab_size)
+        return drafter.name, drafter.cost
+
+    def serve(self) -> None:
+        """Obey `AsyncDrafter`'s messages, and run ahead between them. Reports go out as if they were results."""
+        inbox: SimpleQueue[list[tuple[Any, ...]]] = SimpleQueue()
+        threading.Thread(target=self._read, args=(inbox,), daemon=True).start()
+        while True:
+            reports = self._foresight.advance() if inbox.empty() else []
+            if not reports:
+                reports = [report for message in inbox.get() for report in self._obey(*message)]
+            if reports:
+                self.connection.send((reports, None))
+
+    def _read(self, inbox: SimpleQueue[list[tuple[Any, ...]]]) -> None:
+        """On a thread of its own, so that the two processes can never both be stuck writing."""
+        with suppress(EOFError, OSError):
+            while True:
+                inbox.put(self.connection.recv())
+        os._exit(0)
+
+    def _obey(self, method: str, *arguments: Any) -> list[Report]:
+        if method == "admit":
+            arguments = (self._mirror(*arguments),)
+        return getattr(self._foresight, method)(*arguments) or []
+
+    def _mirror(self, admission: Admission) -> SequenceState:
+        """With the target's noise, penalties and grammar, it foresees sampled tokens as it does greedy ones."""
+        schema = admission.params.json_schema
+        grammar = None if schema is None else self._grammars.compile(schema, admission.stop_tokens)
+        return SequenceState(admission, Sampler(admission, grammar), list(admission.tokens))

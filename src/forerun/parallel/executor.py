@@ -1,0 +1,86 @@
+"""The executor for several devices. The one worker stays in this process; its models are what is spread out."""
+
+import dataclasses
+import logging
+from contextlib import ExitStack
+
+import torch
+
+from forerun.config import EngineConfig
+from forerun.errors import InputError
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.families import read_spec
+from forerun.models.sharding import check_split
+from forerun.parallel.child import Child
+from forerun.parallel.drafting import DraftingProcess
+from forerun.parallel.leader import LeadingTransformer
+from forerun.parallel.local import LocalRanks
+from forerun.parallel.ranks import Ranks
+from forerun.parallel.seats import divide_gpus, divide_machine, uses_gpus
+from forerun.parallel.site import SpreadSite
+from forerun.step import StepPlan, StepResult
+from forerun.text.tokenizer import Tokenizer
+from forerun.worker import load_worker
+from forerun.worker.gpu import checked, on_gpu
+
+logger = logging.getLogger(__name__)
+
+
+class ParallelExecutor:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        check_split(checkpoint.name, read_spec(checkpoint), config.tensor_parallel_size, "tensor_parallel_size")
+        with ExitStack() as cleanup:
+            ranks = self._ranks = _start_ranks(config, cleanup)
+            self._seat = ranks.seats[0]
+            with self._seat.pinned():
+                ops = checked(self._seat.create_ops(config.backend), config, read_spec(checkpoint))
+            if on_gpu(ops) and ops.name == "reference":  # rank 0's self-check stands for the other GPUs
+                config = dataclasses.replace(config, backend="reference")
+            drafting = None
+            if config.speculation.asynchronous:
+                drafting = Child(DraftingProcess)
+                cleanup.callback(drafting.stop)
+                drafting.start("prepare", config, ranks.seats[-1], checkpoint.folder)
+            with self._seat.pinned():
+                if ranks.followers:
+                    ranks.connect(ops, config.backend)
+                self.worker = load_worker(config, checkpoint, tokenizer, SpreadSite(config, ops, ranks, drafting))
+            self._cleanup = cleanup.pop_all()
+        self._seated = False
+        self.info = self.worker.info
+        if isinstance(target := self.worker.runner.model, LeadingTransformer):
+            held, read = zip(*target.sizes, strict=True)
+            self.info = dataclasses.replace(self.info, weight_bytes=sum(held), pass_bytes=sum(read))
+            shares = (f"{count / 1e9:.2f} GB on {at}" for count, at in zip(held, ranks.addresses, strict=True))
+            logger.info("The target's weights are split among %d ranks: %s.", len(held), ", ".join(shares))
+
+    def run(self, plan: StepPlan) -> StepResult:
+        if not self._seated:  # the engine's thread is not the one that loaded
+            self._seat.pin()
+            self._seated = True
+        result = self.worker.run(plan)
+        self._ranks.raise_if_failed()  # aborting NCCL lets a pass end, with buffers that nobody filled
+        return result
+
+    def reset_prefix_cache(self) -> None:
+        self.worker.reset_prefix_cache()
+
+    def close(self) -> None:
+        with self._cleanup:
+            self.worker.close()
+
+
+def _start_ranks(config: EngineConfig, cleanup: ExitStack) -> Ranks:
+    size, drafter, gpus = config.tensor_parallel_size, config.speculation.asynchronous, uses_gpus(config)
+    if ":" in config.device:
+        raise InputError(
+            f"device is {config.device!r}, but these settings use several GPUs. Choose them with CUDA_VISIBLE_DEVICES."
+        )
+    if config.distributed_executor_backend != "ray":
+        seats = divide_gpus(size, drafter, torch.cuda.device_count()) if gpus else divide_machine(size, drafter)
+        return LocalRanks(size, seats, cleanup)
+    try:
+        from forerun.parallel.cluster import RayRanks
+    except ImportError as error:
+        raise InputError(f"Ray cannot be loaded ({error}). Install it with: pip install ray") from error
+    return RayRanks(size, drafter, gpus, cleanup)

@@ -1,0 +1,32 @@
+"""Ranks as child processes. They talk on loopback only."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+
+from torch import distributed
+
+from forerun.collectives import BoardFiles
+from forerun.parallel.child import Child
+from forerun.parallel.follower import Follower, Meeting
+from forerun.parallel.ranks import Ranks
+from forerun.parallel.seats import Seat
+
+
+class LocalRanks(Ranks):
+    def __init__(self, size: int, seats: list[Seat], cleanup: ExitStack) -> None:
+        super().__init__(cleanup)
+        self.seats = seats
+        self.addresses = ["127.0.0.1"] * size
+        if seats[0].device == "cpu":
+            self._board = BoardFiles.create(size, cleanup)
+        else:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        for _ in range(1, size):
+            self.followers.append(child := Child(Follower, self._board.descriptors if self._board else ()))
+            cleanup.callback(child.stop)
+
+    def _host_meeting(self) -> tuple[distributed.Store, Meeting]:
+        """A file in a private folder: a TCP store would take any user's word for where a rank listens."""
+        path = os.path.join(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="forerun-")), "ranks")
+        return distributed.FileStore(path, len(self.addresses)), path

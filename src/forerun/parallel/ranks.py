@@ -1,0 +1,147 @@
+"""Rank 0's hold on the other ranks."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import distributed
+
+from forerun.collectives import BoardFiles, Group
+from forerun.errors import ForerunError, GenerationError, InputError
+from forerun.ops import Ops
+from forerun.parallel.follower import Meeting, Order
+from forerun.parallel.remote import Lost, Remote
+from forerun.parallel.seats import Seat
+from forerun.worker.budget import Room, room_of
+
+_T = TypeVar("_T")
+_START_AGAIN = "The model cannot run without it; start the engine again."
+_LAST_WORDS = 5.0  # seconds for a failed rank's fate to become known
+
+
+class Ranks(ABC):
+    """Rank 0 is this process. A subclass starts the others, and fills in the lists, which are by rank."""
+
+    seats: list[Seat]
+    """The asynchronous drafter's comes last, if there is one."""
+    addresses: list[str]
+    """Those of ranks on one machine are equal."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self.followers: list[Remote] = []
+        self.models = 0
+        """How many have been loaded."""
+        self._cleanup = cleanup
+        self._board: BoardFiles | None = None
+        self._following = False
+        self._failure: str | None = None
+
+    @abstractmethod
+    def _host_meeting(self) -> tuple[distributed.Store, Meeting]: ...
+
+    def connect(self, ops: Ops, backend: str) -> None:
+        size = len(self.addresses)
+        seated, _ = self._call("sit", [(seat, backend) for seat in self.seats[1:size]], lambda: None)
+        for rank, (_, name) in enumerate(seated, 1):
+            if name != ops.name:
+                raise InputError(f"Rank {rank} has the {name} back end, but rank 0 has {ops.name}. Install them alike.")
+        rooms = [room_of(ops), *(room for room, _ in seated)]
+        if ops.device.type == "cpu":
+            counts = map(self.addresses.count, self.addresses)
+            rooms = [room._replace(shards=count) for room, count in zip(rooms, counts, strict=True)]
+        self.room: Room = min(rooms, key=lambda room: room.available / room.shards)
+        store, meeting = self._host_meeting()
+        joins = [(meeting, rank, size, self.addresses[rank], self._board) for rank in range(1, size)]
+        join = partial(Group, store, 0, size, self.addresses[0], ops.device, self._board)
+        _, self.group = self._call("join", joins, join)
+        self.group.is_broken = self._is_broken
+        self._cleanup.callback(delattr, self, "group")  # closes its sockets now, not at the next collection
+        if ops.device.type == "cuda":
+            closing = threading.Event()
+            threading.Thread(target=self._watch_gpus, args=(closing,), name="forerun-ranks", daemon=True).start()
+            self._cleanup.callback(closing.set)
+
+    def load(self, order: Order, own_part: Callable[[], _T]) -> tuple[list[Any], _T]:
+        """Have every rank load at once. Returns the followers' reports, and this rank's part."""
+        if self._following:
+            self._following = False
+            self.group.announce(None)
+            self._results()
+        loaded = self._call("load", [(order,)] * len(self.followers), own_part)
+        for follower in self.followers:
+            follower.start("follow")
+        self._following = True
+        self.models += 1
+        return loaded
+
+    @contextmanager
+    def leading(self, message: Any) -> Iterator[None]:
+        """Announce a call, which the body then makes too. After any fault the ranks are out of step for good."""
+        self.raise_if_failed()
+        try:
+            self.group.announce(message)
+            yield
+        except Exception as error:
+            cause = self._diagnose() or f"Rank 0 failed ({type(error).__name__}: {error})"
+            self._failure = self._failure or f"{cause}. {_START_AGAIN}"
+            raise GenerationError(self._failure) from error
+
+    def raise_if_failed(self) -> None:
+        if self._failure:
+            raise GenerationError(self._failure)
+
+    def _call(self, method: str, arguments: Sequence[tuple], meanwhile: Callable[[], _T]) -> tuple[list[Any], _T]:
+        for follower, own in zip(self.followers, arguments, strict=True):
+            follower.start(method, *own)
+        try:
+            value = meanwhile()
+        except RuntimeError as error:
+            raise GenerationError(f"The ranks could not start. {self._diagnose() or error}") from error
+        return self._results(), value
+
+    def _results(self) -> list[Any]:
+        results = []
+        for rank, follower in enumerate(self.followers, 1):
+            try:
+                results.append(follower.result())
+            except ForerunError:
+                raise
+            except Exception as error:
+                raise GenerationError(f"The ranks could not start. {_describe(rank, error)}.") from error
+        return results
+
+    def _is_broken(self) -> bool:
+        """A follower has nothing to report unless it has failed."""
+        return self._following and any(follower.has_result() for follower in self.followers)
+
+    def _diagnose(self) -> str | None:
+        """One rank's death fails the others' exchanges too, so a death is reported before any error."""
+        errors: dict[int, Exception] = {}
+        waiting = dict(enumerate(self.followers, 1))
+        deadline = time.monotonic() + _LAST_WORDS
+        while waiting and time.monotonic() < deadline:
+            for rank in [rank for rank, follower in waiting.items() if follower.has_result(0.02)]:
+                try:
+                    waiting.pop(rank).result()
+                except Lost as lost:
+                    return _describe(rank, lost)
+                except Exception as error:
+                    errors[rank] = error
+        return next((_describe(rank, error) for rank, error in errors.items()), None)
+
+    def _watch_gpus(self, closing: threading.Event) -> None:
+        """NCCL waits on the device, where nothing notices that a rank is gone."""
+        group = self.group
+        while not closing.wait(1.0):
+            if self._is_broken():
+                self._failure = f"{self._diagnose() or 'A rank failed'}. {_START_AGAIN}"
+                break
+        group.abort()
+
+
+def _describe(rank: int, error: Exception) -> str:
+    return f"Rank {rank} {error}" if isinstance(error, Lost) else f"Rank {rank} failed ({error})"

@@ -1,0 +1,94 @@
+"""A real asynchronous drafter. The tests share it, and the last one kills it."""
+
+import dataclasses
+import time
+
+import psutil
+import pytest
+
+from forerun import LLM, SamplingParams
+from forerun.models.cost import PassCost
+from forerun.models.runner import Runner
+
+SCHEMA = {"type": "object", "properties": {"answer": {"type": "boolean"}}, "required": ["answer"]}
+PROMPTS = ["the and of", "it is not what you have", "go by " * 40]
+PARAMS = [
+    SamplingParams(temperature=0, max_tokens=24, ignore_eos=True),
+    SamplingParams(temperature=0.8, seed=3, max_tokens=24, repetition_penalty=1.2, ignore_eos=True),
+    SamplingParams(temperature=0.8, seed=4, max_tokens=12, json_schema=SCHEMA, n=2),
+]
+
+
+def drafting_process():
+    (process,) = [child for child in psutil.Process().children() if "DraftingProcess" in child.cmdline()]
+    return process
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_target, tiny_drafter):
+    """The controller takes the target for a large model, beside which a tiny drafter always pays."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runner, "measure", lambda self: PassCost({1: 100.0, 6: 101.0, 12: 200.0, 24: 400.0}))
+        patch.setattr(PassCost, "observe", lambda *_: None)
+        settings = {"model": str(tiny_drafter), "lookup": False}
+        with LLM(tiny_target, speculative_config=settings, speculative_async=True) as llm:
+            yield llm
+
+
+@pytest.fixture(scope="module")
+def plain(llm):
+    params = [dataclasses.replace(params, speculate=False) for params in PARAMS]
+    return [output.outputs for output in llm.generate(PROMPTS, params)]
+
+
+@pytest.fixture
+def slow_target(monkeypatch):
+    """Each pass lasts until the drafter has nothing left to do."""
+    run, process = Runner.run, drafting_process()
+
+    def slowly(*arguments):
+        quiet = 0
+        while quiet < 5:
+            time.sleep(0.004)
+            busy = any(psutil.Process(thread.id).status() == psutil.STATUS_RUNNING for thread in process.threads())
+            quiet = 0 if busy else quiet + 1
+        return run(*arguments)
+
+    monkeypatch.setattr(Runner, "run", slowly)
+
+
+def test_a_batch_gets_the_plain_text(llm, plain):
+    outputs = llm.generate(PROMPTS, PARAMS)
+    assert [output.outputs for output in outputs] == plain
+    assert sum(output.speculation.accepted_by_drafter["model"] for output in outputs) > 10
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["greedy", "sampled"])
+def test_drafts_are_ready_before_they_are_asked_for(llm, plain, slow_target, index):
+    (output,) = llm.generate(PROMPTS[index], PARAMS[index])
+    assert output.outputs == plain[index]
+    assert output.speculation.async_hits > 0
+
+
+def test_a_stopped_drafter_is_not_waited_for_and_is_used_again_once_it_wakes(llm, plain, monkeypatch):
+    process = drafting_process()
+    with monkeypatch.context() as patch:
+        patch.setattr("forerun.parallel.ahead._PATIENCE", 1)
+        process.suspend()
+        try:
+            outputs = llm.generate(PROMPTS, PARAMS)
+        finally:
+            process.resume()
+    assert [output.outputs for output in outputs] == plain
+    assert any(llm.generate(PROMPTS[0], PARAMS[0])[0].speculation.accepted for _ in range(500))
+
+
+def test_when_the_drafter_dies_decoding_goes_on_with_one_warning(llm, plain, caplog):
+    updates = llm.stream(PROMPTS[0], dataclasses.replace(PARAMS[0], max_tokens=400))
+    tokens = next(updates).token_ids
+    drafting_process().kill()
+    tokens = tokens + [token for update in updates for token in update.token_ids]
+    assert len(tokens) == 400
+    assert tokens[:24] == plain[0][0].token_ids
+    assert [output.outputs for output in llm.generate(PROMPTS, PARAMS)] == plain
+    assert caplog.text.count("The asynchronous drafter was killed") == 1

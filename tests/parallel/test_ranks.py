@@ -1,0 +1,123 @@
+"""Real ranks on tiny models. Each size of group is started once, and loads model after model."""
+
+import itertools
+from contextlib import ExitStack
+
+import psutil
+import pytest
+import torch
+
+from forerun import LLM, SamplingParams
+from forerun.config import EngineConfig
+from forerun.engine import Engine
+from forerun.models.batch import Guess, Segment
+from forerun.models.checkpoint import Checkpoint
+from forerun.ops import create_ops
+from forerun.parallel.local import LocalRanks
+from forerun.parallel.seats import Seat
+from forerun.parallel.site import SpreadSite
+from forerun.worker import load_worker
+from forerun.worker.site import Site
+from tests.tiny import FAMILIES, write_tiny_model
+
+OPS = create_ops(threads=1)
+SCHEMA = {"type": "object", "properties": {"answer": {"type": "boolean"}}, "required": ["answer"]}
+PROMPTS = ["the and of to the and of to the and", "it is not what you have", "go by " * 40]
+PARAMS = [
+    SamplingParams(temperature=0, max_tokens=20, ignore_eos=True),
+    SamplingParams(temperature=0.8, seed=3, max_tokens=20, repetition_penalty=1.2, logprobs=1, ignore_eos=True),
+    SamplingParams(temperature=0.8, seed=4, max_tokens=10, json_schema=SCHEMA),
+]
+
+
+@pytest.fixture(scope="module", params=[2, 4])
+def ranks(request):
+    with ExitStack() as cleanup:
+        group = LocalRanks(request.param, [Seat("cpu")] * request.param, cleanup)
+        group.connect(OPS, "auto")
+        yield group
+
+
+def both(ranks, folder, quantization=None):
+    """The model on one rank, and on all."""
+    config = EngineConfig(model=str(folder))
+    sites = Site(config, OPS), SpreadSite(config, OPS, ranks)
+    return [site.load(Checkpoint.open(folder), "float32", quantization, 8) for site in sites]
+
+
+def llm_on(ranks, folder, monkeypatch, **arguments):
+    def start(config, checkpoint, tokenizer):
+        return load_worker(config, checkpoint, tokenizer, SpreadSite(config, OPS, ranks))
+
+    monkeypatch.setattr("forerun.llm.Engine", lambda config: Engine(config, start))
+    return LLM(folder, tensor_parallel_size=len(ranks.addresses), num_gpu_blocks_override=64, **arguments)
+
+
+def tree_then_text(runner):
+    """The logits of a text with two rival guesses, and of a row after the second one is accepted."""
+    text = [5, 300, 161, 159, 80, 79, 240, 0, 318, 9, 44, 17, 200, 201, 202]
+    first = runner.run([Segment([3, 1], 0, text, [Guess(7, 0b01), Guess(8, 0b10)])], range(17))
+    runner.cache.commit([3, 1], len(text), [1])
+    return torch.cat([first, runner.run([Segment([3, 1], len(text) + 1, [99])], [0])])
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 1}),
+        ("gpt2", {"vocab_size": 323, "n_inner": 101}),
+    ],
+)
+def test_logits_match_one_ranks(ranks, tmp_path, family, config):
+    alone, spread = both(ranks, write_tiny_model(tmp_path, family, **config))
+    torch.testing.assert_close(tree_then_text(spread), tree_then_text(alone), atol=2e-4, rtol=0)
+
+
+def test_a_quantized_models_logits_match_one_ranks(ranks, tmp_path):
+    alone, spread = both(ranks, write_tiny_model(tmp_path, hidden_size=128, num_hidden_layers=1), "int8")
+    torch.testing.assert_close(tree_then_text(spread), tree_then_text(alone), atol=0.05, rtol=0)
+
+
+def test_each_rank_holds_only_its_share(ranks, tmp_path):
+    folder = write_tiny_model(tmp_path, hidden_size=256, num_key_value_heads=4, vocab_size=512)
+    alone, spread = both(ranks, folder)
+    size = len(ranks.addresses)
+    assert [held for held, _ in spread.model.sizes] == pytest.approx([alone.model.nbytes / size] * size, rel=0.1)
+    assert spread.cache.page_bytes == alone.cache.page_bytes // size
+
+
+@pytest.mark.skipif(OPS.name != "cpu", reason="the reference back end does not promise the same bits")
+def test_a_rows_bits_do_not_depend_on_the_rows_beside_it(ranks, tiny_target):
+    _, spread = both(ranks, tiny_target)
+    text = list(range(100, 200))  # long enough that its announcement takes two frames
+    together = spread.run([Segment(range(7), 0, text)], range(100))
+    for start, end in itertools.pairwise([0, 1, 2, 9, 100]):
+        apart = spread.run([Segment(range(7), start, text[start:end])], range(end - start))
+        assert torch.equal(apart, together[start:end])
+
+
+@pytest.mark.parametrize("drafter", ["auto", "lookup", "model", "sharded model"])
+def test_speculation_changes_no_token(ranks, tiny_target, tiny_drafter, monkeypatch, drafter):
+    tree = {"model": str(tiny_drafter), "shape": [2, 2, 1]}
+    settings = {
+        "auto": {"model": str(tiny_drafter)},
+        "lookup": {"model": "[ngram]", "shape": [2, 1]},
+        "model": tree,
+        "sharded model": tree | {"draft_tensor_parallel_size": len(ranks.addresses)},
+    }[drafter]
+    with llm_on(ranks, tiny_target, monkeypatch, speculative_config=settings) as llm:
+        guessed = llm.generate(PROMPTS, PARAMS)
+        plain = llm.generate(PROMPTS, [SamplingParams(**vars(params) | {"speculate": False}) for params in PARAMS])
+    assert [output.outputs for output in guessed] == [output.outputs for output in plain]
+    stats = sum(output.speculation for output in guessed)
+    if "model" in drafter:
+        assert stats.accepted > 15
+    elif drafter == "lookup":
+        assert stats.drafted > 0
+
+
+def test_ranks_use_loopback_only(ranks):
+    followers = [child for child in psutil.Process().children() if "Follower" in child.cmdline()]
+    assert len(followers) == len(ranks.followers)
+    assert {link.laddr.ip for follower in followers for link in follower.net_connections("inet")} == {"127.0.0.1"}
