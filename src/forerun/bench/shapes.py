@@ -1,0 +1,100 @@
+"""Times a model's shape with random weights: plain decoding against the memory's bandwidth, and a tree against a row.
+
+Neither figure depends on the weights' values. How often guesses are accepted does, so nothing here speculates.
+"""
+
+import statistics
+import time
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+
+import torch
+
+from forerun.config import EngineConfig, SamplingParams
+from forerun.engine import Engine
+from forerun.errors import GenerationError, InputError
+from forerun.models.batch import Guess, Segment
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.runner import Runner
+from forerun.outputs import Update
+from forerun.step import pages_for
+from forerun.text.tokenizer import Tokenizer
+from forerun.worker import Worker, load_worker
+
+TREE_NODES = 32
+_CONTEXT = 512
+_TOKENS = 64
+_ROUNDS = 15
+
+
+@dataclass(frozen=True)
+class ShapeTimes:
+    backend: str
+    context: int
+    pass_bytes: int
+    token_seconds: float
+    """Of plain decoding through the engine: scheduling, the pass and sampling."""
+    row_seconds: float
+    tree_seconds: float
+    """Of one pass with every node's logits, as `row_seconds` is with one row's."""
+    bandwidth: float | None
+    """The card's rated bytes a second. None on a CPU."""
+
+
+def time_shape(config: EngineConfig) -> ShapeTimes:
+    workers: list[Worker] = []
+
+    def start(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Worker:
+        workers.append(load_worker(config, checkpoint, tokenizer))
+        return workers[0]
+
+    engine = Engine(replace(config, load_format="dummy", max_num_seqs=1), start)
+    try:
+        context = min(_CONTEXT, engine.info.max_model_len - _TOKENS)
+        if context < 1:
+            raise InputError(f"Timing needs a context of more than {_TOKENS} tokens. Choose another shape.")
+        token_seconds = _decode(engine, [token % engine.vocab_size for token in range(context)])
+        # The engine is idle and will run nothing more, so its cache is free to use.
+        runner = workers[0].runner
+        row_seconds, tree_seconds = _passes(runner, context)
+    finally:
+        engine.close()
+    info, bandwidth = engine.info, rated_bandwidth(runner.model.ops.device)
+    return ShapeTimes(info.backend, context, info.pass_bytes, token_seconds, row_seconds, tree_seconds, bandwidth)
+
+
+def rated_bandwidth(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(device)
+    return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8 or None  # two transfers a cycle; kHz; bits
+
+
+def _decode(engine: Engine, prompt: list[int]) -> float:
+    updates: SimpleQueue[Update] = SimpleQueue()
+    engine.submit(prompt, SamplingParams(temperature=0, max_tokens=_TOKENS, ignore_eos=True), updates.put)
+    first = last = updates.get()
+    while last.finish_reason is None:
+        last = updates.get()
+    if last.error is not None:
+        raise GenerationError(last.error)
+    return (last.time - first.time) / (_TOKENS - 1)
+
+
+def _passes(runner: Runner, context: int) -> tuple[float, float]:
+    """Medians, with the two taking turns."""
+    pages = range(pages_for(context + TREE_NODES))
+    runner.run([Segment(pages, 0, [0] * context)], [])
+    ancestries = [0]  # of a binary tree, whose root is text
+    for node in range(1, TREE_NODES):
+        ancestries.append(ancestries[(node - 1) // 2] | 1 << node - 1)
+    row = Segment(pages, context, [0])
+    tree = row._replace(guesses=[Guess(0, ancestry) for ancestry in ancestries[1:]])
+
+    def seconds(segment: Segment) -> float:
+        began = time.perf_counter()
+        runner.run([segment], range(segment.rows))[0, 0].item()  # reading a logit waits for the device
+        return time.perf_counter() - began
+
+    rows, trees = zip(*((seconds(row), seconds(tree)) for _ in range(_ROUNDS)), strict=True)
+    return statistics.median(rows), statistics.median(trees)

@@ -1,0 +1,55 @@
+"""The `forerun` command. Nothing here imports torch until a model loads, so help and bad arguments answer at once."""
+
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from forerun.cli.bench import bench
+from forerun.cli.chat import chat
+from forerun.cli.doctor import doctor
+from forerun.cli.exits import Commands
+from forerun.cli.generate import generate
+from forerun.cli.serve import ServeCommand, serve
+from forerun.cli.terminal import prepare_terminal
+from forerun.cli.train import train
+
+app = typer.Typer(
+    cls=Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # The boxed help cuts long flags short at 80 columns.
+)
+app.command()(generate)
+app.command()(chat)
+app.command(cls=ServeCommand)(serve)
+app.command()(train)
+app.command()(bench)
+app.command()(doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        try:
+            version = metadata.version("forerun")
+        except metadata.PackageNotFoundError:
+            version = "(not installed)"
+        print(f"forerun {version}")
+        raise typer.Exit
+
+
+@app.callback()
+def _forerun(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Speculative decoding that writes the same text as plain decoding, faster."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit with its status."""
+    with prepare_terminal():
+        app(args=arguments, prog_name="forerun")

@@ -1,0 +1,131 @@
+"""Streams one answer to standard output, and tells how fast it came."""
+
+import sys
+from collections import Counter, deque
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import typer
+from rich import box
+from rich.table import Table
+
+from forerun.bench.summary import decoding_speed, first_token_seconds, tokens_per_pass
+from forerun.cli.terminal import console, notice, printable
+from forerun.config import SamplingParams
+from forerun.errors import GenerationError
+from forerun.outputs import RequestOutput, Update
+
+if TYPE_CHECKING:
+    from forerun.llm import LLM
+
+_COLORS = {"model": "green", "head": "green", "lookup": "cyan"}
+_OTHER_COLOR = "magenta"
+
+
+class Printer:
+    """Writes one sample's text as it comes. A file or a pipe gets it exactly; a terminal gets it `printable`."""
+
+    def __init__(self, color: bool | None) -> None:
+        screen = console(stderr=False)
+        self._color = screen.is_terminal and not screen.no_color if color is None else color
+        self._exact = not (self._color or sys.stdout.isatty())
+        self._sources: deque[str | None] = deque()
+        """For each character that the engine has written but not yet released, its drafter."""
+        self._line_is_open = False
+
+    def write(self, update: Update) -> None:
+        for text, source in zip(update.token_texts, update.sources, strict=True):
+            self._sources.extend([source] * len(text))
+        characters = [(self._sources.popleft() if self._sources else None, each) for each in update.text]
+        for source, run in groupby(characters, key=lambda pair: pair[0]):
+            text = "".join(character for _, character in run)
+            self._line_is_open = not text.endswith("\n")
+            if not self._exact:
+                text = printable(text)
+            if self._color and source is not None:
+                text = typer.style(text, fg=_COLORS.get(source, _OTHER_COLOR))
+            sys.stdout.write(text)
+        sys.stdout.flush()
+
+    def end_line(self) -> None:
+        if self._line_is_open:
+            self._line_is_open = False
+            print(flush=True)
+
+
+class Answer:
+    """One request. If `write` is interrupted, `output` holds what had come by then."""
+
+    def __init__(self, llm: "LLM", tokens: list[int], params: SamplingParams, *, trace: bool = False) -> None:
+        self._llm, self._params, self._trace = llm, params, trace
+        self.output = RequestOutput.start(tokens, params.n)
+        self.updates: list[Update] = []
+
+    def write(self, color: bool | None, *, quiet: bool = False) -> None:
+        """Run the request, streaming its first sample. Any others follow once all have finished."""
+        printer = Printer(color)
+        try:
+            # Leaving the loop drops the stream, which aborts the request.
+            for update in self._llm.stream(self.output.prompt_token_ids, self._params, trace=self._trace):
+                self.output.add(update)
+                self.updates.append(update)
+                if update.index == 0 and not quiet:
+                    printer.write(update)
+        finally:
+            printer.end_line()
+        if self.output.error is not None:
+            raise GenerationError(self.output.error)
+        for index in range(1, 0 if quiet else self._params.n):
+            print(f"\n--- Sample {index + 1} ---")
+            printer = Printer(color)
+            for update in self.updates:
+                if update.index == index:
+                    printer.write(update)
+            printer.end_line()
+
+    @property
+    def speed(self) -> float | None:
+        return decoding_speed([[self.output]])
+
+    def figures(self) -> list[str]:
+        """Length, speed and acceptance, in a few words each."""
+        stats = self.output.speculation
+        tokens = sum(len(sample.token_ids) for sample in self.output.outputs)
+        figures = [f"{tokens} token{'s' * (tokens != 1)}"]
+        if self.speed is not None:
+            figures.append(f"{self.speed:.1f} tokens/s")
+        if (wait := first_token_seconds([self.output])) is not None:
+            figures.append(f"first token in {wait:.2f} s")
+        if stats.drafted:
+            figures.append(f"{stats.accepted} of {stats.drafted} guesses accepted ({stats.acceptance_rate:.0%})")
+            figures.append(f"{tokens_per_pass([self.output]) or 1:.2f} tokens per pass")
+        else:
+            figures.append("no guesses")
+        return figures
+
+    def report(self, detailed: bool) -> None:
+        """Tell how it went, on standard error."""
+        notice(", ".join(self.figures()), style="dim")
+        for sample in self.output.outputs:
+            if sample.finish_reason == "length":
+                limit = "--max-tokens" if len(sample.token_ids) == self._params.max_tokens else "the end of the context"
+                notice(f"The answer was cut short by {limit}.", style="dim")
+                break
+        if detailed:
+            stats = self.output.speculation
+            _show_acceptance("Depth", stats.drafted_by_depth, stats.accepted_by_depth)
+            _show_acceptance("Drafter", stats.drafted_by_drafter, stats.accepted_by_drafter)
+            notice(f"\n{stats.speculative_passes} of {stats.passes} passes checked guesses.")
+            for reason, passes in stats.backoffs.most_common():
+                notice(f"{passes} made none: {reason}")
+
+
+def _show_acceptance(heading: str, drafted: Counter, accepted: Counter) -> None:
+    if not drafted:
+        return
+    table = Table(heading, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in ("Guesses", "Accepted", "Share"):
+        table.add_column(column, justify="right")
+    for key, count in sorted(drafted.items()):
+        table.add_row(str(key), str(count), str(accepted[key]), f"{accepted[key] / count:.0%}")
+    console().print("", table)

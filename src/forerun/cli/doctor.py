@@ -1,0 +1,118 @@
+"""`forerun doctor`: what this machine has, and whether the kernels are right on it."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forerun.bench.machine import Machine
+from forerun.cli.terminal import printable
+from forerun.config import EngineConfig
+from forerun.errors import ModelError
+
+if TYPE_CHECKING:
+    from forerun.ops import Ops
+
+_PACKAGES = ("forerun", "torch", "triton", "transformers")
+_BANDWIDTH_TARGET = 0.75
+_TREE_TARGET = 1.15
+
+
+def doctor(
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    backend: Annotated[str, typer.Option(help="auto, cpu, cuda or reference.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="The format to check: float16, bfloat16 or float32.")] = "auto",
+    quantization: Annotated[str | None, typer.Option(help="Check weights in int8 or int4.")] = None,
+    time: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SHAPE", help="Also time this shape with random weights: llama-3-8b, llama-3-70b or a model."
+        ),
+    ] = None,
+) -> None:
+    """Show the hardware and the back end, and check the GPU's kernels. Paste the output into a bug report."""
+    settings = {"device": device, "backend": backend, "dtype": dtype, "quantization": quantization}
+    config = EngineConfig.from_arguments(model="none" if time is None else time, **settings)
+    _show("Versions", ", ".join([f"Python {platform.python_version()}", *map(_version, _PACKAGES)]))
+    _show("Machine", str(Machine.here()))
+    for gpu in _gpus():
+        _show("GPU", gpu)
+
+    from forerun.ops import create_ops
+
+    ops = create_ops(config.backend, config.device)
+    _show("Back end", f"{ops.name} on {ops.device}")
+    if ops.name != "cuda":
+        _show("Self-check", "only the cuda back end has one")
+    elif not _check(ops, config):
+        raise ModelError("The self-check failed, so on this GPU Forerun falls back to plain PyTorch. Please report it.")
+    if time is not None:
+        _time(config)
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label + ':':<12}{printable(text)}", flush=True)
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def _gpus() -> Iterator[str]:
+    import torch
+
+    from forerun.ops.devices import why_no_gpu
+
+    if cause := why_no_gpu():
+        yield f"none to use: {cause}"
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        yield (
+            f"cuda:{index} {card.name}, sm_{card.major}{card.minor}, {card.multi_processor_count} multiprocessors, "
+            f"{card.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
+        )
+
+
+def _check(ops: "Ops", config: EngineConfig) -> bool:
+    from forerun.ops.types import Storage
+    from forerun.worker.gpu import on_gpu, recorder
+    from forerun.worker.selfcheck import self_check
+
+    usual: Storage = "bfloat16" if on_gpu(ops) else "float16"  # Triton's interpreter has no bfloat16
+    dtype = usual if config.dtype == "auto" else config.dtype
+    storage = config.quantization or dtype
+    _show("Self-check", f"{storage} weights, {dtype} cache")
+    passed = True
+    for check, fault in self_check(ops, recorder(ops, enforce_eager=False), dtype, storage):
+        print(printable(f"  FAILED    {check}: {fault}" if fault else f"  ok        {check}"), flush=True)
+        passed &= fault is None
+    return passed
+
+
+def _time(config: EngineConfig) -> None:
+    from forerun.bench.shapes import TREE_NODES, time_shape
+
+    times = time_shape(config)
+    rate, ratio = times.pass_bytes / times.token_seconds, times.tree_seconds / times.row_seconds
+    plain = f"{1 / times.token_seconds:.1f} tokens/s, reading {rate / 1e9:.1f} GB/s"
+    tree = (
+        f"{TREE_NODES} nodes take {times.tree_seconds * 1e3:.2f} ms and one row {times.row_seconds * 1e3:.2f} ms: "
+        f"{ratio:.2f} times"
+    )
+    if times.bandwidth:
+        share = rate / times.bandwidth
+        plain += f": {share:.0%} of the card's {times.bandwidth / 1e9:.0f} GB/s"
+        plain += _verdict(f"{_BANDWIDTH_TARGET:.0%}", share >= _BANDWIDTH_TARGET)
+        tree += _verdict(f"{_TREE_TARGET}", ratio <= _TREE_TARGET)
+    _show("Timed", f"{config.model}, random weights, {times.context} tokens of context, {times.backend} back end")
+    _show("Plain", plain)
+    _show("Tree", tree)
+
+
+def _verdict(target: str, met: bool) -> str:
+    return f" (the target for an 8B shape, {target}, is {'met' if met else 'MISSED'})"

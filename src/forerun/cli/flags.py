@@ -1,0 +1,99 @@
+"""Turns the fields of `EngineConfig` and `SamplingParams` into flags, so that each setting is declared once."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable, Collection
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+import typer
+
+from forerun.config import EngineConfig, SamplingParams
+from forerun.errors import InputError
+
+Command = Callable[..., None]
+
+_SETTINGS = (SamplingParams, EngineConfig)
+
+
+def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Callable[[Command], Command]:
+    """Decorate a command whose parameters include an `EngineConfig`, a `SamplingParams`, or both.
+
+    Typer sees the argument MODEL and a flag for each field; the command gets the checked dataclasses. `defaults`
+    replace the fields' own, and fields named in `without` get no flag. A name that both classes have (`seed`) is
+    one flag that sets both.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command, eval_str=True).parameters
+        settings = {name: each.annotation for name, each in own.items() if each.annotation in _SETTINGS}
+        flags: dict[str, _Flag] = {}
+        for kind in (kind for kind in _SETTINGS if kind in settings.values()):
+            for field in _fields(kind):
+                if field.name not in without:
+                    flags.setdefault(field.name, _Flag(kind, field, defaults.get(field.name, field.default)))
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            values = defaults | {name: flag.read(given.pop(name)) for name, flag in flags.items()}
+            for name, kind in settings.items():
+                given[name] = kind(**{each.name: values[each.name] for each in _fields(kind) if each.name in values})
+            command(**given)
+
+        parameters = [flag.parameter() for flag in flags.values() if flag.is_argument]
+        parameters += [each.replace(kind=each.KEYWORD_ONLY) for name, each in own.items() if name not in settings]
+        parameters += [flag.parameter() for flag in flags.values() if not flag.is_argument]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _fields(kind: type) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(kind) if field.init]
+
+
+class _Flag:
+    """One field, as typer sees it. A list is a flag that may be repeated, and a dictionary is JSON."""
+
+    def __init__(self, kind: type, field: dataclasses.Field[Any], default: Any) -> None:
+        self._field = field
+        self._default = default
+        self._spelling = "--" + field.name.replace("_", "-")
+        self.is_argument = default is dataclasses.MISSING
+        hint = get_type_hints(kind)[field.name]
+        choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+        choices = tuple(choice for choice in choices if choice is not NoneType)
+        self._type = next((choice for choice in choices if get_origin(choice) in (list, dict)), choices[0])
+
+    def parameter(self) -> inspect.Parameter:
+        name, kind = self._field.name, inspect.Parameter.KEYWORD_ONLY
+        if self.is_argument:
+            argument = typer.Argument(metavar="MODEL", help="A Hugging Face model id, or a folder.")
+            return inspect.Parameter(name, kind, annotation=Annotated[str, argument])
+        is_json = get_origin(self._type) is dict
+        sentence = self._field.metadata.get("help", "") + (
+            " May be repeated." if get_origin(self._type) is list else ""
+        )
+        option = typer.Option(
+            f"{self._spelling}/--no-{self._spelling[2:]}" if self._type is bool else self._spelling,
+            help=sentence,
+            metavar="JSON" if is_json else None,
+        )
+        annotation: Any = Annotated[(str if is_json else self._type) | None, option]
+        return inspect.Parameter(name, kind, default=self._default, annotation=annotation)
+
+    def read(self, value: Any) -> Any:
+        """The field's value, from what typer parsed."""
+        if value is None or get_origin(self._type) is not dict:
+            return value
+        try:
+            parsed = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{self._spelling} takes a JSON object, but its value is not JSON: {error}.") from None
+        if not isinstance(parsed, dict):
+            raise InputError(f'{self._spelling} takes a JSON object, such as {{"key": 1}}, not {value}.')
+        return parsed

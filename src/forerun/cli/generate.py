@@ -1,0 +1,141 @@
+"""`forerun generate`: one prompt, or a file of them."""
+
+import dataclasses
+import secrets
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forerun.bench.runs import Mode, warm_up
+from forerun.cli import records
+from forerun.cli.answer import Answer
+from forerun.cli.flags import settings_as_flags
+from forerun.cli.job import run_job
+from forerun.cli.loading import load, require_speculation
+from forerun.cli.options import Color, Raw, Stats, System, check_destination
+from forerun.cli.terminal import notice
+from forerun.cli.trace import trace_page
+from forerun.config import EngineConfig, SamplingParams
+from forerun.errors import GenerationError, InputError
+from forerun.files import decode
+from forerun.text.prompting import encode_prompt
+
+if TYPE_CHECKING:
+    from forerun.llm import LLM
+
+
+@settings_as_flags(max_tokens=None)
+def generate(
+    config: EngineConfig,
+    params: SamplingParams,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="By default, standard input.")] = None,
+    raw: Raw = False,
+    system: System = None,
+    color: Color = None,
+    stats: Stats = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as a record, not as text.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Write the answer plainly, then with speculation, and compare them.")
+    ] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write an HTML page that shows each pass's tree of guesses.")
+    ] = None,
+    input: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer each row of a text, JSON Lines, JSON or CSV file.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where the rows' results go. A rerun does only what is left.")
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Run again the rows that --output records as failed.")
+    ] = False,
+) -> None:
+    """Answer a prompt, or every row of a file."""
+    _refuse_together("--raw", raw, {"--system": system is not None})
+    if input is not None or output is not None:
+        if input is None or output is None:
+            raise InputError("--input and --output go together: a file of prompts, and a file for their results.")
+        one_answer = {"a PROMPT": prompt is not None, "--trace": trace is not None, "--color": bool(color)}
+        _refuse_together("--input", True, one_answer | {"--compare": compare, "--json": as_json, "--stats": stats})
+        run_job(config, params, input, output, system=system, raw=raw, retry_failed=retry_failed)
+        return
+
+    if retry_failed:
+        raise InputError("--retry-failed is for a file of prompts. Add --input and --output, or leave it out.")
+    if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
+        raise InputError("Log-probabilities have no place in plain text. Add --json.")
+    _refuse_together("--n", params.n > 1, {"--trace": trace is not None, "--compare": compare})
+    _refuse_together("--json", as_json, {"--compare": compare, "--color": bool(color)})
+    if compare:
+        require_speculation(config, params)
+    if trace is not None:
+        check_destination(trace)
+    prompt = _read_prompt(prompt)
+    messages = [] if system is None else [{"role": "system", "content": system}]
+
+    with load(config, raw) as llm:
+        tokens = encode_prompt(llm.engine.tokenizer, [*messages, {"role": "user", "content": prompt}], raw)
+        plain = None
+        if compare:
+            params = params if params.seed is not None else dataclasses.replace(params, seed=secrets.randbits(31))
+            plain = _write_plainly(llm, tokens, params, color)
+            notice("\nWith speculation", style="bold")
+        answer = Answer(llm, tokens, params, trace=trace is not None)
+        answer.write(color, quiet=as_json)
+        if as_json:
+            print(records.line(records.result(answer.output)), end="")
+        answer.report(stats)
+        if trace is not None:
+            trace.write_text(trace_page(config.model, prompt, answer, llm.engine.tokenizer), encoding="utf-8")
+            notice(f"The trace is in {trace}.", style="dim")
+        if plain is not None:
+            _compare(plain, answer, config)
+
+
+def _refuse_together(flag: str, given: bool, others: dict[str, bool]) -> None:
+    for other, also_given in others.items():
+        if given and also_given:
+            raise InputError(f"{flag} does not go with {other}. Leave one of them out.")
+
+
+def _read_prompt(argument: str | None) -> str:
+    prompt = argument
+    if prompt is None or prompt == "-":
+        if sys.stdin.isatty():
+            notice("Type the prompt, and end it with Ctrl-D on a line of its own.", style="dim")
+        prompt = decode(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+    if not prompt.strip():
+        raise InputError("The prompt is empty. Give one after the model, or on standard input.")
+    return prompt
+
+
+def _write_plainly(llm: "LLM", tokens: list[int], params: SamplingParams, color: bool | None) -> Answer:
+    """Leaves the prefix cache as cold for the next answer as it was for this one."""
+    warm_up(Mode(llm, params))
+    llm.reset_prefix_cache()
+    notice("\nPlain decoding", style="bold")
+    answer = Answer(llm, tokens, dataclasses.replace(params, speculate=False))
+    answer.write(color)
+    answer.report(detailed=False)
+    llm.reset_prefix_cache()
+    return answer
+
+
+def _compare(plain: Answer, speculative: Answer, config: EngineConfig) -> None:
+    if plain.output.outputs[0].token_ids == speculative.output.outputs[0].token_ids:
+        verdict = "The texts are the same, token for token."
+    elif config.speculation.verification == "rejection":
+        verdict = "The texts differ, as they may under rejection sampling."
+    else:
+        raise GenerationError(
+            "The two texts differ. Only the reference back end may do that; "
+            "on any other it is a bug, so please report it."
+        )
+    if plain.speed and speculative.speed:
+        verdict += (
+            f"\n{plain.speed:.1f} tokens/s plain, {speculative.speed:.1f} with speculation: "
+            f"{speculative.speed / plain.speed:.2f} times as fast."
+        )
+    notice(f"\n{verdict}", style="bold")

@@ -1,0 +1,88 @@
+"""`forerun serve`: the OpenAI-compatible server."""
+
+import json
+import os
+from typing import Annotated, Any, Literal
+
+import typer
+from typer.core import TyperCommand
+
+from forerun.cli.flags import settings_as_flags
+from forerun.cli.loading import load
+from forerun.cli.vllm_flags import translate
+from forerun.config import EngineConfig
+from forerun.errors import InputError
+from forerun.server.port import claim_port
+from forerun.server.settings import ServerConfig, ToolFormat
+
+_KEY_VARIABLES = ("FORERUN_API_KEY", "VLLM_API_KEY")
+
+
+class ServeCommand(TyperCommand):
+    """Also takes the command lines of `vllm serve`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, translate(args))
+
+
+@settings_as_flags()
+def serve(
+    config: EngineConfig,
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 admits other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="What requests call the model; by default MODEL. May be repeated.")
+    ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Require this key; by default {' or '.join(_KEY_VARIABLES)}. May be repeated."),
+    ] = None,
+    max_queued_requests: Annotated[
+        int, typer.Option(min=0, help="Most samples that wait beyond --max-num-seqs; more get HTTP 429.")
+    ] = ServerConfig.max_queued_requests,
+    shutdown_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that open requests have to finish after SIGTERM.")
+    ] = ServerConfig.shutdown_timeout,
+    tool_call_parser: Annotated[
+        ToolFormat | None, typer.Option(help="How the model writes tool calls; by default told from its template.")
+    ] = None,
+    generation_config: Annotated[
+        Literal["auto", "vllm"],
+        typer.Option(help="auto takes sampling defaults from the model's generation_config.json; vllm takes none."),
+    ] = "auto",
+    override_generation_config: Annotated[
+        str, typer.Option(metavar="JSON", help="Sampling defaults, over those of generation_config.json.")
+    ] = "{}",
+    default_chat_template_kwargs: Annotated[
+        str, typer.Option(metavar="JSON", help="Variables for the chat template; a request's own come first.")
+    ] = "{}",
+    disable_uvicorn_access_log: Annotated[
+        bool, typer.Option("--disable-uvicorn-access-log", help="Do not log a line for each request.")
+    ] = False,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    settings = ServerConfig(
+        model_names=tuple(served_model_name or [config.model]),
+        api_keys=tuple(api_key or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]),
+        max_queued_requests=max_queued_requests,
+        shutdown_timeout=shutdown_timeout,
+        tool_format=tool_call_parser,
+        use_generation_config=generation_config == "auto",
+        override_generation_config=_json_object("--override-generation-config", override_generation_config),
+        default_chat_template_kwargs=_json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+        access_log=not disable_uvicorn_access_log,
+    )
+    with claim_port(host, port) as claimed, load(config) as llm:
+        from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
+
+        lifecycle.serve(llm.engine, settings, claimed)
+
+
+def _json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{flag} takes a JSON object, but its value is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{flag} takes a JSON object, not {text}.")
+    return value

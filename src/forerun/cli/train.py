@@ -1,0 +1,92 @@
+"""`forerun train`: a head for self-drafting."""
+
+import dataclasses
+import math
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from forerun.bench import Mode, measure, read_workload, report, summarize
+from forerun.cli.flags import settings_as_flags
+from forerun.cli.loading import load
+from forerun.cli.terminal import console, notice, printable, progress_bar
+from forerun.config import EngineConfig, SamplingParams
+from forerun.errors import InputError
+from forerun.files.samples import read_samples
+from forerun.text.prompting import encode_prompt
+from forerun.training.settings import TeacherQuantization, TrainingSettings
+
+_USED = ("model", "revision", "chat_template", "dtype", "quantization", "device", "backend", "gpu_memory_utilization")
+_MEASURED_TOKENS = 64
+
+
+@settings_as_flags(without=[field.name for field in dataclasses.fields(EngineConfig) if field.name not in _USED])
+def train(
+    config: EngineConfig,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The head's folder; by default in the cache, where [self] looks.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Prompts, chat logs or texts like those that it will serve.")
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="Time to train, earlier runs included.")] = TrainingSettings.minutes,
+    tokens: Annotated[int | None, typer.Option(min=1, help="Most tokens for the model to score.")] = None,
+    epochs: Annotated[int, typer.Option(min=1, help="Most passes of the head over them.")] = TrainingSettings.epochs,
+    teacher_quantization: Annotated[
+        TeacherQuantization, typer.Option(help="Quantize the model while it teaches; auto is int8 on a CPU.")
+    ] = "auto",
+    measured: Annotated[bool, typer.Option("--measure/--no-measure", help="End by timing the head.")] = True,
+) -> None:
+    """Train a head, with which a model drafts for itself.
+
+    It prints the head's folder. Run it again to resume after a kill, or with more minutes to improve the head.
+    """
+    if not 0 < minutes < math.inf:
+        raise InputError(f"--minutes must be above 0, not {minutes:g}.")
+    settings = TrainingSettings(
+        output=output,
+        samples=() if data is None else read_samples(data),
+        minutes=minutes,
+        tokens=tokens,
+        epochs=epochs,
+        teacher_quantization=teacher_quantization,
+    )
+    folder = _train(config, settings).resolve()
+    print(printable(str(folder)), flush=True)
+    notice(f"Use the head with --speculative-model {shlex.quote('[self]' if output is None else str(folder))}")
+    if measured:
+        _measure(dataclasses.replace(config, speculative_model=str(folder)))
+
+
+def _train(config: EngineConfig, settings: TrainingSettings) -> Path:
+    from forerun.training.run import train
+
+    with progress_bar() as bar:
+        task = bar.add_task("Loading the model", total=100)
+        tenths = -1
+
+        def show(doing: str, share: float) -> None:
+            nonlocal tenths
+            bar.update(task, description=doing, completed=int(100 * share))
+            if bar.disable and int(10 * share) != tenths:  # a log file has no bar
+                tenths = int(10 * share)
+                notice(f"{doing} ({share:.0%})")
+
+        return train(config, settings, show)
+
+
+def _measure(config: EngineConfig) -> None:
+    params = SamplingParams(temperature=0, max_tokens=_MEASURED_TOKENS)
+    with load(config) as llm, progress_bar() as bar:
+        longest = llm.engine.info.max_model_len - _MEASURED_TOKENS
+        rows = read_workload(per_task=1)
+        rows = [row for row in rows if len(encode_prompt(llm.engine.tokenizer, row.conversation())) <= longest]
+        if not rows:
+            notice("The built-in prompts do not fit this model. Time the head with `forerun bench --input FILE`.")
+            return
+        modes = {"plain": Mode(llm, dataclasses.replace(params, speculate=False)), "self": Mode(llm, params)}
+        timing = bar.add_task("Timing", total=len(rows) * len(modes))
+        runs = measure(modes, rows, on_run=lambda _: bar.advance(timing))
+    console().print(report.table(summarize(runs, "plain")))

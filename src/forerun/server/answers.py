@@ -1,0 +1,217 @@
+"""The engine's updates as OpenAI's objects. A whole answer is its chunks added up, so the two cannot differ."""
+
+import codecs
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from forerun.outputs import PositionLogprobs, Update
+from forerun.server.prompts import Job
+from forerun.server.tool_calls import Arguments, CallStart
+from forerun.text.tokenizer import Tokenizer
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+Json = dict[str, Any]
+
+
+class Answer(ABC):
+    """Give it every update, through `chunks` for a stream or through `gather` for a `whole` answer."""
+
+    _ID_PREFIX: ClassVar[str]
+    _WHOLE_OBJECT: ClassVar[str]
+    _CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        self._job = job
+        self._tokenizer = tokenizer
+        self._head = {"id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._choices: dict[int, Json] = {}
+        self._cached = [0] * len(job.prompts)
+        self._written = self._drafted = self._accepted = 0
+
+    def opening(self) -> list[Json]:
+        """The chunks that precede any update."""
+        return []
+
+    def chunks(self, index: int, update: Update) -> list[Json]:
+        self._count(index, update)
+        return [self._chunk([delta]) for delta in self._deltas(index, update)]
+
+    def usage_chunk(self) -> Json:
+        return self._chunk([]) | {"usage": self._usage()}
+
+    def gather(self, index: int, update: Update) -> None:
+        self._count(index, update)
+        for delta in self._deltas(index, update):
+            choice = self._choices.setdefault(index, {"index": index, "logprobs": None})
+            self._merge(choice, delta)
+            choice |= {"finish_reason": delta["finish_reason"], "stop_reason": delta.get("stop_reason")}
+            if delta["logprobs"] is not None:
+                choice["logprobs"] = choice["logprobs"] or {}
+                for name, values in delta["logprobs"].items():
+                    choice["logprobs"].setdefault(name, []).extend(values)
+
+    def whole(self) -> Json:
+        choices = [choice for _, choice in sorted(self._choices.items())]
+        return self._head | {"object": self._WHOLE_OBJECT, "choices": choices, "usage": self._usage()}
+
+    @abstractmethod
+    def _deltas(self, index: int, update: Update) -> list[Json]:
+        """What `update` adds to choice `index`, as the choices of chunks."""
+
+    @abstractmethod
+    def _merge(self, choice: Json, delta: Json) -> None:
+        """Add a delta's text to a whole choice."""
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return self._head | {"object": self._CHUNK_OBJECT, "choices": choices}
+
+    def _count(self, index: int, update: Update) -> None:
+        self._written += len(update.token_ids)
+        self._drafted += update.speculation.drafted
+        self._accepted += update.speculation.accepted
+        if update.index == 0:
+            self._cached[index // self._job.params.n] = update.num_cached_tokens
+
+    def _usage(self) -> Json:
+        read = sum(map(len, self._job.prompts))
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": self._written,
+            "total_tokens": read + self._written,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": self._accepted,
+                "rejected_prediction_tokens": self._drafted - self._accepted,
+            },
+        }
+
+    def _spell(self, token: int) -> str:
+        """A token's text or, for part of a character, its bytes as OpenAI writes them."""
+        raw = self._tokenizer.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+class ChatAnswer(Answer):
+    _ID_PREFIX, _WHOLE_OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job, model, tokenizer)
+        self._readers = [job.new_reader() for _ in range(job.params.n)]
+        self._calls = [0] * job.params.n
+
+    def opening(self) -> list[Json]:
+        role = {"role": "assistant", "content": ""}
+        return [self._chunk([_chat_delta(index, role)]) for index in range(self._job.params.n)]
+
+    def _deltas(self, index: int, update: Update) -> list[Json]:
+        deltas = [_chat_delta(index, change) for change in self._changes(index, update)]
+        if update.logprobs:
+            deltas = deltas or [_chat_delta(index, {})]
+            scored = zip(update.token_ids, update.logprobs, strict=True)
+            deltas[0]["logprobs"] = {"content": [self._position(token, position) for token, position in scored]}
+        if update.finish_reason is not None:
+            reason = "tool_calls" if update.finish_reason == "stop" and self._calls[index] else update.finish_reason
+            deltas.append(_chat_delta(index, {}) | {"finish_reason": reason, "stop_reason": update.stop_reason})
+        return deltas
+
+    def _changes(self, index: int, update: Update) -> Iterator[Json]:
+        for piece in self._readers[index].feed(update.text, final=update.finish_reason is not None):
+            match piece:
+                case CallStart(name):
+                    call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                    function = {"name": name, "arguments": ""}
+                    yield {"tool_calls": [{"index": self._calls[index], **call, "function": function}]}
+                    self._calls[index] += 1
+                case Arguments(text):
+                    yield {"tool_calls": [{"index": self._calls[index] - 1, "function": {"arguments": text}}]}
+                case _:
+                    yield {"content": piece}
+
+    def _merge(self, choice: Json, delta: Json) -> None:
+        message = choice.setdefault("message", {"role": "assistant", "content": "", "refusal": None})
+        if content := delta["delta"].get("content"):
+            message["content"] = (message["content"] or "") + content
+        for call in delta["delta"].get("tool_calls", ()):
+            if "id" in call:
+                message["content"] = message["content"] or None
+                message.setdefault("tool_calls", []).append({key: call[key] for key in ("id", "type", "function")})
+            else:
+                message["tool_calls"][-1]["function"]["arguments"] += call["function"]["arguments"]
+
+    def _position(self, token: int, position: PositionLogprobs) -> Json:
+        def entry(token: int) -> Json:
+            logprob = max(position[token].logprob, _LEAST_LOGPROB)
+            return {"token": self._spell(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token))}
+
+        likeliest = sorted(position, key=lambda other: position[other].rank)[: self._job.params.logprobs]
+        return entry(token) | {"top_logprobs": [entry(other) for other in likeliest]}
+
+
+def _chat_delta(index: int, change: Json) -> Json:
+    return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
+
+
+class CompletionAnswer(Answer):
+    _ID_PREFIX, _WHOLE_OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job, model, tokenizer)
+        self._offsets: dict[int, int] = {}
+        """For each choice that has begun, where its next token's text begins."""
+
+    def _deltas(self, index: int, update: Update) -> list[Json]:
+        text = update.text
+        rows: list[tuple[int, PositionLogprobs | None, int]] = []
+        if index not in self._offsets:
+            prompt = index // self._job.params.n
+            echo = self._job.echoes[prompt] if self._job.echoes else ""
+            text, self._offsets[index] = echo + text, len(echo)
+            if update.prompt_logprobs is not None:
+                tokens = self._job.prompts[prompt]
+                rows += zip(tokens, update.prompt_logprobs, self._offsets_in(echo, tokens), strict=True)
+        if update.logprobs:
+            for token, position, written in zip(update.token_ids, update.logprobs, update.token_texts, strict=True):
+                rows.append((token, position, self._offsets[index]))
+                self._offsets[index] += len(written)
+        if not (text or rows or update.finish_reason):
+            return []
+        logprobs = None if self._job.params.logprobs is None else self._table(rows)
+        ending = {"finish_reason": update.finish_reason, "stop_reason": update.stop_reason}
+        return [{"index": index, "text": text, "logprobs": logprobs, **ending}]
+
+    def _merge(self, choice: Json, delta: Json) -> None:
+        choice["text"] = choice.get("text", "") + delta["text"]
+
+    def _table(self, rows: list[tuple[int, PositionLogprobs | None, int]]) -> Json:
+        return {
+            "tokens": [self._spell(token) for token, _, _ in rows],
+            "token_logprobs": [
+                position and max(position[token].logprob, _LEAST_LOGPROB) for token, position, _ in rows
+            ],
+            "top_logprobs": [position and self._alternatives(position) for _, position, _ in rows],
+            "text_offset": [offset for _, _, offset in rows],
+        }
+
+    def _alternatives(self, position: PositionLogprobs) -> dict[str, float]:
+        alternatives: dict[str, float] = {}
+        for token in sorted(position, key=lambda token: position[token].rank):
+            alternatives.setdefault(self._spell(token), max(position[token].logprob, _LEAST_LOGPROB))
+        return alternatives
+
+    def _offsets_in(self, text: str, tokens: list[int]) -> Iterator[int]:
+        """Where each token begins. What the tokenizer added (a start token, a leading space) takes no room."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        offset = 0
+        for token in tokens:
+            yield offset
+            piece = decoder.decode(self._tokenizer.token_bytes(token))
+            if token in self._tokenizer.special_tokens and not text.startswith(piece, offset):
+                continue
+            offset += len(piece if text.startswith(piece, offset) else piece.removeprefix(" "))

@@ -1,0 +1,38 @@
+"""Puts the web application together around an engine."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from fastapi import FastAPI
+
+from forerun.server.auth import RequireApiKey
+from forerun.server.errors import install_error_handlers
+from forerun.server.generation import Generations
+from forerun.server.metrics import CountRequests, Metrics
+from forerun.server.prompts import Prompter
+from forerun.server.routes import make_router
+from forerun.server.settings import ServerConfig
+
+if TYPE_CHECKING:
+    from forerun.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+def make_app(engine: Engine, config: ServerConfig) -> FastAPI:
+    """The application. Its open requests are at `app.state.generations`."""
+    prompter = Prompter(engine.tokenizer, engine.vocab_size, engine.generation_config, config)
+    if prompter.defaults:
+        logger.info("Sampling defaults: %s.", ", ".join(f"{name} {value}" for name, value in prompter.defaults.items()))
+    metrics = Metrics(engine, config.model_names[0])
+    # No documentation pages: they load their scripts from the internet.
+    app = FastAPI(title="Forerun", docs_url=None, redoc_url=None)
+    app.state.generations = Generations(engine, metrics, config.max_queued_requests)
+    app.include_router(make_router(app.state.generations, prompter, config.model_names))
+    install_error_handlers(app)
+    if config.api_keys:
+        app.add_middleware(RequireApiKey, keys=config.api_keys)
+    app.add_middleware(CountRequests, metrics=metrics)
+    return app

@@ -1,0 +1,75 @@
+"""Every failure, in OpenAI's error shape."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from forerun.errors import GenerationError, InputError
+from forerun.server.wire import JsonResponse
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_LONGEST_MESSAGE = 1000
+
+
+class ApiError(HTTPException):
+    """A refusal or a failure, with the status that it deserves."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message[:_LONGEST_MESSAGE], headers)
+        self._param = param and param[:_LONGEST_MESSAGE]
+        self._code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status_code >= 500 else _TYPES.get(self.status_code, "invalid_request_error")
+        return {"error": {"message": self.detail, "type": kind, "param": self._param, "code": self._code}}
+
+    def response(self) -> JsonResponse:
+        return JsonResponse(self.body(), self.status_code, self.headers)
+
+
+def engine_stopped(cause: str) -> ApiError:
+    return ApiError(503, f"The server must be restarted. {cause}", code="engine_stopped")
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> JsonResponse:
+        return _translate(request, error).response()
+
+    for kind in HTTPException, RequestValidationError, InputError, GenerationError, Exception:
+        app.add_exception_handler(kind, handle)
+
+
+def _translate(request: Request, error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            message = f"{error.detail}: {request.method} {request.scope['path']}."
+            return ApiError(error.status_code, message, headers=dict(error.headers or {}))
+        case RequestValidationError():
+            return _invalid_field(error)
+        case InputError():
+            return ApiError(400, str(error))
+        case GenerationError():
+            return engine_stopped(str(error))
+    return ApiError(500, "The server failed on this request. Its log has the cause.")
+
+
+def _invalid_field(error: RequestValidationError) -> ApiError:
+    # Of the alternatives of a union, the one that got furthest is likeliest the one that was meant.
+    problems = error.errors()
+    problem = max((each for each in problems if each["loc"][:2] == problems[0]["loc"][:2]), key=lambda e: len(e["loc"]))
+    path = ".".join(str(part) for part in problem["loc"][1:] if "[" not in str(part) and part not in ("str", "int"))
+    if not path:
+        return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
+    return ApiError(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}.", param=path)

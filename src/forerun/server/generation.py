@@ -1,0 +1,149 @@
+"""Carries requests to the engine's thread, and its updates back to the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from forerun.errors import InputError
+from forerun.outputs import Update
+from forerun.server import limits
+from forerun.server.errors import ApiError, engine_stopped
+from forerun.server.metrics import Metrics, SampleMeter
+from forerun.server.prompts import Job
+
+if TYPE_CHECKING:
+    from forerun.engine import Engine, Request
+
+_PREPARING_THREADS = 4
+
+
+class Generations:
+    """The requests that are open, and the bound on them. Only the event loop uses it."""
+
+    def __init__(self, engine: Engine, metrics: Metrics, max_queued: int) -> None:
+        self.engine = engine
+        self.metrics = metrics
+        self.threads = ThreadPoolExecutor(_PREPARING_THREADS, thread_name_prefix="forerun-prompt")
+        """For rendering, tokenizing and the engine's checks, which compile schemas."""
+        self._capacity = engine.config.max_num_seqs + max_queued
+        self._open: set[Generation] = set()
+
+    def open(self, samples: int) -> Generation:
+        """Take places for a request, or refuse it. The caller must `close` what it gets."""
+        if self.engine.failure is not None:
+            raise engine_stopped(self.engine.failure)
+        if samples > limits.MAX_SAMPLES:
+            message = f"Prompts times n come to {samples:,} samples, and the limit is {limits.MAX_SAMPLES}. Send fewer."
+            raise ApiError(400, message, param="prompt")
+        taken = sum(generation.unfinished for generation in self._open)
+        if taken and taken + samples > self._capacity:
+            message = f"The queue is full: {taken:,} samples are running or waiting. Try again shortly."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        generation = Generation(self, samples, on_close=self._open.discard)
+        self._open.add(generation)
+        return generation
+
+    def fail_all(self, error: ApiError) -> None:
+        for generation in list(self._open):
+            generation.fail(error)
+
+
+class Generation:
+    """One request's samples, from their submission to their last update."""
+
+    def __init__(self, owner: Generations, samples: int, on_close: Callable[[Generation], None]) -> None:
+        self.unfinished = samples
+        self._owner = owner
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+        self._meters = [SampleMeter(owner.metrics) for _ in range(samples)]
+        self._unsent: deque[tuple[int, Update]] = deque()
+        self._unsent_tokens = 0
+        self._news = asyncio.Event()
+        self._failure: ApiError | None = None
+        self._requests: list[Request] = []
+        self._closed = False
+
+    async def start(self, prepare: Callable[[], Job]) -> Job:
+        """Make the job and check it, off the loop, then queue all its prompts or none. A refusal is raised here."""
+        job, requests = await self._loop.run_in_executor(self._owner.threads, self._check, prepare)
+        if self._failure is not None:
+            raise self._failure
+        self._owner.engine.start(requests)
+        self._requests = requests
+        return job
+
+    async def updates(self) -> AsyncIterator[tuple[int, Update]]:
+        """Each update with its choice's index. A failure raises ApiError, after the updates that came before it."""
+        while True:
+            while self._unsent:
+                index, update = self._unsent.popleft()
+                self._unsent_tokens -= len(update.token_ids)
+                yield index, update
+            if self._failure is not None:
+                raise self._failure
+            if not self.unfinished:
+                return
+            self._news.clear()
+            await self._news.wait()
+
+    def fail(self, error: ApiError) -> None:
+        if self.unfinished and not self._closed:
+            self._failure = error
+            self._news.set()
+            self.close()
+
+    def close(self) -> None:
+        """Stop whatever still runs, and give up the places."""
+        self._closed = True
+        requests, self._requests = self._requests, []
+        if self.unfinished and requests:
+            for request in requests:
+                request.abort()
+            for meter in self._meters:
+                meter.finish("abort")
+        self._on_close(self)
+
+    def _check(self, prepare: Callable[[], Job]) -> tuple[Job, list[Request]]:
+        job, requests = prepare(), []
+        for place, prompt in enumerate(job.prompts):
+            try:
+                requests.append(self._owner.engine.prepare(prompt, job.params, partial(self._hand_over, job, place)))
+            except InputError as error:
+                raise (error if len(job.prompts) == 1 else InputError(f"prompt[{place}]: {error}")) from None
+        return job, requests
+
+    def _hand_over(self, job: Job, place: int, update: Update) -> None:
+        """Runs on the engine's thread, which must never wait for a client."""
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._receive, job, place, update)
+
+    def _receive(self, job: Job, place: int, update: Update) -> None:
+        if self._closed:
+            return
+        index = place * job.params.n + update.index
+        self._meters[index].observe(update, len(job.prompts[place]))
+        if update.finish_reason in ("error", "abort"):
+            self.fail(self._explain(job, update))
+            return
+        self._unsent.append((index, update))
+        self._unsent_tokens += len(update.token_ids)
+        self.unfinished -= update.finish_reason is not None
+        self._news.set()
+        if self._unsent_tokens > limits.MAX_UNSENT_TOKENS and self.unfinished:
+            self._unsent.clear()
+            message = f"The client fell more than {limits.MAX_UNSENT_TOKENS:,} tokens behind. Read the stream sooner."
+            self.fail(ApiError(408, message, code="slow_reader"))
+
+    def _explain(self, job: Job, update: Update) -> ApiError:
+        if self._owner.engine.failure is not None or update.finish_reason == "abort":
+            return engine_stopped(self._owner.engine.failure or "The engine was closed.")
+        # A schema or min_tokens can leave no token to write. That shows only on the way, and a retry would not help.
+        status = 400 if job.params.json_schema is not None or job.params.min_tokens else 500
+        return ApiError(status, update.error or "Generation failed.", code="generation_failed")

@@ -1,0 +1,156 @@
+"""Prometheus metrics. Those that vLLM has keep its names and labels, so that dashboards carry over."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forerun.outputs import SpeculationStats, Update
+
+if TYPE_CHECKING:
+    from forerun.engine import Engine
+
+_LABELS = ("model_name", "engine")
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+
+class Metrics(Collector):
+    """One server's metrics. Only the event loop uses them."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine = engine
+        self._labels = [model_name, "0"]
+        self._registry = CollectorRegistry()
+        self.speculation = SpeculationStats()
+        self.prompt_tokens = 0
+        self.generation_tokens = 0
+        self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.between_steps = self._histogram("inter_token_latency_seconds", "Between steps that wrote tokens.")
+        self.per_token = self._histogram("request_time_per_output_token_seconds", "A sample's mean after its first.")
+        self.decoding = self._histogram("request_decode_time_seconds", "From the first token to the last.")
+        self.latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.prompt_length = self._histogram("request_prompt_tokens", "Tokens of a prompt.", _TOKENS)
+        self.answer_length = self._histogram("request_generation_tokens", "Tokens of an answer.", _TOKENS)
+        self.http_requests = Counter(
+            "http_requests", "Answers by route and status.", ("handler", "method", "status"), registry=self._registry
+        )
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        stats, guesses = self._engine.stats(), self.speculation
+        for name, meaning, level in (
+            ("vllm:num_requests_running", "Samples in the running batch.", stats.running),
+            ("vllm:num_requests_waiting", "Samples in the queue.", stats.waiting),
+            ("vllm:kv_cache_usage_perc", "Share of pages in use, from 0 to 1.", stats.pages_used / stats.pages_total),
+        ):
+            gauge = GaugeMetricFamily(name, meaning, labels=_LABELS)
+            gauge.add_metric(self._labels, level)
+            yield gauge
+        for name, meaning, count in (
+            ("vllm:prompt_tokens", "Tokens of prompts.", self.prompt_tokens),
+            ("vllm:generation_tokens", "Tokens written.", self.generation_tokens),
+            ("vllm:num_preemptions", "Samples that gave up their pages.", stats.preemptions),
+            ("vllm:prefix_cache_queries", "Tokens sought in the prefix cache.", stats.prefix_cache_queries),
+            ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_cache_hits),
+            ("vllm:spec_decode_num_drafts", "Trees that the target checked.", guesses.speculative_passes),
+            ("vllm:spec_decode_num_draft_tokens", "Guesses that the target checked.", guesses.drafted),
+            ("vllm:spec_decode_num_accepted_tokens", "Guesses accepted.", guesses.accepted),
+            ("forerun:draft_seconds", "Time spent drafting.", stats.draft_seconds),
+            ("forerun:target_seconds", "Time spent in the target's passes.", stats.target_seconds),
+            ("forerun:step_seconds", "Time spent in steps.", stats.step_seconds),
+        ):
+            counter = CounterMetricFamily(name, meaning, labels=_LABELS)
+            counter.add_metric(self._labels, count)
+            yield counter
+        accepted_at = {str(depth - 1): guesses.accepted_by_depth[depth] for depth in sorted(guesses.drafted_by_depth)}
+        for name, meaning, label, counts in (
+            ("vllm:request_success", "Samples that ended.", "finished_reason", self.finished),
+            ("vllm:spec_decode_num_accepted_tokens_per_pos", "Guesses accepted, by depth.", "position", accepted_at),
+            ("forerun:draft_tokens", "Guesses checked, by drafter.", "drafter", guesses.drafted_by_drafter),
+            ("forerun:accepted_tokens", "Guesses accepted, by drafter.", "drafter", guesses.accepted_by_drafter),
+            ("forerun:backoffs", "Passes that checked no guess.", "reason", guesses.backoffs),
+        ):
+            counter = CounterMetricFamily(name, meaning, labels=(*_LABELS, label))
+            for key, count in counts.items():
+                counter.add_metric([*self._labels, key], count)
+            yield counter
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+        family = Histogram(f"vllm:{name}", meaning, _LABELS, buckets=buckets, registry=self._registry)
+        return family.labels(*self._labels)
+
+
+class SampleMeter:
+    """Feeds the metrics from one sample's updates. Make it when the request arrives."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._arrival = time.perf_counter()
+        self._first = self._latest = 0.0
+        self._tokens = 0
+        self._finished = False
+
+    def observe(self, update: Update, prompt_length: int) -> None:
+        metrics = self._metrics
+        if not self._first:
+            self._first = update.time
+            metrics.first_token.observe(update.time - self._arrival)
+            metrics.prompt_tokens += prompt_length
+        elif update.token_ids:
+            metrics.between_steps.observe(update.time - self._latest)
+        self._latest = update.time
+        self._tokens += len(update.token_ids)
+        metrics.generation_tokens += len(update.token_ids)
+        metrics.speculation += update.speculation
+        if update.finish_reason is None:
+            return
+        self.finish(update.finish_reason)
+        metrics.latency.observe(update.time - self._arrival)
+        metrics.decoding.observe(update.time - self._first)
+        metrics.prompt_length.observe(prompt_length)
+        metrics.answer_length.observe(self._tokens)
+        if self._tokens > 1:
+            metrics.per_token.observe((update.time - self._first) / (self._tokens - 1))
+
+    def finish(self, reason: str) -> None:
+        """Count the sample's end, unless that is done."""
+        if not self._finished:
+            self._finished = True
+            self._metrics.finished[reason] += 1
+
+
+class CountRequests:
+    """Counts answers. Labels come from the routes and not from the request, so their number is bounded."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def count(status: int) -> None:
+            handler = getattr(scope.get("route"), "path", "none")
+            method = scope["method"] if scope["method"] in ("GET", "POST") else "other"
+            self._metrics.http_requests.labels(handler, method, f"{status // 100}xx").inc()
+
+        async def send_counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                count(message["status"])
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_counted)
+        except Exception:
+            count(500)
+            raise

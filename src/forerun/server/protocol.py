@@ -1,0 +1,273 @@
+"""The bodies of requests: OpenAI's fields, vLLM's extras, and ours. `SamplingParams` checks the sampling values."""
+
+import logging
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from forerun.server import limits
+from forerun.server.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+_LACKED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "cache_salt": (),
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none",),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_regex": (),
+    "guided_whitespace_pattern": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "moderation": (),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
+    "structural_tag": (),
+    "suffix": ("",),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+"""Fields that would change the answer and that this server lacks, with the values at which they change nothing."""
+
+_BOOKKEEPING = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"})
+_MOST_NOTICES = 100
+_noticed: set[str] = set()
+
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
+
+
+class _Part(BaseModel):
+    """An object in which null means the same as leaving a field out."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class TextPart(_Part):
+    type: Literal["text"]
+    text: str
+
+
+Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+
+def text_of(content: Content, separator: str = "\n") -> str:
+    return content if isinstance(content, str) else separator.join(part.text for part in content)
+
+
+class FunctionCall(_Part):
+    name: str
+    arguments: str = "{}"
+
+
+class ToolCall(_Part):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(_Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _only_text(cls, content: Any) -> Any:
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("type", "text") != "text":
+                raise ValueError(f"This server reads only text parts, not {part['type']!r}")
+        return content
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"A {self.role} message needs content")
+        return self
+
+
+class Function(_Part):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(_Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class JsonSchema(_Part):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(_Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError('The type json_schema needs "json_schema": {"schema": ...}')
+        if self.type != "json_schema" and (self.json_schema or "schema" in (self.model_extra or {})):
+            raise ValueError('A schema is enforced only as {"type": "json_schema", "json_schema": {"schema": ...}}')
+        return self
+
+
+class StructuredOutputs(_Part):
+    model_config = ConfigDict(extra="forbid")
+
+    definition: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+
+
+class Prediction(_Part):
+    type: Literal["content"] = "content"
+    content: Content
+
+
+class StreamOptions(_Part):
+    include_usage: bool = False
+
+    @model_validator(mode="after")
+    def _notice_other_fields(self) -> Self:
+        for name in self.model_extra or {}:
+            _notice_unknown(name)
+        return self
+
+
+class Body(_Part):
+    model: str | None = None
+
+    @model_validator(mode="after")
+    def _judge_other_fields(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _LACKED:
+                if value not in _LACKED[name]:
+                    raise unsupported(name)
+            elif name not in _BOOKKEEPING:
+                _notice_unknown(name)
+        return self
+
+
+def unsupported(name: str) -> ApiError:
+    message = f"This server does not support {name}, which would change the answer. Leave it out."
+    return ApiError(400, message, param=name, code="unsupported_parameter")
+
+
+def _notice_unknown(name: str) -> None:
+    if name not in _noticed and len(_noticed) < _MOST_NOTICES and re.fullmatch(r"[a-z0-9_]{1,40}", name):
+        _noticed.add(name)
+        logger.warning("Requests have the field %s, which this server does not know and ignores.", name)
+
+
+class Sampling(_Part):
+    """The fields that go to `SamplingParams` as they are."""
+
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int | None = None
+    stop: Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    speculate: bool | None = None
+
+    @field_validator("stop", mode="before", json_schema_input_type=list[StopString] | StopString)
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        if isinstance(stop, str):
+            return [stop] if stop else []
+        return stop
+
+
+class GenerationRequest(Body, Sampling):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    best_of: int | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: dict[str, Any] | str | None = None
+    structured_outputs: StructuredOutputs | None = None
+    prediction: Prediction | None = None
+
+
+class Conversation(_Part):
+    """What a chat template is given."""
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)]
+    tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    echo: bool = False
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: (
+        str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
+    )
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0)
+    add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each prompt, as text or as token ids."""
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return self.prompt
+
+
+class TokenizeTextRequest(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatRequest(Body, Conversation):
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    tokens: TokenIds

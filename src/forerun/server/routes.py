@@ -1,0 +1,106 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from forerun.server.answers import ChatAnswer, CompletionAnswer
+from forerun.server.errors import ApiError, engine_stopped
+from forerun.server.generation import Generations
+from forerun.server.limits import BoundedRoute
+from forerun.server.prompts import Prompter
+from forerun.server.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeTextRequest,
+)
+from forerun.server.streaming import Delivery
+from forerun.server.wire import JsonResponse
+
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "The request is refused, in OpenAI's error shape."},
+    503: {"description": "The engine has stopped, or the server is shutting down."},
+}
+
+
+def make_router(generations: Generations, prompter: Prompter, names: tuple[str, ...]) -> APIRouter:
+    router = APIRouter(route_class=BoundedRoute, responses=_REFUSALS)
+    engine, tokenizer = generations.engine, generations.engine.tokenizer
+    started = int(time.time())
+
+    def check_model(name: str | None) -> None:
+        if name and name not in names:
+            message = f"This server has the model {names[0]!r}, and none called {name!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def model_card(name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": started, "owned_by": "forerun"}
+        return card | {"root": engine.config.model, "max_model_len": engine.info.max_model_len}
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(request: ChatRequest) -> Response:
+        check_model(request.model)
+        return Delivery(
+            request,
+            partial(generations.open, request.n),
+            partial(prompter.chat, request),
+            partial(ChatAnswer, model=names[0], tokenizer=tokenizer),
+        )
+
+    @router.post("/v1/completions")
+    async def completions(request: CompletionRequest) -> Response:
+        check_model(request.model)
+        return Delivery(
+            request,
+            partial(generations.open, request.n * len(request.prompts)),
+            partial(prompter.completion, request),
+            partial(CompletionAnswer, model=names[0], tokenizer=tokenizer),
+        )
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return JsonResponse({"object": "list", "data": [model_card(name) for name in names]})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        check_model(name)
+        return JsonResponse(model_card(name or names[0]))
+
+    @router.post("/tokenize")
+    async def tokenize(request: TokenizeTextRequest | TokenizeChatRequest) -> Response:
+        def work() -> Response:
+            if isinstance(request, TokenizeChatRequest):
+                tokens = prompter.encode_chat(request, request.tools)
+            else:
+                tokens = tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+            spellings = tokenizer.hf.convert_ids_to_tokens(tokens) if request.return_token_strs else None
+            counts = {"count": len(tokens), "max_model_len": engine.info.max_model_len}
+            return JsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
+
+        check_model(request.model)
+        return await asyncio.wrap_future(generations.threads.submit(work))
+
+    @router.post("/detokenize")
+    async def detokenize(request: DetokenizeRequest) -> Response:
+        check_model(request.model)
+        text = await asyncio.wrap_future(generations.threads.submit(prompter.decode, request.tokens))
+        return JsonResponse({"prompt": text})
+
+    @router.get("/health")
+    async def health() -> Response:
+        if engine.failure is not None:
+            # This route needs no key, so it tells nothing more.
+            raise engine_stopped("The engine has stopped, and the log has the cause.")
+        return Response()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generations.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router

@@ -1,0 +1,53 @@
+"""The settings of the server itself; the engine's are in `forerun.config`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from forerun.config import SamplingParams
+from forerun.errors import InputError
+
+ToolFormat = Literal["hermes", "llama3_json"]
+
+GENERATION_CONFIG_FIELDS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+"""The keys of `generation_config.json` that set a request's defaults, and their names in `SamplingParams`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    model_names: tuple[str, ...]
+    """What requests may call the model. Answers and metrics use the first."""
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    max_queued_requests: int = 256
+    """Samples that may wait beyond the engine's `max_num_seqs`."""
+    shutdown_timeout: float = 30.0
+    tool_format: ToolFormat | None = None
+    """By default it is told from the chat template."""
+    use_generation_config: bool = True
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    access_log: bool = True
+
+    def __post_init__(self) -> None:
+        if any(not key or key != key.strip() for key in self.api_keys):
+            raise InputError("An API key is empty, or begins or ends with a space. Give a key, or leave the flag out.")
+        if unknown := sorted(self.override_generation_config.keys() - GENERATION_CONFIG_FIELDS.keys()):
+            known = ", ".join(GENERATION_CONFIG_FIELDS)
+            raise InputError(f"--override-generation-config cannot set {', '.join(unknown)}. It takes {known}.")
+        self.sampling_defaults({})
+
+    def sampling_defaults(self, generation_config: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of `SamplingParams` that apply where a request gives none."""
+        given = (generation_config if self.use_generation_config else {}) | self.override_generation_config
+        defaults = {ours: given[key] for key, ours in GENERATION_CONFIG_FIELDS.items() if given.get(key) is not None}
+        try:
+            SamplingParams(**defaults)
+        except InputError as error:
+            raise InputError(f"A sampling default is wrong: {error} See --override-generation-config.") from error
+        return defaults

@@ -1,0 +1,100 @@
+"""What the target reads and writes while it teaches: the user's data, or requests made up from `seeds.toml`."""
+
+import hashlib
+import logging
+import random
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+from forerun.errors import InputError
+from forerun.files.samples import Sample
+from forerun.text.prompting import encode_prompt
+from forerun.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("forerun.training")
+
+_ANSWER_TOKENS = 160  # many short answers teach more than a few long ones
+_ANSWER_TEMPERATURE = 0.6
+_REQUEST_TEMPERATURE = 0.9
+_MARK = "\ue000"  # stands for the user's words, to find what a chat template puts around them
+
+
+class Part(NamedTuple):
+    """Tokens that the target reads, and how many it may then write. It stops sooner at an end-of-text token."""
+
+    given: Sequence[int]
+    written: int = 0
+    temperature: float = _ANSWER_TEMPERATURE
+
+
+Script = Sequence[Part]
+
+
+def user_scripts(samples: Sequence[Sample], tokenizer: Tokenizer, length: int) -> dict[int, Script]:
+    """Scripts of at most `length` tokens. Each is numbered by its hash, so a run resumes even if the file has grown.
+
+    The order is the hashes', so that a run which cannot read them all gets a fair sample.
+    """
+    scripts: list[Script] = []
+    room = max(length - _ANSWER_TOKENS, length // 2)
+    shortened = 0
+    for sample in samples:
+        try:
+            tokens, is_prompt = _encode(sample, tokenizer)
+        except InputError as error:
+            raise InputError(f"{sample.where}: {error}") from None
+        if not is_prompt:
+            scripts += _pieces(tokens, length)
+        elif tokens:
+            shortened += len(tokens) > room
+            scripts.append(_answered(tokens if len(tokens) <= room else tokens[: room // 2] + tokens[-(room // 2) :]))
+    if shortened:
+        logger.warning("%d of the prompts have over %s tokens, so their middles are left out.", shortened, f"{room:,}")
+    return dict(sorted((_number(script), script) for script in scripts))
+
+
+def _encode(sample: Sample, tokenizer: Tokenizer) -> tuple[list[int], bool]:
+    """Its tokens, and whether they call for an answer."""
+    if isinstance(sample.content, str):
+        return tokenizer.encode(sample.content), False
+    if sample.content[-1]["role"] == "assistant":
+        return tokenizer.encode_chat(sample.content, add_generation_prompt=False), False
+    return encode_prompt(tokenizer, sample.content), True
+
+
+def _pieces(tokens: list[int], length: int) -> Iterator[Script]:
+    return ([Part(tokens[start : start + length])] for start in range(0, len(tokens), length))
+
+
+def _answered(prompt: Sequence[int]) -> Script:
+    return [Part(prompt, _ANSWER_TOKENS)]
+
+
+def _number(script: Script) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(script[0].given).encode(), digest_size=7).digest())
+
+
+class Seeds:
+    """An endless, repeatable series of varied requests."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        seeds = tomllib.loads(resources.files(__package__).joinpath("seeds.toml").read_text("utf-8"))
+        self._requests, self._words = seeds["requests"], seeds["words"]
+        self._tokenizer = tokenizer
+        self._before, self._after = "", "\n\n"
+        if tokenizer.has_chat_template:
+            self._before, _, self._after = tokenizer.render_chat([{"role": "user", "content": _MARK}]).partition(_MARK)
+
+    def __call__(self, number: int) -> Script:
+        draw = random.Random(number)
+        (request,) = draw.choices(self._requests, [request["weight"] for request in self._requests])
+        text = re.sub(r"\{(\w+)\}", lambda slot: draw.choice(self._words[slot[1]]), draw.choice(request["texts"]))
+        opening = self._before + text.replace("$ ", "$")
+        encode, add_start = self._tokenizer.encode, not self._tokenizer.has_chat_template
+        if "finish" not in request:
+            return _answered(encode(opening + self._after, add_start))
+        begun = Part(encode(opening, add_start), request["finish"], _REQUEST_TEMPERATURE)
+        return [begun, *_answered(encode(self._after, False))]

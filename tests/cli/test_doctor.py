@@ -1,0 +1,50 @@
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from forerun.bench import shapes
+from forerun.worker.selfcheck import Finding
+from tests.gpu import DEVICE
+
+
+def test_doctor_names_the_machine_and_the_back_end_and_says_why_there_is_no_gpu(forerun):
+    ended = forerun("doctor")
+    assert ended.status == 0
+    assert f"torch {torch.__version__.partition('+')[0]}" in ended.out
+    assert re.search(r"^GPU: +none to use: .+\nBack end: +cpu on cpu$", ended.out, re.MULTILINE)
+
+
+@pytest.mark.triton
+def test_doctor_lists_the_checks_and_fails_if_one_does(forerun, triton_ops, monkeypatch):
+    findings = [Finding("matrix products", None), Finding("attention", "it differs")]
+    monkeypatch.setattr("forerun.worker.selfcheck.self_check", lambda *_: findings)
+    ended = forerun("doctor", "--backend", "cuda", "--device", DEVICE, "--quantization", "int4")
+    assert ended.status == 1
+    assert re.search(r"int4 weights.*\n +ok +matrix products\n +FAILED +attention: it differs\n", ended.out)
+
+
+def test_doctor_times_a_shape_and_quotes_no_acceptance(forerun, tiny_target):
+    ended = forerun("doctor", "--time", tiny_target)
+    assert ended.status == 0
+    assert re.search(r"Plain: +[\d.]+ tokens/s.*\nTree: +32 nodes take [\d.]+ ms and one row", ended.out)
+    assert "accept" not in ended.out and "target" not in ended.out.partition("Plain:")[2]
+
+
+def test_on_a_gpu_the_times_are_held_against_the_targets(forerun, monkeypatch):
+    a100 = mock.Mock(memory_clock_rate=1_215_000, memory_bus_width=5120)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: a100)
+    times = shapes.ShapeTimes("cuda", 512, 15e9, 0.012, 0.010, 0.012, shapes.rated_bandwidth(torch.device("cuda")))
+    monkeypatch.setattr(shapes, "time_shape", lambda config: times)
+    plain, tree = forerun("doctor", "--time", "llama-3-8b").out.splitlines()[-2:]
+    assert "80% of the card's 1555 GB/s" in plain and plain.endswith("is met)")
+    assert "1.20 times" in tree and tree.endswith("is MISSED)")
+
+
+@pytest.mark.parametrize(
+    "arguments", [("doctor", "--device", "tpu"), ("bench", "llama-3-8b", "--load-format", "dummy")]
+)
+def test_bad_settings_are_refused_before_anything_is_printed(forerun, arguments):
+    ended = forerun(*arguments)
+    assert (ended.status, ended.out) == (2, "")

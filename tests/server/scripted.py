@@ -1,0 +1,100 @@
+"""The real server and engine in this process, over a worker that writes what a test tells it to."""
+
+import threading
+from contextlib import contextmanager
+
+from forerun.config import EngineConfig
+from forerun.engine import Engine
+from forerun.server.lifecycle import Server
+from forerun.server.port import claim_port
+from forerun.server.settings import ServerConfig
+from forerun.step import SequenceResult, StepResult, WorkerInfo
+from tests.server.process import PATIENCE, Endpoint
+from tests.tiny import EOS
+
+
+class ScriptedWorker:
+    """Writes `text` and stops, `stride` tokens at a time; without a text, it writes until the limit."""
+
+    info = WorkerInfo(
+        pages=4096,
+        page_bytes=1,
+        max_model_len=32768,
+        drafters=(),
+        backend="scripted",
+        weight_bytes=0,
+        draft_weight_bytes=0,
+        pass_bytes=0,
+        pass_flops=0,
+    )
+
+    def __init__(self, config, checkpoint, tokenizer):
+        self.tokenizer = tokenizer
+        self.text = None
+        self.stride = 1
+        self.error = None
+        self.crash = None
+        self.admitted = []
+        self.steps = None
+        """A semaphore, if the test hands out steps one by one."""
+        self._sequences = {}
+
+    def hold(self):
+        self.steps = threading.Semaphore(0)
+
+    def release(self):
+        steps, self.steps = self.steps, None
+        if steps:
+            steps.release()
+
+    def run(self, plan):
+        if plan.chunks and (steps := self.steps):
+            steps.acquire(timeout=PATIENCE)
+        if self.crash:
+            raise self.crash
+        self.admitted += plan.admitted
+        self._sequences |= {admission.sequence_id: admission for admission in plan.admitted}
+        return StepResult([self._write(chunk) for chunk in plan.chunks])
+
+    def _write(self, chunk):
+        admission, end = self._sequences[chunk.sequence_id], chunk.start + chunk.count
+        written = end - admission.prompt_length
+        if written < 0:
+            return SequenceResult(chunk.sequence_id)
+        count = min(self.stride, chunk.spare + 1, admission.max_length - end)
+        if self.text is None:
+            tokens = self.tokenizer.encode("x") * count
+        else:
+            tokens = [*self.tokenizer.encode(self.text), EOS][written : written + count]
+        return SequenceResult(chunk.sequence_id, tokens, [None] * len(tokens), error=self.error)
+
+    def reset_prefix_cache(self):
+        pass
+
+    def close(self):
+        pass
+
+
+@contextmanager
+def scripted_server(model, chat_template=None, **settings):
+    workers = []
+
+    def start_worker(*arguments):
+        workers.append(ScriptedWorker(*arguments))
+        return workers[0]
+
+    engine = Engine(EngineConfig(model=str(model), max_num_seqs=2, chat_template=chat_template), start_worker)
+    server = Server(engine, ServerConfig(model_names=("tiny",), **{"shutdown_timeout": 0} | settings))
+    with claim_port("127.0.0.1", 0) as claimed:
+        endpoint = Endpoint(claimed.getsockname()[1])
+        endpoint.engine, endpoint.worker, endpoint.server, endpoint.socket = engine, workers[0], server, claimed
+        thread = threading.Thread(target=server.run, args=([claimed],), daemon=True)
+        thread.start()
+        try:
+            with endpoint.client:
+                yield endpoint
+        finally:
+            workers[0].release()
+            server.should_exit = True
+            thread.join()
+            engine.close()

@@ -1,0 +1,72 @@
+import signal
+import socket
+
+import openai
+import pytest
+
+from forerun.cli import main
+from forerun.cli.vllm_flags import translate
+from forerun.errors import InputError
+from forerun.server.port import claim_port
+from tests.server.process import PATIENCE, running_server, wait_until
+from tests.server.scripted import scripted_server
+
+
+def refuses_connections(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def test_sigterm_lets_an_open_stream_finish_and_exits_with_zero(tiny_target, tmp_path):
+    flags = ["--api-key", "mine", "--max-num-seqs", "1", "--shutdown-timeout", str(PATIENCE)]
+    with running_server(tiny_target, *flags, key="overridden", log=tmp_path / "log") as server:
+        assert server.call("/v1/models")[0] == 401
+        stream = server.client.with_options(api_key="mine").completions.create(
+            model=str(tiny_target), prompt="a", n=2, max_tokens=400, stream=True, extra_body={"ignore_eos": True}
+        )
+        server.process.send_signal(signal.SIGTERM)
+        assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 2
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("second_signal", [False, True])
+def test_a_draining_server_refuses_newcomers_and_a_second_signal_ends_the_rest(tiny_target, second_signal):
+    with scripted_server(tiny_target, shutdown_timeout=PATIENCE) as server:
+        server.worker.hold()
+        stream = server.client.completions.create(model="tiny", prompt="a", stream=True)
+        server.server.handle_exit(signal.SIGTERM, None)
+        wait_until(lambda: refuses_connections(server.port))
+        if second_signal:
+            server.server.handle_exit(signal.SIGTERM, None)
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+        else:
+            server.worker.release()
+            assert "".join(chunk.choices[0].text for chunk in stream) == "x" * 16
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_even_sought(capsys, tmp_path):
+    with claim_port("127.0.0.1", 0) as loading:
+        port = loading.getsockname()[1]
+        with pytest.raises(SystemExit) as exit:
+            main(["serve", str(tmp_path / "missing"), "--port", str(port)])
+    assert exit.value.code == 2
+    assert f"Port {port} on 127.0.0.1 is in use" in capsys.readouterr().err
+
+
+def test_an_empty_key_is_refused_rather_than_leaving_the_server_open(capsys, tmp_path):
+    with pytest.raises(SystemExit):
+        main(["serve", str(tmp_path / "missing"), "--api-key", ""])
+    assert "API key is empty" in capsys.readouterr().err
+
+
+def test_vllm_command_lines_are_respelled_and_idle_flags_noticed(capsys):
+    theirs = "--model m --swap-space 4 --max_model_len=8 --dtype=half --api-key a b --trust-remote-code -tp=1"
+    assert " ".join(translate(theirs.split())) == (
+        "m --max-model-len=8 --dtype float16 --api-key a --api-key b --tensor-parallel-size=1"
+    )
+    notices = capsys.readouterr().err
+    assert all(flag in notices for flag in ("--swap-space", "--trust-remote-code"))
+    assert translate(["--api-key", "a", "m"]) == ["--api-key", "a", "m"]
+    with pytest.raises(InputError, match="--kv-cache-dtype can only be auto"):
+        translate(["m", "--kv-cache-dtype", "fp8"])

@@ -1,0 +1,144 @@
+import json
+import logging
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from filelock import FileLock
+
+from forerun.drafters.head.folder import read_head
+from forerun.drafters.head.model import HeadModel
+from forerun.errors import InputError
+from forerun.files.samples import Sample
+from forerun.models.batch import Segment
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.fingerprint import fingerprint
+from forerun.text.tokenizer import Tokenizer
+from forerun.training import fit
+from forerun.training.corpus import Corpus
+from forerun.training.examples import Examples
+from tests.heads import load_runner, train_head
+from tests.tiny import write_tiny_model
+
+KILLED_RUN = """
+import os, signal, sys
+from pathlib import Path
+from forerun.config import EngineConfig
+from forerun.training import fit, run, settings
+
+def die_half_way(doing, share):
+    if doing.startswith(sys.argv[3]) and share > 0.6:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+fit._SAVE_SECONDS = 0
+plan = settings.TrainingSettings(output=Path(sys.argv[2]), tokens=12_000, epochs=1, teacher_quantization="none")
+run.train(EngineConfig(model=sys.argv[1]), plan, die_half_way)
+"""
+
+
+@pytest.fixture(autouse=True)
+def notices(caplog):
+    caplog.set_level(logging.INFO, "forerun")
+
+
+def lessons_in(folder, target):
+    corpus = Corpus(folder / "training", fingerprint(Checkpoint.open(target)), (1, 2))
+    return [lesson for shard in corpus.shards for lesson in corpus.lessons(shard)]
+
+
+def notes_of(folder):
+    return json.loads((folder / "config.json").read_text())["training"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_held_out_acceptance_rises_and_the_saved_head_drafts_as_it_was_scored(family, tmp_path, caplog):
+    target = write_tiny_model(tmp_path / "target", family)
+    folder = train_head(target, tmp_path / "head")
+    first_guesses = [float(share) for share in re.findall(r"first guess is right for ([\d.]+)%", caplog.text)]
+    assert first_guesses[-1] > first_guesses[0] + 10
+
+    model = load_runner(target).model
+    head = HeadModel(read_head(Checkpoint.open(folder), Checkpoint.open(target), model.spec), model, "float32")
+    examples = Examples(lessons_in(folder, target), 0)
+    rows = examples.held_out
+    assert not torch.isin(rows, examples.training).any()
+    logits = head.logits(examples.hidden[rows - 1].float(), [0] * len(rows), [examples.texts[row] for row in rows])
+    right = (logits.argmax(1) == examples.alternatives[rows, 0]).float().mean()
+    assert float(right) == pytest.approx(notes_of(folder)["held_out"]["first"], abs=0.02)
+
+
+def test_lessons_hold_what_the_target_gives_each_text_alone(tiny_target, tmp_path):
+    runner = load_runner(tiny_target)
+    lessons = lessons_in(train_head(tiny_target, tmp_path, epochs=1), tiny_target)
+    assert any(len(lesson.hidden) < len(lesson.tokens) for lesson in lessons)  # some shared an opening
+    for lesson in lessons:
+        rows = range(len(lesson.tokens))[-len(lesson.hidden) :]
+        logits, hidden = runner.run_tapped([Segment(range(32), 0, lesson.tokens)], rows, (1, 2))
+        torch.testing.assert_close(lesson.logprobs.float(), logits.log_softmax(1).topk(32).values, atol=0.02, rtol=0)
+        assert torch.cosine_similarity(lesson.hidden.float(), hidden, dim=2).min() > 0.999
+
+
+@pytest.mark.parametrize("stage", ["The target", "Fitting"])
+def test_a_killed_run_resumes_without_doing_its_work_again(tiny_target, tmp_path, stage, caplog):
+    killed = subprocess.run([sys.executable, "-c", KILLED_RUN, tiny_target, tmp_path, stage], check=False)
+    assert killed.returncode == -9 and not (tmp_path / "config.json").exists()
+    shards = {path: path.stat().st_mtime_ns for path in tmp_path.glob("training/shard-*.safetensors")}
+    assert shards
+
+    train_head(tiny_target, tmp_path, epochs=1)
+    assert all(path.stat().st_mtime_ns == written for path, written in shards.items())
+    numbers = [lesson.number for lesson in lessons_in(tmp_path, tiny_target)]
+    assert len(numbers) == len(set(numbers))
+    assert 12_000 <= notes_of(tmp_path)["tokens"] < 13_100
+    assert bool(re.search(r"Resuming the fit at 6\d%", caplog.text)) == (stage == "Fitting")
+
+
+def test_a_finished_run_is_not_repeated_and_a_higher_limit_goes_on_from_it(tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "_WINDOW_TOKENS", 4000)
+    weights = train_head(tiny_target, tmp_path, tokens=6000, epochs=1) / "model.safetensors"
+    before, lessons = weights.read_bytes(), lessons_in(tmp_path, tiny_target)
+    train_head(tiny_target, tmp_path, tokens=6000, epochs=1)
+    assert weights.read_bytes() == before
+    train_head(tiny_target, tmp_path, tokens=12_000, epochs=1)
+    assert weights.read_bytes() != before and notes_of(tmp_path)["tokens"] >= 12_000
+    assert [x.tokens for x in lessons_in(tmp_path, tiny_target)][: len(lessons)] == [x.tokens for x in lessons]
+
+
+def test_prompts_are_answered_and_logs_and_texts_are_read_as_they_are(tiny_target, tmp_path, caplog):
+    asked = [{"role": "user", "content": "Where is the cat?"}]
+    log = [*asked, {"role": "assistant", "content": "On the mat."}]
+    essay = " ".join(map(str, range(200)))
+    samples = [Sample("", asked), Sample("", log), Sample("", essay), Sample("", [{"role": "user", "content": essay}])]
+    train_head(tiny_target, tmp_path, samples=samples, epochs=1)
+    tokenizer = Tokenizer(tiny_target)
+    texts = [lesson.tokens for lesson in lessons_in(tmp_path, tiny_target)]
+    prompt, essay_tokens = tokenizer.encode_chat(asked), tokenizer.encode(essay)
+    assert sum(text[: len(prompt)] == prompt and len(text) > len(prompt) for text in texts) == 2
+    assert tokenizer.encode_chat(log, add_generation_prompt=False) in texts
+    assert essay_tokens[:512] in texts and essay_tokens[512:] in texts
+    assert "1 of the prompts" in caplog.text and "used up" in caplog.text
+
+
+def test_a_folder_with_something_else_in_it_is_left_alone(tiny_target, tiny_drafter, tmp_path):
+    before = (tiny_target / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="holds a model"):
+        train_head(tiny_target, tiny_target)
+    assert (tiny_target / "model.safetensors").read_bytes() == before
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="not an empty folder"):
+        train_head(tiny_target, tmp_path)
+
+
+def test_too_little_is_kept_for_the_same_target_and_one_run_at_a_time(tiny_target, tiny_drafter, tmp_path):
+    with pytest.raises(InputError, match="too few"):
+        train_head(tiny_target, tmp_path, tokens=1)
+    with pytest.raises(InputError, match="another model"):
+        train_head(tiny_drafter, tmp_path)
+    with FileLock(tmp_path / "training" / "lock"), pytest.raises(InputError, match="Another `forerun train`"):
+        train_head(tiny_target, tmp_path)
+    (shard,) = tmp_path.glob("training/shard-*")
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(InputError, match=f"{shard.name} is damaged"):
+        train_head(tiny_target, tmp_path)
