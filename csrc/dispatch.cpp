@@ -14,6 +14,12 @@ std::vector<const Kernels*> supported_kernels() {
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C);
   bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  bool vnni = avx2 && avx512 && __builtin_cpu_supports("avx512vnni");
+  // The bfloat16 dot product doubles the arithmetic of AMD's cores. It is untimed on Intel's, so comes second.
+  bool bf16 = vnni && __builtin_cpu_supports("avx512bf16"), amd = __builtin_cpu_is("amd");
+  if (bf16 && amd) found.push_back(&avx512_bf16_kernels);
+  if (vnni) found.push_back(&avx512_vnni_kernels);
+  if (bf16 && !amd) found.push_back(&avx512_bf16_kernels);
   if (avx2 && avx512) found.push_back(&avx512_kernels);
   if (avx2) found.push_back(&avx2_kernels);
 #elif defined(FORERUN_HAS_NEON)

@@ -12,7 +12,7 @@ constexpr long CACHE_LINE = 64;
 enum class Storage { float32, float16, bfloat16, int8, int4 };
 enum class Activation { none, swiglu, gelu_tanh };
 
-// Indexed by Storage: the bytes that a group takes for one output of a matrix, and for one row of prepared input.
+// Indexed by Storage: the bytes that a group takes for one output of a matrix, and at most for one row of input.
 constexpr long WEIGHT_GROUP_BYTES[] = {128, 64, 64, 32 + 2, 16 + 2};
 constexpr long INPUT_GROUP_BYTES[] = {128, 128, 128, 64, 32 + 8};
 
@@ -107,7 +107,8 @@ struct Choice {
 struct Kernels {
   const char* name;
   long lanes;
-  long tile_rows;  // the most rows, or queries, whose sums fit in registers
+  long tile_rows;          // the most rows, or queries, whose sums fit in registers
+  long integer_tile_rows;  // the same for quantized weights
 
   // Takes 2 * lanes rows. False if the storage cannot hold some value.
   bool (*pack)(const Matrix&, long panel, const SourceRow* rows);
@@ -123,6 +124,7 @@ struct Kernels {
   long (*choose)(const float* logits, long vocabulary, const Draw&, long count, Choice* best, float* scratch);
 };
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;
+extern const Kernels avx512_bf16_kernels, avx512_vnni_kernels, avx512_kernels, avx2_kernels,
+    neon_kernels, generic_kernels;
 
 }  // namespace forerun

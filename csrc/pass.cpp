@@ -23,7 +23,8 @@ template <class Body> void Pass::each_row(long rows, long width, const Body& bod
 void Pass::linear(const float* x, long rows, const Weights& weights, const Norm& norm, float* y, bool add,
                   const Weights* next) {
   if (rows == 0) return;
-  long tiles = ceil_div(rows, kernels_.tile_rows), blocks = ceil_div(rows, BLOCK_ROWS);
+  long tile_rows = weights.storage >= Storage::int8 ? kernels_.integer_tile_rows : kernels_.tile_rows;
+  long tiles = ceil_div(rows, tile_rows), blocks = ceil_div(rows, BLOCK_ROWS);
   char* prepared = workspace_.prepared.get<char>(rows * weights.groups * INPUT_GROUP_BYTES[int(weights.storage)]);
   float* row_scales = workspace_.row_scales.get<float>(rows);
   tile_starts_.resize(tiles + 1);

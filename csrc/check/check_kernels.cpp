@@ -68,7 +68,14 @@ void check_16_bit_sources(const Core& core) {
   }
 }
 
-void check_linear(const Core& core, Storage storage, Activation activation, long inputs, long width) {
+// How far the rounding of the inputs may move a product.
+double linear_tolerance(const Kernels& kernels, Storage storage) {
+  bool bf16 = !std::strcmp(kernels.name, "avx512_bf16"), vnni = bf16 || !std::strcmp(kernels.name, "avx512_vnni");
+  if (storage == Storage::int4 || (storage == Storage::int8 && vnni)) return 0.1;
+  return storage == Storage::int8 ? 1e-3 : storage == Storage::bfloat16 && bf16 ? 0.03 : 2e-5;
+}
+
+void check_linear(const Core& core, Storage storage, Activation activation, long inputs, long width, double tolerance) {
   constexpr long ROWS = 27;
   float spread = 1 / std::sqrt(float(inputs));
   Floats matrix = random_floats(width * inputs, spread), bias = random_floats(width);
@@ -86,7 +93,6 @@ void check_linear(const Core& core, Storage storage, Activation activation, long
          y = before;
   Norm norm{gains.data(), nullptr, 1e-5f};
   core.linear(x.data(), ROWS, weights, norm, y.data(), true);
-  double tolerance = storage == Storage::int4 ? 0.1 : storage == Storage::int8 ? 1e-3 : 2e-5;
   for (long row = 0; row < ROWS; row++) {
     const float* in = &x[row * inputs];
     double scale = 1 / std::sqrt(std::inner_product(in, in + inputs, in, 0.0) / inputs + norm.eps);
@@ -257,8 +263,8 @@ int main() {
     check_16_bit_sources(core);
     for (Storage storage : {Storage::float32, Storage::float16, Storage::bfloat16, Storage::int8, Storage::int4}) {
       for (Activation activation : {Activation::none, Activation::swiglu, Activation::gelu_tanh}) {
-        check_linear(core, storage, activation, 75, 86);
-        check_linear(core, storage, activation, 128, 64);
+        check_linear(core, storage, activation, 75, 86, linear_tolerance(*kernels, storage));
+        check_linear(core, storage, activation, 128, 64, linear_tolerance(*kernels, storage));
       }
       if (storage >= Storage::int8) continue;
       check_attention(core, storage, 2, 2, 64, 0);

@@ -32,11 +32,18 @@ struct Prefetcher {
   }
 };
 
+template <Storage S> INLINE void add_products(Floats& sum, Floats weights, Floats input) {
+#if defined(FORERUN_BF16)
+  if constexpr (PAIRED<S>) return accumulate_pairs(sum, weights, input);
+#endif
+  accumulate(sum, weights, input);
+}
+
 template <Storage S, long ROWS> __attribute__((noinline)) void sum_floats(const char* weights, const float* x,
                                                                           long groups, Prefetcher ahead, Pair* out) {
-  constexpr long BYTES = 2 * LANES * ELEMENT_BYTES<S>;
+  constexpr long BYTES = 2 * LANES * ELEMENT_BYTES<S> * (PAIRED<S> ? 2 : 1);
   Floats first[ROWS] = {}, second[ROWS] = {};
-  const char* end = weights + groups * GROUP * BYTES;
+  const char* end = weights + groups * PANEL_GROUP_BYTES<S>;
   do {
     UNROLLED for (long k = 0; k < RUN_FLOATS; k++, weights += BYTES) {
       ahead.before<BYTES>(k);
@@ -44,14 +51,59 @@ template <Storage S, long ROWS> __attribute__((noinline)) void sum_floats(const 
       Pair w = load_weights<S>(weights);
       UNROLLED for (long row = 0; row < ROWS; row++) {
         Floats input = (Floats)broadcast(x + row * RUN_FLOATS + k);
-        accumulate(first[row], w.first, input);
-        accumulate(second[row], w.second, input);
+        add_products<S>(first[row], w.first, input);
+        add_products<S>(second[row], w.second, input);
       }
     }
     x += ROWS * RUN_FLOATS;
   } while (weights != end);
   UNROLLED for (long row = 0; row < ROWS; row++) out[row] = {first[row], second[row]};
 }
+
+#if defined(FORERUN_VNNI)
+
+template <Storage S, long ROWS> __attribute__((noinline)) void sum_bytes(const char* weights, const ByteGroup* x,
+                                                                         long groups, Prefetcher ahead, Pair* out) {
+  constexpr long BYTES = (S == Storage::int8 ? 2 : 1) * VECTOR_BYTES;
+  Floats first_total[ROWS] = {}, second_total[ROWS] = {};
+  for (long group = 0; group < groups; group++, x += ROWS) {
+    const char* scales = weights;
+    weights += SCALES_BYTES;
+    ahead.line();
+    Ints first[ROWS], second[ROWS];
+    UNROLLED for (long row = 0; row < ROWS; row++) first[row] = second[row] = broadcast(&x[row].correction);
+    UNROLLED for (long k = 0; k < GROUP; k += 4, weights += BYTES) {
+      ahead.before<BYTES>(k / 4);
+      Bits a = load<Bits>(weights), b;
+      if constexpr (S == Storage::int8) b = load<Bits>(weights + VECTOR_BYTES);
+      else b = masked<0x0f0f0f0f>(a >> 4), a = masked<0x0f0f0f0f>(a);
+      UNROLLED for (long row = 0; row < ROWS; row++) {
+        Ints input = broadcast(x[row].steps + k);
+        accumulate_bytes(first[row], a, input);
+        accumulate_bytes(second[row], b, input);
+      }
+    }
+    Pair scale = load_weights<Storage::float16>(scales);
+    UNROLLED for (long row = 0; row < ROWS; row++) {
+      Floats input_scale = (Floats)broadcast(&x[row].scale);
+      accumulate(first_total[row], to_floats(first[row]), scale.first * input_scale);
+      accumulate(second_total[row], to_floats(second[row]), scale.second * input_scale);
+    }
+  }
+  UNROLLED for (long row = 0; row < ROWS; row++) out[row] = {first_total[row], second_total[row]};
+}
+
+template <long ROWS>
+INLINE void sum_int8(const char* weights, const char* x, long groups, Prefetcher ahead, Pair* out) {
+  sum_bytes<Storage::int8, ROWS>(weights, (const ByteGroup*)x, groups, ahead, out);
+}
+
+template <long ROWS>
+INLINE void sum_int4(const char* weights, const ByteGroup* x, long groups, Prefetcher ahead, Pair* out) {
+  sum_bytes<Storage::int4, ROWS>(weights, x, groups, ahead, out);
+}
+
+#else
 
 template <long ROWS>
 __attribute__((noinline)) void sum_int8(const char* weights, const char* x, long groups, Prefetcher ahead, Pair* out) {
@@ -93,7 +145,7 @@ template <long ROWS> __attribute__((noinline)) void sum_int4(const char* weights
     __builtin_prefetch(ahead.next);
     ahead.next += ahead.step * SCALES_BYTES / CACHE_LINE;
     Shorts first[ROWS], second[ROWS];
-    UNROLLED for (long row = 0; row < ROWS; row++) first[row] = second[row] = (Shorts)broadcast(x[row].corrections);
+    UNROLLED for (long row = 0; row < ROWS; row++) first[row] = second[row] = (Shorts)broadcast(&x[row].correction);
     UNROLLED for (long k = 0; k < GROUP; k += 4, weights += VECTOR_BYTES) {
       ahead.before<VECTOR_BYTES>(k / 4);
       Bits both = load<Bits>(weights), a = masked<0x0f0f0f0f>(both), b = masked<0x0f0f0f0f>(both >> 4);
@@ -112,10 +164,12 @@ template <long ROWS> __attribute__((noinline)) void sum_int4(const char* weights
   }
 }
 
+#endif
+
 // Applies the scale, the bias and the activation to a tile's sums, and writes them out.
 void finish(const Product& product, long panel, long first_row, long rows, Pair* sums) {
   const Matrix& matrix = *product.matrix;
-  if (matrix.storage == Storage::int8) {
+  if (matrix.storage == Storage::int8 && !takes_bytes(matrix.storage)) {
     for (long row = 0; row < rows; row++) {
       float scale = product.row_scales[first_row + row];
       sums[row] = {sums[row].first * scale, sums[row].second * scale};
@@ -143,8 +197,10 @@ void finish(const Product& product, long panel, long first_row, long rows, Pair*
 
 template <long ROWS>
 INLINE void sum_tile(const Matrix& matrix, const char* weights, const char* x, Prefetcher ahead, Pair* out) {
-  if (matrix.storage == Storage::int4) return sum_int4<ROWS>(weights, (const ByteGroup*)x, matrix.groups, ahead, out);
-  if (matrix.storage == Storage::int8) return sum_int8<ROWS>(weights, x, matrix.groups, ahead, out);
+  if constexpr (ROWS <= INTEGER_TILE) {
+    if (matrix.storage == Storage::int4) return sum_int4<ROWS>(weights, (const ByteGroup*)x, matrix.groups, ahead, out);
+    if (matrix.storage == Storage::int8) return sum_int8<ROWS>(weights, x, matrix.groups, ahead, out);
+  }
   with_float_storage(matrix.storage, [&](auto storage) {
     sum_floats<decltype(storage)::value, ROWS>(weights, (const float*)x, matrix.groups, ahead, out);
   });

@@ -4,6 +4,10 @@
 //   int8               the float16 scales; then for each pair of inputs, both vectors with two bytes to a lane
 //   int4               the float16 scales; then for each four inputs, one vector with four bytes to a lane: the first
 //                      vector in the low nibbles and the second in the high, both offset by 8
+// Where one instruction takes a dot product, a lane holds its operands:
+//   bfloat16           for each pair of inputs, both vectors with two inputs to a lane
+//   int8               the float16 scales; then for each four inputs, both vectors with four bytes to a lane,
+//                      offset by 128
 #pragma once
 #include "maths.h"
 
@@ -17,8 +21,13 @@ struct Pair {
   Floats first, second;
 };
 
+template <Storage S> constexpr bool PAIRED = DOTS_BFLOAT16 && S == Storage::bfloat16;
+
+// Both vectors for one input, or for two if they are paired.
 template <Storage S> INLINE Pair load_weights(const char* from) {
-  if constexpr (S == Storage::bfloat16) {
+  if constexpr (PAIRED<S>) {
+    return {load<Floats>(from), load<Floats>(from + VECTOR_BYTES)};
+  } else if constexpr (S == Storage::bfloat16) {
     Bits both = load<Bits>(from), high = masked<0xffff0000>(both);
     return {(Floats)(both << 16), (Floats)high};
   } else {
@@ -112,7 +121,15 @@ bool write_quantized(Storage storage, Floats (*columns)[GROUP], char* to) {
   bool fits = quantize_group(storage, columns[0], to, steps[0]);
   fits &= quantize_group(storage, columns[1], to + sizeof(Halves), steps[1]);
   to += SCALES_BYTES;
-  if (storage == Storage::int8) {
+  if (storage == Storage::int8 && DOTS_BYTES) {
+    for (long k = 0; k < GROUP; k += 4) {
+      for (long half = 0; half < 2; half++, to += VECTOR_BYTES) {
+        Bits bytes = {};
+        for (int i = 0; i < 4; i++) bytes |= (Bits)(steps[half][k + i] + 128) << 8 * i;
+        store(to, bytes);
+      }
+    }
+  } else if (storage == Storage::int8) {
     for (long k = 0; k < GROUP; k += 2)
       for (long half = 0; half < 2; half++, to += sizeof(Halves))
         store(to, __builtin_convertvector(((Bits)steps[half][k] & 0xff) | (Bits)steps[half][k + 1] << 8, Halves));
@@ -130,7 +147,10 @@ template <Storage S> bool write_floats(Floats (*columns)[GROUP], char* to) {
   Ints overflow = {};
   for (long k = 0; k < GROUP; k++, to += 2 * LANES * ELEMENT_BYTES<S>) {
     Floats first = columns[0][k], second = columns[1][k];
-    if constexpr (S == Storage::bfloat16) {
+    if constexpr (PAIRED<S>) {
+      const Floats* two = columns[k % 2] + k / 2 * 2;
+      store(to, to_bfloat16_bits(two[0]) | to_bfloat16_bits(two[1]) << 16);
+    } else if constexpr (S == Storage::bfloat16) {
       store(to, to_bfloat16_bits(first) | to_bfloat16_bits(second) << 16);
     } else {
       store_as<S>(to, first);
@@ -154,6 +174,12 @@ bool pack(const Matrix& matrix, long panel, const SourceRow* rows) {
   return fits;
 }
 
+INLINE int stored_step(Storage storage, const uint8_t* bytes, long half, long lane, long k) {
+  if (storage == Storage::int4) return (bytes[k / 4 * VECTOR_BYTES + lane * 4 + k % 4] >> 4 * half & 15) - 8;
+  if (DOTS_BYTES) return bytes[(k / 4 * 2 + half) * VECTOR_BYTES + lane * 4 + k % 4] - 128;
+  return int8_t(bytes[k / 2 * VECTOR_BYTES + (half * LANES + lane) * 2 + k % 2]);
+}
+
 void unpack(const Matrix& matrix, long output, float* row) {
   const char* panel = matrix.data + output / (2 * LANES) * matrix.panel_bytes;
   long half = output / LANES % 2, lane = output % LANES;
@@ -161,21 +187,22 @@ void unpack(const Matrix& matrix, long output, float* row) {
     return with_float_storage(matrix.storage, [&](auto storage) {
       constexpr Storage S = decltype(storage)::value;
       for (long k = 0; k < matrix.inputs; k++) {
-        Pair weights = load_weights<S>(panel + k * 2 * LANES * ELEMENT_BYTES<S>);
-        row[k] = (half ? weights.second : weights.first)[lane];
+        if constexpr (PAIRED<S>) {
+          uint32_t bits = load<uint16_t>(panel + (k / 2 * 2 + half) * VECTOR_BYTES + lane * 4 + k % 2 * 2);
+          bits <<= 16;
+          row[k] = load<float>(&bits);
+        } else {
+          Pair weights = load_weights<S>(panel + k * 2 * LANES * ELEMENT_BYTES<S>);
+          row[k] = (half ? weights.second : weights.first)[lane];
+        }
       }
     });
   }
   for (long start = 0; start < matrix.inputs; start += GROUP) {
     const char* group = panel + start / GROUP * 2 * LANES * WEIGHT_GROUP_BYTES[int(matrix.storage)];
     float scale = load_as<Storage::float16>(group + half * sizeof(Halves))[lane];
-    const int8_t* bytes = (const int8_t*)group + SCALES_BYTES;
-    for (long k = 0; k < min(GROUP, matrix.inputs - start); k++) {
-      int step = matrix.storage == Storage::int8
-                     ? bytes[k / 2 * VECTOR_BYTES + (half * LANES + lane) * 2 + k % 2]
-                     : (bytes[k / 4 * VECTOR_BYTES + lane * 4 + k % 4] >> 4 * half & 15) - 8;
-      row[start + k] = step * scale;
-    }
+    for (long k = 0; k < min(GROUP, matrix.inputs - start); k++)
+      row[start + k] = stored_step(matrix.storage, (const uint8_t*)group + SCALES_BYTES, half, lane, k) * scale;
   }
 }
 

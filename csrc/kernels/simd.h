@@ -151,6 +151,29 @@ INLINE Ints broadcast(const void* from) { return load<int32_t>(from) + Ints{}; }
 
 #endif
 
+// Instructions that add whole dot products to each 32-bit lane: of four unsigned with four signed bytes, and of two
+// bfloat16 with two.
+#if defined(FORERUN_VNNI)
+constexpr bool DOTS_BYTES = true;
+INLINE void accumulate_bytes(Ints& sum, Bits a, Ints b) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+#else
+constexpr bool DOTS_BYTES = false;
+#endif
+#if defined(FORERUN_BF16)
+constexpr bool DOTS_BFLOAT16 = true;
+INLINE void accumulate_pairs(Floats& sum, Floats a, Floats b) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+#else
+constexpr bool DOTS_BFLOAT16 = false;
+#endif
+
+// A tile for quantized weights has each group's integer sums beside the totals. Only VNNI is quick enough that keeping
+// both in registers is worth a lower tile.
+constexpr long INTEGER_TILE = DOTS_BYTES ? TILE / 2 : TILE;
+
 // x & MASK. A full tile leaves AVX2 no register for the mask, so there it comes from memory.
 template <uint32_t MASK> INLINE Bits masked(Bits x) {
 #if defined(FORERUN_AVX2)

@@ -6,10 +6,15 @@
 
 namespace forerun {
 
-#define KERNELS(name) \
-  const Kernels name##_kernels = {#name, LANES, TILE, pack, unpack, prepare, multiply, store_row, attend, choose}
+#define KERNELS(name)                                                                \
+  const Kernels name##_kernels = {#name,   LANES,    TILE,      INTEGER_TILE, pack,  \
+                                  unpack,  prepare,  multiply,  store_row,    attend, choose}
 
-#if defined(FORERUN_AVX512)
+#if defined(FORERUN_BF16)
+KERNELS(avx512_bf16);
+#elif defined(FORERUN_VNNI)
+KERNELS(avx512_vnni);
+#elif defined(FORERUN_AVX512)
 KERNELS(avx512);
 #elif defined(FORERUN_AVX2)
 KERNELS(avx2);

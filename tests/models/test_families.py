@@ -162,5 +162,9 @@ def test_real_weights_match_transformers(name):
     )
     expected = oracle_logits(load_oracle(checkpoint.folder), tokens)
     for backend in ("reference", "cpu"):
-        model = load(name, create_ops(backend), read_spec(checkpoint).dtype)
-        assert_close(our_logits(model, tokens), expected, tolerance=2e-3)
+        assert_close(our_logits(load(name, create_ops(backend), "float32"), tokens), expected, tolerance=2e-3)
+
+    # Some instruction sets round the activations to bfloat16, as transformers does with all of them.
+    ours = our_logits(load(name, create_ops("cpu"), "bfloat16"), tokens)
+    theirs = oracle_logits(load_oracle(checkpoint.folder).bfloat16(), tokens).float()
+    assert (ours - expected).norm() < (theirs - expected).norm()

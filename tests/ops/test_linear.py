@@ -10,7 +10,13 @@ STORAGES = [*FLOATS, "int8", "int4"]
 TOLERANCE = {"float32": 2e-5, "float16": 2e-5, "bfloat16": 2e-5, "int8": 1e-3, "int4": 0.15}
 # A GPU rounds the activations to the 16 bits in which it multiplies.
 CUDA_TOLERANCE = {"float32": 2e-5, "float16": 8e-3, "bfloat16": 6e-2, "int8": 1e-2, "int4": 1e-2}
+# So do the CPU's dot-product instructions, to the weights' width.
+ROUNDING = {"avx512_vnni": {"int8": 0.15}, "avx512_bf16": {"int8": 0.15, "bfloat16": 6e-2}}
 reference = ReferenceOps()
+
+
+def tolerance_of(ops, storage):
+    return (CUDA_TOLERANCE if ops.name == "cuda" else TOLERANCE | ROUNDING.get(ops.isa, {}))[storage]
 
 
 def stored(ops, matrix, storage):
@@ -49,13 +55,24 @@ def test_linear_matches_the_reference(ops, storage, activation, rows, inputs, ou
         packed = ops.pack(parts, storage, with_bias, activation)
         assert (packed.inputs, packed.outputs) == (inputs, expected.shape[1])
         result = ops.linear(x.to(ops.device), packed, norm_on(ops.device, norm))
-        tolerance = (CUDA_TOLERANCE if ops.name == "cuda" else TOLERANCE)[storage]
+        tolerance = tolerance_of(ops, storage)
         torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=tolerance * max(1, expected.std()))
 
         residual = torch.randn_like(result)
         total = residual + result
         assert ops.linear(x.to(ops.device), packed, norm_on(ops.device, norm), add_to=residual) is residual
         torch.testing.assert_close(residual, total)
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "int8", "int4"])
+def test_activations_that_need_no_rounding_give_the_exact_product(ops, storage):
+    if ops.name == "cuda":
+        pytest.skip("a GPU also rounds the dequantized weights")
+    matrix, x = torch.randn(37, 96), torch.randint(-127, 128, (13, 96)).float()
+    x[:, ::32] = 127  # each group's steps are then whole numbers
+    expected = x @ stored(ops, matrix, storage).T
+    result = ops.linear(x, ops.pack([matrix], storage))
+    torch.testing.assert_close(result, expected, rtol=0, atol=1e-4 * expected.std())
 
 
 @pytest.mark.parametrize("storage", ["int8", "int4"])
