@@ -19,9 +19,10 @@ class Counter(Drafter):
         self.cost = PassCost({1: 1.0, 2: 2.0})
         self.now = 0.0
         self.able = True
+        self.unread = 0
 
     def backlog(self, sequence, allowance):
-        return 0 if self.able else None
+        return self.unread if self.able else None
 
     def grow(self, tips):
         lasts = [(*sequence.tokens, *path)[-1] for sequence, paths in tips.items() for path in paths]
@@ -31,7 +32,7 @@ class Counter(Drafter):
 
 def run_ahead(deadline, **settings):
     drafter, expected = Counter(), Expectation((1, 1), prunes=False)
-    foresight = Foresight(drafter, expected, lambda: drafter.now)
+    foresight = Foresight(drafter, expected, pytest.fail, lambda: drafter.now)
     foresight.admit(sequence_of([0], **settings))
     foresight.expect({0: CHAIN}, expected, deadline)
     found = {}
@@ -75,6 +76,26 @@ def test_nothing_is_drafted_past_the_end_of_the_text(settings):
     _, _, found = run_ahead(deadline=100, **settings)
     assert (10,) in found
     assert (1, 2, 3) not in found
+
+
+@pytest.mark.parametrize(("unread", "warnings"), [(1, []), (500, [0.0])])
+def test_a_long_read_is_announced_before_it_begins(unread, warnings):
+    drafter, warned = Counter(), []
+    drafter.unread = unread
+    foresight = Foresight(drafter, Expectation((1,), prunes=False), lambda: warned.append(drafter.now))
+    foresight.admit(sequence_of([0] * (unread + 1)))
+    assert foresight.advance()
+    assert warned == warnings
+
+
+def test_a_pass_is_charged_for_the_ancestors_that_it_reads_again(monkeypatch):
+    foresight, drafter, _ = run_ahead(deadline=100)
+    rows = []
+    monkeypatch.setattr(drafter.cost, "observe", lambda load, seconds: rows.append(load[0][0]))
+    foresight.extend(0, [1, 2, 3])
+    foresight.expect({0: {(): 1.0, (4,): 0.8, (4, 5): 0.64}}, Expectation((1,), prunes=False), None)
+    grown = [len(foresight.advance()[0].found) for _ in range(2)]
+    assert (grown, rows) == ([1, 4], [3, 4])
 
 
 def test_a_drafter_that_cannot_guess_says_so_once():

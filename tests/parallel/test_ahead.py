@@ -1,14 +1,19 @@
-"""A real asynchronous drafter. The tests share it, and the last one kills it."""
+"""A scripted asynchronous drafter, then a real one. Its tests share it, and the last one kills it."""
 
 import dataclasses
 import time
+from unittest import mock
 
 import psutil
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.drafters.foresight import Report
 from forerun.models.cost import PassCost
 from forerun.models.runner import Runner
+from forerun.parallel.ahead import AsyncDrafter
+from forerun.speculation.drafter import Candidate
+from tests.scripted import sequence_of
 
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "boolean"}}, "required": ["answer"]}
 PROMPTS = ["the and of", "it is not what you have", "go by " * 40]
@@ -57,6 +62,25 @@ def slow_target(monkeypatch):
     monkeypatch.setattr(Runner, "run", slowly)
 
 
+def test_a_miss_does_not_wait_while_the_drafter_reads_a_long_text():
+    results = [("model", PassCost({1: 1.0}))]
+
+    def has_result(seconds):
+        assert results or not seconds, "it waited"
+        return bool(results)
+
+    child = mock.Mock(backed_up=False, result=results.pop, has_result=has_result)
+    drafter, sequence = AsyncDrafter(child, (1,)), sequence_of([5])
+    assert drafter.backlog(sequence, 0) == 0
+    child.send.side_effect = lambda *_: results.append(None)  # the warning crosses the question
+    assert drafter.grow({sequence: [()]}) == [[]]
+    assert drafter.backlog(sequence, 0) is None
+
+    results.append([Report(0, 1, {(): [Candidate(6, 0.5)]})])
+    assert drafter.backlog(sequence, 0) == 0
+    assert drafter.grow({sequence: [()]}) == [[Candidate(6, 0.5)]]
+
+
 def test_a_batch_gets_the_plain_text(llm, plain):
     outputs = llm.generate(PROMPTS, PARAMS)
     assert [output.outputs for output in outputs] == plain
@@ -70,12 +94,14 @@ def test_drafts_are_ready_before_they_are_asked_for(llm, plain, slow_target, ind
     assert output.speculation.async_hits > 0
 
 
-def test_a_stopped_drafter_is_not_waited_for_and_is_used_again_once_it_wakes(llm, plain, monkeypatch):
+@pytest.mark.parametrize("prediction", [None, "the " * 100_000], ids=["short", "more than a socket holds"])
+def test_a_stopped_drafter_is_not_waited_for_and_is_used_again_once_it_wakes(llm, plain, monkeypatch, prediction):
     process = drafting_process()
     with monkeypatch.context() as patch:
         patch.setattr("forerun.parallel.ahead._PATIENCE", 1)
         process.suspend()
         try:
+            llm.generate("the", dataclasses.replace(PARAMS[0], prediction=prediction))
             outputs = llm.generate(PROMPTS, PARAMS)
         finally:
             process.resume()

@@ -26,6 +26,7 @@ _LEAST_DOUBT = 0.04
 _TRUST = 0.8  # in the drafter's confidence: where it is sure and wrong, its next guesses are still the best there are
 _MOST_ROWS = 64
 _FREE_ROWS = 4  # cost little more than one
+_LONG_READ = 0.25  # seconds
 
 
 def after(found: Found, tokens: Sequence[Token]) -> Found:
@@ -76,6 +77,8 @@ class _Subject:
     found: Found = field(default_factory=dict)
     tree: Tree = field(default_factory=dict)
     """What the target is checking; empty once the outcome is known."""
+    cached: set[Path] = field(default_factory=set)
+    """The nodes that have had a row since the text last grew. The drafter keeps no others, though `found` does."""
 
 
 class _Wish(NamedTuple):
@@ -89,10 +92,18 @@ class _Wish(NamedTuple):
 class Foresight:
     """Runs a drafter one pass at a time, so that news from the target can come between any two."""
 
-    def __init__(self, drafter: Drafter, expected: Expectation, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        expected: Expectation,
+        before_long_read: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`before_long_read` warns whoever might wait for an answer that a long text comes first."""
         assert drafter.cost
         self._drafter = drafter
         self._cost = drafter.cost
+        self._before_long_read = before_long_read
         self._clock = clock
         self._subjects: dict[int, _Subject] = {}
         self._expected = expected
@@ -108,7 +119,7 @@ class Foresight:
         for token in tokens:
             subject.sequence.append(token)
         self._drafter.commit(subject.sequence, tokens)
-        subject.found, subject.tree = after(subject.found, tokens), {}
+        subject.found, subject.tree, subject.cached = after(subject.found, tokens), {}, set()
 
     def release(self, sequence_id: int) -> None:
         self._drafter.release(self._subjects.pop(sequence_id).sequence)
@@ -178,7 +189,7 @@ class Foresight:
         return sum(self._cost.seconds([(count, context)]) for count in rows)
 
     def _grow(self, tips: Mapping[_Subject, Sequence[Path]]) -> list[Report]:
-        reports, able, load = [], {}, []
+        reports, able, load, unread = [], {}, [], []
         for subject, paths in tips.items():
             if not paths:
                 continue
@@ -189,9 +200,14 @@ class Foresight:
                 reports.append(Report(sequence.admission.sequence_id, len(sequence.tokens), None))
             else:
                 able[subject] = paths
-                load.append((len(paths) + backlog, len(sequence.tokens)))
+                rows = {path[:depth] for path in paths for depth in range(len(path))} - subject.cached | set(paths)
+                subject.cached |= rows
+                load.append((len(rows) + backlog, len(sequence.tokens)))
+                unread += [(backlog, len(sequence.tokens))] if backlog else []
         if not able:
             return reports
+        if unread and self._cost.seconds(unread) - self._cost.rows(1) > _LONG_READ:
+            self._before_long_read()
         began = self._clock()
         grown = iter(self._drafter.grow({subject.sequence: paths for subject, paths in able.items()}))
         self._cost.observe(load, self._clock() - began)

@@ -1,7 +1,6 @@
 """The worker's end of a drafter that runs in another process, and works while the target verifies."""
 
 import logging
-import select
 import statistics
 import time
 from collections import deque
@@ -49,19 +48,20 @@ class AsyncDrafter(Drafter):
         self.name, self.cost = child.result()
         child.start("serve")
         self._child = child
-        self._writable = select.poll()
-        self._writable.register(child.connection, select.POLLOUT)
         self._expected = first_expectation(shape)
         self._known: dict[int, _Known] = {}
         self._outbox: list[tuple[Any, ...]] = []
         self._dead = False
         self._late = False
         """It has not answered in time. Nothing more is sent or awaited until it speaks again."""
+        self._reading = False
+        """It is reading a long text. Nothing is awaited until it speaks again."""
         self._depth = _FIRST_DEPTH - 1.0
         self._pass_began: float | None = None
         self._pass_seconds: deque[float] = deque(maxlen=4)
 
     def admit(self, sequence: SequenceState) -> None:
+        self._receive()
         if self._listening():
             self._follow(sequence)
             self._send()
@@ -75,7 +75,7 @@ class AsyncDrafter(Drafter):
         if not known.able:
             return None
         known.hit = () in known.found
-        return 0
+        return 0 if known.hit or not self._reading else None
 
     def ready(self, sequence: SequenceState, path: Path) -> bool:
         return path in self._known[sequence.admission.sequence_id].found
@@ -94,9 +94,10 @@ class AsyncDrafter(Drafter):
         if (asked := missing()) and self._listening():
             for sequence_id in asked:
                 self._known[sequence_id].hit = False
-            self._send("answer", asked)
+            if not self._reading:
+                self._send("answer", asked)
             silence = 0
-            while missing() and not (self._late or self._dead):
+            while missing() and not (self._reading or self._late or self._dead):
                 silence = 0 if self._receive(_TICK) else silence + 1
                 self._late = silence >= _PATIENCE
         return [known.found.get(path, []) for known, paths in wanted for path in paths]
@@ -134,8 +135,8 @@ class AsyncDrafter(Drafter):
         self._send("reset_prefix_cache")
 
     def _listening(self) -> bool:
-        """Sending to a process that has been stopped would block once its socket is full."""
-        return not (self._late or self._dead) and bool(self._writable.poll(0))
+        """Messages for a process that has been stopped must not pile up."""
+        return not (self._late or self._dead or self._child.backed_up)
 
     def _follow(self, sequence: SequenceState) -> _Known:
         """Queue whatever the drafter has yet to learn of the sequence."""
@@ -155,22 +156,19 @@ class AsyncDrafter(Drafter):
         if not self._outbox or not self._listening():
             return
         messages, self._outbox = self._outbox, []
-        try:
-            self._child.connection.send(messages)
-        except OSError:
-            self._give_up(self._child.fate())
+        self._child.send(messages, _TICK)
 
     def _receive(self, seconds: float = 0.0) -> bool:
         """Take in every report that has come, waiting this long for a first. Returns whether there was one."""
         heard = False
         while not self._dead and self._child.has_result(0.0 if heard else seconds):
             try:
-                reports: list[Report] = self._child.result()
+                reports: list[Report] | None = self._child.result()
             except Exception as error:
                 self._give_up(str(error) if isinstance(error, Lost) else f"failed ({error})")
                 break
-            heard, self._late = True, False
-            for sequence_id, length, found in reports:
+            heard, self._late, self._reading = True, False, reports is None
+            for sequence_id, length, found in reports or ():
                 known = self._known.get(sequence_id)
                 if known and length <= known.length:
                     known.able = found is not None
@@ -178,7 +176,6 @@ class AsyncDrafter(Drafter):
         return heard
 
     def _give_up(self, fate: str) -> None:
-        if not self._dead:
-            self._dead = True
-            self._child.stop()
-            logger.warning("The asynchronous drafter %s. Decoding goes on without it.", fate)
+        self._dead = True
+        self._child.stop()
+        logger.warning("The asynchronous drafter %s. Decoding goes on without it.", fate)

@@ -34,7 +34,7 @@ class DraftingProcess:
     def load(self, draft: DraftModel, vocab_size: int, pages: int, max_model_len: int) -> tuple[str, PassCost | None]:
         drafter = self._site.load_drafter(draft, self._tokenizer, vocab_size, pages, max_model_len)
         expected = first_expectation(self._site.config.speculation.shape)
-        self._foresight = Foresight(GuardedDrafter(drafter, vocab_size), expected)
+        self._foresight = Foresight(GuardedDrafter(drafter, vocab_size), expected, lambda: self._report(None))
         self._grammars = GrammarCompiler(self._tokenizer, vocab_size)
         return drafter.name, drafter.cost
 
@@ -47,10 +47,14 @@ class DraftingProcess:
             if not reports:
                 reports = [report for message in inbox.get() for report in self._obey(*message)]
             if reports:
-                self.connection.send((reports, None))
+                self._report(reports)
+
+    def _report(self, reports: list[Report] | None) -> None:
+        """None says that the next will be long in coming."""
+        self.connection.send((reports, None))
 
     def _read(self, inbox: SimpleQueue[list[tuple[Any, ...]]]) -> None:
-        """On a thread of its own, so that the two processes can never both be stuck writing."""
+        """On a thread of its own, so that a large message is taken in during a pass."""
         with suppress(EOFError, OSError):
             while True:
                 inbox.put(self.connection.recv())
