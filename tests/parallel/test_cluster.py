@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,24 +32,29 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         flags = f"--head --block --port={port} --node-ip-address=127.0.0.1 --num-cpus=2 --num-gpus=0"
         flags += f" --include-dashboard=false --disable-usage-stats --object-store-memory=80000000 --temp-dir={home}"
-        head = subprocess.Popen(
-            [sys.executable, "-m", "ray.scripts.scripts", "start", *flags.split()],
-            env=os.environ | {"HOME": home, "PYTHONUNBUFFERED": "1", "RAY_enable_worker_prestart": "0"},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        log = Path(home, "log")
+        with log.open("w") as output:
+            head = psutil.Popen(
+                [sys.executable, "-m", "ray.scripts.scripts", "start", *flags.split()],
+                env=os.environ | {"HOME": home, "PYTHONUNBUFFERED": "1", "RAY_enable_worker_prestart": "0"},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
         import ray
 
         try:
-            assert any("--block" in line for line in head.stdout), "Ray did not start"
-            yield psutil.Process(head.pid)
+            for _ in range(1200):  # two minutes
+                if "--block" in log.read_text() or head.poll() is not None:
+                    break
+                time.sleep(0.1)
+            assert "--block" in log.read_text() and head.poll() is None, f"Ray did not start:\n{log.read_text()}"
+            yield head
         finally:
             ray.shutdown()
-            for process in psutil.Process(head.pid).children(recursive=True):
+            for process in [*head.children(recursive=True), head] if head.poll() is None else []:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-            head.kill()
-            head.communicate()
+            head.wait()
 
 
 def is_follower(process):

@@ -18,6 +18,7 @@ from forerun.parallel.seats import Seat
 from forerun.parallel.site import SpreadSite
 from forerun.worker import load_worker
 from forerun.worker.site import Site
+from tests.heads import train_head
 from tests.tiny import FAMILIES, write_tiny_model
 
 OPS = create_ops(threads=1)
@@ -38,6 +39,11 @@ def ranks(request):
         yield group
 
 
+@pytest.fixture(scope="module")
+def head(tiny_target, tmp_path_factory):
+    return train_head(tiny_target, tmp_path_factory.mktemp("head"))
+
+
 def both(ranks, folder, quantization=None):
     """The model on one rank, and on all."""
     config = EngineConfig(model=str(folder))
@@ -51,6 +57,13 @@ def llm_on(ranks, folder, monkeypatch, **arguments):
 
     monkeypatch.setattr("forerun.llm.Engine", lambda config: Engine(config, start))
     return LLM(folder, tensor_parallel_size=len(ranks.addresses), num_gpu_blocks_override=64, **arguments)
+
+
+def speculates_as_plain(llm):
+    guessed = llm.generate(PROMPTS, PARAMS)
+    plain = llm.generate(PROMPTS, [SamplingParams(**vars(params) | {"speculate": False}) for params in PARAMS])
+    assert [output.outputs for output in guessed] == [output.outputs for output in plain]
+    return sum(output.speculation for output in guessed)
 
 
 def tree_then_text(runner):
@@ -107,17 +120,28 @@ def test_speculation_changes_no_token(ranks, tiny_target, tiny_drafter, monkeypa
         "sharded model": tree | {"draft_tensor_parallel_size": len(ranks.addresses)},
     }[drafter]
     with llm_on(ranks, tiny_target, monkeypatch, speculative_config=settings) as llm:
-        guessed = llm.generate(PROMPTS, PARAMS)
-        plain = llm.generate(PROMPTS, [SamplingParams(**vars(params) | {"speculate": False}) for params in PARAMS])
-    assert [output.outputs for output in guessed] == [output.outputs for output in plain]
-    stats = sum(output.speculation for output in guessed)
+        stats = speculates_as_plain(llm)
     if "model" in drafter:
         assert stats.accepted > 15
     elif drafter == "lookup":
         assert stats.drafted > 0
 
 
+def test_a_trained_head_changes_no_token(ranks, tiny_target, head, monkeypatch):
+    settings = {"model": str(head), "shape": [3, 2], "lookup": False}
+    with llm_on(ranks, tiny_target, monkeypatch, speculative_config=settings) as llm:
+        assert speculates_as_plain(llm).accepted_by_drafter["head"] > 3
+
+
 def test_ranks_use_loopback_only(ranks):
     followers = [child for child in psutil.Process().children() if "Follower" in child.cmdline()]
     assert len(followers) == len(ranks.followers)
     assert {link.laddr.ip for follower in followers for link in follower.net_connections("inet")} == {"127.0.0.1"}
+
+
+def test_an_asynchronous_drafter_beside_two_ranks_changes_no_token(tiny_target, tiny_drafter):
+    settings = {"model": str(tiny_drafter), "shape": [2, 1]}
+    with LLM(tiny_target, tensor_parallel_size=2, speculative_async=True, speculative_config=settings) as llm:
+        stats = speculates_as_plain(llm)
+    assert stats.accepted > 10
+    assert stats.async_hits + stats.async_misses > 0

@@ -7,9 +7,10 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,20 +37,18 @@ class Group:
         address: str,
         device: torch.device,
         board: BoardFiles | None,
+        is_broken: Callable[[], bool] = lambda: False,
     ) -> None:
         """Connect to the others, listening on `address` alone."""
         self.rank = rank
         self.size = size
-        self.is_broken: Callable[[], bool] = lambda: False
-        """Asked during a long wait, since a machine that vanishes closes no connection."""
-        with ThreadPoolExecutor(1, initializer=_never_preempt) as starter:
-            connecting = starter.submit(_connect_gloo, distributed.PrefixStore("gloo", store), rank, size, address)
-        self._gloo = connecting.result()
+        self.is_broken = is_broken
+        """Asked during a long wait: a rank that has yet to connect, or whose machine vanishes, closes no connection."""
+        self._gloo = self._join(partial(_connect_gloo, distributed.PrefixStore("gloo", store), rank, size, address))
         self._board = Board(board, rank) if board else None
         self._nccl: Any = None
         if device.type == "cuda":
-            nccl: Any = distributed.ProcessGroupNCCL
-            self._nccl = nccl(distributed.PrefixStore("nccl", store), rank, size, nccl.Options())
+            self._nccl = self._join(partial(_connect_nccl, distributed.PrefixStore("nccl", store), rank, size, device))
 
     def add_up(self, part: Tensor, total: Tensor) -> None:
         """Add every rank's `part` to `total`, in rank order.
@@ -105,6 +104,22 @@ class Group:
         if self._nccl:
             self._nccl.abort()
 
+    def _join(self, connect: Callable[[], Any]) -> Any:
+        """Connecting cannot be cancelled, so it has a thread that can be left behind and does not hold up an exit."""
+        connecting: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                connecting.set_result(connect())
+            except Exception as error:
+                connecting.set_exception(error)
+
+        threading.Thread(target=run, name="forerun-joining", daemon=True).start()
+        while not wait([connecting], _TICK.total_seconds()).done:
+            if self.is_broken():
+                raise ConnectionError("A rank does not answer.")
+        return connecting.result()
+
     def _receive(self, count: int) -> bytes:
         data = np.empty(count, np.uint8)
         self.broadcast(torch.from_numpy(data))
@@ -128,6 +143,7 @@ class Group:
 
 
 def _connect_gloo(store: distributed.Store, rank: int, size: int, address: str) -> Any:
+    _never_preempt()
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
@@ -135,6 +151,14 @@ def _connect_gloo(store: distributed.Store, rank: int, size: int, address: str) 
     options._timeout = CONNECTING
     group = gloo(store, rank, size, options)
     group.set_timeout(_FOREVER)
+    return group
+
+
+def _connect_nccl(store: distributed.Store, rank: int, size: int, device: torch.device) -> Any:
+    nccl: Any = distributed.ProcessGroupNCCL
+    with torch.cuda.device(device):
+        group = nccl(store, rank, size, nccl.Options())
+        group.broadcast(torch.zeros(1, device=device), 0).wait()  # it connects at its first exchange
     return group
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -11,13 +10,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import distributed
 
 from forerun.collectives import CONNECTING
-from forerun.errors import InputError
+from forerun.errors import GenerationError, InputError
 from forerun.parallel.follower import Follower, Meeting
+from forerun.parallel.lifeline import SILENCE, Lifeline, listen
 from forerun.parallel.ranks import Ranks
 from forerun.parallel.remote import Lost, Remote
 from forerun.parallel.seats import Seat, divide_machine
 
 _PLACING_SECONDS = 60
+_RAYS_WORD = 2.0  # seconds for Ray to say why an actor is gone
 
 
 class RayRanks(Ranks):
@@ -28,10 +29,22 @@ class RayRanks(Ranks):
         _attach()
         address = ray.util.get_node_ip_address()
         placement = _reserve(size, drafter, "GPU" if gpus else "CPU", cleanup)
+        actors = []
         for rank in range(1, size):
-            self.followers.append(actor := _Actor(_options(placement, rank, gpus)))
+            actors.append(actor := _Actor(_options(placement, rank, gpus)))
             cleanup.callback(actor.stop)
-        self.addresses = [address, *self._call("address", [()] * (size - 1), lambda: None)[0]]
+        self.followers += actors
+        self.addresses = [address]
+        listeners, _ = self._call("listen", [()] * (size - 1), lambda: None)
+        for rank, (actor, (machine, port)) in enumerate(zip(actors, listeners, strict=True), 1):
+            self.addresses.append(machine)
+            try:
+                actor.lifeline = Lifeline(machine, port)
+            except OSError as error:
+                raise GenerationError(
+                    f"Rank {rank} cannot be reached at {machine}, port {port} ({error}). "
+                    "Let the cluster's machines connect to each other on every port."
+                ) from error
         if gpus:
             # Ray shows each actor its own GPU alone. Those of this process have to be asked for.
             bundles = [0, size] if drafter else [0]
@@ -51,8 +64,7 @@ class RayRanks(Ranks):
 
     def _host_meeting(self) -> tuple[distributed.Store, Meeting]:
         address = self.addresses[0]
-        # Left to itself, the store would listen on every interface.
-        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        listener = listen(address)  # left to itself, the store would listen on every interface
         port = listener.getsockname()[1]
         store = distributed.TCPStore(
             address, port, is_master=True, timeout=CONNECTING, master_listen_fd=listener.detach()
@@ -61,8 +73,11 @@ class RayRanks(Ranks):
 
 
 class _RayFollower(Follower):
-    def address(self) -> str:
-        return str(ray.util.get_node_ip_address())
+    def listen(self) -> tuple[str, int]:
+        """Returns its machine's address, and the port for a lifeline."""
+        address = str(ray.util.get_node_ip_address())
+        self._listener = listen(address)
+        return address, self._listener.getsockname()[1]
 
 
 class _Actor(Remote):
@@ -70,11 +85,17 @@ class _Actor(Remote):
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._handle: Any = ray.remote(_RayFollower).options(**options).remote()
+        self.lifeline: Lifeline | None = None
+        """Ray takes a minute to give up a machine."""
 
     def start(self, method: str, *arguments: Any) -> None:
         self._call = getattr(self._handle, method).remote(*arguments)
 
     def result(self) -> Any:
+        while not self.has_result(0.25):
+            pass
+        if not self._is_done(_RAYS_WORD):
+            raise Lost(f"was lost (its process is gone, or its machine has been off the network for {SILENCE} seconds)")
         try:
             return ray.get(self._call)
         except ray.exceptions.RayTaskError as error:
@@ -84,12 +105,17 @@ class _Actor(Remote):
             raise Lost(f"was lost (Ray says: {reason})") from error
 
     def has_result(self, seconds: float = 0.0) -> bool:
-        return bool(ray.wait([self._call], timeout=seconds)[0])
+        return self._is_done(seconds) or (self.lifeline is not None and self.lifeline.is_cut())
 
     def stop(self) -> None:
+        if self.lifeline:
+            self.lifeline.close()
         if ray.is_initialized():  # else this call would start Ray again
             with suppress(ray.exceptions.RayError):
                 ray.kill(self._handle)
+
+    def _is_done(self, seconds: float) -> bool:
+        return bool(ray.wait([self._call], timeout=seconds)[0])
 
 
 def _attach() -> None:

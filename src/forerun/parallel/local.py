@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from torch import distributed
 
 from forerun.collectives import BoardFiles
+from forerun.ops import Ops
 from forerun.parallel.child import Child
 from forerun.parallel.follower import Follower, Meeting
 from forerun.parallel.ranks import Ranks
@@ -18,13 +19,24 @@ class LocalRanks(Ranks):
         super().__init__(cleanup)
         self.seats = seats
         self.addresses = ["127.0.0.1"] * size
+        self._environment = {}
         if seats[0].device == "cpu":
             self._board = BoardFiles.create(size, cleanup)
-        else:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        elif "NCCL_SOCKET_IFNAME" not in os.environ:
+            self._environment["NCCL_SOCKET_IFNAME"] = "lo"
         for _ in range(1, size):
-            self.followers.append(child := Child(Follower, self._board.descriptors if self._board else ()))
+            child = Child(Follower, self._board.descriptors if self._board else (), self._environment)
+            self.followers.append(child)
             cleanup.callback(child.stop)
+
+    def connect(self, ops: Ops, backend: str) -> None:
+        """NCCL takes its interface from the environment alone. That is the application's, so it is put back."""
+        os.environ.update(self._environment)
+        try:
+            super().connect(ops, backend)
+        finally:
+            for name in self._environment:
+                os.environ.pop(name, None)
 
     def _host_meeting(self) -> tuple[distributed.Store, Meeting]:
         """A file in a private folder: a TCP store would take any user's word for where a rank listens."""

@@ -21,6 +21,7 @@ from forerun.worker.budget import Room, room_of
 _T = TypeVar("_T")
 _START_AGAIN = "The model cannot run without it; start the engine again."
 _LAST_WORDS = 5.0  # seconds for a failed rank's fate to become known
+_TICK = 0.02
 
 
 class Ranks(ABC):
@@ -39,6 +40,10 @@ class Ranks(ABC):
         self._board: BoardFiles | None = None
         self._following = False
         self._failure: str | None = None
+        self._answers: dict[int, Any] = {}
+        self._errors: dict[int, Exception] = {}
+        """What the followers' current calls have returned and raised, by rank."""
+        self._asking = threading.Lock()  # with GPUs, another thread watches the followers too
 
     @abstractmethod
     def _host_meeting(self) -> tuple[distributed.Store, Meeting]: ...
@@ -56,9 +61,8 @@ class Ranks(ABC):
         self.room: Room = min(rooms, key=lambda room: room.available / room.shards)
         store, meeting = self._host_meeting()
         joins = [(meeting, rank, size, self.addresses[rank], self._board) for rank in range(1, size)]
-        join = partial(Group, store, 0, size, self.addresses[0], ops.device, self._board)
+        join = partial(Group, store, 0, size, self.addresses[0], ops.device, self._board, self._is_broken)
         _, self.group = self._call("join", joins, join)
-        self.group.is_broken = self._is_broken
         self._cleanup.callback(delattr, self, "group")  # closes its sockets now, not at the next collection
         if ops.device.type == "cuda":
             closing = threading.Event()
@@ -69,11 +73,9 @@ class Ranks(ABC):
         """Have every rank load at once. Returns the followers' reports, and this rank's part."""
         if self._following:
             self._following = False
-            self.group.announce(None)
-            self._results()
+            self._await(partial(self.group.announce, None))
         loaded = self._call("load", [(order,)] * len(self.followers), own_part)
-        for follower in self.followers:
-            follower.start("follow")
+        self._start("follow", [()] * len(self.followers))
         self._following = True
         self.models += 1
         return loaded
@@ -95,53 +97,61 @@ class Ranks(ABC):
             raise GenerationError(self._failure)
 
     def _call(self, method: str, arguments: Sequence[tuple], meanwhile: Callable[[], _T]) -> tuple[list[Any], _T]:
-        for follower, own in zip(self.followers, arguments, strict=True):
-            follower.start(method, *own)
+        self._start(method, arguments)
+        return self._await(meanwhile)
+
+    def _start(self, method: str, arguments: Sequence[tuple]) -> None:
+        with self._asking:
+            self._answers.clear()
+            for follower, own in zip(self.followers, arguments, strict=True):
+                follower.start(method, *own)
+
+    def _await(self, meanwhile: Callable[[], _T]) -> tuple[list[Any], _T]:
+        """Followers are not awaited in turn, since one may itself be waiting for another that has died."""
         try:
             value = meanwhile()
-        except RuntimeError as error:
-            raise GenerationError(f"The ranks could not start. {self._diagnose() or error}") from error
-        return self._results(), value
+        except (RuntimeError, ConnectionError) as error:
+            raise GenerationError(f"The ranks could not start. {self._diagnose() or error}.") from error
+        while len(self._answers) < len(self.followers) and not self._errors:
+            self._collect(_TICK)
+        if self._errors:
+            failure = next(iter(self._errors.values()))
+            if isinstance(failure, ForerunError):
+                raise failure
+            raise GenerationError(f"The ranks could not start. {self._diagnose()}.") from failure
+        return [answer for _, answer in sorted(self._answers.items())], value
 
-    def _results(self) -> list[Any]:
-        results = []
-        for rank, follower in enumerate(self.followers, 1):
-            try:
-                results.append(follower.result())
-            except ForerunError:
-                raise
-            except Exception as error:
-                raise GenerationError(f"The ranks could not start. {_describe(rank, error)}.") from error
-        return results
+    def _collect(self, seconds: float = 0.0) -> None:
+        """Take the results that have come, waiting this long for each."""
+        with self._asking:
+            for rank, follower in enumerate(self.followers, 1):
+                if rank not in self._answers and rank not in self._errors and follower.has_result(seconds):
+                    try:
+                        self._answers[rank] = follower.result()
+                    except Exception as error:
+                        self._errors[rank] = error
 
     def _is_broken(self) -> bool:
-        """A follower has nothing to report unless it has failed."""
-        return self._following and any(follower.has_result() for follower in self.followers)
+        self._collect()
+        return bool(self._errors)
 
     def _diagnose(self) -> str | None:
         """One rank's death fails the others' exchanges too, so a death is reported before any error."""
-        errors: dict[int, Exception] = {}
-        waiting = dict(enumerate(self.followers, 1))
         deadline = time.monotonic() + _LAST_WORDS
-        while waiting and time.monotonic() < deadline:
-            for rank in [rank for rank, follower in waiting.items() if follower.has_result(0.02)]:
-                try:
-                    waiting.pop(rank).result()
-                except Lost as lost:
-                    return _describe(rank, lost)
-                except Exception as error:
-                    errors[rank] = error
-        return next((_describe(rank, error) for rank, error in errors.items()), None)
+        while True:
+            self._collect(_TICK)
+            errors = list(self._errors.items())
+            for rank, error in errors:
+                if isinstance(error, Lost):
+                    return f"Rank {rank} {error}"
+            if len(self._answers) + len(errors) == len(self.followers) or time.monotonic() > deadline:
+                return next((f"Rank {rank} failed ({error})" for rank, error in errors), None)
 
     def _watch_gpus(self, closing: threading.Event) -> None:
         """NCCL waits on the device, where nothing notices that a rank is gone."""
         group = self.group
         while not closing.wait(1.0):
-            if self._is_broken():
+            if self._following and self._is_broken():
                 self._failure = f"{self._diagnose() or 'A rank failed'}. {_START_AGAIN}"
                 break
         group.abort()
-
-
-def _describe(rank: int, error: Exception) -> str:
-    return f"Rank {rank} {error}" if isinstance(error, Lost) else f"Rank {rank} failed ({error})"
