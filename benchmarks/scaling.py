@@ -15,9 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from forerun import LLM, SamplingParams
-from forerun.bench.runs import Mode, measure
-from forerun.bench.summary import summarize
-from forerun.bench.workload import read_workload
+from forerun.bench import EngineMode, measure, read_workload, summarize
 
 PLACES = {"all": {}, "one": {}, "ranks": {"tensor_parallel_size": 2}, "async": {"speculative_async": True}}
 
@@ -44,18 +42,16 @@ def main() -> None:
     for name in arguments.modes:
         place, *rest = name.split(",")
         options = dict(option.partition("=")[::2] for option in rest)
-        params = SamplingParams(
-            temperature=float(options.get("temperature", 0)),
-            max_tokens=arguments.max_tokens,
-            speculate="plain" not in options,
+        llm = load(place, int(options.get("chain", 0)))
+        modes[name] = EngineMode(
+            llm, temperature=float(options.get("temperature", 0)), speculate="plain" not in options
         )
-        modes[name] = Mode(load(place, int(options.get("chain", 0))), params)
 
-    runs = measure(modes, read_workload(arguments.input, per_task=1))
+    runs = measure(modes, read_workload(arguments.input, per_task=1), SamplingParams(max_tokens=arguments.max_tokens))
     print(f"{'task':14}{'mode':34}{'tokens':>7}{'a second':>10}{'speed-up':>10}{'a pass':>8}{'ready':>9}  other texts")
     for row in summarize(runs):
         chosen = [run for run in runs if run.mode == row.mode and row.task in (None, run.task)]
-        stats = [output.speculation for run in chosen for output in run.outputs]
+        stats = [reply.speculation for run in chosen for reply in run.replies]
         hits, misses = sum(each.async_hits for each in stats), sum(each.async_misses for each in stats)
         ready = f"{hits}/{hits + misses}" if hits + misses else ""
         print(

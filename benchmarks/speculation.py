@@ -4,19 +4,16 @@ python benchmarks/speculation.py settings --input prompts.jsonl --per-task 2
 """
 
 import argparse
-import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import rich
 
-from forerun import LLM, SamplingParams
-from forerun.bench import Mode, measure, read_workload, report, summarize
+from forerun.bench import measure, read_workload, summarize
+from forerun.bench.lineup import Lineup
 from forerun.bench.machine import Machine
-from forerun.models.checkpoint import Checkpoint
-from forerun.worker import site
+from forerun.bench.tables import speeds
+from forerun.config import EngineConfig, SamplingParams
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,19 +46,6 @@ EXPERIMENTS: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
-def sharing(load: Callable[..., Any]) -> Callable[..., Any]:
-    """Modes share one copy of each model's weights, so that ten of them fit in memory."""
-    loaded = {}
-
-    def load_once(checkpoint: Checkpoint, ops: Any, *storage: Any) -> Any:
-        key = checkpoint.name, *storage
-        if key not in loaded:
-            loaded[key] = load(checkpoint, ops, *storage)
-        return loaded[key]
-
-    return load_once
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiment", choices=EXPERIMENTS)
@@ -73,14 +57,14 @@ def main() -> None:
 
     rows = read_workload(arguments.input, arguments.per_task)
     params = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
-    with mock.patch.object(site, "load_model", sharing(site.load_model)):
-        plain = Mode(LLM(TARGET, speculative_model=None), params)
-        modes = {"plain": plain} | ({"control": dataclasses.replace(plain)} if arguments.control else {})
+    with Lineup() as lineup:
         for name, settings in EXPERIMENTS[arguments.experiment].items():
-            modes[name] = Mode(LLM(TARGET, speculative_config=settings), params)
-    summaries = summarize(measure(modes, rows), "plain")
+            lineup.add(name, EngineConfig(model=TARGET, speculative_config=settings, num_gpu_blocks_override=256))
+        for name in ["plain", "control"][: 1 + arguments.control]:
+            lineup.add_plain(name, like=next(iter(lineup.modes)))
+        summaries = summarize(measure(lineup.modes, rows, params), "plain")
     print(Machine.here())
-    rich.print(report.table(summaries))
+    rich.print(speeds(summaries).for_terminal())
     if any(summary.differing for summary in summaries):
         raise SystemExit("A text differed from plain decoding's.")
 

@@ -37,7 +37,17 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         show_notices()
-        self.engine = Engine(EngineConfig.from_arguments(model=model, **arguments))
+        self._adopt(Engine(EngineConfig.from_arguments(model=model, **arguments)))
+
+    @classmethod
+    def around(cls, engine: Engine) -> Self:
+        """For Forerun's own fronts, which have checked settings or an executor of their own."""
+        llm = cls.__new__(cls)
+        llm._adopt(engine)
+        return llm
+
+    def _adopt(self, engine: Engine) -> None:
+        self.engine = engine
         self._request_ids = itertools.count()
         self._users_tokenizer: Any = None
 

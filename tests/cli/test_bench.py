@@ -1,24 +1,108 @@
+import base64
+import csv
 import json
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
 
 from forerun import LLM
+from forerun.worker import site
+
+BRIEF = ("--no-memory", "--temperatures", "none", "--clients", "none", "--repeats", 1)
+MARKUP = '</td><script>alert("&amp;")</script>$x^$'
 
 
-def test_it_reports_each_task_and_saves_versioned_json(forerun, tiny_target, tiny_drafter, tmp_path):
-    rows = tmp_path / "rows.csv"
-    rows.write_text("Task,Prompt\n[bold]a,One\n[bold]a,Two\nb,Three\n")
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts = set(), []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_it_reports_each_drafter_task_and_sweep_and_a_plan_reads_that(
+    forerun, tiny_target, tiny_drafter, tmp_path, monkeypatch
+):
+    loaded, load_model = [], site.load_model
+    monkeypatch.setattr(site, "load_model", lambda *given: loaded.append(given[0].name) or load_model(*given))
+    rows, saved = tmp_path / "rows.csv", tmp_path / "out.json"
+    rows.write_text("Task,Prompt\n[bold]a,One\n[bold]a,Two\nb,Three\nb,Four\n")
     ended = forerun(
         *("bench", tiny_target, "--speculative-model", tiny_drafter, "--speculative-config", '{"shape": [1, 1]}'),
-        *("--input", rows, "--output", tmp_path / "out.json", "--per-task", 1, "--repeats", 2, "--control"),
-        *("--max-tokens", 12, "--ignore-eos", "--temperature", 0.7),
+        *("--input", rows, "--output", saved, "--per-task", 1, "--control", "--no-memory"),
+        *("--max-tokens", 12, "--ignore-eos", "--peer", "transformers"),
     )
     assert ended.status == 0
-    assert all(words in ended.out for words in ("[bold]a", "all tasks", "control", "peak memory"))
-    saved = json.loads((tmp_path / "out.json").read_text())
-    assert (saved["format"], saved["version"], len(saved["requests"])) == ("forerun.bench", 1, 2 * 2 * 3)
-    overall = {each["mode"]: each for each in saved["summaries"] if each["task"] is None}
-    assert [each["tokens"] for each in overall.values()] == [48] * 3
-    assert overall["plain"]["tokens_per_pass"] == overall["control"]["tokens_per_pass"] == 1
-    assert overall["speculative"]["tokens_per_pass"] > 1
+    assert all(
+        words in ended.out for words in ("[bold]a", "all tasks", "4 at a time", "temperature 0.7", "forerun serve")
+    )
+    assert loaded == [str(tiny_target), str(tiny_drafter)]
+
+    report = json.loads(saved.read_text())
+    overall = {each["mode"]: each for each in report["main"]["summaries"] if each["task"] is None}
+    peers = ["transformers", "transformers assisted", "transformers lookup"]
+    assert list(overall) == ["plain", "control", tiny_drafter.name, "lookup", *peers]
+    assert {each["tokens"] for each in overall.values()} == {2 * 2 * 12}
+    assert overall["plain"]["tokens_per_pass"] == 1 < overall[tiny_drafter.name]["tokens_per_pass"]
+    assert [(each["clients"], each["temperature"]) for each in report["clients"] + report["temperatures"]] == [
+        (4, 0),
+        (1, 0.7),
+    ]
+    assert "Three" not in saved.read_text()
+
+    planned = forerun(
+        "plan", saved, "--tokens-per-day", "1M", "--price-per-hour", 1, "--prompt-tokens", 9, "--answer-tokens", 4
+    )
+    assert (planned.status, planned.out.split()[0]) == (0, "Measured:")
+
+
+def test_markup_in_a_prompt_or_a_task_stays_text_in_the_page(forerun, tiny_target, tmp_path):
+    with open(tmp_path / "rows.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["task", "prompt"], ["<b>$x^$", MARKUP], ["b", "Two"]])
+    files = "--input", tmp_path / "rows.csv", "--html", tmp_path / "out.html"
+    assert forerun("bench", tiny_target, *files, "--max-tokens", 4, "--ignore-eos", *BRIEF).status == 0
+    html = (tmp_path / "out.html").read_text()
+    page = Page(html)
+    assert {MARKUP, "<b>$x^$"} <= set(page.texts)
+    assert not page.tags & {"script", "b", "link"}
+    [chart] = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', html)
+    assert "<b>$x^$" in ElementTree.fromstring(base64.b64decode(chart)).itertext()
+
+
+def test_each_modes_memory_is_measured_in_a_new_process(forerun, tiny_target, tmp_path):
+    ballast = b"x" * 1_500_000_000
+    flags = "--speculative-model", "[ngram]", "--max-tokens", 2, "--per-task", 1, "--output", tmp_path / "out.json"
+    (tmp_path / "rows.txt").write_text("Hello")
+    assert forerun("bench", tiny_target, "--input", tmp_path / "rows.txt", *flags, *BRIEF[1:]).status == 0
+    peaks = [mode["peak_memory_bytes"] for mode in json.loads((tmp_path / "out.json").read_text())["modes"]]
+    assert len(peaks) == 2
+    assert all(5e7 < peak < len(ballast) for peak in peaks)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--clients", "2,x"], "--clients takes a list"),
+        (["--clients", "0"], "from 1 up"),
+        (["--clients", "16"], "the workload has 15"),
+        (["--temperatures", "-1"], "temperature"),
+        (["--peer", "vllm"], "NAME=URL"),
+        (["--peer", "a=ftp://127.0.0.1"], "needs a URL"),
+        (["--peer", "plain=http://127.0.0.1"], "is taken"),
+        (["--peer", "transformers", "--batch-size", "2"], "one prompt at a time"),
+        (["--drafter", "[self]", "--tensor-parallel-size", "2"], "one drafter a run"),
+    ],
+)
+def test_bad_flags_are_refused_before_the_model_is_looked_for(forerun, flags, cause):
+    ended = forerun("bench", "./no-such-model", *flags)
+    assert (ended.status, cause in ended.err) == (2, True)
 
 
 def test_it_fails_if_speculation_changes_a_text(forerun, tiny_target, monkeypatch, tmp_path):
@@ -31,7 +115,7 @@ def test_it_fails_if_speculation_changes_a_text(forerun, tiny_target, monkeypatc
 
     monkeypatch.setattr(LLM, "generate", faulty)
     (tmp_path / "rows.txt").write_text("Hello")
-    ended = forerun("bench", tiny_target, "--input", tmp_path / "rows.txt", "--max-tokens", 4)
+    ended = forerun("bench", tiny_target, "--input", tmp_path / "rows.txt", "--max-tokens", 4, *BRIEF)
     assert ended.status == 1
     assert "NO" in ended.out
     assert "ids: 1." in ended.err

@@ -3,13 +3,22 @@
 import os
 import platform
 import re
-import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import psutil
+
+if TYPE_CHECKING:
+    import torch
+
+_T = TypeVar("_T")
+_PROBE_BYTES = 1 << 30  # more than any cache holds
+_PROBES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +38,27 @@ class Machine:
         return f"{self.processor}, {self.cores} cores, {self.memory_bytes / 2**30:.0f} GiB, {self.system}"
 
 
-def peak_memory_bytes() -> int:
-    """The most memory that this process has held."""
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
+def measure_bandwidth(device: "torch.device") -> float:
+    """Bytes a second that a bare sum reads from the device's memory, at the best of several tries."""
+    import torch
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    def read() -> float:
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+        numbers = torch.ones(min(_PROBE_BYTES, free // 2) // 4, device=device)
+        seconds = []
+        for _ in range(_PROBES):
+            began = time.perf_counter()
+            numbers.sum().item()
+            seconds.append(time.perf_counter() - began)
+        return numbers.nbytes / min(seconds)
+
+    return on_all_cores(read)
+
+
+def on_all_cores(function: Callable[..., _T], *arguments: object) -> _T:
+    """Call it on a new thread: one that has run a model on the C++ core has PyTorch set to a single thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
 
 
 def _processor() -> str:

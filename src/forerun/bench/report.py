@@ -1,94 +1,162 @@
-"""A benchmark's results, as a table for a terminal and as JSON."""
+"""All that a benchmark found, and its JSON. It holds no prompt and no answer."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime
-from typing import Any
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
-from forerun.bench.machine import Machine, peak_memory_bytes
-from forerun.bench.runs import Mode, Run
-from forerun.bench.summary import Summary, first_token_seconds
+from forerun.bench.costs import Gains, StepCosts
+from forerun.bench.machine import Machine
+from forerun.bench.runs import Run
+from forerun.bench.summary import Summary
+from forerun.errors import InputError
+from forerun.files.encoding import decode
 
 FORMAT = "forerun.bench"
 VERSION = 1
-
-_COLUMNS: dict[str, Callable[[Summary], str]] = {
-    "Tokens\n/s": lambda each: _figure(each.tokens_per_second, "{:.1f}"),
-    "Speed\n-up": lambda each: _figure(each.speed_up, "{:.2f}x"),
-    "Range": lambda each: _range([value for value in each.speed_up_by_repeat if value is not None]),
-    "Accepted": lambda each: _figure(each.acceptance, "{:.0%}"),
-    "Tokens\n/pass": lambda each: _figure(each.tokens_per_pass, "{:.2f}"),
-    "First\ntoken": lambda each: _figure(each.first_token_seconds, "{:.2f} s"),
-    "Ratio": lambda each: _figure(each.first_token_ratio, "{:.2f}"),
-    "Same\ntext": lambda each: "NO" if each.differing else "yes",
-}
+PLAIN = "plain"
+CONTROL = "control"
 
 
-def table(summaries: Sequence[Summary]) -> Table:
-    """A line for each mode under each task, within 80 columns. Repeats add the range of the speed-up."""
-    columns = dict(_COLUMNS)
-    if len(summaries[0].speed_up_by_repeat) == 1:
-        del columns["Range"]
-    lines = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in columns:
-        lines.add_column(heading, justify="right", no_wrap=True)
-    for task, group in itertools.groupby(summaries, key=lambda summary: summary.task):
-        lines.add_row(Text("all tasks" if task is None else "".join(filter(str.isprintable, task)), style="bold"))
-        for each in group:
-            cells = (cell(each) for cell in columns.values())
-            lines.add_row(Text(f"  {each.mode}"), *cells, style="red" if each.differing else None)
-    return lines
+@dataclass(frozen=True, kw_only=True)
+class Entrant:
+    """A mode, as far as it is known. Of a peer, that is little."""
+
+    name: str
+    description: str
+    peer: bool = False
+    flags: list[str] = dataclasses.field(default_factory=list)
+    """Of `forerun serve` or `generate`, that give this mode."""
+    peak_memory_bytes: int | None = None
 
 
-def document(modes: Mapping[str, Mode], runs: Sequence[Run], summaries: Sequence[Summary]) -> dict[str, Any]:
-    """Everything measured, ready for `json.dumps`. It holds no prompt and no answer."""
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": dataclasses.asdict(Machine.here()),
-        "peak_memory_bytes": peak_memory_bytes(),
-        "batch_size": len(runs[0].rows),
-        "repeats": runs[-1].repeat + 1,
-        "baseline": summaries[0].mode,
-        "modes": {
-            name: {
-                "engine": dataclasses.asdict(mode.llm.engine.config),
-                "worker": dataclasses.asdict(mode.llm.engine.info),
-                "sampling": dataclasses.asdict(mode.params),
-            }
-            for name, mode in modes.items()
-        },
-        "summaries": [dataclasses.asdict(summary) for summary in summaries],
-        "requests": [
-            {
-                "mode": run.mode,
-                "repeat": run.repeat,
-                "batch": run.batch,
-                "id": row.id,
-                "task": row.task,
-                "prompt_tokens": len(output.prompt_token_ids),
-                "tokens": len(output.outputs[0].token_ids),
-                "first_token_seconds": first_token_seconds([output]),
-                "seconds": (output.metrics.finished_time or 0.0) - output.metrics.arrival_time,
-                "drafted": output.speculation.drafted,
-                "accepted": output.speculation.accepted,
-                "passes": output.speculation.passes,
-            }
-            for run in runs
-            for row, output in zip(run.rows, run.outputs, strict=True)
-        ],
-    }
+@dataclass(frozen=True)
+class Timing:
+    """One request."""
+
+    mode: str
+    repeat: int
+    id: str | int
+    task: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    tokens: int
+    first_token_seconds: float
+    seconds: float
+
+    @classmethod
+    def of(cls, run: Run) -> list[Self]:
+        timings = []
+        for row, reply in zip(run.rows, run.replies, strict=True):
+            counts = reply.prompt_tokens, reply.cached_tokens, reply.tokens
+            times = reply.first - reply.asked, reply.last - reply.asked
+            timings.append(cls(run.mode, run.repeat, row.id, row.task, *counts, *times))
+        return timings
 
 
-def _figure(value: float | None, form: str) -> str:
-    return "-" if value is None else form.format(value)
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Of one trial."""
+
+    temperature: float
+    max_tokens: int | None
+    clients: int
+    repeats: int
+    summaries: list[Summary]
+    requests: list[Timing]
+
+    @property
+    def overall(self) -> dict[str, Summary]:
+        return {summary.mode: summary for summary in self.summaries if summary.task is None}
+
+    def __str__(self) -> str:
+        length = "" if self.max_tokens is None else f", up to {self.max_tokens} tokens each"
+        return (
+            f"{len({timing.id for timing in self.requests})} prompts, {self.clients} at a time{length}, "
+            f"temperature {self.temperature:g}, repeats: {self.repeats}"
+        )
 
 
-def _range(values: list[float]) -> str:
-    return f"{min(values):.2f}-{max(values):.2f}" if values and min(values) < max(values) else "-"
+@dataclass(frozen=True, kw_only=True)
+class Replica:
+    """One engine, as `forerun plan` simulates it."""
+
+    backend: str
+    pages: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    prefix_caching: bool
+    costs: StepCosts
+    gains: Gains | None
+
+    def __post_init__(self) -> None:
+        if min(self.pages, self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens) < 1:
+            raise ValueError("its sizes must be at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    model: str
+    date: str
+    machine: Machine
+    device: str
+    bandwidth: float
+    """Bytes a second of the device's memory."""
+    memory_bytes: int
+    """Of the device."""
+    pass_bytes: int
+    pass_flops: int
+    engine: dict[str, Any]
+    sampling: dict[str, Any]
+    modes: list[Entrant]
+    best: str
+    """The fastest of Forerun's speculative modes, whose gains the replica has."""
+    main: Result
+    temperatures: list[Result]
+    clients: list[Result]
+    replica: Replica
+
+    def mode(self, name: str) -> Entrant:
+        return next(mode for mode in self.modes if mode.name == name)
+
+    def bandwidth_share(self, summary: Summary) -> float | None:
+        """How much of the bandwidth went to reading the target's weights. It is known for one prompt at a time."""
+        if self.main.clients > 1 or not (summary.tokens_per_second and summary.tokens_per_pass):
+            return None
+        return summary.tokens_per_second / summary.tokens_per_pass * self.pass_bytes / self.bandwidth
+
+    def differing(self) -> list[str | int]:
+        """Ids of the rows for which one of Forerun's own modes ever wrote another text than plain decoding."""
+        summaries = [each for result in (self.main, *self.temperatures, *self.clients) for each in result.summaries]
+        return list(dict.fromkeys(row for each in summaries if not self.mode(each.mode).peer for row in each.differing))
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1) + "\n"
+
+
+def read_report(path: Path) -> Report:
+    from pydantic import TypeAdapter, ValidationError
+
+    way_out = "Write one with: forerun bench MODEL --output FILE"
+    try:
+        document = json.loads(decode(path.read_bytes(), str(path)))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. {way_out}") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}), so it is no benchmark. {way_out}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(f"{path} is not a benchmark of Forerun's. {way_out}")
+    if document.get("version") != VERSION:
+        raise InputError(
+            f"{path} has version {document.get('version')!r:.20} of the format, but this Forerun reads {VERSION}. "
+            "Upgrade Forerun, or run the benchmark again."
+        )
+    try:
+        return TypeAdapter(Report).validate_python(document)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(
+            f"{path} is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}. {way_out}"
+        ) from None

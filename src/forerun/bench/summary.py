@@ -1,11 +1,27 @@
-"""Runs to figures: speeds, ratios and whether the texts were the same."""
+"""Runs to figures: speeds, ratios, latencies and whether the texts were the same."""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
+import numpy as np
+
+from forerun.bench.mode import Reply
 from forerun.bench.runs import Run
-from forerun.outputs import RequestOutput, SpeculationStats
+from forerun.outputs import SpeculationStats
+
+
+@dataclass(frozen=True, slots=True)
+class Latency:
+    """Seconds, over requests."""
+
+    median: float
+    p99: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Self | None:
+        return cls(*np.percentile(seconds, [50, 99]).tolist()) if seconds else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,21 +31,26 @@ class Summary:
     mode: str
     task: str | None
     """None for all tasks together."""
+    requests: int
     tokens: int
     tokens_per_second: float | None
     """Decoding speed: the tokens after the first, over the time after the first."""
     speed_up: float | None
     speed_up_by_repeat: list[float | None]
-    overall_tokens_per_second: float | None
+    throughput: float | None
     """All tokens over all the time, that of reading the prompts included."""
+    throughput_ratio: float | None
+    prompts_per_hour: float | None
     acceptance: float | None
     tokens_per_pass: float | None
     """After the first token."""
-    first_token_seconds: float | None
-    """The mean."""
+    first_token: Latency | None
     first_token_ratio: float | None
+    """Of the means."""
+    per_token: Latency | None
+    """Each request's time after its first token, over its later tokens."""
     differing: list[str | int]
-    """Ids of the rows whose tokens were ever not those of the baseline's first run."""
+    """Ids of the rows whose text was ever not that of the baseline's first run."""
 
 
 def summarize(runs: Sequence[Run], baseline: str | None = None) -> list[Summary]:
@@ -48,27 +69,17 @@ def summarize(runs: Sequence[Run], baseline: str | None = None) -> list[Summary]
     ]
 
 
-def decoding_speed(batches: Sequence[Sequence[RequestOutput]]) -> float | None:
-    """Tokens after each sample's first, over the time from each batch's first token to its last."""
-    tokens, seconds = 0, 0.0
-    for batch in batches:
-        tokens += _later_tokens(batch)
-        if firsts := [each.metrics.first_token_time for each in batch if each.metrics.first_token_time is not None]:
-            seconds += _end(batch) - min(firsts)
+def decoding_speed(batches: Sequence[Sequence[Reply]]) -> float | None:
+    """Tokens after each answer's first, over the time from each batch's first token to its last."""
+    tokens = sum(_later_tokens(batch) for batch in batches)
+    seconds = sum(max(each.last for each in batch) - min(each.first for each in batch) for batch in batches)
     return ratio(tokens, seconds) if tokens else None
 
 
-def tokens_per_pass(outputs: Sequence[RequestOutput]) -> float | None:
-    """Tokens after each sample's first, over the passes that wrote them."""
-    firsts = sum(bool(sample.token_ids) for output in outputs for sample in output.outputs)
-    return ratio(_later_tokens(outputs), sum(output.speculation.passes for output in outputs) - firsts)
-
-
-def first_token_seconds(outputs: Sequence[RequestOutput]) -> float | None:
-    """The mean wait for a first token."""
-    metrics = [output.metrics for output in outputs]
-    waits = [each.first_token_time - each.arrival_time for each in metrics if each.first_token_time is not None]
-    return statistics.fmean(waits) if waits else None
+def tokens_per_pass(replies: Sequence[Reply]) -> float | None:
+    """Tokens after each answer's first, over the passes that wrote them."""
+    passes = sum(each.speculation.passes - bool(each.tokens) for each in replies if each.speculation)
+    return ratio(_later_tokens(replies), passes)
 
 
 def ratio(above: float | None, below: float | None) -> float | None:
@@ -77,41 +88,54 @@ def ratio(above: float | None, below: float | None) -> float | None:
 
 def _summary(task: str | None, runs: list[Run], baseline: list[Run]) -> Summary:
     def speed(of: list[Run], repeat: int | None = None) -> float | None:
-        return decoding_speed([run.outputs for run in of if repeat in (None, run.repeat)])
+        return decoding_speed([run.replies for run in of if repeat in (None, run.repeat)])
 
-    outputs = [output for run in runs for output in run.outputs]
-    stats = sum((output.speculation for output in outputs), SpeculationStats())
-    tokens = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
-    seconds = sum(_end(run.outputs) - min(output.metrics.arrival_time for output in run.outputs) for run in runs)
-    wait = first_token_seconds(outputs)
-    expected = {run.batch: run.outputs for run in reversed(baseline)}
+    replies = _replies(runs)
+    stats = sum((each.speculation for each in replies if each.speculation), SpeculationStats())
+    expected = {run.batch: run.replies for run in reversed(baseline)}
     differing = [
         row.id
         for run in runs
-        for row, output, reference in zip(run.rows, run.outputs, expected[run.batch], strict=True)
-        if output.outputs[0].token_ids != reference.outputs[0].token_ids
+        for row, reply, reference in zip(run.rows, run.replies, expected[run.batch], strict=True)
+        if not reply.agrees_with(reference)
     ]
     return Summary(
         mode=runs[0].mode,
         task=task,
-        tokens=tokens,
+        requests=len(replies),
+        tokens=sum(each.tokens for each in replies),
         tokens_per_second=speed(runs),
         speed_up=ratio(speed(runs), speed(baseline)),
         speed_up_by_repeat=[
             ratio(speed(runs, repeat), speed(baseline, repeat)) for repeat in sorted({run.repeat for run in runs})
         ],
-        overall_tokens_per_second=ratio(tokens, seconds),
+        throughput=_throughput(runs),
+        throughput_ratio=ratio(_throughput(runs), _throughput(baseline)),
+        prompts_per_hour=ratio(3600 * len(replies), _seconds(runs)),
         acceptance=ratio(stats.accepted, stats.drafted),
-        tokens_per_pass=tokens_per_pass(outputs),
-        first_token_seconds=wait,
-        first_token_ratio=ratio(wait, first_token_seconds([output for run in baseline for output in run.outputs])),
+        tokens_per_pass=tokens_per_pass(replies),
+        first_token=Latency.of(_waits(runs)),
+        first_token_ratio=ratio(statistics.fmean(_waits(runs)), statistics.fmean(_waits(baseline))),
+        per_token=Latency.of([(each.last - each.first) / (each.tokens - 1) for each in replies if each.tokens > 1]),
         differing=list(dict.fromkeys(differing)),
     )
 
 
-def _later_tokens(outputs: Sequence[RequestOutput]) -> int:
-    return sum(len(sample.token_ids[1:]) for output in outputs for sample in output.outputs)
+def _replies(runs: Sequence[Run]) -> list[Reply]:
+    return [reply for run in runs for reply in run.replies]
 
 
-def _end(outputs: Sequence[RequestOutput]) -> float:
-    return max(output.metrics.finished_time or 0.0 for output in outputs)
+def _waits(runs: Sequence[Run]) -> list[float]:
+    return [reply.first - reply.asked for reply in _replies(runs)]
+
+
+def _seconds(runs: Sequence[Run]) -> float:
+    return sum(max(each.last for each in run.replies) - min(each.asked for each in run.replies) for run in runs)
+
+
+def _throughput(runs: Sequence[Run]) -> float | None:
+    return ratio(sum(reply.tokens for reply in _replies(runs)), _seconds(runs))
+
+
+def _later_tokens(replies: Sequence[Reply]) -> int:
+    return sum(max(reply.tokens - 1, 0) for reply in replies)

@@ -29,11 +29,11 @@ def read_workload(path: Path | None = None, per_task: int | None = None) -> list
     return [row for turn in turns for row in turn if row is not None]
 
 
-def batches(rows: Sequence[Row], size: int) -> list[list[int]]:
+def batches(rows: Sequence[Row], size: int, flag: str = "batch_size") -> list[list[int]]:
     """Indices of `rows` in full batches. The first rows fill up the last batch."""
     if size > len(rows):
         raise InputError(
             f"A batch of {size} needs as many different prompts, but the workload has {len(rows)}. "
-            "Give more with --input or --per-task, or lower --batch-size."
+            f"Give more with --input or --per-task, or lower {flag}."
         )
     return [[index % len(rows) for index in range(start, start + size)] for start in range(0, len(rows), size)]

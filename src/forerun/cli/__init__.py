@@ -11,6 +11,7 @@ from forerun.cli.chat import chat
 from forerun.cli.doctor import doctor
 from forerun.cli.exits import Commands
 from forerun.cli.generate import generate
+from forerun.cli.plan import plan
 from forerun.cli.serve import ServeCommand, serve
 from forerun.cli.terminal import prepare_terminal
 from forerun.cli.train import train
@@ -27,6 +28,7 @@ app.command()(chat)
 app.command(cls=ServeCommand)(serve)
 app.command()(train)
 app.command()(bench)
+app.command()(plan)
 app.command()(doctor)
 
 

@@ -9,7 +9,8 @@ import typer
 from rich import box
 from rich.table import Table
 
-from forerun.bench.summary import decoding_speed, first_token_seconds, tokens_per_pass
+from forerun.bench.mode import Reply
+from forerun.bench.summary import decoding_speed, tokens_per_pass
 from forerun.cli.terminal import console, notice, printable
 from forerun.config import SamplingParams
 from forerun.errors import GenerationError
@@ -85,7 +86,7 @@ class Answer:
 
     @property
     def speed(self) -> float | None:
-        return decoding_speed([[self.output]])
+        return decoding_speed([Reply.of(self.output)])
 
     def figures(self) -> list[str]:
         """Length, speed and acceptance, in a few words each."""
@@ -94,11 +95,11 @@ class Answer:
         figures = [f"{tokens} token{'s' * (tokens != 1)}"]
         if self.speed is not None:
             figures.append(f"{self.speed:.1f} tokens/s")
-        if (wait := first_token_seconds([self.output])) is not None:
-            figures.append(f"first token in {wait:.2f} s")
+        if (first := self.output.metrics.first_token_time) is not None:
+            figures.append(f"first token in {first - self.output.metrics.arrival_time:.2f} s")
         if stats.drafted:
             figures.append(f"{stats.accepted} of {stats.drafted} guesses accepted ({stats.acceptance_rate:.0%})")
-            figures.append(f"{tokens_per_pass([self.output]) or 1:.2f} tokens per pass")
+            figures.append(f"{tokens_per_pass(Reply.of(self.output)) or 1:.2f} tokens per pass")
         else:
             figures.append("no guesses")
         return figures

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.bench.runs import Mode, warm_up
+from forerun.bench import EngineMode
 from forerun.cli import records
 from forerun.cli.answer import Answer
 from forerun.cli.flags import settings_as_flags
@@ -113,7 +113,7 @@ def _read_prompt(argument: str | None) -> str:
 
 def _write_plainly(llm: "LLM", tokens: list[int], params: SamplingParams, color: bool | None) -> Answer:
     """Leaves the prefix cache as cold for the next answer as it was for this one."""
-    warm_up(Mode(llm, params))
+    EngineMode(llm).warm_up()
     llm.reset_prefix_cache()
     notice("\nPlain decoding", style="bold")
     answer = Answer(llm, tokens, dataclasses.replace(params, speculate=False))

@@ -1,6 +1,5 @@
 """Loads the model for a command: the one place where the command line imports torch."""
 
-import dataclasses
 from typing import TYPE_CHECKING
 
 from forerun.cli.terminal import notice
@@ -16,9 +15,10 @@ def load(config: EngineConfig, raw: bool = True) -> "LLM":
 
     Unless prompts are `raw` anyway, the user is told if the model has no chat template.
     """
+    from forerun.engine import Engine
     from forerun.llm import LLM
 
-    llm = LLM(**{field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init})
+    llm = LLM.around(Engine(config))
     if not raw and not llm.engine.tokenizer.has_chat_template:
         notice("This model has no chat template, so it continues each prompt as raw text.", style="yellow")
     return llm

@@ -4,7 +4,7 @@ import io
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -43,6 +43,23 @@ def progress_bar() -> Progress:
         refresh_per_second=1,
         disable=not errors.is_terminal,
     )
+
+
+@contextmanager
+def staged_progress(first: str = "Starting") -> Iterator[Callable[[str, float], None]]:
+    """Takes what is being done and the share of it that is. A log file gets a line for each tenth, and no bar."""
+    with progress_bar() as bar:
+        task = bar.add_task(first, total=100)
+        shown = -1
+
+        def show(doing: str, share: float) -> None:
+            nonlocal shown
+            bar.update(task, description=doing, completed=int(100 * share))
+            if bar.disable and int(10 * share) != shown:
+                shown = int(10 * share)
+                notice(f"{doing} ({share:.0%})")
+
+        yield show
 
 
 class _NoticeHandler(logging.Handler):

@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-from forerun.bench import Mode, measure, read_workload, report, summarize
+from forerun.bench import EngineMode, measure, read_workload, summarize
+from forerun.bench.tables import speeds
 from forerun.cli.flags import settings_as_flags
 from forerun.cli.loading import load
-from forerun.cli.terminal import console, notice, printable, progress_bar
+from forerun.cli.terminal import console, notice, printable, progress_bar, staged_progress
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import InputError
 from forerun.files.samples import read_samples
@@ -63,18 +64,8 @@ def train(
 def _train(config: EngineConfig, settings: TrainingSettings) -> Path:
     from forerun.training.run import train
 
-    with progress_bar() as bar:
-        task = bar.add_task("Loading the model", total=100)
-        tenths = -1
-
-        def show(doing: str, share: float) -> None:
-            nonlocal tenths
-            bar.update(task, description=doing, completed=int(100 * share))
-            if bar.disable and int(10 * share) != tenths:  # a log file has no bar
-                tenths = int(10 * share)
-                notice(f"{doing} ({share:.0%})")
-
-        return train(config, settings, show)
+    with staged_progress("Loading the model") as progress:
+        return train(config, settings, progress)
 
 
 def _measure(config: EngineConfig) -> None:
@@ -86,7 +77,7 @@ def _measure(config: EngineConfig) -> None:
         if not rows:
             notice("The built-in prompts do not fit this model. Time the head with `forerun bench --input FILE`.")
             return
-        modes = {"plain": Mode(llm, dataclasses.replace(params, speculate=False)), "self": Mode(llm, params)}
+        modes = {"plain": EngineMode(llm, speculate=False), "self": EngineMode(llm)}
         timing = bar.add_task("Timing", total=len(rows) * len(modes))
-        runs = measure(modes, rows, on_run=lambda _: bar.advance(timing))
-    console().print(report.table(summarize(runs, "plain")))
+        runs = measure(modes, rows, params, on_run=lambda _: bar.advance(timing))
+    console().print(speeds(summarize(runs, "plain")).for_terminal())

@@ -81,6 +81,11 @@ class EngineConfig(Settings):
         if self.distributed_executor_backend == "ray" and self.tensor_parallel_size == 1:
             raise InputError("distributed_executor_backend is 'ray', but there is one rank. Set tensor_parallel_size.")
 
+    @property
+    def in_process(self) -> bool:
+        """Whether every model runs in the engine's own process."""
+        return self.tensor_parallel_size == 1 and not self.speculation.asynchronous
+
     @cached_property
     def speculation(self) -> SpeculationConfig:
         """The flat speculative arguments and `speculative_config`, as one."""

@@ -13,8 +13,8 @@ MAX_GUESSES = 62
 """Most nodes below a tree's root, so that a node's ancestors fit one 64-bit mask."""
 
 SELF = "[self]"
-_LOOKUP = "[ngram]"
-_MODEL_ALIASES = {"none": None, "None": None, "ngram": _LOOKUP, "self": SELF}
+LOOKUP = "[ngram]"
+_MODEL_ALIASES = {"none": None, "None": None, "ngram": LOOKUP, "self": SELF}
 _VLLM_KEYS = ("method",)
 _DRAFT_MODEL_KEYS = ("quantization", "revision", "max_model_len", "draft_tensor_parallel_size", "asynchronous")
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
@@ -132,9 +132,9 @@ def _apply_vllm_keys(given: dict[str, Any]) -> None:
         del given["draft_tensor_parallel_size"]
     method = checked("method", given.pop("method", None), Literal["ngram", "draft_model"] | None)
     if method == "ngram":
-        given.setdefault("model", _LOOKUP)
+        given.setdefault("model", LOOKUP)
     model = given.get("model", "auto")
-    if method is not None and (model is None or (method == "ngram") != (model == _LOOKUP)):
+    if method is not None and (model is None or (method == "ngram") != (model == LOOKUP)):
         raise InputError(f"The method {method!r} does not go with the speculative model {shown(model)}. Drop one.")
 
 
@@ -143,11 +143,11 @@ def _refuse_idle_keys(given: Mapping[str, Any]) -> None:
     model = given.get("model", "auto")
     if model is None:
         idle, reason = [key for key in given if key != "model"], "speculation is off"
-    elif model == _LOOKUP:
-        idle, reason = [key for key in _DRAFT_MODEL_KEYS if key in given], f"{_LOOKUP} has no draft model"
+    elif model == LOOKUP:
+        idle, reason = [key for key in _DRAFT_MODEL_KEYS if key in given], f"{LOOKUP} has no draft model"
         if given.get("lookup") is False:
             raise InputError(
-                f"{_LOOKUP} is lookup, but lookup is false. For plain decoding, use speculative_model=None."
+                f"{LOOKUP} is lookup, but lookup is false. For plain decoding, use speculative_model=None."
             )
     else:
         idle, reason = [key for key in _LOOKUP_KEYS if key in given and given.get("lookup") is False], "lookup is false"
@@ -159,7 +159,7 @@ def _refuse_idle_keys(given: Mapping[str, Any]) -> None:
 
 def _keys_that_shape_overrides(model: str | None) -> tuple[str, ...]:
     """A fixed shape is filled by one drafter: the draft model if there is one."""
-    return ("max_children",) if model == _LOOKUP else ("max_children", "lookup", *_LOOKUP_KEYS)
+    return ("max_children",) if model == LOOKUP else ("max_children", "lookup", *_LOOKUP_KEYS)
 
 
 def _chain(shape: str, length: Any) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ class Executor(Protocol):
 
 def start_executor(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer) -> Executor:
     """The executor that the settings call for."""
-    if config.tensor_parallel_size == 1 and not config.speculation.asynchronous:
+    if config.in_process:
         return start_in_process(config, checkpoint, tokenizer)
     from forerun.parallel import ParallelExecutor
 

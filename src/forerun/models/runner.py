@@ -80,5 +80,5 @@ class Runner:
         return PassCost(
             seconds,
             key_bytes=self.cache.page_bytes / PAGE_SLOTS / model.pass_bytes,
-            key_flops=4 * spec.layers * spec.heads * spec.head_dim / spec.pass_flops,
+            key_flops=spec.attention_flops / spec.pass_flops,
         )

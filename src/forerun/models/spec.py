@@ -44,6 +44,11 @@ class ModelSpec:
         """Arithmetic of the layers for one row, without attention over the context or the output layer."""
         return 2 * self.layers * self.layer_weights
 
+    @property
+    def attention_flops(self) -> int:
+        """Arithmetic of one row on one token of its context."""
+        return 4 * self.layers * self.heads * self.head_dim
+
     def weight_bytes(self, storage: Storage, output_storage: Storage | None = None) -> int:
         """Memory for the matrices. Norms, biases and a back end's padding add a little."""
         table_rows = (1 if self.tied else 2) * self.vocab_size + (self.context if self.learned_positions else 0)

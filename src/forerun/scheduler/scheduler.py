@@ -8,7 +8,7 @@ from forerun.scheduler.sequence import Sequence
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, Admission, Chunk, StepPlan, StepResult, WorkerInfo, pages_for
 
 PREFILL_BESIDE_DECODING = 64
-"""Most prompt tokens in a step in which others decode: their streams wait for it, and a CPU prefills slowly."""
+"""On a CPU, which prefills slowly, the most prompt tokens in a step in which others decode: their streams wait."""
 
 
 class Scheduler:
@@ -21,6 +21,7 @@ class Scheduler:
         """Prompt tokens that were looked up in the prefix cache."""
         self.prefix_cache_hits = 0
         self._budget = config.max_num_batched_tokens
+        self._beside_decoding = self._budget if info.backend == "cuda" else PREFILL_BESIDE_DECODING
         self._max_running = min(config.max_num_seqs, config.max_num_batched_tokens)
         self._caching = config.enable_prefix_caching
         self._speculating = bool(info.drafters)
@@ -64,7 +65,7 @@ class Scheduler:
         decoding = self._make_room_to_decode()
         budget = self._budget - len(decoding)
         if decoding:
-            budget = min(budget, PREFILL_BESIDE_DECODING)
+            budget = min(budget, self._beside_decoding)
         prefills, admitted = self._plan_prefills(budget)
         self._chunks = self._plan_decodes(decoding) + prefills
         released, self._released = self._released, []

@@ -1,0 +1,104 @@
+"""Forerun's own modes in a benchmark: plain decoding and each drafter, on one copy of the target."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from forerun.bench.local import EngineMode
+from forerun.bench.steps import Recorder, Step
+from forerun.config import EngineConfig, SamplingParams
+from forerun.engine import Engine
+from forerun.engine.executor import Executor, start_executor
+from forerun.llm import LLM
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.families import read_spec
+from forerun.models.runner import Runner
+from forerun.ops import create_ops
+from forerun.ops.types import Storage
+from forerun.text.tokenizer import Tokenizer
+from forerun.worker import load_worker
+from forerun.worker.budget import Room
+from forerun.worker.gpu import checked
+from forerun.worker.site import Site
+
+_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+_STEPS_EACH = 2
+
+
+class Lineup(ExitStack):
+    """Engines that take turns, and so can share the target's weights and cache. Leaving it closes them.
+
+    Ranks and an asynchronous drafter hold their models in other processes, so with those there is one engine.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modes: dict[str, EngineMode] = {}
+        self._recorders: dict[LLM, Recorder] = {}
+        self._site: _SharedSite | None = None
+
+    def add(self, name: str, config: EngineConfig) -> None:
+        """The first to be added sizes the cache, so it should be the one with the largest drafter."""
+        recorders = []
+
+        def start(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Executor:
+            recorders.append(Recorder(self._start(config, checkpoint, tokenizer)))
+            return recorders[0]
+
+        llm = self.enter_context(LLM.around(Engine(config, start)))
+        self.modes[name], self._recorders[llm] = EngineMode(llm), recorders[0]
+
+    def add_plain(self, name: str, like: str) -> None:
+        """The mode `like`, with speculation turned off for each request."""
+        self.modes[name] = EngineMode(self.modes[like].llm, speculate=False)
+
+    def take_steps(self, name: str) -> list[Step]:
+        """Those that this mode's engine has run since they were last taken."""
+        return self._recorders[self.modes[name].llm].take()
+
+    def time_every_size(self, name: str) -> list[Step]:
+        """Plain steps of all sizes: a whole chunk of a prompt, then a full batch that dwindles to one sequence."""
+        llm = self.modes[name].llm
+        config, info = llm.engine.config, llm.engine.info
+        most = min(config.max_num_seqs, config.max_num_batched_tokens, max(info.pages // 4, 1))
+        sizes = [*(size for size in _BATCHES if size < most), most]
+        lengths = [1 + _STEPS_EACH * sum(size > place for size in sizes) for place in range(most)]
+
+        def run(prompts: list[list[int]], lengths: Sequence[int]) -> None:
+            llm.reset_prefix_cache()
+            params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True, speculate=False) for n in lengths]
+            llm.generate(prompts, params, use_tqdm=False)
+
+        self.take_steps(name)
+        run([[0] * min(config.max_num_batched_tokens, info.max_model_len - 1)], [1])
+        run([[place % llm.engine.vocab_size] for place in range(most)], lengths)
+        return self.take_steps(name)
+
+    def _start(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Executor:
+        if not config.in_process:
+            return start_executor(config, checkpoint, tokenizer)
+        if self._site is None:
+            ops = checked(create_ops(config.backend, config.device), config, read_spec(checkpoint))
+            self._site = _SharedSite(config, ops)
+        else:
+            first = next(iter(self.modes.values())).llm.engine.info
+            config = dataclasses.replace(config, num_gpu_blocks_override=first.pages, max_model_len=first.max_model_len)
+            self._site.config, self._site.held = config, first.weight_bytes + first.pages * first.page_bytes
+        return load_worker(config, checkpoint, tokenizer, self._site)
+
+
+class _SharedSite(Site):
+    """Loads the target once."""
+
+    held = 0
+    """Bytes of the target and its cache, once they are loaded."""
+    _target: Runner | None = None
+
+    def room(self) -> Room:
+        room = super().room()
+        return Room(room.total + self.held, room.available + self.held)
+
+    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
+        if self._target is None:
+            self._target = super().load(checkpoint, dtype, quantization, pages)
+        return self._target

@@ -1,0 +1,1 @@
+"""Other engines, as modes of a benchmark."""

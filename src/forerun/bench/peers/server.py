@@ -1,0 +1,147 @@
+"""Any server that speaks OpenAI's protocol."""
+
+import http.client
+import json
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from forerun.bench.mode import WARM_UP, Mode, Question, Reply, changed_settings
+from forerun.errors import GenerationError, InputError
+
+logger = logging.getLogger("forerun.bench")
+
+KEY_VARIABLE = "FORERUN_PEER_API_KEY"
+
+_CONNECT_SECONDS = 10
+_SILENT_SECONDS = 1800  # the last of a large batch waits for all the others' prompts
+_STANDARD = ("temperature", "top_p", "max_tokens", "seed", "stop", "presence_penalty", "frequency_penalty")
+_EXTRAS: dict[str, Any] = {"cache_prompt": False, "cache_salt": "0", "top_k": -1, "min_p": 0.0, "ignore_eos": False}
+"""Fields that vLLM or llama.cpp read and that a strict server refuses, with harmless values to try them with."""
+
+
+class _Refusal(GenerationError):
+    """The server found fault with the request."""
+
+
+class ServerMode(Mode):
+    """It asks for `model` if the server lists it, and else for the first that it lists."""
+
+    def __init__(self, name: str, url: str, model: str) -> None:
+        self._name = name
+        try:
+            self._url = urlsplit(url)
+            self._port = self._url.port
+        except ValueError as error:
+            raise InputError(f"The peer {name} has a URL that cannot be read: {error}.") from None
+        if self._url.scheme not in ("http", "https") or not self._url.hostname:
+            raise InputError(f"The peer {name} needs a URL such as http://127.0.0.1:8000/v1.")
+        if self._url.username or self._url.query:
+            raise InputError(f"The URL of the peer {name} can have no login and no query. Put a key in {KEY_VARIABLE}.")
+        self._root = self._url.path.rstrip("/") or "/v1"
+        self.model = self._choose_model(model)
+        self._extras = {name: value for name, value in _EXTRAS.items() if self._accepts({name: value})}
+        self._seen: set[str] = set()
+        self._warned = False
+
+    def check(self, question: Question) -> None:
+        changed_settings(question.params, {*_STANDARD, *self._extras}, self._name)
+
+    def answer(self, questions: Sequence[Question]) -> list[Reply]:
+        # A batch's prompts may share their work, as Forerun's do, unless an earlier run could have done it for them.
+        prompts = {json.dumps(question.messages) for question in questions}
+        cold = {"cache_salt": secrets.token_hex(16), "cache_prompt": len(questions) > 1 and not prompts & self._seen}
+        self._seen |= prompts
+        extras = self._extras | {name: value for name, value in cold.items() if name in self._extras}
+        clients = ThreadPoolExecutor(len(questions))
+        try:
+            replies = list(clients.map(lambda question: self._ask(question, extras), questions))
+        finally:
+            clients.shutdown(wait=False)
+        if not self._warned and min(reply.cached_tokens for reply in replies):
+            self._warned = True
+            logger.warning(
+                "The peer %s found prompts in its cache, which flatters its first tokens. Turn off its prefix cache.",
+                self._name,
+            )
+        return replies
+
+    def warm_up(self) -> None:
+        self._ask(WARM_UP._replace(raw=True), self._extras)
+
+    def _choose_model(self, wanted: str) -> str:
+        with self._request("/models") as response:
+            listed = [each["id"] for each in json.load(response)["data"]]
+            return wanted if wanted in listed else listed[0]
+
+    def _accepts(self, fields: Mapping[str, Any]) -> bool:
+        try:
+            with self._request("/completions", {"model": self.model, "prompt": "A", "max_tokens": 1, **fields}) as sent:
+                sent.read()
+        except _Refusal:
+            return False
+        return True
+
+    def _ask(self, question: Question, extras: Mapping[str, Any]) -> Reply:
+        settings = {name: getattr(question.params, name) for name in _STANDARD}
+        settings |= changed_settings(question.params, {*_STANDARD, *extras}, self._name)
+        body = {**extras, **{name: value for name, value in settings.items() if value is not None}}
+        body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {"prompt": question.messages[0]["content"]} if question.raw else {"messages": question.messages}
+        asked, times, text, usage = time.perf_counter(), [], "", None
+        with self._request("/completions" if question.raw else "/chat/completions", body) as response:
+            for event in self._events(response):
+                usage = event.get("usage") or usage
+                for choice in event.get("choices") or ():
+                    delta = choice.get("delta") or {}
+                    piece = choice.get("text") or delta.get("content") or ""
+                    if piece or delta.get("reasoning_content") or choice.get("finish_reason"):
+                        times.append(time.perf_counter())
+                        text += piece
+            if not usage or not times:
+                raise GenerationError(f"The peer {self._name} ended a stream without an answer or without its usage.")
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+            counts = int(usage["completion_tokens"]), int(usage["prompt_tokens"])
+            return Reply(text, *counts, asked, times[0], times[-1], int(cached))
+
+    def _events(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
+        for line in response:
+            if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+                event = json.loads(data)
+                if event.get("error"):
+                    raise GenerationError(f"The peer {self._name} failed: {str(event['error'])[:300]}")
+                yield event
+
+    @contextmanager
+    def _request(self, route: str, body: Mapping[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+        """Whatever goes wrong, also while the caller reads the response, becomes an error that names the peer."""
+        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get(KEY_VARIABLE, "").strip():
+            headers["Authorization"] = f"Bearer {key}"
+        peer, path = f"The peer {self._name}", self._root + route
+        try:
+            with closing(kind(self._url.hostname or "", self._port, timeout=_CONNECT_SECONDS)) as connection:
+                connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+                if body:
+                    connection.sock.settimeout(_SILENT_SECONDS)
+                response = connection.getresponse()
+                if response.status in (401, 403):
+                    raise InputError(f"{peer} wants an API key, or another one. Put it in {KEY_VARIABLE}.")
+                if response.status != 200:
+                    cause = response.read(300).decode(errors="replace")
+                    failure = _Refusal if response.status in (400, 422) else GenerationError
+                    raise failure(f"{peer} answered {path} with HTTP {response.status}: {cause}")
+                yield response
+        except InputError:
+            raise
+        except (OSError, http.client.HTTPException) as error:
+            raise GenerationError(f"{peer} at {self._url.netloc} does not answer: {error}.") from None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise GenerationError(f"{peer} answered {path} in a form that is not OpenAI's ({error!r:.200}).") from None

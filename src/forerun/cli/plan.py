@@ -1,0 +1,189 @@
+"""`forerun plan`: the replicas and the yearly cost of a load, with and without speculation."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from forerun.bench.report import Replica, Report, read_report
+from forerun.bench.tables import Line, Table
+from forerun.cli.options import check_destination
+from forerun.cli.terminal import console, printable, staged_progress
+from forerun.config import EngineConfig
+from forerun.errors import InputError
+from forerun.files.atomic import write_atomically
+from forerun.planning.capacity import Demand, Fleet, size_fleet
+from forerun.planning.simulation import Lengths
+
+_FORMAT = {"format": "forerun.plan", "version": 1}
+_MODES = {"plain": False, "speculative": True}
+_SCALES = {"k": 1e3, "m": 1e6, "b": 1e9}
+_FIGURES: dict[str, Callable[[Fleet], str]] = {
+    "Replicas": lambda fleet: f"{fleet.replicas:,}",
+    "Cost a year": lambda fleet: f"{fleet.yearly_cost:,.0f}",
+    "Tokens/s a replica, at most": lambda fleet: f"{fleet.capacity:,.1f}",
+    "At the peak: first token, median": lambda fleet: f"{fleet.at_peak.first_token.median:.2f} s",
+    "  p99": lambda fleet: f"{fleet.at_peak.first_token.p99:.2f} s",
+    "  per token, median": lambda fleet: f"{1000 * x.median:.1f} ms" if (x := fleet.at_peak.per_token) else "-",
+    "  p99 ": lambda fleet: f"{1000 * x.p99:.1f} ms" if (x := fleet.at_peak.per_token) else "-",
+}
+
+
+def plan(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A benchmark's JSON; or a model, to estimate.")],
+    tokens_per_day: Annotated[str, typer.Option(metavar="N", help="Tokens of answers a day, such as 50M.")],
+    price_per_hour: Annotated[float, typer.Option(help="Of one replica, with all its devices.")],
+    peak_factor: Annotated[float, typer.Option(help="The busiest time's rate over the mean.")] = 2.0,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The mean length of a prompt.")] = 200,
+    answer_tokens: Annotated[int, typer.Option(min=1, help="The mean length of an answer.")] = 200,
+    shared_tokens: Annotated[int, typer.Option(min=0, help="How much of each prompt is a common opening.")] = 0,
+    first_token_limit: Annotated[float, typer.Option(help="Seconds to the first token, at p99.")] = 10.0,
+    token_limit: Annotated[float | None, typer.Option(help="Seconds for each later token, at p99.")] = None,
+    benchmark: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A benchmark's JSON, for its machine and any costs of MODEL.")
+    ] = None,
+    hardware: Annotated[
+        str | None, typer.Option(help="Estimate for h200, h100, a100, l40s or l4; or give GB,GB/s,TFLOP/s.")
+    ] = None,
+    tensor_parallel_size: Annotated[int | None, typer.Option(min=1, help="Estimate: devices in a replica.")] = None,
+    quantization: Annotated[Literal["int8", "int4"] | None, typer.Option(help="Estimate: of the weights.")] = None,
+    max_num_seqs: Annotated[int | None, typer.Option(min=1, max=1024, help="Most requests that run at once.")] = None,
+    acceptance: Annotated[
+        float | None, typer.Option(help="Estimate: the chance that a guess is right; by default 0.7.")
+    ] = None,
+    draft_cost: Annotated[
+        float | None, typer.Option(help="Estimate: a level of guesses, as a share of a step; by default 0.1.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the plan here, as JSON.")] = None,
+) -> None:
+    """Work out how many replicas a load needs, and their yearly cost, with and without speculation."""
+    if shared_tokens >= prompt_tokens:
+        raise InputError("--shared-tokens is a part of --prompt-tokens, so it must be less.")
+    demand = Demand(
+        tokens_per_day=_count(tokens_per_day),
+        peak_factor=_within("--peak-factor", peak_factor, 1, 1e6),
+        lengths=Lengths(prompt_tokens, answer_tokens, shared_tokens),
+        first_token_limit=_within("--first-token-limit", first_token_limit, 1e-3, 1e6),
+        token_limit=None if token_limit is None else _within("--token-limit", token_limit, 1e-6, 1e6),
+        price_per_hour=_within("--price-per-hour", price_per_hour, 0, 1e12),
+    )
+    if model.lower().endswith(".json") or Path(model).is_file():
+        if benchmark is not None:
+            raise InputError("Two benchmarks are given. Beside --benchmark, MODEL names a model.")
+        benchmark, model = Path(model), ""
+    report = None if benchmark is None else read_report(benchmark)
+    if output is not None:
+        check_destination(output, benchmark)
+
+    engine = _given(tensor_parallel_size=tensor_parallel_size, quantization=quantization)
+    guessing = _given(
+        acceptance=acceptance and _within("--acceptance", acceptance, 0, 1),
+        cost=draft_cost and _within("--draft-cost", draft_cost, 0, 10),
+    )
+    measured = report is not None and model in ("", report.model) and not (hardware or engine or guessing)
+    if report is not None and measured:
+        replica, basis = _measured(report, max_num_seqs)
+    else:
+        engine |= _given(max_num_seqs=max_num_seqs, model=model or (report and report.model))
+        replica, basis = _estimated(EngineConfig(**engine), hardware, report, guessing, demand.lengths)
+
+    fleets: dict[str, Fleet | str] = {}
+    with staged_progress() as progress:
+        for name, speculate in _MODES.items():
+            progress("Simulating", len(fleets) / len(_MODES))
+            fleets[name] = size_fleet(replica, speculate, demand)
+    _show(basis, demand, fleets)
+    if output is not None:
+        found = {name: {"unmet": x} if isinstance(x, str) else dataclasses.asdict(x) for name, x in fleets.items()}
+        document = {**_FORMAT, "estimate": not measured, "basis": basis, "demand": dataclasses.asdict(demand), **found}
+        write_atomically(output, json.dumps(document, indent=1).encode() + b"\n")
+
+
+def _measured(report: Report, max_num_seqs: int | None) -> tuple[Replica, str]:
+    replica = dataclasses.replace(report.replica, **_given(max_num_seqs=max_num_seqs))
+    where = report.machine if report.device == "cpu" else report.device
+    basis = f"Measured: {report.model} with the drafter {report.best}, on {where}."
+    if replica.gains is None:
+        return replica, f"{basis} The benchmark was too short to show what speculation gains, so none is counted."
+    largest = round(replica.gains.sequences[-1])
+    if largest < replica.max_num_seqs:
+        basis += f" Speculation was timed on batches up to {largest}, and is taken to gain nothing from {2 * largest}."
+    return replica, basis
+
+
+def _estimated(
+    config: EngineConfig, named: str | None, report: Report | None, assumed: dict[str, Any], lengths: Lengths
+) -> tuple[Replica, str]:
+    if named is None and report is None:
+        raise InputError(
+            f"Nothing says how fast {config.model} runs. Give --hardware for an estimate, or the JSON that "
+            "`forerun bench MODEL --output FILE` writes."
+        )
+    from forerun.models.checkpoint import Checkpoint
+    from forerun.models.families import read_spec
+    from forerun.planning.roofline import ARITHMETIC_SHARE, BANDWIDTH_SHARE, Guessing, Hardware, estimate
+
+    if named is not None:
+        hardware = Hardware.parse(named)
+        speeds = f"{BANDWIDTH_SHARE:.0%} of the rated bandwidth and {ARITHMETIC_SHARE:.0%} of the rated arithmetic"
+    else:
+        assert report is not None
+        hardware, speeds = Hardware.measured(report), f"the bandwidth and arithmetic that {report.model} reached"
+    guessing, spec = Guessing(**assumed), read_spec(Checkpoint.open_dummy(config.model))
+    replica = estimate(config, spec, hardware, guessing, lengths.prompt + lengths.answer // 2)
+    return replica, (
+        f"ROOFLINE ESTIMATE, not a measurement: {config.model} in {config.quantization or spec.dtype} on "
+        f"{config.tensor_parallel_size} x {hardware.name}. It assumes {speeds}, no time for sums between devices, and "
+        f"a drafter that takes no memory, is right {guessing.acceptance:.0%} of the time and costs "
+        f"{guessing.cost:.0%} of a step for each level."
+    )
+
+
+def _show(basis: str, demand: Demand, fleets: dict[str, Fleet | str]) -> None:
+    screen, lengths = console(stderr=False), demand.lengths
+    later = "" if demand.token_limit is None else f", and each later one within {demand.token_limit:g} s"
+    screen.print(printable(basis))
+    screen.print(
+        f"Load: {demand.peak_rate:,.3g} requests a second at the peak, of {lengths.prompt:,} tokens in and "
+        f"{lengths.answer:,} out. 99% get their first token within {demand.first_token_limit:g} s{later}.\n"
+    )
+    lines = [
+        Line(label, ["-" if isinstance(fleet, str) else figure(fleet) for fleet in fleets.values()])
+        for label, figure in _FIGURES.items()
+    ]
+    screen.print(Table("", [name.capitalize() for name in fleets], lines).for_terminal(), "")
+    for name, fleet in fleets.items():
+        if isinstance(fleet, str):
+            screen.print(f"No number of {name} replicas meets the limits: {fleet}.")
+    plain, speculative = fleets.values()
+    if isinstance(plain, Fleet) and isinstance(speculative, Fleet):
+        if (saved := plain.replicas - speculative.replicas) > 0:
+            money = plain.yearly_cost - speculative.yearly_cost
+            screen.print(f"Speculation saves {saved:,} of {plain.replicas:,} replicas, and {money:,.0f} a year.")
+        else:
+            screen.print("Speculation saves no replica at this load. It shortens answers; --token-limit prices that.")
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _count(text: str) -> float:
+    scale = _SCALES.get(text[-1:].lower())
+    try:
+        count = float(text[:-1]) * scale if scale else float(text)
+    except ValueError:
+        count = math.nan
+    if not 1 <= count <= 1e18:
+        raise InputError(f"--tokens-per-day takes a count such as 2500000, 2.5M or 1B, not {text!r}.")
+    return count
+
+
+def _within(flag: str, value: float, least: float, most: float) -> float:
+    if not least <= value <= most:
+        raise InputError(f"{flag} must be from {least:g} to {most:g}, not {value:g}.")
+    return value

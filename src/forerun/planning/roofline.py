@@ -1,0 +1,118 @@
+"""A replica that nobody measured: a step takes as long as its bytes or its arithmetic, whichever is slower."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from forerun.bench.costs import Gains, StepCosts
+from forerun.bench.report import Replica, Report
+from forerun.config import EngineConfig
+from forerun.errors import InputError, ModelError
+from forerun.models.sharding import Shard, check_split
+from forerun.models.spec import ModelSpec, matrix_bytes, table_storage
+from forerun.step import PAGE_SLOTS
+
+BANDWIDTH_SHARE = 0.75
+ARITHMETIC_SHARE = 0.5
+"""Of a card's rated figures, what kernels are assumed to reach."""
+
+# NVIDIA's figures: GB, GB/s, and dense 16-bit TFLOP/s. The first three are the SXM boards.
+CARDS = {
+    "h200": (141, 4800, 989),
+    "h100": (80, 3350, 989),
+    "a100": (80, 2039, 312),
+    "l40s": (48, 864, 362),
+    "l4": (24, 300, 121),
+}
+_DEEPEST = 8
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One device: bytes, and the bytes and operations a second that kernels reach on it."""
+
+    name: str
+    memory: float
+    bandwidth: float
+    arithmetic: float
+    backend: str = "cuda"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            memory, bandwidth, arithmetic = CARDS.get(text.lower()) or map(float, text.split(","))
+            if not all(1e-3 <= figure <= 1e9 for figure in (memory, bandwidth, arithmetic)):
+                raise ValueError
+        except ValueError:
+            raise InputError(
+                f"--hardware takes one of {', '.join(CARDS)}, or a device's GB, GB/s and TFLOP/s, such as "
+                f"80,3350,989; not {text!r}."
+            ) from None
+        name = text.upper() if text.lower() in CARDS else f"a device of {memory:g} GB"
+        return cls(name, memory * 1e9, BANDWIDTH_SHARE * bandwidth * 1e9, ARITHMETIC_SHARE * arithmetic * 1e12)
+
+    @classmethod
+    def measured(cls, report: Report) -> Self:
+        """All that the benchmark ran on, as one device, at the speeds that its steps reached."""
+        costs, name = report.replica.costs, report.machine.processor if report.device == "cpu" else report.device
+        arithmetic = report.pass_flops * costs.rows[-1] / costs.seconds[-1]
+        return cls(name, report.memory_bytes, report.pass_bytes / costs.seconds[0], arithmetic, report.replica.backend)
+
+
+@dataclass(frozen=True)
+class Guessing:
+    """What is assumed of a drafter."""
+
+    acceptance: float = 0.7
+    """The chance that each guess of a chain is right, given that those before it were."""
+    cost: float = 0.1
+    """Of one level of guesses, over that of a plain step."""
+
+
+def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing: Guessing, context: int) -> Replica:
+    """`config.tensor_parallel_size` devices, whose sums cost nothing. `context` is a request's mean length."""
+    ranks, dtype = config.tensor_parallel_size, spec.dtype if config.dtype == "auto" else config.dtype
+    check_split(config.model, spec, ranks, "--tensor-parallel-size")
+    part, storage = Shard(spec, 0, ranks).spec, config.quantization or dtype
+    usable = hardware.memory * config.gpu_memory_utilization
+    pages = int((usable - part.weight_bytes(storage)) // part.page_bytes(dtype))
+    if pages < 1:
+        weights = spec.weight_bytes(storage)
+        raise ModelError(
+            f"The weights of {config.model} do not fit: they take {weights / 1e9:,.1f} GB in {storage}, and "
+            f"{ranks} x {hardware.name} may use {ranks * usable / 1e9:,.1f} GB. They need at least "
+            f"{max(math.ceil(weights / usable), ranks + 1)} (--tensor-parallel-size), or --quantization."
+        )
+    output = part.vocab_size * part.hidden_size
+    pass_bytes = matrix_bytes(part.layers * part.layer_weights, storage) + matrix_bytes(output, table_storage(storage))
+    floor, row = pass_bytes / hardware.bandwidth, (part.pass_flops + 2 * output) / hardware.arithmetic
+    knee = max(floor / row, 1)
+    costs = StepCosts(
+        rows=[knee],
+        seconds=[knee * row],
+        key_read=part.page_bytes(dtype) / PAGE_SLOTS / hardware.bandwidth,
+        key_use=part.attention_flops / hardware.arithmetic,
+    )
+    replica = Replica(
+        backend=hardware.backend,
+        pages=min(pages, config.max_num_seqs * math.ceil(spec.context / PAGE_SLOTS)),
+        max_model_len=spec.context,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        prefix_caching=config.enable_prefix_caching,
+        costs=costs,
+        gains=None,
+    )
+    return replace(replica, gains=_gains(costs, guessing, context, config.max_num_seqs))
+
+
+def _gains(costs: StepCosts, guessing: Guessing, context: int, most: int) -> Gains:
+    """At each batch size the best chain, which may be none, as the controller would choose."""
+
+    def chain(sequences: int, depth: int) -> tuple[float, float]:
+        plain, verifying = (costs.step([(rows, context)] * sequences) for rows in (1, 1 + depth))
+        return sum(guessing.acceptance**level for level in range(depth + 1)), verifying / plain + depth * guessing.cost
+
+    sizes = range(1, most + 1)
+    best = [max((chain(n, depth) for depth in range(_DEEPEST + 1)), key=lambda x: x[0] / x[1]) for n in sizes]
+    return Gains(list(sizes), [tokens for tokens, _ in best], [stretch for _, stretch in best])
