@@ -22,6 +22,7 @@ def test_it_trains_into_the_cache_where_self_finds_it_and_ends_with_the_speed(
         ('{"prompt": "a"}\n{"question": "b"}', "line 2: A row needs exactly one of prompt, messages and text"),
         ('{"prompt": "a", "text": "b"}', "has prompt and text"),
         ('{"text": 3}', "line 1: text must hold"),
+        ('{"text": "a", "system": "b"}', "line 1: A text is read without the chat template"),
         ('{"messages": "hello"}', "line 1: messages must be a list"),
     ],
 )

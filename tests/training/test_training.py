@@ -1,5 +1,8 @@
+import errno
+import itertools
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -8,9 +11,11 @@ import pytest
 import torch
 from filelock import FileLock
 
+from forerun import LLM
+from forerun.config import EngineConfig
 from forerun.drafters.head.folder import read_head
 from forerun.drafters.head.model import HeadModel
-from forerun.errors import InputError
+from forerun.errors import ForerunError, InputError
 from forerun.files.samples import Sample
 from forerun.models.batch import Segment
 from forerun.models.checkpoint import Checkpoint
@@ -19,6 +24,9 @@ from forerun.text.tokenizer import Tokenizer
 from forerun.training import fit
 from forerun.training.corpus import Corpus
 from forerun.training.examples import Examples
+from forerun.training.run import head_spec, train
+from forerun.training.settings import TrainingSettings
+from forerun.training.student import Tables
 from tests.heads import load_runner, train_head
 from tests.tiny import write_tiny_model
 
@@ -104,6 +112,72 @@ def test_a_finished_run_is_not_repeated_and_a_higher_limit_goes_on_from_it(tiny_
     train_head(tiny_target, tmp_path, tokens=12_000, epochs=1)
     assert weights.read_bytes() != before and notes_of(tmp_path)["tokens"] >= 12_000
     assert [x.tokens for x in lessons_in(tmp_path, tiny_target)][: len(lessons)] == [x.tokens for x in lessons]
+
+
+@pytest.fixture(scope="module")
+def new_fit(tiny_target, tmp_path_factory):
+    folder = train_head(tiny_target, tmp_path_factory.mktemp("taught"), tokens=6000, epochs=1)
+    model = load_runner(tiny_target).model
+    corpus = Corpus(folder / "training", fingerprint(Checkpoint.open(tiny_target)), (1, 2))
+    return lambda path, seconds=1e9: fit.Fit(head_spec(model.spec), Tables.of(model), corpus, 1, seconds, path)
+
+
+def test_a_restored_fit_takes_the_step_that_the_saved_one_would_have(new_fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "_SAVE_SECONDS", 0)
+    saved = new_fit(tmp_path / "state")
+    list(itertools.islice(saved.run(), 3))
+    restored = new_fit(tmp_path / "state")
+    next(saved.run())
+    next(restored.run())
+    assert restored.steps == 4
+    torch.testing.assert_close(restored.student.tensors, saved.student.tensors, atol=1e-6, rtol=0)
+
+
+def test_a_fit_starts_over_if_it_ran_out_of_time_and_has_more_or_its_state_is_damaged(new_fit, tmp_path, caplog):
+    state = tmp_path / "state"
+    list(new_fit(state, seconds=1e-9).run())
+    assert new_fit(state, seconds=1e-9).progress == 1
+    assert new_fit(state).progress == 0
+    state.write_bytes(state.read_bytes()[:-9])
+    assert new_fit(state, seconds=1e-9).progress == 0 and "is damaged" in caplog.text
+
+
+def test_ctrl_c_keeps_every_token_that_was_scored(tiny_target, tmp_path):
+    heard = []
+
+    def interrupt(doing, share):
+        heard.append(doing)
+        if len(heard) == 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(EngineConfig(model=str(tiny_target)), TrainingSettings(output=tmp_path), interrupt)
+    kept = sum(len(lesson.hidden) for lesson in lessons_in(tmp_path, tiny_target))
+    assert kept and heard[-1] == f"The target has scored {kept:,} tokens"
+
+
+def test_a_full_disk_is_named_and_spoils_neither_the_old_head_nor_the_next_run(tiny_target, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+    train_head(tiny_target, tmp_path, tokens=6000, epochs=1)
+    before = files()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(ForerunError, match=f"holds {re.escape(str(tmp_path))} is full"):
+            train_head(tiny_target, tmp_path, tokens=7000, epochs=1)
+    assert files() == before
+    assert notes_of(train_head(tiny_target, tmp_path, tokens=7000, epochs=1))["tokens"] >= 7000
+
+
+def test_training_again_mends_a_damaged_head_in_the_cache(tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path))
+    (train_head(tiny_target, None, tokens=6000, epochs=1) / "config.json").write_text("{")
+    train_head(tiny_target, None, tokens=6000, epochs=1)
+    assert "head" in LLM(tiny_target, speculative_model="[self]").engine.info.drafters
 
 
 def test_prompts_are_answered_and_logs_and_texts_are_read_as_they_are(tiny_target, tmp_path, caplog):

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.errors import InputError
-from forerun.files.prompts import row_of
+from forerun.files.prompts import NOTES, row_of
 from forerun.files.tables import read_entries
 
 logger = logging.getLogger("forerun.files")
 
 _CONTENT = ("prompt", "messages", "text")
-_NOTES = ("id", "task", "source", "note", "comment", "metadata")
 
 
 class Sample(NamedTuple):
@@ -37,6 +36,8 @@ def read_samples(path: Path) -> list[Sample]:
             text = entry.fields["text"]
             if not isinstance(text, str) or not text.strip():
                 raise InputError(f"{where}: text must hold some words, in double quotes.")
+            if "system" in entry.fields:
+                raise InputError(f"{where}: A text is read without the chat template, so it has no system. Remove it.")
             samples.append(Sample(where, text if entry.typed else text.strip()))
             continue
         row = row_of(path, number, entry)
@@ -45,6 +46,6 @@ def read_samples(path: Path) -> list[Sample]:
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
     for name in dict.fromkeys(name for entry in entries for name in entry.fields):
-        if name not in (*_CONTENT, "system", *_NOTES):
+        if name not in (*_CONTENT, "system", "id", "task", *NOTES):
             logger.warning("%s: The field %s is not used in training.", path, name)
     return samples

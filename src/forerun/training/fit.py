@@ -1,16 +1,17 @@
 """Fits a head to a corpus, in a way that a kill sets back by a minute at most."""
 
-import io
 import itertools
+import json
 import logging
 import math
-import pickle
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from forerun.drafters.head.network import HeadSpec
@@ -51,12 +52,14 @@ class Fit:
         """It goes on from the state saved at `path`, if that was fitted to the same corpus."""
         self._corpus = corpus
         self._windows = _windows(corpus.shards)
-        self._first = self._read(0) if corpus.shards else None
-        if self._first is None or not len(self._first.training) or not len(self._first.held_out):
+        first = self._read(0) if corpus.shards else None
+        if first is None or not len(first.training) or not len(first.held_out):
             raise InputError(
                 f"The target has scored only {corpus.tokens:,} tokens, too few to train on and to hold some out. "
                 "Run again with more --minutes or --tokens: what it has done is kept."
             )
+        self._first = first
+        """The one window that stays in memory. Acceptance is scored on its held-out texts."""
         self._random = torch.Generator().manual_seed(0)
         self.student = Student(spec, tables, self._first, self._random)
         learned = self.student.learned
@@ -91,7 +94,6 @@ class Fit:
             yield
 
     def acceptance(self) -> Acceptance:
-        assert self._first is not None
         rows = self._first.held_out[:_SCORED_TOKENS]
         first, second = (self.student.ranks(self._first, rows, lag, 3) for lag in (0, 1))
         return Acceptance(_share(first == 0), _share(first < 3), _share(second == 0), len(rows))
@@ -112,7 +114,7 @@ class Fit:
     def _batches(self) -> Iterator[tuple[Examples, Tensor]]:
         while True:
             for window in torch.randperm(len(self._windows), generator=self._random).tolist():
-                examples = self._read(window) if window or self._first is None else self._first
+                examples = self._read(window) if window else self._first
                 order = examples.training[torch.randperm(len(examples.training), generator=self._random)]
                 if len(order):
                     yield from ((examples, rows) for rows in order.tensor_split(math.ceil(len(order) / _BATCH)))
@@ -122,31 +124,38 @@ class Fit:
         return Examples([lesson for shard in self._windows[window] for lesson in self._corpus.lessons(shard)], earlier)
 
     def _save(self) -> None:
-        state = {
-            "identity": self._identity,
-            "counters": (self.steps, self.progress, self.seconds),
-            "tensors": self.student.tensors,
-            "optimizer": self._optimizer.state_dict(),
-            "random": self._random.get_state(),
-        }
-        torch.save(state, buffer := io.BytesIO())
-        write_atomically(self._path, buffer.getvalue())
+        tensors = self.student.tensors | {"random": self._random.get_state()}
+        for place, moments in self._optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer/{place}/{name}": moment for name, moment in moments.items()}
+        notes = {"identity": self._identity, "counters": json.dumps([self.steps, self.progress, self.seconds])}
+        write_atomically(self._path, save({name: x.detach().cpu().contiguous() for name, x in tensors.items()}, notes))
 
     def _restore(self) -> None:
         try:
-            state = torch.load(self._path, map_location="cpu", weights_only=True)
+            with safe_open(self._path, "pt") as file:
+                notes = file.metadata() or {}
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         except FileNotFoundError:
             return
-        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
+        except SafetensorError:
             logger.warning("%s is damaged, so fitting starts over. What the target scored is kept.", self._path)
             return
-        if state["identity"] == self._identity:
-            self.steps, self.progress, self.seconds = state["counters"]
-            self._optimizer.load_state_dict(state["optimizer"])
-            self._random.set_state(state["random"])
-            for name, tensor in self.student.tensors.items():
-                tensor.detach().copy_(state["tensors"][name])
-            logger.info("Resuming the fit at %.0f%%.", 100 * self.progress)
+        if notes.get("identity") != self._identity:
+            return
+        steps, progress, seconds = json.loads(notes["counters"])
+        if progress == 1 and steps < self._planned_steps and seconds < self._allowed_seconds:
+            logger.info("The last fit ran out of time and there is more now, so fitting starts over.")
+            return
+        self.steps, self.progress, self.seconds = steps, progress, seconds
+        self._random.set_state(tensors.pop("random"))
+        for name, tensor in self.student.tensors.items():
+            tensor.detach().copy_(tensors.pop(name))
+        optimizer = self._optimizer.state_dict()
+        for key, moment in tensors.items():
+            _, place, name = key.split("/")
+            optimizer["state"].setdefault(int(place), {})[name] = moment
+        self._optimizer.load_state_dict(optimizer)
+        logger.info("Resuming the fit at %.0f%%.", 100 * self.progress)
 
 
 def _share(hits: Tensor) -> float:

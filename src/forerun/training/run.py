@@ -1,5 +1,6 @@
 """Training from end to end: the target teaches, the head is fitted, and its folder is written."""
 
+import errno
 import itertools
 import logging
 import time
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 from forerun.config import EngineConfig
 from forerun.drafters.head.folder import heads_folder, is_head, write_head
 from forerun.drafters.head.network import HeadSpec
-from forerun.errors import InputError
+from forerun.errors import ForerunError, InputError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families import read_spec
 from forerun.models.fields import Fields, read_json
@@ -61,8 +62,10 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
     length = min(target.context, _TEXT_TOKENS)
     scripts = _scripts(user_scripts(settings.samples, tokenizer, length), Seeds(tokenizer))
     identity = fingerprint(checkpoint)
+    if settings.output:
+        _check_output(settings.output, identity)
     folder = settings.output or heads_folder() / identity
-    with _claim(folder, identity):
+    with _explaining_a_full_disk(folder), _claim(folder):
         corpus = Corpus(folder / WORK, identity, spec.taps)
         if corpus.shards:
             logger.info("Resuming from the %s tokens in %s.", f"{corpus.tokens:,}", folder / WORK)
@@ -77,7 +80,7 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
 
         seconds = 60 * settings.minutes
         seconds = max(seconds - corpus.seconds, (1 - _TEACHING_SHARE) * seconds)
-        fit = Fit(spec, tables, corpus, settings.epochs, seconds, folder / WORK / "fit.pt")
+        fit = Fit(spec, tables, corpus, settings.epochs, seconds, folder / WORK / "fit.safetensors")
         acceptance = _fit(fit, progress)
         notes = {"tokens": corpus.tokens, "steps": fit.steps, "seconds": round(corpus.seconds + fit.seconds)}
         write_head(folder, fit.student.head(), checkpoint, notes | {"held_out": acceptance._asdict()})
@@ -91,8 +94,7 @@ def _scripts(own: dict[int, Script], seeds: Seeds) -> Iterator[tuple[int, Script
     yield from ((number, seeds(number)) for number in itertools.count())
 
 
-@contextmanager
-def _claim(folder: Path, identity: str) -> Iterator[None]:
+def _check_output(folder: Path, identity: str) -> None:
     """A head's files have a model's names, so only a folder that is new, or this target's head's, may be written."""
     if (folder / CONFIG).is_file():
         config = read_json(folder / CONFIG)
@@ -100,6 +102,23 @@ def _claim(folder: Path, identity: str) -> Iterator[None]:
             raise InputError(f"{folder} holds a model, or the head of another. Give a new folder as --output.")
     elif folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / WORK / "lock").exists()):
         raise InputError(f"{folder} is not an empty folder. Give a new one as --output.")
+
+
+@contextmanager
+def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise ForerunError(
+            f"The disk that holds {folder} is full. Free some space and run again: what was saved is kept. "
+            "--tokens limits the space that training takes."
+        ) from error
+
+
+@contextmanager
+def _claim(folder: Path) -> Iterator[None]:
     (folder / WORK).mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / WORK / "lock").acquire(blocking=False)

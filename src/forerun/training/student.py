@@ -15,7 +15,7 @@ from forerun.ops.types import Linear, Norm
 from forerun.training.examples import Examples
 
 _TEMPERATURE = 0.7  # sharpens both distributions: only the likeliest tokens are ever guessed
-_ALTERNATIVES = 12
+_LIKELIEST = 12  # of the alternatives that a lesson keeps, how many the loss uses
 _RIVALS = 1500  # about how many other tokens stand in for the rest of the vocabulary in a step
 _FEATURE_WEIGHT = 1.0
 _DROPOUT = 0.1
@@ -77,7 +77,7 @@ class Student:
         """
         prediction = self._predict(examples, rows, lags, _DROPOUT)
         standing = examples.standing(rows, len(self._tables.output))
-        likeliest, echoes = examples.alternatives[rows, :_ALTERNATIVES], examples.echoes[rows]
+        likeliest, echoes = examples.alternatives[rows, :_LIKELIEST], examples.echoes[rows]
         own = torch.cat([likeliest, echoes], dim=1)
         repeated = (echoes[:, :, None] == likeliest[:, None]).any(2) | (examples.kinds[rows] == 0)
         repeated = functional.pad(repeated, (likeliest.shape[1], 0)).to(self._device)
@@ -88,7 +88,7 @@ class Student:
         rival_logits = self._shared_logits(prediction, rivals, standing.scatter_(1, own, KINDS))
         weights = -self._inclusion[drawn].log().to(self._device)
         scores = torch.cat([own_logits / _TEMPERATURE, rival_logits / _TEMPERATURE + weights], dim=1).log_softmax(1)
-        wanted = (examples.logprobs[rows, :_ALTERNATIVES].to(scores) / _TEMPERATURE).softmax(1)
+        wanted = (examples.logprobs[rows, :_LIKELIEST].to(scores) / _TEMPERATURE).softmax(1)
 
         error = (prediction.feature - self._tables.feature(examples.hidden[rows, -1])) / self.tensors["feature.spread"]
         return -(wanted * scores[:, : wanted.shape[1]]).sum(1).mean() + _FEATURE_WEIGHT * error.square().mean()
