@@ -20,6 +20,8 @@ from forerun.models.checkpoint import Checkpoint
 from forerun.models.fingerprint import fingerprint
 from forerun.worker import budget
 from tests.heads import load_runner, train_head, write_exact_model, write_random_head
+from tests.models.test_source import REPO, unplugged
+from tests.models.test_source import hub as hub
 from tests.tiny import write_tiny_model
 
 PINNED = Path(__file__).with_name("head_v1")
@@ -80,6 +82,12 @@ def test_it_gets_the_states_of_the_last_token_read_after_any_path_cache_hit_or_p
         torch.testing.assert_close(hidden, expected, atol=1e-3, rtol=1e-3)
 
 
+def test_its_guesses_are_accepted_under_the_rejection_rule(tiny_target, head, caplog):
+    llm = LLM(tiny_target, speculative_model=head, speculative_config=TREES | {"verification": "rejection"})
+    outputs = llm.generate(PROMPTS, SamplingParams(temperature=0.8, seed=1, max_tokens=30, ignore_eos=True))
+    assert sum(output.speculation.accepted for output in outputs) > 10 and "failed" not in caplog.text
+
+
 def test_it_rests_past_speculative_max_model_len(tiny_target, head):
     llm = LLM(tiny_target, speculative_model=head, speculative_config=TREES, speculative_max_model_len=30)
     long, short = llm.generate([OPENING, [8]], SamplingParams(temperature=0, max_tokens=20, ignore_eos=True))
@@ -129,6 +137,31 @@ def test_a_head_is_refused_for_a_fine_tune_but_not_for_a_moved_copy(tiny_target,
     moved = shutil.copytree(tiny_target, tmp_path / "moved")
     save_file(load_file(moved / "model.safetensors"), moved / "model.safetensors", {"saved": "again"})
     assert "head" in LLM(moved, speculative_model=cached).engine.info.drafters
+
+
+def test_a_head_on_the_hub_is_fetched_for_its_own_target_only_and_then_works_offline(
+    tiny_target, tiny_drafter, cached, hub
+):
+    hub.files = {path.name: path.read_bytes() for path in cached.iterdir()} | {"training/fit.safetensors": b"private"}
+    shutil.rmtree(cached)
+    with pytest.raises(ModelError, match=f"The head {REPO} was trained for"):
+        LLM(tiny_drafter, speculative_model=REPO)
+    assert hub.downloads == {"config.json"}
+    assert "head" in LLM(tiny_target, speculative_model=REPO).engine.info.drafters
+    assert hub.downloads == {"config.json", "model.safetensors"}
+    hub.fault = unplugged
+    assert "head" in LLM(tiny_target, speculative_model=REPO).engine.info.drafters
+
+
+def test_the_targets_own_int4_copy_drafts_with_no_training(tiny_target):
+    llm = LLM(
+        tiny_target, speculative_model=tiny_target, speculative_model_quantization="int4", speculative_config=TREES
+    )
+    params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    drafted = llm.generate(PROMPTS, params)
+    assert texts(drafted) == texts(LLM(tiny_target, speculative_model=None).generate(PROMPTS, params))
+    assert sum(output.speculation.accepted for output in drafted) > 20
+    assert llm.engine.info.draft_weight_bytes < llm.engine.info.weight_bytes / 4
 
 
 def test_a_head_cannot_be_split_among_ranks(tiny_target):

@@ -1,6 +1,7 @@
 """Chooses and loads the drafters that the settings ask for."""
 
 import logging
+import shlex
 from dataclasses import dataclass
 
 from forerun.config import EngineConfig
@@ -26,7 +27,7 @@ from forerun.speculation.fixed import FixedShape
 from forerun.speculation.policy import Policy
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker.budget import Budget, Footprint
-from forerun.worker.heads import DraftHead, how_to_copy, how_to_train, open_head
+from forerun.worker.heads import DraftHead, open_head
 
 logger = logging.getLogger(__name__)
 
@@ -63,13 +64,13 @@ def choose_drafter(
         source = Checkpoint.open(settings.model, settings.revision)
         if is_head(source.config):
             return open_head(source, config, target, spec, budget)
-        return _open(settings.model, source, config, budget)
+        return _open_model(source, config, budget)
     also = " and lookup" if settings.lookup and not settings.shape else ""
     without = "Speculating with lookup alone" if settings.lookup else "Decoding plainly"
     cause = "no small sibling of this model is known."
     if settings.model == "auto" and (sibling := sibling_of(spec)):
         try:
-            draft = _open(sibling, Checkpoint.open(sibling, settings.revision, _PATIENCE), config, budget)
+            draft = _open_model(Checkpoint.open(sibling, settings.revision, _PATIENCE), config, budget)
         except ModelError as error:
             cause = str(error)
         else:
@@ -90,19 +91,34 @@ def choose_drafter(
         logger.info("Speculating with the head in %s%s.", folder, also)
         return head
     if settings.model == SELF:
-        logger.warning("%s: this model has no head. %s %s", without, how_to_train(config), how_to_copy(config, spec))
+        logger.warning("%s: this model has no head. %s%s", without, _how_to_train(config), _how_to_copy(config, spec))
     else:
-        logger.info("%s: %s %s", without, cause, how_to_train(config))
+        logger.info("%s: %s %s", without, cause, _how_to_train(config))
     return None
 
 
-def _open(name: str, checkpoint: Checkpoint, config: EngineConfig, budget: Budget) -> DraftModel:
-    settings = config.speculation
+def _how_to_train(config: EngineConfig) -> str:
+    revision = ["--revision", config.revision] if config.revision else []
+    return f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision])}`."
+
+
+def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
+    """The way to draft with neither a sibling nor training. A target that is int4 already has none."""
+    if config.quantization == "int4":
+        return ""
+    return (
+        f" Or, for {spec.weight_bytes('int4') / 1e9:.2f} GB and a second cache, let an int4 copy of the model draft: "
+        "name it as its own speculative_model, with speculative_model_quantization 'int4'."
+    )
+
+
+def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) -> DraftModel:
+    settings, name = config.speculation, checkpoint.name
     spec = read_spec(checkpoint)
     check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
     dtype = spec.dtype if config.dtype == "auto" else config.dtype
-    storage: Storage = dtype if settings.quantization == "none" else "int8"
-    draft = DraftModel(checkpoint, spec, dtype, "int4" if settings.quantization == "int4" else storage)
+    storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
+    draft = DraftModel(checkpoint, spec, dtype, storages.get(settings.quantization, "int8"))
     if shortfall := budget.shortfall(draft.footprint):
         raise ModelError(
             f"There is no room for the draft model {name}: with it the engine {shortfall}. "

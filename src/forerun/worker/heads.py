@@ -1,6 +1,5 @@
-"""Finds and loads a head for self-drafting."""
+"""Checks and loads a head for self-drafting."""
 
-import shlex
 from dataclasses import dataclass
 
 from forerun.config import EngineConfig
@@ -49,18 +48,3 @@ def open_head(
             "Lookup (speculative_model '[ngram]') needs none."
         )
     return draft
-
-
-def how_to_train(config: EngineConfig) -> str:
-    revision = ["--revision", config.revision] if config.revision else []
-    return f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision])}`."
-
-
-def how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
-    """The way to draft with neither a sibling nor training. A target that is int4 already has none."""
-    if config.quantization == "int4":
-        return ""
-    return (
-        f"Or, for {spec.weight_bytes('int4') / 1e9:.2f} GB and a second cache, let an int4 copy of the model draft: "
-        "name it as its own speculative_model, with speculative_model_quantization 'int4'."
-    )

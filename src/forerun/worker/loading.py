@@ -48,7 +48,7 @@ def load_worker(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokeniz
     except ModelError as error:
         if config.speculation.model != "auto" or config.speculation.asynchronous:
             raise
-        logger.warning("Going on without the draft model: %s", error)
+        logger.warning("Going on without the %s: %s", "head" if isinstance(draft, DraftHead) else "draft model", error)
         drafter, footprint = None, Footprint()
     policy = create_policy(config, runner, drafter)
     info = WorkerInfo(
