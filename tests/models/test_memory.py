@@ -50,4 +50,4 @@ def test_limit_is_the_tightest_of_the_host_and_its_cgroups(tmp_path, monkeypatch
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert memory_limit(tmp_path) == expected
+    assert memory_limit(tmp_path / V2, tmp_path / "proc/self/cgroup") == expected

@@ -84,7 +84,7 @@ def _check(ops: "Ops", config: EngineConfig) -> bool:
     from forerun.worker.selfcheck import self_check
 
     usual: Storage = "bfloat16" if on_gpu(ops) else "float16"  # Triton's interpreter has no bfloat16
-    dtype = usual if config.dtype == "auto" else config.dtype
+    dtype = config.dtype_for(usual)
     storage = config.quantization or dtype
     _show("Self-check", f"{storage} weights, {dtype} cache")
     passed = True

@@ -90,10 +90,15 @@ class _Flag:
         """The field's value, from what typer parsed."""
         if value is None or get_origin(self._type) is not dict:
             return value
-        try:
-            parsed = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{self._spelling} takes a JSON object, but its value is not JSON: {error}.") from None
-        if not isinstance(parsed, dict):
-            raise InputError(f'{self._spelling} takes a JSON object, such as {{"key": 1}}, not {value}.')
-        return parsed
+        return json_object(self._spelling, value)
+
+
+def json_object(flag: str, text: str) -> dict[str, Any]:
+    """The value of a flag that takes a dictionary."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{flag} takes a JSON object, but its value is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f'{flag} takes a JSON object, such as {{"key": 1}}, not {text}.')
+    return value

@@ -1,17 +1,15 @@
 """`forerun serve`: the OpenAI-compatible server."""
 
-import json
 import os
 from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperCommand
 
-from forerun.cli.flags import settings_as_flags
+from forerun.cli.flags import json_object, settings_as_flags
 from forerun.cli.loading import load
 from forerun.cli.vllm_flags import translate
 from forerun.config import EngineConfig
-from forerun.errors import InputError
 from forerun.server.port import claim_port
 from forerun.server.settings import ServerConfig, ToolFormat
 
@@ -68,21 +66,11 @@ def serve(
         shutdown_timeout=shutdown_timeout,
         tool_format=tool_call_parser,
         use_generation_config=generation_config == "auto",
-        override_generation_config=_json_object("--override-generation-config", override_generation_config),
-        default_chat_template_kwargs=_json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+        override_generation_config=json_object("--override-generation-config", override_generation_config),
+        default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
         access_log=not disable_uvicorn_access_log,
     )
     with claim_port(host, port) as claimed, load(config) as llm:
         from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
 
         lifecycle.serve(llm.engine, settings, claimed)
-
-
-def _json_object(flag: str, text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{flag} takes a JSON object, but its value is not JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{flag} takes a JSON object, not {text}.")
-    return value

@@ -3,31 +3,34 @@
 from collections.abc import Sequence
 
 from forerun.cli.terminal import notice
+from forerun.config.engine import DTYPE_ALIASES
+from forerun.config.vllm import VLLM_ARGUMENTS
 from forerun.errors import InputError
 
+
+def _as_in_python(*names: str) -> dict[str, str]:
+    """The flags of arguments that have no effect on `LLM` either, with the same reasons."""
+    return {"--" + name.replace("_", "-"): VLLM_ARGUMENTS[name].reason for name in names}
+
+
 _IDLE_SWITCHES = {
+    **_as_in_python("disable_custom_all_reduce", "enable_chunked_prefill", "trust_remote_code"),
     "--async-scheduling": "there is one scheduler",
-    "--disable-custom-all-reduce": "ranks always gather, then sum in order",
     "--disable-fastapi-docs": "there are no documentation pages",
     "--disable-frontend-multiprocessing": "the server is one process",
     "--disable-log-requests": "prompts are never logged",
     "--disable-log-stats": "statistics are only at /metrics",
     "--enable-auto-tool-choice": "tool calls are always on",
-    "--enable-chunked-prefill": "long prompts always go in chunks",
     "--enable-log-requests": "prompts are never logged",
     "--enable-prompt-tokens-details": "usage always has them",
     "--exclude-tools-when-tool-choice-none": "they always are",
     "--no-enable-log-requests": "prompts are never logged",
-    "--trust-remote-code": "a model's own code is never run",
 }
 _IDLE_OPTIONS = {
-    "--block-size": "a page holds 16 tokens",
+    **_as_in_python("block_size", "guided_decoding_backend", "max_seq_len_to_capture", "swap_space"),
     "--chat-template-content-format": "templates get content as a string",
     "--compilation-config": "torch.compile is not used",
-    "--guided-decoding-backend": "structured output uses llguidance",
     "--max-log-len": "prompts are never logged",
-    "--max-seq-len-to-capture": "a CUDA graph serves every length",
-    "--swap-space": "a preempted request is recomputed",
     "--uvicorn-log-level": "there is one log level",
 }
 _ONLY_VALUES = {
@@ -44,7 +47,6 @@ _SHORT = {
     "-tp": "--tensor-parallel-size",
 }
 _LISTS = ("--api-key", "--served-model-name")
-_DTYPES = {"half": "float16", "float": "float32"}
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
@@ -68,7 +70,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
             model_is_first = True
         elif flag == "--dtype":
             value = _value(flag, rest)
-            ours += [flag, _DTYPES.get(value, value)]
+            ours += [flag, DTYPE_ALIASES.get(value, value)]
         elif flag in _LISTS:
             ours += [flag, _value(flag, rest)]
             while model_is_first and rest and not rest[0].startswith("-"):

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from forerun.config.fields import Settings, refuse_unknown, setting
 from forerun.config.speculation import SpeculationConfig, merge_speculation
 from forerun.config.vllm import VLLM_ARGUMENTS, translate_vllm_arguments
 from forerun.errors import InputError
 
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+_Stored = TypeVar("_Stored", bound=str)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +67,7 @@ class EngineConfig(Settings):
 
     def __post_init__(self) -> None:
         dtype = str(self.dtype).removeprefix("torch.")
-        self._set("dtype", _DTYPE_ALIASES.get(dtype, dtype))
+        self._set("dtype", DTYPE_ALIASES.get(dtype, dtype))
         if self.speculative_model_quantization is None:
             self._set("speculative_model_quantization", "auto")
         if self.speculative_draft_tensor_parallel_size is None:
@@ -80,6 +82,19 @@ class EngineConfig(Settings):
             )
         if self.distributed_executor_backend == "ray" and self.tensor_parallel_size == 1:
             raise InputError("distributed_executor_backend is 'ray', but there is one rank. Set tensor_parallel_size.")
+
+    def dtype_for(self, stored: _Stored) -> _Stored | Literal["float16", "bfloat16", "float32"]:
+        """The dtype in which to run a model whose checkpoint has the dtype `stored`."""
+        return stored if self.dtype == "auto" else self.dtype
+
+    def context_for(self, native: int) -> int:
+        """The longest text for a model whose own context is `native`. A `max_model_len` beyond that is refused."""
+        if (self.max_model_len or 0) > native:
+            raise InputError(
+                f"max_model_len is {self.max_model_len:,}, but the model's context holds {native:,}. "
+                "Lower it, or leave it out."
+            )
+        return self.max_model_len or native
 
     @property
     def in_process(self) -> bool:

@@ -40,11 +40,7 @@ class Engine:
         from forerun.models.families import read_spec
 
         spec = read_spec(checkpoint)
-        if (config.max_model_len or 0) > spec.context:
-            raise InputError(
-                f"max_model_len is {config.max_model_len:,}, but the model's context holds {spec.context:,}. "
-                "Lower it, or leave it out."
-            )
+        config.context_for(spec.context)  # for its refusal
         self.config = config
         self.generation_config: dict[str, Any] = checkpoint.generation_config
         self.vocab_size: int = spec.vocab_size

@@ -19,7 +19,7 @@ logger = logging.getLogger("forerun.files")
 _CONTENT = ("prompt", "messages")
 _SETTINGS = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.init)
 _COLUMNS = (*_CONTENT, "id", "task", "system", *_SETTINGS)
-_NOTES = ("source", "note", "comment", "metadata")
+NOTES = ("source", "note", "comment", "metadata")
 """Fields that are for people, and so are skipped without a warning."""
 _TEXT = ("prompt", "id", "task", "system", "prediction", "stop")
 
@@ -75,7 +75,7 @@ def read_prompts(path: Path) -> list[Row]:
             "Name the field that holds the text prompt."
         )
     for name in found:
-        if name not in _COLUMNS + _NOTES:
+        if name not in _COLUMNS + NOTES:
             likely = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, _COLUMNS, 1, 0.7))
             logger.warning("%s: The field %s is not used.%s", path, name, likely)
     rows: dict[str, Row] = {}

@@ -6,16 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ModelError
 from forerun.models.fields import Fields, read_json
-from forerun.models.source import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    INDEX,
-    VOCABULARIES,
-    WEIGHTS,
-    Source,
-    gguf_refusal,
-)
+from forerun.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS, Source, gguf_refusal
+from forerun.text.tokenizer import VOCABULARIES
 
 if TYPE_CHECKING:
     from forerun.models.lora import LoraConfig

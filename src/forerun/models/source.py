@@ -13,12 +13,12 @@ from pathlib import Path
 from huggingface_hub import constants, errors, model_info, snapshot_download, try_to_load_from_cache
 
 from forerun.errors import ModelError
+from forerun.text.tokenizer import VOCABULARIES
 
 logger = logging.getLogger("forerun.models")
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, INDEX, ADAPTER_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 _SMALL_FILES = [
     CONFIG,

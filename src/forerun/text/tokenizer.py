@@ -9,8 +9,10 @@ from typing import Any
 
 from forerun.errors import InputError, ModelError
 
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+"""A folder has a tokenizer if it has any of these files."""
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # These would make `apply_chat_template` return something other than the text of the conversation that it was given.
 _RESERVED_VARIABLES = frozenset(
     {"conversation", "messages", "tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask"}
@@ -157,7 +159,7 @@ class Tokenizer:
 
 
 def _load(folder: Path) -> Any:
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+    if not any((folder / name).is_file() for name in VOCABULARIES):
         raise ModelError(f"{folder} has no tokenizer. Save the model's tokenizer.json beside its weights.")
     # It takes seconds to import, which errors that can be known sooner should not wait for.
     from transformers import AutoTokenizer

@@ -54,13 +54,9 @@ class Budget:
         self, config: EngineConfig, spec: ModelSpec, dtype: Storage, room: Room | None = None, working: int = 0
     ) -> None:
         """Refuses a target that does not fit. `working` is the memory that steps were measured to need."""
-        if config.max_model_len is not None and config.max_model_len > spec.context:
-            raise InputError(
-                f"max_model_len is {config.max_model_len:,}, but the model's context holds {spec.context:,} tokens."
-            )
         self._config = config
         self._workspace = _WORKSPACE + working
-        self._context = config.max_model_len or spec.context
+        self._context = config.context_for(spec.context)
         total, available, shards = room or Room(*memory_limit())
         part = Shard(spec, 0, config.tensor_parallel_size).spec
         weights = shards * part.weight_bytes(config.quantization or dtype)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from forerun.cgroups import MEMBERSHIP, MOUNT, own_cgroups, read_kernel_file
 from forerun.errors import InputError
 
 MOST_THREADS = 1024
@@ -30,30 +31,18 @@ def _allowed_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    return len({read_kernel_file(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
 
 
-def cgroup_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[float]:
+def cgroup_quotas(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> Iterator[float]:
     """The quota, in cores, of each cgroup that holds this process and has one."""
-    for line in _read(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            if controllers:  # version 1
-                fields = [_read(root / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            else:
-                fields = _read(root / group / "cpu.max").split()
-            if len(fields) == 2 and all(field.isdecimal() for field in fields):
-                yield int(fields[0]) / int(fields[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for group in own_cgroups("cpu", mount, membership):
+        if group.version == 1:
+            fields = [group.read("cpu.cfs_quota_us"), group.read("cpu.cfs_period_us")]
+        else:
+            fields = group.read("cpu.max").split()
+        if len(fields) == 2 and all(field.isdecimal() for field in fields):
+            yield int(fields[0]) / int(fields[1])
 
 
 def keep_torch_serial() -> None:
