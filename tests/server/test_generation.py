@@ -4,7 +4,7 @@ import http.client
 import json
 import socket
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
@@ -44,6 +44,29 @@ def test_a_full_queue_gets_429_until_there_is_room(tiny_target):
             server.worker.release()
             assert len(json.load(first.getresponse())["choices"]) == 3
         assert server.call(COMPLETE, {"prompt": "a"})[0] == 200
+
+
+def test_requests_for_the_tokenizer_take_places_in_the_queue(tiny_target, monkeypatch):
+    entered, go_on = threading.Semaphore(0), threading.Event()
+    others = [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [5]}), (COMPLETE, {"prompt": "a"})]
+
+    def slow_render(*arguments, **options):
+        entered.release()
+        go_on.wait(PATIENCE)
+        return "a"
+
+    with scripted_server(tiny_target, max_queued_requests=0) as server, ExitStack() as stack:
+        stack.callback(go_on.set)
+        monkeypatch.setattr(server.engine.tokenizer, "render_chat", slow_render)
+        slow = []
+        for _ in range(server.engine.config.max_num_seqs):
+            body = {"messages": [{"role": "user", "content": "a"}]}
+            slow.append(stack.enter_context(closing(server.send("/tokenize", body))))
+            assert entered.acquire(timeout=PATIENCE)
+        assert [server.call(*request)[0] for request in others] == [429] * 3
+        go_on.set()
+        assert {each.getresponse().status for each in slow} == {200}
+        assert [server.call(*request)[0] for request in others] == [200] * 3
 
 
 def test_a_slow_tokenizer_does_not_hold_up_other_requests(scripted, monkeypatch):

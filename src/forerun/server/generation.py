@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from forerun.errors import InputError
 from forerun.outputs import Update
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _PREPARING_THREADS = 4
 
+_Result = TypeVar("_Result")
+
 
 class Generations:
     """The requests that are open, and the bound on them. Only the event loop uses it."""
@@ -33,6 +35,7 @@ class Generations:
         """For rendering, tokenizing and the engine's checks, which compile schemas."""
         self._capacity = engine.config.max_num_seqs + max_queued
         self._open: set[Generation] = set()
+        self._tokenizing = 0
 
     def open(self, samples: int) -> Generation:
         """Take places for a request, or refuse it. The caller must `close` what it gets."""
@@ -41,17 +44,29 @@ class Generations:
         if samples > limits.MAX_SAMPLES:
             message = f"Prompts times n come to {samples:,} samples, and the limit is {limits.MAX_SAMPLES}. Send fewer."
             raise ApiError(400, message, param="prompt")
-        taken = sum(generation.unfinished for generation in self._open)
-        if taken and taken + samples > self._capacity:
-            message = f"The queue is full: {taken:,} samples are running or waiting. Try again shortly."
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._require_room(samples)
         generation = Generation(self, samples, on_close=self._open.discard)
         self._open.add(generation)
         return generation
 
+    async def run_tokenizer(self, work: Callable[[], _Result]) -> _Result:
+        """Run a request that needs only the tokenizer. It shares the threads, so it takes a place as a sample does."""
+        self._require_room(1)
+        self._tokenizing += 1
+        try:
+            return await asyncio.wrap_future(self.threads.submit(work))
+        finally:
+            self._tokenizing -= 1
+
     def fail_all(self, error: ApiError) -> None:
         for generation in list(self._open):
             generation.fail(error)
+
+    def _require_room(self, samples: int) -> None:
+        taken = self._tokenizing + sum(generation.unfinished for generation in self._open)
+        if taken and taken + samples > self._capacity:
+            message = f"The queue is full: {taken:,} samples are running or waiting. Try again shortly."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
 
 class Generation:

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import time
 from functools import partial
 from typing import Any
@@ -84,12 +83,12 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
             return JsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
 
         check_model(request.model)
-        return await asyncio.wrap_future(generations.threads.submit(work))
+        return await generations.run_tokenizer(work)
 
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Response:
         check_model(request.model)
-        text = await asyncio.wrap_future(generations.threads.submit(prompter.decode, request.tokens))
+        text = await generations.run_tokenizer(partial(prompter.decode, request.tokens))
         return JsonResponse({"prompt": text})
 
     @router.get("/health")
