@@ -33,10 +33,10 @@ def new_pages(model, count=16):
 
 
 def run_pass(model, pages, *segments):
-    batch = build_batch(segments)
+    batch = build_batch(segments, model.ops.device)
     x = model.embed(batch)
     model.run(x, pages, batch)
-    return model.logits(x)
+    return model.logits(x).cpu()
 
 
 def our_logits(model, tokens=TEXT):

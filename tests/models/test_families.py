@@ -41,9 +41,9 @@ VARIANTS = {
 }
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu"])
+@pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.triton)])
 def ops(request):
-    return create_ops(request.param)
+    return request.getfixturevalue("triton_ops") if request.param == "cuda" else create_ops(request.param)
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -78,8 +78,9 @@ def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(variant, ops):
     assert_close(logits, torch.stack([oracle_logits(oracle, [*text, *path])[-1] for path in [(), *paths]]))
 
 
-def test_layers_run_in_two_ranges_give_the_same_bits_as_in_one(tiny_target, ops):
-    model = load(tiny_target, ops)
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_layers_run_in_two_ranges_give_the_same_bits_as_in_one(tiny_target, backend):
+    model = load(tiny_target, create_ops(backend))
     pages, batch = new_pages(model), build_batch([Segment(range(5), 0, TEXT)])
     x = model.embed(batch)
     model.run(x, pages, batch, range(1))
@@ -88,15 +89,16 @@ def test_layers_run_in_two_ranges_give_the_same_bits_as_in_one(tiny_target, ops)
     assert torch.equal(model.logits(x), our_logits(model))
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize(
     ("dtype", "quantization", "error"),
     [("float16", None, 0.003), ("bfloat16", None, 0.02), ("float32", "int8", 0.05), ("float32", "int4", 0.3)],
 )
-def test_smaller_storage_stays_near_the_float32_logits(tmp_path, ops, family, dtype, quantization, error):
+def test_smaller_storage_stays_near_the_float32_logits(tmp_path, backend, family, dtype, quantization, error):
     folder = write_tiny_model(tmp_path, family)
     expected = oracle_logits(load_oracle(folder))
-    logits = our_logits(load(folder, ops, dtype, quantization=quantization))
+    logits = our_logits(load(folder, create_ops(backend), dtype, quantization=quantization))
     assert 1e-5 < (logits - expected).norm() / expected.norm() < error
 
 
@@ -128,6 +130,8 @@ def test_yarn_lengthens_the_context(tmp_path):
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor.*missing"),
+        ("llama", {"rope_scaling": YARN, "rope_theta": 1}, "rope_theta.*other than 1.*it is 1"),
+        ("llama", {"rope_parameters": YARN | {"rope_theta": 1.0}}, "rope_theta in rope_parameters.*it is 1.0"),
         ("llama", {"rope_scaling": "linear"}, "rope_scaling.*an object"),
         ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
         ("llama", {"hidden_size": None}, "hidden_size.*missing"),

@@ -31,6 +31,8 @@ def read_rotary(config: Fields, head_dim: int, context: int) -> tuple[Rotary, in
         case "llama3":
             return Rotary(_llama3(frequencies, rope, original)), context
         case "yarn":
+            if theta == 1:  # YaRN takes logarithms to this base
+                raise (rope if rope.get("rope_theta") else config).invalid("rope_theta", "other than 1 under YaRN")
             factor = rope.number("factor", context / original)
             rotary = Rotary(_yarn(frequencies, rope, original, theta, factor), _yarn_gain(rope, factor))
             return rotary, max(context, int(original * factor))
