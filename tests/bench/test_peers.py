@@ -21,6 +21,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == self.server.missing:
+            return self.reply(404, "no such route")
         if body.keys() & self.server.refused:
             return self.reply(400, "unknown field")
         self.server.bodies.append(body)
@@ -40,6 +42,7 @@ def server(monkeypatch):
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.key, server.refused, server.bodies, server.chunks = None, set(), [], [*CHUNKS, USAGE]
+        server.missing = None
         server.models = json.dumps({"data": [{"id": "first"}, {"id": "ours"}]})
         server.connect = lambda: ServerMode("other", f"http://127.0.0.1:{server.server_port}", "ours")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -80,6 +83,29 @@ def test_a_peer_that_answers_from_its_cache_is_pointed_out(server, caplog):
     server.chunks[-1] = {"usage": USAGE["usage"] | {"prompt_tokens_details": {"cached_tokens": 4}}}
     server.connect().answer([question()])
     assert "found prompts in its cache" in caplog.text
+
+
+def test_a_peer_that_may_not_share_a_batchs_opening_is_pointed_out(server, caplog):
+    peer, batch = server.connect(), [question("An opening. " * 30 + end) for end in "ab"]
+    peer.answer(batch)
+    assert not caplog.text
+    peer.answer(batch)
+    assert "common opening" in caplog.text
+
+
+def test_a_peer_that_does_not_really_stream_is_pointed_out(server, caplog):
+    server.chunks = [CHUNKS[1], {"usage": USAGE["usage"] | {"completion_tokens": 64}}]
+    server.connect().answer([question()])
+    assert "whole answer at once" in caplog.text
+
+
+def test_a_server_of_chats_alone_is_a_peer_for_chats(server):
+    server.missing = "/v1/completions"
+    peer = server.connect()
+    peer.warm_up()
+    assert peer.answer([question(top_k=5)])[0].text == "AB"
+    with pytest.raises(InputError, match="only chats"):
+        peer.check(question()._replace(raw=True))
 
 
 def test_the_key_comes_from_the_environment(server, monkeypatch):

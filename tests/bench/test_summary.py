@@ -66,3 +66,9 @@ def test_a_peer_is_compared_by_its_text():
     same, other = (Reply(text, 2, 1, 0, 1, 2) for text in (" Yes.", "No."))
     summaries = summarize([run("plain", "a", ours), run("same", "a", same), run("other", "a", other)])
     assert [(each.differing, each.acceptance) for each in summaries] == [([], None), ([], None), (["a"], None)]
+
+
+def test_tokens_that_came_with_the_first_are_not_counted_as_decoded_after_it():
+    reply = Reply("", tokens=10, prompt_tokens=1, asked=0, first=1, last=3, first_tokens=6)
+    [summary] = summarize([Run("peer", 0, 0, [Row(1, 1, None, {})], [reply])])
+    assert (summary.tokens_per_second, summary.per_token.median) == (2, 0.5)

@@ -1,5 +1,6 @@
 import base64
 import csv
+import errno
 import json
 import re
 from html.parser import HTMLParser
@@ -8,6 +9,10 @@ from xml.etree import ElementTree
 import pytest
 
 from forerun import LLM
+from forerun.bench import Mode, Reply, suite
+from forerun.bench.lineup import Lineup
+from forerun.bench.report import read_report
+from forerun.errors import GenerationError
 from forerun.worker import site
 
 BRIEF = ("--no-memory", "--temperatures", "none", "--clients", "none", "--repeats", 1)
@@ -119,3 +124,63 @@ def test_it_fails_if_speculation_changes_a_text(forerun, tiny_target, monkeypatc
     assert ended.status == 1
     assert "NO" in ended.out
     assert "ids: 1." in ended.err
+
+
+@pytest.fixture
+def brief(forerun, tiny_target, tmp_path):
+    (tmp_path / "rows.txt").write_text("One\nTwo")
+    files = "--input", tmp_path / "rows.txt", "--output", tmp_path / "out.json"
+    return lambda *flags: forerun("bench", tiny_target, *files, "--max-tokens", 3, "--ignore-eos", *BRIEF, *flags)
+
+
+class Dying(Mode):
+    def __init__(self, answers):
+        self.left = answers
+
+    def check(self, question): ...
+
+    def warm_up(self): ...
+
+    def answer(self, questions):
+        self.left -= 1
+        if self.left < 0:
+            raise GenerationError("It died.")
+        return [Reply("", 3, 1, 0, 1, 2) for _ in questions]
+
+
+def test_a_peer_that_dies_costs_only_its_own_unfinished_trials(brief, tmp_path, monkeypatch):
+    monkeypatch.setattr(suite, "transformers_modes", lambda *_: {"early": Dying(1), "late": Dying(2)})
+    ended = brief("--peer", "transformers", "--clients", 2, "--html", tmp_path / "out.html")
+    report = read_report(tmp_path / "out.json")
+    assert (ended.status, len(report.gaps), "Incomplete: early" in ended.out) == (1, 2, True)
+    assert [list(each.overall) for each in (report.main, *report.clients)] == [
+        ["plain", "auto", "late"],
+        ["plain", "auto"],
+    ]
+    assert "It died." in (tmp_path / "out.html").read_text()
+
+
+def test_ctrl_c_in_the_sweeps_keeps_the_finished_trials(brief, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Lineup, "time_every_size", interrupt)
+    assert brief("--clients", 2, "--temperatures", 1).status == 130
+    report = read_report(tmp_path / "out.json")
+    assert (len(report.main.requests), len(report.clients), report.temperatures) == (4, 1, [])
+
+
+def test_a_full_disk_under_the_json_loses_neither_the_page_nor_the_tables(brief, tmp_path, monkeypatch):
+    def fill(_):
+        if (tmp_path / "out.json.partial").exists():
+            raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr("os.fsync", fill)
+    ended = brief("--html", tmp_path / "out.html")
+    assert (ended.status, "disk is full" in ended.err, "Decoding" in ended.out) == (1, True, True)
+    assert (tmp_path / "out.html").exists()
+
+
+def test_answers_of_one_token_recommend_no_drafter(brief):
+    ended = brief("--max-tokens", 1)
+    assert (ended.status, "nothing to guess" in ended.out, "forerun serve" in ended.out) == (0, True, False)

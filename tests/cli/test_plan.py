@@ -24,6 +24,12 @@ def test_what_was_not_measured_is_labelled_an_estimate(forerun, subject):
     assert (ended.status, ended.out.startswith("ROOFLINE ESTIMATE")) == (0, True)
 
 
+def test_an_estimate_for_the_measured_model_keeps_its_quantization(forerun, tmp_path):
+    report = json.loads(STORED.read_text()) | {"model": "llama-3-8b", "engine": {"quantization": "int4"}}
+    (tmp_path / "bench.json").write_text(json.dumps(report))
+    assert "llama-3-8b in int4" in forerun("plan", tmp_path / "bench.json", *LOAD, "--hardware", "l4").out
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -47,6 +53,8 @@ def test_a_damaged_report_is_refused_with_the_cause(forerun, tmp_path, change, c
     [
         (["llama-3-8b"], "Give --hardware"),
         (["llama-3-8b", "--hardware", "tpu"], "one of h200"),
+        (["llama-3-8b", "--hardware", "h100", "--benchmark", STORED], "each name a machine"),
+        ([""], "model"),
         (["missing.json"], "cannot be read"),
         ([STORED, "--peak-factor", "nan"], "--peak-factor"),
         ([STORED, "--tokens-per-day", "lots"], "2.5M"),

@@ -16,6 +16,7 @@ def setting(report: Report) -> list[tuple[str, str]]:
         ("Machine", f"{report.machine}{device}; memory is read at {report.bandwidth / 1e9:.0f} GB/s"),
         ("Workload", str(report.main)),
         ("Modes", "; ".join(f"{mode.name} ({mode.description})" for mode in report.modes)),
+        *(("Incomplete", gap) for gap in report.gaps),
     ]
 
 
@@ -23,7 +24,7 @@ def recommended(report: Report) -> Entrant:
     """The fastest of Forerun's modes, or one that is as good as it in less memory."""
     overall = report.main.overall
     modes = [mode for mode in report.modes if not mode.peer and mode.name != CONTROL]
-    speeds = {mode.name: overall[mode.name].tokens_per_second or overall[mode.name].throughput or 0 for mode in modes}
+    speeds = {mode.name: overall[mode.name].merit for mode in modes}
     fastest = max(modes, key=lambda mode: speeds[mode.name])
     close = [mode for mode in modes if speeds[mode.name] * _NOISE >= speeds[fastest.name]]
     lean = min(close, key=lambda mode: mode.peak_memory_bytes or 0)
@@ -32,6 +33,8 @@ def recommended(report: Report) -> Entrant:
 
 def advice(report: Report) -> list[str]:
     choice, plain = recommended(report), report.main.overall[PLAIN]
+    if plain.tokens_per_second is None:
+        return ["Every answer had one token, so there was nothing to guess. Raise --max-tokens or use other prompts."]
     speed_up = report.main.overall[choice.name].speed_up
     verdict = f"Use {choice.name}" + (f", which decodes {speed_up:.2f} times as fast as plain" if speed_up else "")
     if choice.name == PLAIN:
@@ -41,7 +44,9 @@ def advice(report: Report) -> list[str]:
     if not any(word in mode.description for mode in report.modes if not mode.peer for word in ("model", "head")):
         train = shlex.join(["forerun", "train", report.model])
         sentences.append(f"Only lookup guessed. A trained head also guesses text that is not in the prompt: {train}")
-    for result in sorted(report.clients, key=lambda result: result.clients):
+    gained = (report.main.overall[report.best].throughput_ratio or 0) >= _GAIN_IS_GONE
+    larger = [result for result in report.clients if gained and result.clients > report.main.clients]
+    for result in sorted(larger, key=lambda result: result.clients):
         if (gain := result.overall[report.best].throughput_ratio or 0) < _GAIN_IS_GONE:
             sentences.append(
                 f"At {result.clients} clients speculation gives {gain:.2f} times the throughput: prompts and the batch "

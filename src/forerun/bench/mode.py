@@ -32,7 +32,14 @@ class Reply:
     cached_tokens: int = 0
     token_ids: Sequence[int] | None = None
     speculation: SpeculationStats | None = None
-    """Only Forerun's own modes know these last two."""
+    """Only Forerun's own modes know this and the ids."""
+    first_tokens: int = 1
+    """How many came at `first`: transformers checks guesses in the pass that reads the prompt."""
+
+    @property
+    def later_tokens(self) -> int:
+        """Those that were written from `first` to `last`."""
+        return max(self.tokens - self.first_tokens, 0)
 
     @classmethod
     def of(cls, output: RequestOutput) -> list[Self]:

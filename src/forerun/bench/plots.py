@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from forerun.bench.report import CONTROL, PLAIN, Report, Result
 from forerun.bench.summary import Summary
+from forerun.bench.tables import shortened
 
 _OWN = ("#0b8a5f", "#2563d9", "#9340c9", "#0e9bb5", "#5b8c14")
 _PEERS = ("#d97706", "#c2410c", "#e0b252", "#9f1239", "#8a6a4a", "#f08c8c")
@@ -107,6 +108,5 @@ def _colors(report: Report) -> dict[str, str]:
 
 def _label(text: str) -> str:
     """A legend would skip a label that begins with an underscore."""
-    text = "".join(filter(str.isprintable, text))
-    text = text if len(text) <= _LABEL_LENGTH else text[: _LABEL_LENGTH - 1] + "…"
+    text = shortened(text, _LABEL_LENGTH)
     return f" {text}" if text.startswith("_") else text

@@ -17,6 +17,7 @@ FORMAT = "forerun.bench"
 VERSION = 1
 PLAIN = "plain"
 CONTROL = "control"
+INTERRUPTED = "The sweeps were interrupted."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +118,8 @@ class Report:
     temperatures: list[Result]
     clients: list[Result]
     replica: Replica
+    gaps: list[str] = dataclasses.field(default_factory=list)
+    """Why anything that was asked for is missing."""
 
     def mode(self, name: str) -> Entrant:
         return next(mode for mode in self.modes if mode.name == name)

@@ -1,10 +1,8 @@
 """A whole benchmark: each drafter on each task, the sweeps, and the costs that a plan needs."""
 
 import dataclasses
-import itertools
-import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
 
@@ -18,23 +16,22 @@ from forerun.bench.memory import peak_memory
 from forerun.bench.mode import Mode
 from forerun.bench.peers.library import transformers_modes
 from forerun.bench.peers.server import ServerMode
-from forerun.bench.report import CONTROL, PLAIN, Entrant, Replica, Report, Result, Timing
-from forerun.bench.runs import Run, checked_questions, measure
-from forerun.bench.settings import BenchSettings, Trial, engine_flags, with_drafter
-from forerun.bench.steps import Step
-from forerun.bench.summary import summarize
+from forerun.bench.report import CONTROL, PLAIN, Entrant, Replica, Report
+from forerun.bench.runs import checked_questions
+from forerun.bench.settings import BenchSettings, engine_flags, with_drafter
+from forerun.bench.trials import Progress, Trials
 from forerun.config import EngineConfig
 from forerun.config.speculation import LOOKUP, SELF
 from forerun.drafters.head.folder import cached_head
 from forerun.drafters.siblings import sibling_of
+from forerun.engine import Engine
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families import read_spec
 from forerun.ops import create_ops
 from forerun.text.tokenizer import Tokenizer, read_chat_template
 from forerun.worker.budget import room_of
 
-Progress = Callable[[str, float], None]
-"""Hears what is being done, and the share of it that is."""
+logger = logging.getLogger("forerun.bench")
 
 _NAMES = {"auto": "auto", LOOKUP: "lookup", SELF: "self"}
 
@@ -43,45 +40,22 @@ def run_benchmark(
     config: EngineConfig, settings: BenchSettings, servers: Mapping[str, ServerMode], progress: Progress
 ) -> Report:
     checkpoint = Checkpoint.open(config.model, config.revision)
-    template = config.chat_template and read_chat_template(config.chat_template)
-    spec, tokenizer = read_spec(checkpoint), Tokenizer(checkpoint.folder, template)
-    fits = partial(fitting_prompt, tokenizer, config.max_model_len or spec.context)
-    settings.check_prompts([fits, *(server.check for server in servers.values())])
+    settings = _checked(settings, config, checkpoint, servers)
     ops = create_ops(config.backend, config.device)
     device, memory = ops.device, room_of(ops).total
     configs = _configs(config, settings, checkpoint, device, taken=[PLAIN, CONTROL, *servers])
     # Before this process loads a model, so that memory never has to hold two.
     peaks = _peaks({PLAIN: with_drafter(config, None)} | configs, settings, progress) if settings.memory else {}
     bandwidth = measure_bandwidth(device)
+    baselines = [PLAIN, CONTROL] if settings.control else [PLAIN]
 
     with Lineup() as lineup:
-        for place, (name, each) in enumerate(configs.items()):
-            progress("Loading", place / len(configs))
-            lineup.add(name, each)
-        first = next(iter(configs))
-        engine = lineup.modes[first].llm.engine
-        baselines = [PLAIN, CONTROL] if settings.control else [PLAIN]
-        for name in baselines:
-            lineup.add_plain(name, like=first)
+        engine = _load(lineup, configs, baselines, progress)
         peers: dict[str, Mode] = dict(servers)
         if settings.transformers:
-            peers |= transformers_modes(engine, device, _draft_model(engine.config, checkpoint, engine.info.drafters))
-        own: dict[str, Mode] = {name: lineup.modes[name] for name in (*baselines, *configs)}
-        raw = settings.raw or not engine.tokenizer.has_chat_template
-        bench = _Bench(lineup, own | peers, raw, settings, progress)
-
-        main = bench.run("Timing each drafter", settings.main, [*own, *peers])
-        best = max(configs, key=lambda name: main.overall[name].throughput or 0)
-        swept = [*baselines, best, *peers]
-        clients = [bench.run(f"Timing {each.clients} clients", each, swept) for each in settings.clients]
-        progress("Timing steps of every size", 0)
-        sizes = lineup.time_every_size(PLAIN)
-        costs = fit_costs(bench.steps[PLAIN] + sizes, engine.info, spec.attention_flops)
-        gains = fit_gains(bench.steps[best], bench.steps[PLAIN], costs)
-        temperatures = [
-            bench.run(f"Timing temperature {each.params.temperature:g}", each, swept) for each in settings.temperatures
-        ]
-        entrants = [_entrant(name, lineup, configs, peaks) for name in own]
+            peers |= transformers_modes(engine, device, _draft_model(engine, checkpoint))
+        trials = Trials(lineup, peers, settings, progress)
+        entrants = [_entrant(name, lineup, configs, peaks) for name in (*baselines, *configs)]
 
     entrants += [Entrant(name=name, description=_about(mode), peer=True) for name, mode in peers.items()]
     return Report(
@@ -96,61 +70,51 @@ def run_benchmark(
         engine=dataclasses.asdict(config),
         sampling=dataclasses.asdict(settings.main.params),
         modes=entrants,
-        best=best,
-        main=main,
-        temperatures=temperatures,
-        clients=clients,
-        replica=Replica(
-            backend=engine.info.backend,
-            pages=engine.info.pages,
-            max_model_len=engine.info.max_model_len,
-            max_num_seqs=config.max_num_seqs,
-            max_num_batched_tokens=config.max_num_batched_tokens,
-            prefix_caching=config.enable_prefix_caching,
-            costs=costs,
-            gains=gains,
-        ),
+        best=trials.best,
+        main=trials.main,
+        temperatures=trials.temperatures,
+        clients=trials.clients,
+        replica=_replica(engine, trials, read_spec(checkpoint).attention_flops),
+        gaps=trials.gaps,
     )
 
 
-class _Bench:
-    """Runs trials, and keeps the steps of Forerun's own modes. Every prompt is checked before any is timed."""
+def _checked(
+    settings: BenchSettings, config: EngineConfig, checkpoint: Checkpoint, servers: Mapping[str, ServerMode]
+) -> BenchSettings:
+    """Refuse, before any weights load, a prompt that cannot run. Without a chat template every prompt is raw."""
+    tokenizer = Tokenizer(checkpoint.folder, config.chat_template and read_chat_template(config.chat_template))
+    fits = partial(fitting_prompt, tokenizer, config.max_model_len or read_spec(checkpoint).context)
+    settings.check_prompts([fits])
+    if not settings.raw and not tokenizer.has_chat_template:
+        logger.warning("This model has no chat template, so it continues each prompt as raw text.")
+        settings = dataclasses.replace(settings, raw=True)
+    settings.check_prompts([server.check for server in servers.values()])
+    return settings
 
-    def __init__(
-        self, lineup: Lineup, modes: Mapping[str, Mode], raw: bool, settings: BenchSettings, progress: Progress
-    ) -> None:
-        self.steps: defaultdict[str, list[Step]] = defaultdict(list)
-        self._lineup = lineup
-        self._modes = modes
-        self._raw = raw
-        self._progress = progress
-        settings.check_prompts([mode.check for mode in modes.values()])
-        for place, mode in enumerate(modes.values()):
-            progress("Warming up", place / len(modes))
-            mode.warm_up()
-        for name in lineup.modes:
-            lineup.take_steps(name)
 
-    def run(self, doing: str, trial: Trial, names: list[str]) -> Result:
-        modes = {name: self._modes[name] for name in names if trial.clients == 1 or self._modes[name].batches}
-        total, done = math.ceil(len(trial.rows) / trial.clients) * trial.repeats * len(modes), itertools.count(1)
+def _load(lineup: Lineup, configs: Mapping[str, EngineConfig], baselines: list[str], progress: Progress) -> Engine:
+    """Returns the first engine, which also decodes plainly."""
+    for place, (name, config) in enumerate(configs.items()):
+        progress("Loading", place / len(configs))
+        lineup.add(name, config)
+    for name in baselines:
+        lineup.add_plain(name, like=next(iter(configs)))
+    return lineup.modes[PLAIN].llm.engine
 
-        def note(run: Run) -> None:
-            if run.mode in self._lineup.modes:
-                self.steps[run.mode] += self._lineup.take_steps(run.mode)
-            self._progress(doing, next(done) / total)
 
-        self._progress(doing, 0)
-        rows, params, clients, repeats = trial.rows, trial.params, trial.clients, trial.repeats
-        runs = measure(modes, rows, params, repeats=repeats, batch_size=clients, raw=self._raw, warm=True, on_run=note)
-        return Result(
-            temperature=params.temperature,
-            max_tokens=params.max_tokens,
-            clients=clients,
-            repeats=repeats,
-            summaries=summarize(runs, PLAIN),
-            requests=[timing for run in runs for timing in Timing.of(run)],
-        )
+def _replica(engine: Engine, trials: Trials, attention_flops: int) -> Replica:
+    costs = fit_costs(trials.steps[PLAIN] + trials.every_size, engine.info, attention_flops)
+    return Replica(
+        backend=engine.info.backend,
+        pages=engine.info.pages,
+        max_model_len=engine.info.max_model_len,
+        max_num_seqs=engine.config.max_num_seqs,
+        max_num_batched_tokens=engine.config.max_num_batched_tokens,
+        prefix_caching=engine.config.enable_prefix_caching,
+        costs=costs,
+        gains=fit_gains(trials.steps[trials.best], trials.steps[PLAIN], costs),
+    )
 
 
 def _configs(
@@ -181,10 +145,11 @@ def _peaks(configs: Mapping[str, EngineConfig], settings: BenchSettings, progres
     return peaks
 
 
-def _draft_model(config: EngineConfig, checkpoint: Checkpoint, drafters: tuple[str, ...]) -> str | None:
-    if "model" not in drafters:
+def _draft_model(engine: Engine, checkpoint: Checkpoint) -> str | None:
+    if "model" not in engine.info.drafters:
         return None
-    return sibling_of(read_spec(checkpoint)) if config.speculation.model == "auto" else config.speculation.model
+    named = engine.config.speculation.model
+    return sibling_of(read_spec(checkpoint)) if named == "auto" else named
 
 
 def _entrant(name: str, lineup: Lineup, configs: Mapping[str, EngineConfig], peaks: Mapping[str, int]) -> Entrant:

@@ -52,6 +52,11 @@ class Summary:
     differing: list[str | int]
     """Ids of the rows whose text was ever not that of the baseline's first run."""
 
+    @property
+    def merit(self) -> float:
+        """What modes are ranked by: decoding speed, or throughput if every answer had one token."""
+        return self.tokens_per_second or self.throughput or 0
+
 
 def summarize(runs: Sequence[Run], baseline: str | None = None) -> list[Summary]:
     """Each mode on each task, then on all together. The baseline is by default the mode that ran first."""
@@ -116,7 +121,7 @@ def _summary(task: str | None, runs: list[Run], baseline: list[Run]) -> Summary:
         tokens_per_pass=tokens_per_pass(replies),
         first_token=Latency.of(_waits(runs)),
         first_token_ratio=ratio(statistics.fmean(_waits(runs)), statistics.fmean(_waits(baseline))),
-        per_token=Latency.of([(each.last - each.first) / (each.tokens - 1) for each in replies if each.tokens > 1]),
+        per_token=Latency.of([(each.last - each.first) / each.later_tokens for each in replies if each.later_tokens]),
         differing=list(dict.fromkeys(differing)),
     )
 
@@ -138,4 +143,4 @@ def _throughput(runs: Sequence[Run]) -> float | None:
 
 
 def _later_tokens(replies: Sequence[Reply]) -> int:
-    return sum(max(reply.tokens - 1, 0) for reply in replies)
+    return sum(reply.later_tokens for reply in replies)

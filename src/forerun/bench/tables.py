@@ -13,6 +13,7 @@ from forerun.bench.report import Report, Result
 from forerun.bench.summary import Latency, Summary
 
 _Columns = Mapping[str, Callable[[Summary], str]]
+_LABEL_LENGTH = 60
 
 
 class Line(NamedTuple):
@@ -35,10 +36,16 @@ class Table:
             table.add_column(Text(heading), justify="right", no_wrap=True)
         grouped = not self.lines[0].cells
         for label, cells in self.lines:
-            label = "".join(filter(str.isprintable, label))
+            label = shortened(label, _LABEL_LENGTH)
             first = Text("  " * grouped + label) if cells else Text(label, style="bold")
             table.add_row(first, *map(Text, cells), style="red" if "NO" in cells else None)
         return table
+
+
+def shortened(label: str, length: int) -> str:
+    """A user's word, on one line and with nothing that commands a terminal."""
+    label = "".join(filter(str.isprintable, label))
+    return label if len(label) <= length else label[: length - 1] + "…"
 
 
 def tables(report: Report) -> list[Table]:

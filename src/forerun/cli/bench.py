@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -9,7 +10,7 @@ import typer
 
 from forerun.bench.advice import advice, setting
 from forerun.bench.peers.server import ServerMode
-from forerun.bench.report import CONTROL, PLAIN, Report
+from forerun.bench.report import CONTROL, INTERRUPTED, PLAIN, Report
 from forerun.bench.settings import BenchSettings, Trial, with_drafter
 from forerun.bench.tables import tables
 from forerun.bench.workload import batches, read_workload
@@ -80,10 +81,7 @@ def bench(
     )
     if settings.transformers and batch_size > 1:
         raise InputError("transformers guesses for one prompt at a time. Leave out that peer or --batch-size.")
-    for path in filter(None, (output, html)):
-        check_destination(path, input)
-    if output and html and output.resolve() == html.resolve():
-        raise InputError(f"--output and --html both name {output}. Give each a file of its own.")
+    _check_destinations(output, html, input)
     require_speculation(config, params)
     servers = _servers([each for each in peer or () if each != _TRANSFORMERS], config.model)
     if input and len(main.rows) < len(everything):
@@ -93,11 +91,26 @@ def bench(
 
     with staged_progress() as progress:
         report = run_benchmark(config, settings, servers, progress)
-    try:
-        _save(report, main.rows, output, html)
-    finally:
-        _show(report)
+    with ExitStack() as each:  # runs them all, from the last, even if one fails
+        each.callback(_show, report)
+        if html is not None:
+            each.callback(_save_page, html, report, main.rows)
+        if output is not None:
+            each.callback(write_atomically, output, report.to_json().encode())
     _check_texts(report, config)
+    if INTERRUPTED in report.gaps:
+        raise KeyboardInterrupt
+    if report.gaps:
+        raise GenerationError(f"The report is incomplete. {' '.join(report.gaps)}")
+
+
+def _check_destinations(output: Path | None, html: Path | None, input: Path | None) -> None:
+    for path in filter(None, (output, html)):
+        check_destination(path, input)
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is a device or a pipe. Name a file to write.")
+    if output and html and output.resolve() == html.resolve():
+        raise InputError(f"--output and --html both name {output}. Give each a file of its own.")
 
 
 def _quick(rows: list[Row], batch_size: int) -> list[Row]:
@@ -164,13 +177,10 @@ def _servers(peers: list[str], model: str) -> dict[str, ServerMode]:
     return servers
 
 
-def _save(report: Report, rows: Sequence[Row], output: Path | None, html: Path | None) -> None:
-    if output is not None:
-        write_atomically(output, report.to_json().encode())
-    if html is not None:
-        from forerun.bench.page import page
+def _save_page(path: Path, report: Report, rows: Sequence[Row]) -> None:
+    from forerun.bench.page import page
 
-        write_atomically(html, page(report, rows).encode(errors="replace"))
+    write_atomically(path, page(report, rows).encode(errors="replace"))
 
 
 def _show(report: Report) -> None:

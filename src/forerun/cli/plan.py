@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from forerun.bench.report import Replica, Report, read_report
+from forerun.bench.report import Report, read_report
 from forerun.bench.tables import Line, Table
 from forerun.cli.options import check_destination
 from forerun.cli.terminal import console, printable, staged_progress
 from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
+from forerun.planning.basis import Basis, estimated, measured
 from forerun.planning.capacity import Demand, Fleet, size_fleet
 from forerun.planning.simulation import Lengths
 
@@ -71,84 +72,78 @@ def plan(
         token_limit=None if token_limit is None else _within("--token-limit", token_limit, 1e-6, 1e6),
         price_per_hour=_within("--price-per-hour", price_per_hour, 0, 1e12),
     )
-    if model.lower().endswith(".json") or Path(model).is_file():
-        if benchmark is not None:
-            raise InputError("Two benchmarks are given. Beside --benchmark, MODEL names a model.")
-        benchmark, model = Path(model), ""
-    report = None if benchmark is None else read_report(benchmark)
-    if output is not None:
-        check_destination(output, benchmark)
-
-    engine = _given(tensor_parallel_size=tensor_parallel_size, quantization=quantization)
     guessing = _given(
         acceptance=acceptance and _within("--acceptance", acceptance, 0, 1),
         cost=draft_cost and _within("--draft-cost", draft_cost, 0, 10),
     )
-    measured = report is not None and model in ("", report.model) and not (hardware or engine or guessing)
-    if report is not None and measured:
-        replica, basis = _measured(report, max_num_seqs)
+    report, model = _subject(model, benchmark, hardware, output)
+    engine = _given(tensor_parallel_size=tensor_parallel_size, quantization=quantization)
+    if report is not None and model == report.model and hardware is None and not (engine or guessing):
+        basis = measured(report, max_num_seqs)
     else:
-        engine |= _given(max_num_seqs=max_num_seqs, model=model or (report and report.model))
-        replica, basis = _estimated(EngineConfig(**engine), hardware, report, guessing, demand.lengths)
+        config = _config(model, report, engine | _given(max_num_seqs=max_num_seqs))
+        basis = estimated(config, _machine(model, hardware, report), guessing, demand.lengths)
+    fleets = _size(basis, demand)
+    _show(basis.description, demand, fleets)
+    if output is not None:
+        _save(output, basis, demand, fleets)
 
+
+def _subject(
+    model: str, benchmark: Path | None, hardware: str | None, output: Path | None
+) -> tuple[Report | None, str]:
+    """The benchmark, if one is given in either way, and the model to plan for."""
+    is_benchmark = model.lower().endswith(".json") or Path(model).is_file()
+    if benchmark is not None and is_benchmark:
+        raise InputError("Two benchmarks are given. Beside --benchmark, MODEL names a model.")
+    if benchmark is not None and hardware is not None:
+        raise InputError("--benchmark and --hardware each name a machine. Leave out one of the two.")
+    path = Path(model) if is_benchmark else benchmark
+    report = None if path is None else read_report(path)
+    if output is not None:
+        check_destination(output, path)
+    return report, report.model if report and is_benchmark else model
+
+
+def _config(model: str, report: Report | None, changes: dict[str, Any]) -> EngineConfig:
+    """An estimate for the model that was measured starts from the settings that it was measured with."""
+    if report is not None and model == report.model:
+        known = _given(quantization=report.engine.get("quantization"), max_num_seqs=report.replica.max_num_seqs)
+        changes = known | changes
+    return EngineConfig(model=model, **changes)
+
+
+def _machine(model: str, hardware: str | None, report: Report | None) -> str | Report:
+    if (machine := report if hardware is None else hardware) is None:
+        raise InputError(
+            f"Nothing says how fast {model} runs. Give --hardware for an estimate, or the JSON that "
+            "`forerun bench MODEL --output FILE` writes."
+        )
+    return machine
+
+
+def _size(basis: Basis, demand: Demand) -> dict[str, Fleet | str]:
     fleets: dict[str, Fleet | str] = {}
     with staged_progress() as progress:
         for name, speculate in _MODES.items():
             progress("Simulating", len(fleets) / len(_MODES))
-            fleets[name] = size_fleet(replica, speculate, demand)
-    _show(basis, demand, fleets)
-    if output is not None:
-        found = {name: {"unmet": x} if isinstance(x, str) else dataclasses.asdict(x) for name, x in fleets.items()}
-        document = {**_FORMAT, "estimate": not measured, "basis": basis, "demand": dataclasses.asdict(demand), **found}
-        write_atomically(output, json.dumps(document, indent=1).encode() + b"\n")
+            fleets[name] = size_fleet(basis.replica, speculate, demand)
+    return fleets
 
 
-def _measured(report: Report, max_num_seqs: int | None) -> tuple[Replica, str]:
-    replica = dataclasses.replace(report.replica, **_given(max_num_seqs=max_num_seqs))
-    where = report.machine if report.device == "cpu" else report.device
-    basis = f"Measured: {report.model} with the drafter {report.best}, on {where}."
-    if replica.gains is None:
-        return replica, f"{basis} The benchmark was too short to show what speculation gains, so none is counted."
-    largest = round(replica.gains.sequences[-1])
-    if largest < replica.max_num_seqs:
-        basis += f" Speculation was timed on batches up to {largest}, and is taken to gain nothing from {2 * largest}."
-    return replica, basis
-
-
-def _estimated(
-    config: EngineConfig, named: str | None, report: Report | None, assumed: dict[str, Any], lengths: Lengths
-) -> tuple[Replica, str]:
-    if named is None and report is None:
-        raise InputError(
-            f"Nothing says how fast {config.model} runs. Give --hardware for an estimate, or the JSON that "
-            "`forerun bench MODEL --output FILE` writes."
-        )
-    from forerun.models.checkpoint import Checkpoint
-    from forerun.models.families import read_spec
-    from forerun.planning.roofline import ARITHMETIC_SHARE, BANDWIDTH_SHARE, Guessing, Hardware, estimate
-
-    if named is not None:
-        hardware = Hardware.parse(named)
-        speeds = f"{BANDWIDTH_SHARE:.0%} of the rated bandwidth and {ARITHMETIC_SHARE:.0%} of the rated arithmetic"
-    else:
-        assert report is not None
-        hardware, speeds = Hardware.measured(report), f"the bandwidth and arithmetic that {report.model} reached"
-    guessing, spec = Guessing(**assumed), read_spec(Checkpoint.open_dummy(config.model))
-    replica = estimate(config, spec, hardware, guessing, lengths.prompt + lengths.answer // 2)
-    return replica, (
-        f"ROOFLINE ESTIMATE, not a measurement: {config.model} in {config.quantization or spec.dtype} on "
-        f"{config.tensor_parallel_size} x {hardware.name}. It assumes {speeds}, no time for sums between devices, and "
-        f"a drafter that takes no memory, is right {guessing.acceptance:.0%} of the time and costs "
-        f"{guessing.cost:.0%} of a step for each level."
-    )
+def _save(path: Path, basis: Basis, demand: Demand, fleets: dict[str, Fleet | str]) -> None:
+    found = {name: {"unmet": x} if isinstance(x, str) else dataclasses.asdict(x) for name, x in fleets.items()}
+    about = {"estimate": basis.is_estimate, "basis": basis.description, "demand": dataclasses.asdict(demand)}
+    write_atomically(path, json.dumps(_FORMAT | about | found, indent=1).encode() + b"\n")
 
 
 def _show(basis: str, demand: Demand, fleets: dict[str, Fleet | str]) -> None:
     screen, lengths = console(stderr=False), demand.lengths
-    later = "" if demand.token_limit is None else f", and each later one within {demand.token_limit:g} s"
+    later = "" if demand.token_limit is None else f", and later ones within {demand.token_limit:g} s on average"
+    rate = format(demand.peak_rate, ".3g" if demand.peak_rate < 100 else ",.0f")
     screen.print(printable(basis))
     screen.print(
-        f"Load: {demand.peak_rate:,.3g} requests a second at the peak, of {lengths.prompt:,} tokens in and "
+        f"Load: {rate} requests a second at the peak, of {lengths.prompt:,} tokens in and "
         f"{lengths.answer:,} out. 99% get their first token within {demand.first_token_limit:g} s{later}.\n"
     )
     lines = [
@@ -161,11 +156,17 @@ def _show(basis: str, demand: Demand, fleets: dict[str, Fleet | str]) -> None:
             screen.print(f"No number of {name} replicas meets the limits: {fleet}.")
     plain, speculative = fleets.values()
     if isinstance(plain, Fleet) and isinstance(speculative, Fleet):
-        if (saved := plain.replicas - speculative.replicas) > 0:
-            money = plain.yearly_cost - speculative.yearly_cost
-            screen.print(f"Speculation saves {saved:,} of {plain.replicas:,} replicas, and {money:,.0f} a year.")
-        else:
-            screen.print("Speculation saves no replica at this load. It shortens answers; --token-limit prices that.")
+        screen.print(_verdict(plain, speculative, demand))
+
+
+def _verdict(plain: Fleet, speculative: Fleet, demand: Demand) -> str:
+    saved, money = plain.replicas - speculative.replicas, plain.yearly_cost - speculative.yearly_cost
+    if saved > 0:
+        return f"Speculation saves {saved:,} of {plain.replicas:,} replicas, and {money:,.0f} a year."
+    if saved < 0:
+        return f"Speculation needs {-saved:,} more than the {plain.replicas:,} plain replicas at this load."
+    hint = " If answers must come at some speed, give --token-limit." if demand.token_limit is None else ""
+    return f"Speculation saves no replica at this load.{hint}"
 
 
 def _given(**settings: Any) -> dict[str, Any]:

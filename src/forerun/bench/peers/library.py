@@ -9,7 +9,7 @@ import torch
 from forerun.bench.machine import on_all_cores
 from forerun.bench.mode import WARM_UP, Mode, Question, Reply, changed_settings
 from forerun.engine import Engine
-from forerun.errors import ModelError
+from forerun.errors import GenerationError, ModelError
 from forerun.text.prompting import encode_prompt
 
 NAME = "transformers"
@@ -46,9 +46,11 @@ class _Clock:
 
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.counts: list[int] = []
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        self.counts.append(tokens.numel())
 
     def end(self) -> None:
         pass
@@ -66,7 +68,10 @@ class _Generate(Mode):
         changed_settings(question.params, _KNOWN, NAME)
 
     def answer(self, questions: Sequence[Question]) -> list[Reply]:
-        return [on_all_cores(self._generate, question) for question in questions]
+        try:
+            return [on_all_cores(self._generate, question) for question in questions]
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise GenerationError(f"The peer {NAME} failed: {error}") from None
 
     def warm_up(self) -> None:
         self.answer([WARM_UP])
@@ -94,4 +99,5 @@ class _Generate(Mode):
             **(sampling if params.temperature > 0 else {}),
             **self._guessing,
         )[0, len(prompt) :].tolist()
-        return Reply(tokenizer.decode(written), len(written), len(prompt), asked, clock.times[1], clock.times[-1])
+        times = asked, clock.times[1], clock.times[-1]
+        return Reply(tokenizer.decode(written), len(written), len(prompt), *times, first_tokens=clock.counts[1])

@@ -7,8 +7,8 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,13 +21,15 @@ KEY_VARIABLE = "FORERUN_PEER_API_KEY"
 
 _CONNECT_SECONDS = 10
 _SILENT_SECONDS = 1800  # the last of a large batch waits for all the others' prompts
+_LONG_OPENING = 200  # characters
+_LONGEST_BURST = 32  # tokens, which is more than one pass accepts
 _STANDARD = ("temperature", "top_p", "max_tokens", "seed", "stop", "presence_penalty", "frequency_penalty")
 _EXTRAS: dict[str, Any] = {"cache_prompt": False, "cache_salt": "0", "top_k": -1, "min_p": 0.0, "ignore_eos": False}
 """Fields that vLLM or llama.cpp read and that a strict server refuses, with harmless values to try them with."""
 
 
 class _Refusal(GenerationError):
-    """The server found fault with the request."""
+    """The server found fault with the request, or lacks its route."""
 
 
 class ServerMode(Mode):
@@ -46,12 +48,15 @@ class ServerMode(Mode):
             raise InputError(f"The URL of the peer {name} can have no login and no query. Put a key in {KEY_VARIABLE}.")
         self._root = self._url.path.rstrip("/") or "/v1"
         self.model = self._choose_model(model)
-        self._extras = {name: value for name, value in _EXTRAS.items() if self._accepts({name: value})}
+        self._completes = self._accepts({}, raw=True)
+        self._extras = {name: value for name, value in _EXTRAS.items() if self._accepts({name: value}, self._completes)}
         self._seen: set[str] = set()
-        self._warned = False
+        self._warnings: set[str] = set()
 
     def check(self, question: Question) -> None:
         changed_settings(question.params, {*_STANDARD, *self._extras}, self._name)
+        if question.raw and not self._completes:
+            raise InputError(f"The peer {self._name} takes only chats, so it cannot continue raw text. Leave it out.")
 
     def answer(self, questions: Sequence[Question]) -> list[Reply]:
         # A batch's prompts may share their work, as Forerun's do, unless an earlier run could have done it for them.
@@ -59,31 +64,36 @@ class ServerMode(Mode):
         cold = {"cache_salt": secrets.token_hex(16), "cache_prompt": len(questions) > 1 and not prompts & self._seen}
         self._seen |= prompts
         extras = self._extras | {name: value for name, value in cold.items() if name in self._extras}
-        clients = ThreadPoolExecutor(len(questions))
-        try:
-            replies = list(clients.map(lambda question: self._ask(question, extras), questions))
-        finally:
-            clients.shutdown(wait=False)
-        if not self._warned and min(reply.cached_tokens for reply in replies):
-            self._warned = True
-            logger.warning(
-                "The peer %s found prompts in its cache, which flatters its first tokens. Turn off its prefix cache.",
-                self._name,
+        with ThreadPool(len(questions)) as clients:  # whose threads are daemons: Ctrl-C waits for no silent peer
+            replies = list(clients.imap(lambda question: self._ask(question, extras), questions))
+        cached = [reply.cached_tokens for reply in replies]
+        if min(cached):
+            self._warn("found prompts in its cache, which flatters its first tokens. Turn off its prefix cache.")
+        if extras.get("cache_prompt") is False and not max(cached) and _share_an_opening(prompts):
+            self._warn(
+                "was told not to use its cache on prompts that it has seen, so unlike Forerun it may have read their "
+                "common opening once for each. For a fair batch, give --repeats 1 --temperatures none --clients none."
             )
         return replies
 
     def warm_up(self) -> None:
-        self._ask(WARM_UP._replace(raw=True), self._extras)
+        self._ask(WARM_UP._replace(raw=self._completes), self._extras)
+
+    def _warn(self, finding: str) -> None:
+        if finding not in self._warnings:
+            self._warnings.add(finding)
+            logger.warning("The peer %s %s", self._name, finding)
 
     def _choose_model(self, wanted: str) -> str:
         with self._request("/models") as response:
             listed = [each["id"] for each in json.load(response)["data"]]
             return wanted if wanted in listed else listed[0]
 
-    def _accepts(self, fields: Mapping[str, Any]) -> bool:
+    def _accepts(self, fields: Mapping[str, Any], raw: bool) -> bool:
+        route, prompt = _addressed([{"role": "user", "content": "A"}], raw)
         try:
-            with self._request("/completions", {"model": self.model, "prompt": "A", "max_tokens": 1, **fields}) as sent:
-                sent.read()
+            with self._request(route, {"model": self.model, "max_tokens": 1, **prompt, **fields}) as response:
+                response.read()
         except _Refusal:
             return False
         return True
@@ -93,9 +103,9 @@ class ServerMode(Mode):
         settings |= changed_settings(question.params, {*_STANDARD, *extras}, self._name)
         body = {**extras, **{name: value for name, value in settings.items() if value is not None}}
         body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        body |= {"prompt": question.messages[0]["content"]} if question.raw else {"messages": question.messages}
+        route, prompt = _addressed(question.messages, question.raw)
         asked, times, text, usage = time.perf_counter(), [], "", None
-        with self._request("/completions" if question.raw else "/chat/completions", body) as response:
+        with self._request(route, body | prompt) as response:
             for event in self._events(response):
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or ():
@@ -108,6 +118,8 @@ class ServerMode(Mode):
                 raise GenerationError(f"The peer {self._name} ended a stream without an answer or without its usage.")
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
             counts = int(usage["completion_tokens"]), int(usage["prompt_tokens"])
+            if len(times) <= 2 and counts[0] > _LONGEST_BURST:
+                self._warn("sent a whole answer at once, so only its figures that include the prompts mean anything.")
             return Reply(text, *counts, asked, times[0], times[-1], int(cached))
 
     def _events(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
@@ -136,7 +148,7 @@ class ServerMode(Mode):
                     raise InputError(f"{peer} wants an API key, or another one. Put it in {KEY_VARIABLE}.")
                 if response.status != 200:
                     cause = response.read(300).decode(errors="replace")
-                    failure = _Refusal if response.status in (400, 422) else GenerationError
+                    failure = _Refusal if response.status in (400, 404, 405, 422) else GenerationError
                     raise failure(f"{peer} answered {path} with HTTP {response.status}: {cause}")
                 yield response
         except InputError:
@@ -145,3 +157,14 @@ class ServerMode(Mode):
             raise GenerationError(f"{peer} at {self._url.netloc} does not answer: {error}.") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise GenerationError(f"{peer} answered {path} in a form that is not OpenAI's ({error!r:.200}).") from None
+
+
+def _addressed(messages: list[dict[str, Any]], raw: bool) -> tuple[str, dict[str, Any]]:
+    """The route, and the field that holds the prompt."""
+    return (
+        ("/completions", {"prompt": messages[0]["content"]}) if raw else ("/chat/completions", {"messages": messages})
+    )
+
+
+def _share_an_opening(prompts: set[str]) -> bool:
+    return len(prompts) > 1 and len({prompt[:_LONG_OPENING] for prompt in prompts}) == 1
