@@ -115,3 +115,9 @@ def test_a_misspelt_field_gets_one_warning(read, caplog):
 def test_a_broken_file_is_named_with_the_line_and_the_cause(read, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(name, content)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("a.csv", "csv\nprompt\nHi"), ("a.jsonl", '\n\n{"prompt": "Hi"}')])
+def test_a_markdown_fence_around_the_file_is_no_row(tmp_path, name, rows):
+    (tmp_path / name).write_text(f"```{rows}\n```\n")
+    assert [(row.line, row.request) for row in read_prompts(tmp_path / name)] == [(3, {"prompt": "Hi"})]

@@ -107,8 +107,6 @@ def bench(
 def _check_destinations(output: Path | None, html: Path | None, input: Path | None) -> None:
     for path in filter(None, (output, html)):
         check_destination(path, input)
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is a device or a pipe. Name a file to write.")
     if output and html and output.resolve() == html.resolve():
         raise InputError(f"--output and --html both name {output}. Give each a file of its own.")
 

@@ -15,6 +15,7 @@ from forerun.files.encoding import decode
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 """For a lone column, whose commas are content: a spreadsheet that separates by semicolons does not quote them."""
+_FENCED = re.compile(r"```(?:csv|tsv|jsonl?)?\n((?:(?!\n```).)*)\n```\s*", re.DOTALL)
 _HEADER_WITHIN = 20
 """How many lines of titles and notes may stand above a header."""
 _SPACE = re.compile(r"\s*")
@@ -44,6 +45,8 @@ def read_entries(path: Path, keys: tuple[str, ...]) -> list[Entry]:
         text = decode(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if fenced := _FENCED.fullmatch(text):  # as it was copied from a chat
+        text = "\n" + fenced[1]
     suffix = path.suffix.lower()
     try:
         if not text.strip():

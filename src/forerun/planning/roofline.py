@@ -71,7 +71,7 @@ class Guessing:
 
 def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing: Guessing, context: int) -> Replica:
     """`config.tensor_parallel_size` devices, whose sums cost nothing. `context` is a request's mean length."""
-    ranks, dtype = config.tensor_parallel_size, spec.dtype if config.dtype == "auto" else config.dtype
+    ranks, dtype = config.tensor_parallel_size, config.dtype_for(spec.dtype)
     check_split(config.model, spec, ranks, "--tensor-parallel-size")
     part, storage = Shard(spec, 0, ranks).spec, config.quantization or dtype
     usable = hardware.memory * config.gpu_memory_utilization

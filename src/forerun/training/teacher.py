@@ -142,7 +142,7 @@ def load_teacher(
         config = replace(config, quantization=config.quantization or ("int8" if on_cpu else None))
     else:
         config = replace(config, quantization=None if quantization == "none" else quantization)
-    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = config.dtype_for(spec.dtype)
     pages, _ = Budget(replace(config, max_model_len=length), spec, dtype, room_of(ops)).cache(Footprint())
     lanes = min(pages // pages_for(length), _LANES if on_cpu else 2 * _LANES)
     model = load_model(checkpoint, ops, dtype, config.quantization)

@@ -116,7 +116,7 @@ def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) ->
     settings, name = config.speculation, checkpoint.name
     spec = read_spec(checkpoint)
     check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
-    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = config.dtype_for(spec.dtype)
     storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
     draft = DraftModel(checkpoint, spec, dtype, storages.get(settings.quantization, "int8"))
     if shortfall := budget.shortfall(draft.footprint):

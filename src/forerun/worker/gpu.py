@@ -34,7 +34,7 @@ def checked(ops: Ops, config: EngineConfig, spec: ModelSpec) -> Ops:
     """The CUDA back end if it passes the self-check in this model's formats, and else the reference on its device."""
     if ops.name != "cuda" or not on_gpu(ops):
         return ops
-    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = config.dtype_for(spec.dtype)
     findings = self_check(ops, recorder(ops, config.enforce_eager), dtype, config.quantization or dtype, spec.head_dim)
     if faults := [f"{check} ({fault})" for check, fault in findings if fault]:
         logger.warning(

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def load_worker(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, site: Site | None = None) -> Worker:
     spec = read_spec(checkpoint)
-    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = config.dtype_for(spec.dtype)
     site = site or Site(config, checked(create_ops(config.backend, config.device), config, spec))
     working = working_memory(site.ops, config, spec, dtype)
     budget = Budget(config, spec, dtype, site.room(), working)
