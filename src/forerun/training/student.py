@@ -75,7 +75,8 @@ class Student:
 
         The output layer would cost more than the head, so a weighted random sample of it estimates the softmax's sum.
         """
-        prediction = self._predict(examples, rows, lags, _DROPOUT)
+        with self._mixed_precision():
+            prediction = self._predict(examples, rows, lags, _DROPOUT)
         standing = examples.standing(rows, len(self._tables.output))
         likeliest, echoes = examples.alternatives[rows, :_LIKELIEST], examples.echoes[rows]
         own = torch.cat([likeliest, echoes], dim=1)
@@ -85,7 +86,8 @@ class Student:
 
         drawn = torch.rand(len(self._inclusion), generator=self._random) < self._inclusion
         rivals = self._vocabulary[drawn]
-        rival_logits = self._shared_logits(prediction, rivals, standing.scatter_(1, own, KINDS))
+        with self._mixed_precision():
+            rival_logits = self._shared_logits(prediction, rivals, standing.scatter_(1, own, KINDS))
         weights = -self._inclusion[drawn].log().to(self._device)
         scores = torch.cat([own_logits / _TEMPERATURE, rival_logits / _TEMPERATURE + weights], dim=1).log_softmax(1)
         wanted = (examples.logprobs[rows, :_LIKELIEST].to(scores) / _TEMPERATURE).softmax(1)
@@ -97,6 +99,11 @@ class Student:
     def ranks(self, examples: Examples, rows: Tensor, lag: int, count: int) -> Tensor:
         """For each row, where the target's likeliest token stands among the head's; `count` if not that high."""
         return torch.cat([self._ranks(examples, part, lag, count) for part in rows.split(1024)])
+
+    def _mixed_precision(self) -> torch.autocast:
+        """A CPU with bfloat16 instructions fits a third faster in them. Others would only emulate them."""
+        features = getattr(torch.cpu, "get_capabilities", dict)()  # older PyTorch does not say
+        return torch.autocast("cpu", torch.bfloat16, enabled=bool(features.get("avx512_bf16")))
 
     def _ranks(self, examples: Examples, rows: Tensor, lag: int, count: int) -> Tensor:
         prediction = self._predict(examples, rows, examples.earlier[rows].sub(1).clamp(max=lag), 0.0)

@@ -1,0 +1,54 @@
+"""What does more training buy? Fits a head to the first tokens of a finished training, for several counts of them.
+
+    python benchmarks/training_curve.py MODEL HEAD_FOLDER 16000 64000
+
+Each is scored on the held-out texts that `forerun train` scored its head on.
+"""
+
+import argparse
+import itertools
+import math
+import tempfile
+from pathlib import Path
+
+import torch
+
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.families import load_model, read_spec
+from forerun.models.fingerprint import fingerprint
+from forerun.ops import create_ops
+from forerun.training.corpus import Corpus
+from forerun.training.fit import Fit
+from forerun.training.run import WORK, head_spec
+from forerun.training.student import Tables
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("head", type=Path, help="its folder, with the training folder still in it")
+    parser.add_argument("tokens", type=int, nargs="+")
+    parser.add_argument("--epochs", type=int, default=4)
+    arguments = parser.parse_args()
+
+    checkpoint, threads = Checkpoint.open(arguments.model), torch.get_num_threads()
+    target = read_spec(checkpoint)
+    spec, tables = head_spec(target), Tables.of(load_model(checkpoint, create_ops(), target.dtype, "int8"))
+    torch.set_num_threads(threads)
+    corpus = Corpus(arguments.head / WORK, fingerprint(checkpoint), spec.taps)
+    shards, totals = corpus.shards, list(itertools.accumulate(shard.tokens for shard in corpus.shards))
+    print("tokens  first guess  within three  next level")
+    with tempfile.TemporaryDirectory() as scratch:
+        judge = Fit(spec, tables, corpus, 1, math.inf, Path(scratch, "unused"))
+        for tokens in arguments.tokens:
+            corpus.shards = shards[: 1 + sum(total < tokens for total in totals)]
+            fit = Fit(spec, tables, corpus, arguments.epochs, math.inf, Path(scratch, str(tokens)))
+            for _ in fit.run():
+                pass
+            judge.student = fit.student
+            first, within_three, second_level, _ = judge.acceptance()
+            print(f"{corpus.tokens:6} {first:12.1%} {within_three:13.1%} {second_level:11.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
