@@ -104,3 +104,14 @@ def test_a_drafter_that_cannot_guess_says_so_once():
     foresight.expect({0: {(): 1.0, (5,): 0.5}}, Expectation((1,), prunes=True), None)
     assert [report.found for report in foresight.advance()] == [None]
     assert foresight.advance() == []
+
+
+def test_it_begins_no_more_drafts_than_the_drafters_tree_can_finish():
+    drafter, expected = Counter(), Expectation((1,) * 25, prunes=False)
+    foresight = Foresight(drafter, expected, pytest.fail, lambda: drafter.now)
+    foresight.admit(sequence_of([0], max_tokens=100))
+    foresight.expect({0: CHAIN}, expected, 1000)
+    found = {}
+    while reports := foresight.advance():
+        found |= reports[0].found
+    assert [len(after(found, outcome)) for outcome in [(1, 2, 3), (10,), (1, 2, 12), (1, 11)]] == [25, 25, 0, 0]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from forerun.speculation.drafter import Candidate, Drafter
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path, Token
+from forerun.step import MAX_GUESSES
 
 Found = dict[Path, list[Candidate]]
 """The candidates after each path."""
@@ -87,6 +88,15 @@ class _Wish(NamedTuple):
     """Passes until the draft that this node belongs to is whole."""
     subject: _Subject
     path: Path
+
+
+def _with_room(wishes: Sequence[_Wish]) -> Iterator[_Wish]:
+    """Those whose whole drafts fit the drafter's tree. If all were begun, the slots would run out before any ended."""
+    taken = {wish.subject: len(wish.subject.cached) for wish in wishes}
+    for wish in wishes:
+        if taken[wish.subject] + wish.levels <= MAX_GUESSES:
+            taken[wish.subject] += wish.levels
+            yield wish
 
 
 class Foresight:
@@ -169,7 +179,7 @@ class Foresight:
 
     def _affordable(self, wishes: list[_Wish]) -> list[_Wish]:
         """As many of the likeliest as can have their whole draft by the time the target is done."""
-        wishes = sorted(wishes, key=lambda wish: wish.chance, reverse=True)[:_MOST_ROWS]
+        wishes = list(_with_room(sorted(wishes, key=lambda wish: wish.chance, reverse=True)))[:_MOST_ROWS]
         if self._deadline is None:
             return wishes[:_FREE_ROWS]
         left = self._deadline - self._clock()

@@ -32,7 +32,7 @@ from forerun.worker.heads import DraftHead, open_head
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 4.0  # seconds to wait for a hub that does not answer about a sibling that nobody asked for
-_OUTCOMES = 7
+_OUTCOMES = 15
 
 
 @dataclass(frozen=True)
