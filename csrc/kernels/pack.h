@@ -80,25 +80,6 @@ void read_group(const SourceRow* rows, long start, long inputs, Floats* columns)
 
 INLINE Floats reciprocal_or_zero(Floats x) { return magnitude(x) > 1e-30f ? 1 / x : Floats{}; }
 
-// Rounds to several grids, fits a scale to each by least squares, and keeps the fit that leaves the least error.
-Floats int4_scales(const Floats* columns, Floats extreme) {
-  static constexpr float reaches[] = {8, 6.8f, 7.2f, 7.6f, 8.3f, 8.6f, 9};
-  Floats best = {}, most_explained = {}, inverse = reciprocal_or_zero(extreme);
-  for (float reach : reaches) {
-    Floats factor = inverse * -reach, products = {}, squares = {};
-    for (long k = 0; k < GROUP; k++) {
-      Floats steps = clamp(nearest(columns[k] * factor), -8, 7);
-      products = mul_add(steps, columns[k], products);
-      squares = mul_add(steps, steps, squares);
-    }
-    Floats scales = products * reciprocal_or_zero(squares);
-    Ints better = scales * products > most_explained;
-    best = better ? scales : best;
-    most_explained = better ? scales * products : most_explained;
-  }
-  return best;
-}
-
 // Stores the scales, and turns the columns into steps. False if a weight or a scale is not finite.
 bool quantize_group(Storage storage, Floats* columns, char* scales_to, Ints* steps) {
   Floats extreme = {};
@@ -108,7 +89,8 @@ bool quantize_group(Storage storage, Floats* columns, char* scales_to, Ints* ste
     broken |= columns[k] != columns[k];
   }
   bool wide = storage == Storage::int8;
-  Halves rounded = to_half(wide ? magnitude(extreme) / 127 : int4_scales(columns, extreme));
+  // The largest weight stays exact. A least-squares scale leaves less error, but a model 4% higher in perplexity.
+  Halves rounded = to_half(wide ? magnitude(extreme) / 127 : extreme / -8);
   store(scales_to, rounded);
   Floats scales = from_half(rounded), inverse = reciprocal_or_zero(scales);
   for (long k = 0; k < GROUP; k++)

@@ -17,11 +17,11 @@ def on_each(work, items):
         return list(pool.map(work, items))
 
 
-@pytest.fixture(params=["gloo", "shared memory"])
+@pytest.fixture(params=["gloo", "shared memory", "spinning"])
 def groups(request):
     store, cpu = distributed.HashStore(), torch.device("cpu")
     with ExitStack() as cleanup:
-        board = None if request.param == "gloo" else BoardFiles.create(SIZE, cleanup)
+        board = None if request.param == "gloo" else BoardFiles.create(SIZE, cleanup, request.param == "spinning")
         yield on_each(lambda rank: Group(store, rank, SIZE, "127.0.0.1", cpu, board), range(SIZE))
 
 

@@ -4,6 +4,7 @@ import mmap
 import os
 import select
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 
 _FLOATS = 1 << 18  # of one rank's part at a time
 _TICK_MS = 250
+_SPIN_SECONDS = 0.003  # a core that has gone to sleep takes longer to wake than a sum does
 
 
 class BoardFiles(NamedTuple):
@@ -21,16 +23,18 @@ class BoardFiles(NamedTuple):
     memory: int
     bells: list[tuple[int, int]]
     """Each rank's pipe."""
+    spin: bool
+    """Whether the ranks have cores of their own, and so may keep them busy while they wait."""
 
     @classmethod
-    def create(cls, size: int, cleanup: ExitStack) -> "BoardFiles":
+    def create(cls, size: int, cleanup: ExitStack, spin: bool = False) -> "BoardFiles":
         if hasattr(os, "memfd_create"):
             memory = os.memfd_create("forerun-sums")
         else:
             with tempfile.TemporaryFile() as file:
                 memory = os.dup(file.fileno())
         os.ftruncate(memory, 2 * size * _FLOATS * 4)
-        files = cls(memory, [os.pipe() for _ in range(size)])
+        files = cls(memory, [os.pipe() for _ in range(size)], spin)
         for descriptor in files.descriptors:
             cleanup.callback(os.close, descriptor)
         return files
@@ -52,6 +56,7 @@ class Board:
         self._sides = list(np.frombuffer(mmap.mmap(files.memory, 0), np.float32).reshape(2, len(files.bells), _FLOATS))
         self._bell = files.bells[rank][0]
         self._others = [bell for other, (_, bell) in enumerate(files.bells) if other != rank]
+        self._spin_seconds = _SPIN_SECONDS if files.spin else 0.0
         self._rung = select.poll()
         self._rung.register(self._bell, select.POLLIN)
 
@@ -71,8 +76,10 @@ class Board:
         for bell in self._others:
             os.write(bell, b".")
         missing = len(self._others)
+        sleepy = time.monotonic() + self._spin_seconds
         while missing:
-            if self._rung.poll(_TICK_MS):
+            spinning = time.monotonic() < sleepy
+            if self._rung.poll(0 if spinning else _TICK_MS):
                 missing -= len(os.read(self._bell, missing))
-            elif is_broken():
+            elif not spinning and is_broken():
                 raise ConnectionError("A rank does not answer.")

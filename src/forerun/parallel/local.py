@@ -21,7 +21,7 @@ class LocalRanks(Ranks):
         self.addresses = ["127.0.0.1"] * size
         self._environment = {}
         if seats[0].device == "cpu":
-            self._board = BoardFiles.create(size, cleanup)
+            self._board = BoardFiles.create(size, cleanup, spin=bool(seats[0].cpus))
         elif "NCCL_SOCKET_IFNAME" not in os.environ:
             self._environment["NCCL_SOCKET_IFNAME"] = "lo"
         for _ in range(1, size):
