@@ -102,7 +102,7 @@ class Student:
 
     def _mixed_precision(self) -> torch.autocast:
         """A CPU with bfloat16 instructions fits a third faster in them. Others would only emulate them."""
-        features = getattr(torch.cpu, "get_capabilities", dict)()  # older PyTorch does not say
+        features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older PyTorch does not say
         return torch.autocast("cpu", torch.bfloat16, enabled=bool(features.get("avx512_bf16")))
 
     def _ranks(self, examples: Examples, rows: Tensor, lag: int, count: int) -> Tensor:
