@@ -166,13 +166,11 @@ def test_a_float16_cache_saturates():
     assert ops.attend(torch.full((1, 128), 1e6), ATTENTION, pages, 0, batch).unique().tolist() == [65504]
 
 
-def test_int4_scales_beat_those_taken_from_the_largest_weight():
-    matrix = torch.randn(64, 512)
-    errors = [
-        (ops.embed(ops.pack([matrix], "int4"), torch.arange(64)) - matrix).square().sum()
-        for ops in (CpuOps(), create_ops("reference"))
-    ]
-    assert errors[0] < 0.92 * errors[1]
+def test_int4_keeps_each_groups_largest_weight_exact():
+    ops, matrix = CpuOps(), torch.randn(64, 32).bfloat16()
+    kept = ops.embed(ops.pack([matrix], "int4"), torch.arange(64))
+    largest = matrix.abs().argmax(1, keepdim=True)
+    assert torch.equal(kept.gather(1, largest), matrix.gather(1, largest).float())
 
 
 @pytest.mark.parametrize(
