@@ -21,7 +21,6 @@ INLINE Ints lane_indices() {
 
 // Adding this leaves the nearest integer in the low bits of a float.
 constexpr float ROUNDER = 0x1.8p23f;
-INLINE Floats nearest(Floats x) { return (x + ROUNDER) - ROUNDER; }
 INLINE Ints nearest_ints(Floats x) { return (Ints)((Bits)(x + ROUNDER) - (Bits)splat(ROUNDER)); }
 
 // `count` may exceed LANES, and for a load it may be negative.
