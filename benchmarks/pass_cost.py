@@ -9,10 +9,10 @@ import time
 
 import torch
 
-from forerun.models.batch import Segment, build_batch
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import load_model, read_spec
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.families import load_model, read_spec
 from forerun.ops.cpu import CpuOps
+from forerun.runtime.batch import Segment, build_batch
 from forerun.step import PAGE_SLOTS
 
 MOST_SCORED_ROWS = 32  # a longer pass is a prefill, which needs the logits of its last row only

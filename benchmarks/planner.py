@@ -15,7 +15,7 @@ from served import COMPLETE, Served, events, serving
 from forerun.bench import read_workload
 from forerun.bench.report import read_report
 from forerun.bench.summary import Latency
-from forerun.models.checkpoint import Checkpoint
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.planning.simulation import Arrival, Lengths, simulate
 from forerun.text.prompting import encode_prompt
 from forerun.text.tokenizer import Tokenizer

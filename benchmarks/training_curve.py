@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import load_model, read_spec
-from forerun.models.fingerprint import fingerprint
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
+from forerun.families import load_model, read_spec
 from forerun.ops import create_ops
 from forerun.training.corpus import Corpus
 from forerun.training.fit import Fit

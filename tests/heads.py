@@ -3,14 +3,14 @@
 import torch
 from safetensors.torch import load_file, save_file
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.head.folder import VOCABULARY, Head, write_head
 from forerun.drafters.head.network import HeadSpec
-from forerun.models.cache import KVCache
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import load_model, read_spec
-from forerun.models.runner import Runner
+from forerun.families import load_model, read_spec
 from forerun.ops import create_ops
+from forerun.runtime.cache import KVCache
+from forerun.runtime.runner import Runner
 from forerun.training.run import train
 from forerun.training.settings import TrainingSettings
 from tests.tiny import write_tiny_model

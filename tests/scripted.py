@@ -6,8 +6,8 @@ from unittest import mock
 
 from forerun import LLM, SamplingParams
 from forerun.drafters.guarded import GuardedDrafter
-from forerun.models.cost import PassCost
-from forerun.models.runner import Runner
+from forerun.runtime.cost import PassCost
+from forerun.runtime.runner import Runner
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.drafter import Candidate, Drafter
 from forerun.speculation.fixed import FixedShape
@@ -93,7 +93,7 @@ def fixed(drafter, shape):
 
 
 def llm_with(policy, model, **arguments):
-    with mock.patch("forerun.worker.loading.create_policy", return_value=policy):
+    with mock.patch("forerun.startup.loading.create_policy", return_value=policy):
         return LLM(model, **arguments)
 
 

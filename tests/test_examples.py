@@ -18,10 +18,10 @@ from pathlib import Path
 import pytest
 import typer
 
+from forerun.checkpoints.source import Source
 from forerun.cli import app
 from forerun.config import EngineConfig
 from forerun.engine import Engine
-from forerun.models.source import Source
 from forerun.server.lifecycle import Server
 from forerun.server.port import claim_port, url_of
 from forerun.server.settings import ServerConfig

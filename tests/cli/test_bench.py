@@ -13,7 +13,7 @@ from forerun.bench import Mode, Reply, suite
 from forerun.bench.lineup import Lineup
 from forerun.bench.report import read_report
 from forerun.errors import GenerationError
-from forerun.worker import site
+from forerun.startup import loader
 
 BRIEF = ("--no-memory", "--temperatures", "none", "--clients", "none", "--repeats", 1)
 MARKUP = '</td><script>alert("&amp;")</script>$x^$'
@@ -35,8 +35,8 @@ class Page(HTMLParser):
 def test_it_reports_each_drafter_task_and_sweep_and_a_plan_reads_that(
     forerun, tiny_target, tiny_drafter, tmp_path, monkeypatch
 ):
-    loaded, load_model = [], site.load_model
-    monkeypatch.setattr(site, "load_model", lambda *given: loaded.append(given[0].name) or load_model(*given))
+    loaded, load_model = [], loader.load_model
+    monkeypatch.setattr(loader, "load_model", lambda *given: loaded.append(given[0].name) or load_model(*given))
     rows, saved = tmp_path / "rows.csv", tmp_path / "out.json"
     rows.write_text("Task,Prompt\n[bold]a,One\n[bold]a,Two\nb,Three\nb,Four\n")
     ended = forerun(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from forerun.bench import shapes
-from forerun.worker.selfcheck import Finding
+from forerun.startup.selfcheck import Finding
 from tests.gpu import DEVICE
 
 
@@ -19,7 +19,7 @@ def test_doctor_names_the_machine_and_the_back_end_and_says_why_there_is_no_gpu(
 @pytest.mark.triton
 def test_doctor_lists_the_checks_and_fails_if_one_does(forerun, triton_ops, monkeypatch):
     findings = [Finding("matrix products", None), Finding("attention", "it differs")]
-    monkeypatch.setattr("forerun.worker.selfcheck.self_check", lambda *_: findings)
+    monkeypatch.setattr("forerun.startup.selfcheck.self_check", lambda *_: findings)
     ended = forerun("doctor", "--backend", "cuda", "--device", DEVICE, "--quantization", "int4")
     assert ended.status == 1
     assert re.search(r"int4 weights.*\n +ok +matrix products\n +FAILED +attention: it differs\n", ended.out)

@@ -3,7 +3,7 @@
 import pytest
 
 from forerun.drafters.foresight import Expectation, Foresight, after, outcomes
-from forerun.models.cost import PassCost
+from forerun.runtime.cost import PassCost
 from forerun.speculation.drafter import Candidate, Drafter
 from tests.scripted import sequence_of
 

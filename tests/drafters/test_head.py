@@ -11,17 +11,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
 from forerun.drafters.head.drafter import HeadDrafter
 from forerun.drafters.head.folder import heads_folder, read_head
 from forerun.drafters.head.model import HeadModel
 from forerun.errors import InputError, ModelError
-from forerun.models.batch import Segment
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.fingerprint import fingerprint
-from forerun.worker import budget
+from forerun.runtime.batch import Segment
+from forerun.startup import budget
+from tests.checkpoints.test_source import REPO, unplugged
+from tests.checkpoints.test_source import hub as hub
 from tests.heads import load_runner, train_head, write_exact_model, write_random_head
-from tests.models.test_source import REPO, unplugged
-from tests.models.test_source import hub as hub
 from tests.tiny import write_tiny_model
 
 PINNED = Path(__file__).with_name("head_v1")
@@ -117,7 +117,7 @@ def test_the_cached_head_is_found_for_its_own_target_only(tiny_target, tiny_draf
 
 def test_auto_prefers_a_sibling_that_fits_to_the_head(tiny_target, cached, tmp_path, monkeypatch):
     sibling = write_tiny_model(tmp_path / "sibling", intermediate_size=8192)
-    monkeypatch.setattr("forerun.worker.drafting.sibling_of", lambda spec: str(sibling))
+    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(sibling))
     assert LLM(tiny_target).engine.info.drafters[-1] == "model"
     monkeypatch.setattr(budget, "memory_limit", lambda: (1 << 40, budget._WORKSPACE + 1_000_000))
     assert LLM(tiny_target).engine.info.drafters[-1] == "head"

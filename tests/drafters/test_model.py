@@ -3,11 +3,11 @@
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.vocabulary import TextVocabulary
-from forerun.models.checkpoint import Checkpoint
+from forerun.startup import load_worker
 from forerun.text.tokenizer import Tokenizer
-from forerun.worker import load_worker
 from tests.scripted import sequence_of
 from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
 

@@ -3,10 +3,10 @@ from dataclasses import fields
 import pytest
 import torch
 
-from forerun.models.batch import Guess, Segment, build_batch
 from forerun.ops.base import Ops
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Attention, Batch, Block, Norm, Rotary
+from forerun.runtime.batch import Guess, Segment, build_batch
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 SHAPES = {

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from forerun.errors import InputError, ModelError
-from forerun.models.batch import Segment, build_batch
 from forerun.ops import create_ops
 from forerun.ops.cpu import CpuOps, _core
 from forerun.ops.cpu.threads import cgroup_quotas, default_threads, keep_torch_serial
 from forerun.ops.types import QUANTIZATION_GROUP, Attention, Block, Draw, Norm
+from forerun.runtime.batch import Segment, build_batch
 from forerun.step import PAGE_SLOTS
 
 ATTENTION = Attention(heads=4, kv_heads=2, head_dim=16, scale=0.25)

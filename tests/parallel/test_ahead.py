@@ -9,9 +9,9 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.drafters.foresight import Report
-from forerun.models.cost import PassCost
-from forerun.models.runner import Runner
 from forerun.parallel.ahead import AsyncDrafter
+from forerun.runtime.cost import PassCost
+from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate
 from tests.scripted import sequence_of
 

@@ -13,8 +13,8 @@ import pytest
 from forerun import LLM, GenerationError, InputError, SamplingParams
 from forerun.ops import create_ops
 from forerun.parallel.local import LocalRanks
+from forerun.parallel.placement import Seat
 from forerun.parallel.ranks import Ranks
-from forerun.parallel.seats import Seat
 from tests.tiny import write_tiny_model
 
 

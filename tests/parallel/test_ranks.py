@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.engine import Engine
-from forerun.models.batch import Guess, Segment
-from forerun.models.checkpoint import Checkpoint
 from forerun.ops import create_ops
+from forerun.parallel.loader import SpreadSite
 from forerun.parallel.local import LocalRanks
-from forerun.parallel.seats import Seat
-from forerun.parallel.site import SpreadSite
-from forerun.worker import load_worker
-from forerun.worker.site import Site
+from forerun.parallel.placement import Seat
+from forerun.runtime.batch import Guess, Segment
+from forerun.startup import load_worker
+from forerun.startup.loader import Site
 from tests.heads import train_head
 from tests.tiny import FAMILIES, write_tiny_model
 

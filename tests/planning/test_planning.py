@@ -6,10 +6,10 @@ from pytest import approx
 
 from forerun.bench.costs import Gains, StepCosts
 from forerun.bench.report import Replica
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import read_spec
+from forerun.families import read_spec
 from forerun.planning.capacity import Demand, size_fleet
 from forerun.planning.roofline import Guessing, Hardware, estimate
 from forerun.planning.simulation import Arrival, Lengths, simulate

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from forerun.drafters.lookup import LookupDrafter
-from forerun.models.cost import PassCost
+from forerun.runtime.cost import PassCost
 from forerun.speculation.controller import Controller
 from forerun.speculation.drafter import Candidate, Drafter
 from forerun.speculation.policy import Draft

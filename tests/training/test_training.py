@@ -12,14 +12,14 @@ import torch
 from filelock import FileLock
 
 from forerun import LLM
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
 from forerun.drafters.head.folder import read_head
 from forerun.drafters.head.model import HeadModel
 from forerun.errors import ForerunError, InputError
 from forerun.files.samples import Sample
-from forerun.models.batch import Segment
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.fingerprint import fingerprint
+from forerun.runtime.batch import Segment
 from forerun.text.tokenizer import Tokenizer
 from forerun.training import fit
 from forerun.training.corpus import Corpus

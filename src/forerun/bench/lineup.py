@@ -6,20 +6,20 @@ from contextlib import ExitStack
 
 from forerun.bench.local import EngineMode
 from forerun.bench.steps import Recorder, Step
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
 from forerun.engine.executor import Executor, start_executor
+from forerun.families import read_spec
 from forerun.llm import LLM
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import read_spec
-from forerun.models.runner import Runner
 from forerun.ops import create_ops
 from forerun.ops.types import Storage
+from forerun.runtime.runner import Runner
+from forerun.startup import load_worker
+from forerun.startup.budget import Room
+from forerun.startup.gpu import checked
+from forerun.startup.loader import Site
 from forerun.text.tokenizer import Tokenizer
-from forerun.worker import load_worker
-from forerun.worker.budget import Room
-from forerun.worker.gpu import checked
-from forerun.worker.site import Site
 
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _STEPS_EACH = 2

@@ -10,16 +10,17 @@ from queue import SimpleQueue
 
 import torch
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
 from forerun.errors import GenerationError, InputError
-from forerun.models.batch import Guess, Segment
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.runner import Runner
 from forerun.outputs import Update
+from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.runner import Runner
+from forerun.startup import load_worker
 from forerun.step import pages_for
 from forerun.text.tokenizer import Tokenizer
-from forerun.worker import Worker, load_worker
+from forerun.worker import Worker
 
 TREE_NODES = 32
 _CONTEXT = 512

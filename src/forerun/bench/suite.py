@@ -20,16 +20,16 @@ from forerun.bench.report import CONTROL, PLAIN, Entrant, Replica, Report
 from forerun.bench.runs import checked_questions
 from forerun.bench.settings import BenchSettings, engine_flags, with_drafter
 from forerun.bench.trials import Progress, Trials
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.config.speculation import LOOKUP, SELF
 from forerun.drafters.head.folder import cached_head
 from forerun.drafters.siblings import sibling_of
 from forerun.engine import Engine
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import read_spec
+from forerun.families import read_spec
 from forerun.ops import create_ops
+from forerun.startup.budget import room_of
 from forerun.text.tokenizer import Tokenizer, read_chat_template
-from forerun.worker.budget import room_of
 
 logger = logging.getLogger("forerun.bench")
 

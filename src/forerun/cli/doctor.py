@@ -80,8 +80,8 @@ def _gpus() -> Iterator[str]:
 
 def _check(ops: "Ops", config: EngineConfig) -> bool:
     from forerun.ops.types import Storage
-    from forerun.worker.gpu import on_gpu, recorder
-    from forerun.worker.selfcheck import self_check
+    from forerun.startup.gpu import on_gpu, recorder
+    from forerun.startup.selfcheck import self_check
 
     usual: Storage = "bfloat16" if on_gpu(ops) else "float16"  # Triton's interpreter has no bfloat16
     dtype = config.dtype_for(usual)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from forerun.collectives.board import Board, BoardFiles
+from forerun.collectives.shared_memory import Board, BoardFiles
 
 CONNECTING = timedelta(minutes=2)
 _FOREVER = timedelta(days=3650)  # a follower waits inside an exchange for as long as the engine is idle

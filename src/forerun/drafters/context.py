@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from forerun.models.batch import Guess, Segment
-from forerun.models.cache import KVCache
 from forerun.pages import PagePool
+from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.cache import KVCache
 from forerun.speculation.tree import Path, Token
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, pages_for
 

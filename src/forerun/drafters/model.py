@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from forerun.drafters.context import DraftContext
 from forerun.drafters.ranking import Ranking
 from forerun.drafters.vocabulary import Reader, Vocabulary
-from forerun.models.runner import Runner
 from forerun.pages import PagePool
+from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from forerun.models.spec import ModelSpec
+from forerun.runtime.spec import ModelSpec
 
 _ADDED_TOKENS = 512  # that a fine-tune may have padded its vocabulary with
 

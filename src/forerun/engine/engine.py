@@ -30,14 +30,14 @@ class Engine:
     def __init__(self, config: EngineConfig, start_executor: Callable[..., Executor] = start_executor) -> None:
         # Cheapest first, imports too, so that an error comes as early as it can be known.
         template = None if config.chat_template is None else read_chat_template(config.chat_template)
-        from forerun.models.checkpoint import Checkpoint
+        from forerun.checkpoints.checkpoint import Checkpoint
 
         if config.load_format == "dummy":
             checkpoint = Checkpoint.open_dummy(config.model, config.revision)
             logger.warning("The weights are random (load_format 'dummy'): the text is noise, and speculation is off.")
         else:
             checkpoint = Checkpoint.open(config.model, config.revision)
-        from forerun.models.families import read_spec
+        from forerun.families import read_spec
 
         spec = read_spec(checkpoint)
         config.context_for(spec.context)  # for its refusal

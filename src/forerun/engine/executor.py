@@ -7,7 +7,7 @@ from forerun.step import StepPlan, StepResult, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from forerun.models.checkpoint import Checkpoint
+    from forerun.checkpoints.checkpoint import Checkpoint
 
 
 class Executor(Protocol):
@@ -36,6 +36,6 @@ def start_executor(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: To
 
 def start_in_process(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer) -> Executor:
     """Load the models into this process, where a worker is its own executor."""
-    from forerun.worker import load_worker
+    from forerun.startup import load_worker
 
     return load_worker(config, checkpoint, tokenizer)

@@ -13,9 +13,9 @@ from forerun.collectives import CONNECTING
 from forerun.errors import GenerationError, InputError
 from forerun.parallel.follower import Follower, Meeting
 from forerun.parallel.lifeline import SILENCE, Lifeline, listen
+from forerun.parallel.placement import Seat, divide_machine
 from forerun.parallel.ranks import Ranks
 from forerun.parallel.remote import Lost, Remote
-from forerun.parallel.seats import Seat, divide_machine
 
 _PLACING_SECONDS = 60
 _RAYS_WORD = 2.0  # seconds for Ray to say why an actor is gone

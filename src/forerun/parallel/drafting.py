@@ -11,16 +11,16 @@ from typing import Any
 from forerun.config import EngineConfig
 from forerun.drafters.foresight import Foresight, Report
 from forerun.drafters.guarded import GuardedDrafter
-from forerun.models.cost import PassCost
 from forerun.parallel.ahead import first_expectation
-from forerun.parallel.seats import Seat
+from forerun.parallel.placement import Seat
+from forerun.runtime.cost import PassCost
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.sequence import SequenceState
+from forerun.startup.drafting import DraftModel
+from forerun.startup.loader import Site
 from forerun.step import Admission
 from forerun.text.tokenizer import Tokenizer
-from forerun.worker.drafting import DraftModel
-from forerun.worker.site import Site
 
 
 class DraftingProcess:

@@ -6,22 +6,22 @@ from contextlib import ExitStack
 
 import torch
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import read_spec
-from forerun.models.sharding import check_split
+from forerun.families import read_spec
 from forerun.parallel.child import Child
 from forerun.parallel.drafting import DraftingProcess
 from forerun.parallel.leader import LeadingTransformer
+from forerun.parallel.loader import SpreadSite
 from forerun.parallel.local import LocalRanks
+from forerun.parallel.placement import divide_gpus, divide_machine, uses_gpus
 from forerun.parallel.ranks import Ranks
-from forerun.parallel.seats import divide_gpus, divide_machine, uses_gpus
-from forerun.parallel.site import SpreadSite
+from forerun.runtime.sharding import check_split
+from forerun.startup import load_worker
+from forerun.startup.gpu import checked, on_gpu
 from forerun.step import StepPlan, StepResult
 from forerun.text.tokenizer import Tokenizer
-from forerun.worker import load_worker
-from forerun.worker.gpu import checked, on_gpu
 
 logger = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import distributed
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.collectives import CONNECTING, BoardFiles, Group
 from forerun.errors import ModelError
-from forerun.models.cache import KVCache
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import load_model, read_spec
-from forerun.models.sharded import ShardedTransformer
-from forerun.models.sharding import Shard
-from forerun.models.transformer import Transformer
+from forerun.families import load_model, read_spec
 from forerun.ops import Ops
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch, Storage
-from forerun.parallel.seats import Seat, divide_machine
-from forerun.worker.budget import Room, room_of
+from forerun.parallel.placement import Seat, divide_machine
+from forerun.runtime.cache import KVCache
+from forerun.runtime.sharded import ShardedTransformer
+from forerun.runtime.sharding import Shard
+from forerun.runtime.transformer import Transformer
+from forerun.startup.budget import Room, room_of
 
 Meeting = str | tuple[str, int]
 """Where ranks learn each other's addresses: a file on one machine, or rank 0's address and port."""

@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from forerun.models.cache import KVCache
-from forerun.models.graphs import GraphRunner
-from forerun.models.runner import Runner
-from forerun.models.sharded import ShardedTransformer
-from forerun.models.spec import ModelSpec
-from forerun.models.transformer import Transformer
 from forerun.ops import Ops
 from forerun.ops.types import Batch, Linear, Pages, Storage
 from forerun.parallel.follower import Order
 from forerun.parallel.ranks import Ranks
-from forerun.worker.gpu import on_gpu
+from forerun.runtime.cache import KVCache
+from forerun.runtime.graphs import GraphRunner
+from forerun.runtime.runner import Runner
+from forerun.runtime.sharded import ShardedTransformer
+from forerun.runtime.spec import ModelSpec
+from forerun.runtime.transformer import Transformer
+from forerun.startup.gpu import on_gpu
 
 
 class LeadingTransformer(ShardedTransformer):

@@ -10,8 +10,8 @@ from forerun.collectives import BoardFiles
 from forerun.ops import Ops
 from forerun.parallel.child import Child
 from forerun.parallel.follower import Follower, Meeting
+from forerun.parallel.placement import Seat
 from forerun.parallel.ranks import Ranks
-from forerun.parallel.seats import Seat
 
 
 class LocalRanks(Ranks):

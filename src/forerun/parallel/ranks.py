@@ -14,9 +14,9 @@ from forerun.collectives import BoardFiles, Group
 from forerun.errors import ForerunError, GenerationError, InputError
 from forerun.ops import Ops
 from forerun.parallel.follower import Meeting, Order
+from forerun.parallel.placement import Seat
 from forerun.parallel.remote import Lost, Remote
-from forerun.parallel.seats import Seat
-from forerun.worker.budget import Room, room_of
+from forerun.startup.budget import Room, room_of
 
 _T = TypeVar("_T")
 _START_AGAIN = "The model cannot run without it; start the engine again."

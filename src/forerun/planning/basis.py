@@ -29,8 +29,8 @@ def measured(report: Report, max_num_seqs: int | None) -> Basis:
 
 def estimated(config: EngineConfig, machine: str | Report, assumed: dict[str, float], lengths: Lengths) -> Basis:
     """`machine` is what --hardware takes, or a benchmark that ran on it. `assumed` are fields of `Guessing`."""
-    from forerun.models.checkpoint import Checkpoint
-    from forerun.models.families import read_spec
+    from forerun.checkpoints.checkpoint import Checkpoint
+    from forerun.families import read_spec
     from forerun.planning.roofline import ARITHMETIC_SHARE, BANDWIDTH_SHARE, Guessing, Hardware, estimate
 
     if isinstance(machine, str):

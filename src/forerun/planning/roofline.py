@@ -8,8 +8,8 @@ from forerun.bench.costs import Gains, StepCosts
 from forerun.bench.report import Replica, Report
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.models.sharding import Shard, check_split
-from forerun.models.spec import ModelSpec, matrix_bytes, table_storage
+from forerun.runtime.sharding import Shard, check_split
+from forerun.runtime.spec import ModelSpec, matrix_bytes, table_storage
 from forerun.step import PAGE_SLOTS
 
 BANDWIDTH_SHARE = 0.75

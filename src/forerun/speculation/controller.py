@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 
-from forerun.models.cost import Load, PassCost
+from forerun.runtime.cost import Load, PassCost
 from forerun.speculation.calibration import Calibration
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.growth import Growth

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from forerun.models.cost import Load
+from forerun.runtime.cost import Load
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.policy import Draft, Policy
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from forerun.models.cost import Load
+from forerun.runtime.cost import Load
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Token

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from forerun.models.cost import PassCost
+from forerun.runtime.cost import PassCost
 from forerun.speculation.growth import Growth
 from forerun.speculation.tree import NodeId
 

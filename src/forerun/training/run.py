@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
+from forerun.checkpoints.source import CONFIG
 from forerun.config import EngineConfig
+from forerun.config.model_fields import Fields, read_json
 from forerun.drafters.head.folder import heads_folder, is_head, write_head
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ForerunError, InputError
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import read_spec
-from forerun.models.fields import Fields, read_json
-from forerun.models.fingerprint import fingerprint
-from forerun.models.source import CONFIG
-from forerun.models.spec import ModelSpec
+from forerun.families import read_spec
+from forerun.runtime.spec import ModelSpec
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.corpus import Corpus, Lesson
 from forerun.training.fit import Acceptance, Fit

@@ -10,8 +10,8 @@ from torch.nn import functional
 from forerun.drafters.head.echoes import KINDS
 from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import Clues, HeadSpec, Prediction, predict
-from forerun.models.transformer import Transformer
 from forerun.ops.types import Linear, Norm
+from forerun.runtime.transformer import Transformer
 from forerun.training.examples import Examples
 
 _TEMPERATURE = 0.7  # sharpens both distributions: only the likeliest tokens are ever guessed

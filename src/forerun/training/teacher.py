@@ -6,21 +6,21 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.head.network import unit_scale
-from forerun.models.batch import Segment
-from forerun.models.cache import KVCache
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import load_model, read_spec
-from forerun.models.runner import Runner
+from forerun.families import load_model, read_spec
 from forerun.ops import create_ops
 from forerun.ops.noise import noise_key
 from forerun.ops.types import Draw
+from forerun.runtime.batch import Segment
+from forerun.runtime.cache import KVCache
+from forerun.runtime.runner import Runner
+from forerun.startup.budget import Budget, Footprint, room_of
 from forerun.step import pages_for
 from forerun.training.corpus import Lesson
 from forerun.training.scripts import Part, Script
 from forerun.training.settings import TeacherQuantization
-from forerun.worker.budget import Budget, Footprint, room_of
 
 _ALTERNATIVES = 32  # of the target's distribution at each token, the likeliest that are kept
 _CHUNK = 32  # tokens of one text in one pass

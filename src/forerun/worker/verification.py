@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from forerun.errors import GenerationError
-from forerun.models.batch import Guess, Segment
-from forerun.models.runner import Runner
 from forerun.ops.types import Draw
+from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.runner import Runner
 from forerun.sampling.logprobs import NOT_FINITE, token_logprobs
 from forerun.speculation.policy import Draft
 from forerun.speculation.rejection import distribution, sample_by_rejection

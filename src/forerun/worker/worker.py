@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from forerun.errors import GenerationError
-from forerun.models.runner import Runner
+from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.policy import Draft, Policy

@@ -15,11 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from forerun.models.batch import Segment, build_batch
 from forerun.ops.cuda import CudaOps
 from forerun.ops.cuda.choose import best_choices
 from forerun.ops.cuda.matrix import TILE_OUTPUTS, Matrix, tile_inputs
 from forerun.ops.types import QUANTIZATION_GROUP, Attention, Block, Draw, Norm, Rotary
+from forerun.runtime.batch import Segment, build_batch
 
 SHAPES = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 64)}
 VOCABULARY, KV_HEADS, HEAD_DIM = 128_256, 8, 128

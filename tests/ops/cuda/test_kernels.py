@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forerun.models.batch import Guess, Segment, build_batch
 from forerun.ops.noise import noise_key
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Attention, Draw, Rotary
+from forerun.runtime.batch import Guess, Segment, build_batch
 from tests.gpu import HAS_GPU
 
 pytestmark = pytest.mark.triton

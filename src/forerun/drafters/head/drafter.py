@@ -9,8 +9,8 @@ import torch
 from forerun.drafters.head.echoes import WINDOW
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.ranking import Ranking
-from forerun.models.cost import PassCost
 from forerun.ops.types import Draw
+from forerun.runtime.cost import PassCost
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
 

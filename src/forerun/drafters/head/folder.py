@@ -14,14 +14,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
+from forerun.checkpoints.source import CONFIG, WEIGHTS
+from forerun.config.model_fields import Fields
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ModelError
 from forerun.files.atomic import write_atomically
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.fields import Fields
-from forerun.models.fingerprint import fingerprint
-from forerun.models.source import CONFIG, WEIGHTS
-from forerun.models.spec import ModelSpec
+from forerun.runtime.spec import ModelSpec
 
 MODEL_TYPE = "forerun_head"
 VERSION = 1

@@ -11,9 +11,9 @@ from torch import Tensor
 from forerun.drafters.head.echoes import ECHOES, find_echoes
 from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import Clues, HeadSpec, predict, unit_scale
-from forerun.models.spec import matrix_bytes
-from forerun.models.transformer import Transformer
 from forerun.ops.types import Storage
+from forerun.runtime.spec import matrix_bytes
+from forerun.runtime.transformer import Transformer
 
 _ROWS_AT_ONCE = 1024  # of the output layer, as it is copied: bounds the peak of memory
 

@@ -1,0 +1,1 @@
+"""A model's files: the hub and folders, safetensors, and LoRA adapters."""

@@ -1,0 +1,154 @@
+"""A model's files in Hugging Face's layout, and the refusal of the formats that we cannot read."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from forerun.checkpoints.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS, Source, gguf_refusal
+from forerun.config.model_fields import Fields, read_json
+from forerun.errors import ModelError
+from forerun.text.tokenizer import VOCABULARIES
+
+if TYPE_CHECKING:
+    from forerun.checkpoints.lora import LoraConfig
+
+_SHAPES = Path(__file__).with_name("shapes")
+_QUANTIZATION_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mlx": "MLX"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Plain data, so that it can cross to another process. With an adapter, the config and shards are its base's."""
+
+    name: str
+    folder: Path
+    """Holds the tokenizer and the chat template."""
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    eos_tokens: frozenset[int]
+    source: Source
+    shards: tuple[str, ...]
+    adapter: "LoraConfig | None" = None
+    dummy: bool = False
+    """Its weights are random numbers, and it has no shards."""
+
+    @classmethod
+    def open(cls, model: str | Path, revision: str | None = None, patience: float | None = None) -> "Checkpoint":
+        """Resolve a hub id or a folder, fetching only small files. Gives a silent hub `patience` seconds."""
+        source = Source.find(str(model), revision, patience)
+        if ADAPTER_CONFIG in source.files and not source.files & {WEIGHTS, INDEX}:
+            return cls._open_adapter(source)
+        return cls._open_model(source)
+
+    @classmethod
+    def open_dummy(cls, model: str, revision: str | None = None) -> "Checkpoint":
+        """A model's config alone, or a built-in shape. Without a tokenizer of its own, its tokens are bytes."""
+        built_in = model in (path.parent.name for path in _SHAPES.glob(f"*/{CONFIG}"))
+        source = Source.find(str(_SHAPES / model) if built_in else model, revision)
+        if CONFIG not in source.files:
+            raise ModelError(f"{model} has no {CONFIG}, from which load_format 'dummy' takes the shape.")
+        folder = source.folder if source.files.intersection(VOCABULARIES) else _SHAPES / "tokenizer"
+        config = read_json(source.folder / CONFIG)
+        _refuse_quantized(Fields(config, f"the {CONFIG} of {model}"), model)
+        return cls(model, folder, config, {}, _eos_tokens(config, source), source, (), dummy=True)
+
+    def fetch_weights(self) -> None:
+        """Download, with progress, the weights that are not here yet."""
+        if self.adapter is not None:
+            self.adapter.source.fetch([ADAPTER_WEIGHTS])
+        self.source.fetch(self.shards)
+
+    @classmethod
+    def _open_model(cls, source: Source) -> "Checkpoint":
+        if CONFIG not in source.files:
+            raise _format_refusal(source, CONFIG)
+        config = read_json(source.folder / CONFIG)
+        _refuse_quantized(Fields(config, f"the {CONFIG} of {source.name}"), source.name)
+        generation_config = _read_generation_config(source)
+        eos_tokens = _eos_tokens(config, source) | _eos_tokens(generation_config, source)
+        return cls(source.name, source.folder, config, generation_config, eos_tokens, source, _list_shards(source))
+
+    @classmethod
+    def _open_adapter(cls, source: Source) -> "Checkpoint":
+        # It imports torch, which the refusal of a missing or unreadable model should not wait for.
+        from forerun.checkpoints.lora import LoraConfig
+
+        adapter = LoraConfig.read(source)
+        if ADAPTER_WEIGHTS not in source.files:
+            raise _format_refusal(source, ADAPTER_WEIGHTS)
+        try:
+            base = cls._open_model(Source.find(adapter.base, adapter.revision, source.patience))
+        except ModelError as error:
+            raise ModelError(
+                f"{source.name} is a LoRA adapter whose base (base_model_name_or_path in its {ADAPTER_CONFIG}) "
+                f"cannot be used. {error}"
+            ) from error
+        generation_config = _read_generation_config(source)
+        return replace(
+            base,
+            name=source.name,
+            folder=source.folder if source.files.intersection(VOCABULARIES) else base.folder,
+            generation_config=base.generation_config | generation_config,
+            eos_tokens=base.eos_tokens | _eos_tokens(generation_config, source),
+            adapter=adapter,
+        )
+
+
+def _read_generation_config(source: Source) -> dict[str, Any]:
+    path = source.folder / "generation_config.json"
+    return read_json(path) if path.is_file() else {}
+
+
+def _eos_tokens(config: dict[str, Any], source: Source) -> frozenset[int]:
+    fields = Fields(config, f"the configs of {source.name}")
+    value = fields.get("eos_token_id", [])
+    tokens = value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in tokens):
+        raise fields.invalid("eos_token_id", "a token id or a list of them")
+    return frozenset(token for token in tokens if token >= 0)  # some configs write -1 for none
+
+
+def _list_shards(source: Source) -> tuple[str, ...]:
+    if WEIGHTS in source.files:
+        return (WEIGHTS,)
+    if INDEX not in source.files:
+        raise _format_refusal(source, f"{WEIGHTS} or {INDEX}")
+    index = Fields(read_json(source.folder / INDEX), f"the {INDEX} of {source.name}")
+    shards = index.section("weight_map").values.values()
+    if not shards or not all(map(_is_inner_path, shards)):
+        raise ModelError(f"{index.origin} does not map tensors to files in its folder. Download the model again.")
+    return tuple(sorted(set(shards)))
+
+
+def _is_inner_path(shard: object) -> bool:
+    return isinstance(shard, str) and not shard.startswith("/") and ".." not in PurePosixPath(shard).parts
+
+
+def _refuse_quantized(config: Fields, name: str) -> None:
+    settings = config.section("quantization_config")
+    if config.get("quantization"):
+        method = "mlx"
+    elif settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        method = "bitsandbytes"
+    elif settings.values:
+        method = str(settings.get("quant_method", "an unnamed method"))
+    else:
+        return
+    raise ModelError(
+        f"{name} is quantized with {_QUANTIZATION_NAMES.get(method.lower(), method)}, which Forerun cannot read. "
+        "Use the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
+    )
+
+
+def _format_refusal(source: Source, needed: str) -> ModelError:
+    suffixes = {PurePosixPath(file).suffix.lower() for file in source.files - {"training_args.bin"}}
+    if ".gguf" in suffixes and ".safetensors" not in suffixes:
+        return gguf_refusal(source.name)
+    if suffixes & {".bin", ".pt", ".pth", ".ckpt"} and ".safetensors" not in suffixes:
+        return ModelError(
+            f"{source.name} has only pickle weights, which Forerun does not load because they can run code. "
+            "If you trust them, load the model with transformers and write safetensors with save_pretrained()."
+        )
+    return ModelError(
+        f"{source.name} has no {needed}. Give a model in Hugging Face's layout, as save_pretrained() writes it."
+    )

@@ -1,0 +1,29 @@
+"""Tells one model's weights from another's without reading them all."""
+
+import hashlib
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.safetensors import list_tensors, short_name
+from forerun.checkpoints.source import ADAPTER_WEIGHTS
+
+_SAMPLE_BYTES = 1024
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """A hash of each tensor's name, shape and middle bytes. It fetches the weights if need be.
+
+    Renaming or resharding a model keeps it; fine-tuning it, adding an adapter or saving it in another type does not.
+    """
+    checkpoint.fetch_weights()
+    paths = [checkpoint.source.folder / shard for shard in checkpoint.shards]
+    if checkpoint.adapter is not None:
+        paths.append(checkpoint.adapter.source.folder / ADAPTER_WEIGHTS)
+    samples = []
+    for path in paths:
+        tensors = list(list_tensors(path))
+        with open(path, "rb") as file:
+            for tensor in tensors:
+                file.seek(middle := (tensor.start + tensor.end) // 2)
+                label = f"{short_name(tensor.name)} {list(tensor.shape)} "
+                samples.append(label.encode() + file.read(min(_SAMPLE_BYTES, tensor.end - middle)))
+    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:32]

@@ -1,1 +1,0 @@
-"""Checkpoints, the model families, and the paged cache that they run over."""

@@ -1,0 +1,52 @@
+"""Loads a worker's models onto the ranks."""
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config import EngineConfig
+from forerun.errors import ModelError
+from forerun.ops import Ops
+from forerun.ops.types import Storage
+from forerun.parallel.ahead import AsyncDrafter
+from forerun.parallel.child import Child
+from forerun.parallel.follower import Order
+from forerun.parallel.leader import load_on_ranks
+from forerun.parallel.ranks import Ranks
+from forerun.parallel.remote import Lost
+from forerun.runtime.runner import Runner
+from forerun.speculation.drafter import Drafter
+from forerun.startup.budget import Room
+from forerun.startup.drafting import DraftModel
+from forerun.startup.loader import Site
+from forerun.text.tokenizer import Tokenizer
+
+
+class SpreadSite(Site):
+    def __init__(self, config: EngineConfig, ops: Ops, ranks: Ranks, drafting: Child | None = None) -> None:
+        """`drafting` is a `DraftingProcess` that has been told to prepare."""
+        super().__init__(config, ops)
+        self._ranks = ranks
+        self._drafting = drafting
+
+    def room(self) -> Room:
+        return self._ranks.room if self._ranks.followers else super().room()
+
+    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
+        if not self._ranks.followers:
+            return super().load(checkpoint, dtype, quantization, pages)
+        return load_on_ranks(Order(checkpoint, dtype, quantization, pages), self.ops, self._ranks)
+
+    def load_drafter(
+        self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, pages: int, max_model_len: int
+    ) -> Drafter:
+        if self._drafting is None:
+            return super().load_drafter(draft, tokenizer, vocab_size, pages, max_model_len)
+        try:
+            self._drafting.result()
+            self._drafting.start("load", draft, vocab_size, pages, max_model_len)
+            return AsyncDrafter(self._drafting, self.config.speculation.shape)
+        except Lost as lost:
+            raise ModelError(f"The asynchronous drafter {lost}, before {draft.checkpoint.name} had loaded.") from None
+
+    def _load_draft_model(self, draft: DraftModel, pages: int) -> Runner:
+        if self.config.speculation.draft_tensor_parallel_size == 1:
+            return super()._load_draft_model(draft, pages)
+        return self.load(draft.checkpoint, draft.dtype, draft.quantization, pages)

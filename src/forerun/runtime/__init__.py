@@ -1,0 +1,1 @@
+"""A loaded model: batches, state, graphs, and the cost of a pass."""

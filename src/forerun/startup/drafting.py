@@ -1,0 +1,182 @@
+"""Chooses and loads the drafters that the settings ask for."""
+
+import logging
+import shlex
+from dataclasses import dataclass
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config import EngineConfig
+from forerun.config.speculation import SELF
+from forerun.drafters.forced import ForcedDrafter
+from forerun.drafters.guarded import GuardedDrafter
+from forerun.drafters.head.folder import cached_head, is_head
+from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.model import ModelDrafter
+from forerun.drafters.ranking import Ranking
+from forerun.drafters.siblings import sibling_of
+from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
+from forerun.errors import ModelError
+from forerun.families import read_spec
+from forerun.ops.types import Storage
+from forerun.runtime.runner import Runner
+from forerun.runtime.sharding import check_split
+from forerun.runtime.spec import ModelSpec
+from forerun.speculation.controller import Controller
+from forerun.speculation.drafter import Drafter
+from forerun.speculation.fixed import FixedShape
+from forerun.speculation.policy import Policy
+from forerun.startup.budget import Budget, Footprint
+from forerun.startup.heads import DraftHead, open_head
+from forerun.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 4.0  # seconds to wait for a hub that does not answer about a sibling that nobody asked for
+_OUTCOMES = 15
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    """A draft model that is known to be readable and to fit."""
+
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    dtype: Storage
+    storage: Storage
+
+    @property
+    def quantization(self) -> Storage | None:
+        return None if self.storage == self.dtype else self.storage
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.spec.weight_bytes(self.storage), self.spec.page_bytes(self.dtype))
+
+
+def choose_drafter(
+    config: EngineConfig, target: Checkpoint, spec: ModelSpec, budget: Budget, on_gpu: bool
+) -> DraftModel | DraftHead | None:
+    """One that was asked for by name must work. "auto" goes on without one that does not. Logs what was chosen."""
+    settings = config.speculation
+    if settings.model in (None, "[ngram]"):
+        return None
+    if settings.model not in ("auto", SELF):
+        source = Checkpoint.open(settings.model, settings.revision)
+        if is_head(source.config):
+            return open_head(source, config, target, spec, budget)
+        return _open_model(source, config, budget)
+    also = " and lookup" if settings.lookup and not settings.shape else ""
+    without = "Speculating with lookup alone" if settings.lookup else "Decoding plainly"
+    cause = "no small sibling of this model is known."
+    if settings.model == "auto" and (sibling := sibling_of(spec)):
+        try:
+            draft = _open_model(Checkpoint.open(sibling, settings.revision, _PATIENCE), config, budget)
+        except ModelError as error:
+            cause = str(error)
+        else:
+            logger.info("Speculating with %s (%s)%s.", sibling, draft.storage, also)
+            return draft
+    # A pass that keeps hidden states cannot use a GPU's graphs, which may cost more than a head gains.
+    if settings.model == "auto" and (on_gpu or settings.needs_draft_model):
+        logger.info("%s: %s", without, cause)
+        return None
+    if folder := cached_head(target):
+        try:
+            head = open_head(Checkpoint.open(folder), config, target, spec, budget)
+        except ModelError as error:
+            if settings.model == SELF:
+                raise
+            logger.warning("%s: %s", without, error)
+            return None
+        logger.info("Speculating with the head in %s%s.", folder, also)
+        return head
+    if settings.model == SELF:
+        logger.warning("%s: this model has no head. %s%s", without, _how_to_train(config), _how_to_copy(config, spec))
+    else:
+        logger.info("%s: %s %s", without, cause, _how_to_train(config))
+    return None
+
+
+def _how_to_train(config: EngineConfig) -> str:
+    revision = ["--revision", config.revision] if config.revision else []
+    return f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision])}`."
+
+
+def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
+    """The way to draft with neither a sibling nor training. A target that is int4 already has none."""
+    if config.quantization == "int4":
+        return ""
+    return (
+        f" Or, for {spec.weight_bytes('int4') / 1e9:.2f} GB and a second cache, let an int4 copy of the model draft: "
+        "name it as its own speculative_model, with speculative_model_quantization 'int4'."
+    )
+
+
+def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) -> DraftModel:
+    settings, name = config.speculation, checkpoint.name
+    spec = read_spec(checkpoint)
+    check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
+    dtype = config.dtype_for(spec.dtype)
+    storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
+    draft = DraftModel(checkpoint, spec, dtype, storages.get(settings.quantization, "int8"))
+    if shortfall := budget.shortfall(draft.footprint):
+        raise ModelError(
+            f"There is no room for the draft model {name}: with it the engine {shortfall}. "
+            "Lookup (speculative_model '[ngram]') needs none."
+        )
+    checkpoint.fetch_weights()
+    return draft
+
+
+def load_model_drafter(
+    draft: DraftModel,
+    config: EngineConfig,
+    runner: Runner,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    pages: int,
+    max_model_len: int,
+) -> ModelDrafter:
+    """`runner` is the draft model's; `tokenizer` and `vocab_size` are the target's."""
+    settings, ops = config.speculation, runner.model.ops
+    sizes = vocab_size, draft.spec.vocab_size
+    draft_tokenizer = Tokenizer(draft.checkpoint.folder)
+    vocabulary: Vocabulary = SharedVocabulary(*sizes)
+    if not share_tokens(tokenizer, draft_tokenizer):
+        vocabulary = TextVocabulary(tokenizer, sizes[0], draft_tokenizer, sizes[1])
+    return ModelDrafter(
+        runner,
+        pages,
+        vocabulary,
+        Ranking(ops, _width(config), rejection=settings.verification == "rejection"),
+        settings.max_model_len or max_model_len,
+        config.enable_prefix_caching,
+    )
+
+
+def load_head_drafter(draft: DraftHead, config: EngineConfig, target: Runner, max_model_len: int) -> Drafter:
+    return draft.load(config, target.model, _width(config), max_model_len)
+
+
+def create_policy(config: EngineConfig, target: Runner, model: Drafter | None) -> Policy | None:
+    """The controller over all the drafters, or a fixed shape over the best of them. None for plain decoding."""
+    settings = config.speculation
+    if settings.model is None:
+        return None
+    drafters: list[Drafter] = []
+    if settings.lookup:
+        drafters.append(LookupDrafter(settings.prompt_lookup_min, settings.prompt_lookup_max, _width(config)))
+    if model:
+        drafters.append(model)
+    vocab_size = target.model.spec.vocab_size
+    if settings.shape:
+        return FixedShape(GuardedDrafter(drafters[-1], vocab_size), settings.shape) if drafters else None
+    guarded = [GuardedDrafter(drafter, vocab_size) for drafter in [ForcedDrafter(), *drafters]]
+    return Controller(guarded, target.measure, keep_grown=settings.verification == "rejection")
+
+
+def _width(config: EngineConfig) -> int:
+    settings = config.speculation
+    width = max(settings.shape or [settings.max_children])
+    # An asynchronous drafter's other candidates are the outcomes that it prepares for.
+    return width + _OUTCOMES if settings.asynchronous and settings.shape else width

@@ -1,0 +1,117 @@
+"""What loading a worker does differently on a GPU."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from forerun.config import EngineConfig
+from forerun.errors import ModelError
+from forerun.ops import Ops
+from forerun.ops.reference import ReferenceOps
+from forerun.ops.types import Draw, Storage
+from forerun.runtime.cache import KVCache
+from forerun.runtime.dummy import stand_in
+from forerun.runtime.graphs import BUCKETS, GraphRecorder, GraphRunner, Recorder, padding
+from forerun.runtime.runner import Runner
+from forerun.runtime.spec import ModelSpec
+from forerun.runtime.transformer import Transformer
+from forerun.startup.selfcheck import self_check
+from forerun.step import MAX_GUESSES, pages_for
+from forerun.worker.worker import most_guesses
+
+logger = logging.getLogger(__name__)
+
+_FILTERED_ROWS = 32  # as many as sampling sorts at once
+
+
+def recorder(ops: Ops, enforce_eager: bool) -> Recorder | None:
+    """None where there are no graphs. The reference reads values back to the host, which a capture does not allow."""
+    return GraphRecorder(ops.device) if _has_graphs(ops, enforce_eager) else None
+
+
+def checked(ops: Ops, config: EngineConfig, spec: ModelSpec) -> Ops:
+    """The CUDA back end if it passes the self-check in this model's formats, and else the reference on its device."""
+    if ops.name != "cuda" or not on_gpu(ops):
+        return ops
+    dtype = config.dtype_for(spec.dtype)
+    findings = self_check(ops, recorder(ops, config.enforce_eager), dtype, config.quantization or dtype, spec.head_dim)
+    if faults := [f"{check} ({fault})" for check, fault in findings if fault]:
+        logger.warning(
+            "The CUDA back end failed its self-check on %s: %s. Forerun runs on plain PyTorch there instead: much "
+            "slower, and a seed's text may vary with speculation and batching. Please report this, with the output "
+            "of `forerun doctor`.",
+            ops.device,
+            "; ".join(faults),
+        )
+        return ReferenceOps(ops.device)
+    return ops
+
+
+def on_gpu(ops: Ops) -> bool:
+    return ops.device.type == "cuda"
+
+
+def create_runner(model: Transformer, config: EngineConfig, pages: int, dtype: Storage) -> Runner:
+    """With a cache that has `pages` for sequences."""
+    ops = model.ops
+    if not on_gpu(ops):
+        return Runner(model, KVCache(ops, model.spec, pages, dtype))
+    torch.cuda.empty_cache()  # of what packing the weights left behind
+    cache = KVCache(ops, model.spec, pages + 1, dtype)
+    buckets = [rows for rows in BUCKETS if rows < 2 * _most_rows(config)]
+    most_pages = min(_most_pages(config, model.spec), pages)
+    return GraphRunner(model, cache, recorder(ops, config.enforce_eager), most_pages, buckets)
+
+
+def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) -> int:
+    """Bytes that steps take beside the weights and the caches, found by running the largest on a stand-in.
+
+    Layers use the same memory in turn, so two stand for all. A drafter is taken to need no more than its target.
+    """
+    if not on_gpu(ops):
+        return 0
+    try:
+        return _profile(ops, config, replace(spec, layers=2, dtype=dtype))
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"{ops.device} has too little free memory for even one layer of {config.model} at work. "
+            "Stop other programs that use it, lower max_num_batched_tokens or max_num_seqs, or choose the device cpu."
+        ) from error
+
+
+def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec) -> int:
+    dtype = spec.dtype
+    runner = Runner(stand_in(spec, ops, config.quantization or dtype, ops.device), KVCache(ops, spec, 1, dtype))
+    pages = [0] * _most_pages(config, spec)  # attention's buffers grow with the page table
+
+    def peak(rows: int, sampled: bool) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(ops.device)
+        before = torch.cuda.memory_reserved(ops.device)
+        logits = runner.run([padding(0, rows)._replace(pages=pages)], range(rows if sampled else 0))
+        if sampled:  # with the copy that is made for log-probabilities
+            draws = [Draw(1.0, top_p=0.9) if row < _FILTERED_ROWS else Draw() for row in range(rows)]
+            ops.choose(logits.clone(), draws)
+        return torch.cuda.max_memory_reserved(ops.device) - before
+
+    needed = peak(_most_rows(config), sampled=True)
+    if _has_graphs(ops, config.enforce_eager):
+        # A runner's graphs keep their memory to themselves, and so do their static buffers.
+        rows = min(2 * _most_rows(config), BUCKETS[-1])
+        graphs = peak(rows, sampled=False) + rows * (4 * spec.hidden_size + 8 * len(pages))
+        needed += graphs if config.speculation.model in (None, "[ngram]") else 2 * graphs
+    return needed
+
+
+def _has_graphs(ops: Ops, enforce_eager: bool) -> bool:
+    return on_gpu(ops) and ops.name == "cuda" and not enforce_eager
+
+
+def _most_rows(config: EngineConfig) -> int:
+    guesses = 0 if config.speculation.model is None else most_guesses(config.max_num_seqs)
+    return config.max_num_batched_tokens + guesses
+
+
+def _most_pages(config: EngineConfig, spec: ModelSpec) -> int:
+    return pages_for(min(config.max_model_len or spec.context, spec.context) + MAX_GUESSES)

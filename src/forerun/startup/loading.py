@@ -1,0 +1,66 @@
+"""Builds a worker from the settings. Whatever can be refused is refused before the target's weights are read."""
+
+import logging
+from dataclasses import replace
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config import EngineConfig
+from forerun.errors import InputError, ModelError
+from forerun.families import read_spec
+from forerun.ops import create_ops
+from forerun.sampling.grammar import GrammarCompiler
+from forerun.speculation.drafter import Drafter
+from forerun.startup.budget import Budget, Footprint
+from forerun.startup.drafting import DraftModel, choose_drafter, create_policy, load_head_drafter
+from forerun.startup.gpu import checked, working_memory
+from forerun.startup.heads import DraftHead
+from forerun.startup.loader import Site
+from forerun.step import MAX_GUESSES, WorkerInfo, pages_for
+from forerun.text.tokenizer import Tokenizer
+from forerun.worker.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+def load_worker(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, site: Site | None = None) -> Worker:
+    spec = read_spec(checkpoint)
+    dtype = config.dtype_for(spec.dtype)
+    site = site or Site(config, checked(create_ops(config.backend, config.device), config, spec))
+    working = working_memory(site.ops, config, spec, dtype)
+    budget = Budget(config, spec, dtype, site.room(), working)
+    draft = choose_drafter(config, checkpoint, spec, budget, on_gpu=site.ops.device.type == "cuda")
+    if config.speculation.asynchronous and not draft:
+        raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
+    footprint = draft.footprint if draft else Footprint()
+    pages, max_model_len = budget.cache(footprint)
+
+    if isinstance(draft, DraftHead):  # no pass would replay a graph, so the controller must not time one
+        site.config = replace(config, enforce_eager=True)
+    runner = site.load(checkpoint, dtype, config.quantization, pages)
+    model, ops = runner.model, site.ops
+    draft_pages = pages + pages_for(MAX_GUESSES)
+    drafter: Drafter | None = None
+    try:
+        if isinstance(draft, DraftModel):
+            drafter = site.load_drafter(draft, tokenizer, spec.vocab_size, draft_pages, max_model_len)
+        elif draft:
+            drafter = load_head_drafter(draft, config, runner, max_model_len)
+    except ModelError as error:
+        if config.speculation.model != "auto" or config.speculation.asynchronous:
+            raise
+        logger.warning("Going on without the %s: %s", "head" if isinstance(draft, DraftHead) else "draft model", error)
+        drafter, footprint = None, Footprint()
+    policy = create_policy(config, runner, drafter)
+    info = WorkerInfo(
+        pages=pages,
+        page_bytes=runner.cache.page_bytes,
+        max_model_len=max_model_len,
+        drafters=tuple(drafter.name for drafter in policy.drafters) if policy else (),
+        backend=ops.name,
+        weight_bytes=model.nbytes,
+        draft_weight_bytes=footprint.weights,
+        pass_bytes=model.pass_bytes,
+        pass_flops=spec.pass_flops,
+    )
+    max_depth = config.speculation.num_speculative_tokens or MAX_GUESSES
+    return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)

@@ -1,0 +1,213 @@
+"""The real hub client against a mock transport: nothing here opens a socket."""
+
+import errno
+import hashlib
+import json
+import threading
+
+import httpx2
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils._http import default_client_factory
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.errors import ModelError
+
+REPO, COMMIT = "owner/tiny", "c0ffee" + "0" * 34
+SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+class MockHub:
+    def __init__(self, files):
+        self.files = files
+        self.commit = COMMIT
+        self.requests = []
+        self.downloads = set()
+        self.fault = lambda request: None
+
+    def answer(self, request):
+        self.requests.append(request)
+        if (response := self.fault(request)) is not None:
+            return response
+        path = request.url.path
+        if "/tree/" in path:
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in self.files.items()
+            ]
+            return httpx2.Response(200, json=entries)
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in self.files]
+            return httpx2.Response(200, json={"id": REPO, "sha": self.commit, "siblings": siblings})
+        name = path.split("/", 5)[-1]
+        data = self.files[name]
+        tag = hashlib.sha1(data).hexdigest()
+        headers = {"X-Repo-Commit": self.commit, "ETag": tag, "Content-Length": str(len(data))}
+        if request.method == "GET":
+            self.downloads.add(name)
+        return httpx2.Response(200, headers=headers, content=data if request.method == "GET" else b"")
+
+
+@pytest.fixture
+def hub(tiny_target, tmp_path, monkeypatch):
+    mock = MockHub({path.name: path.read_bytes() for path in tiny_target.iterdir()})
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(mock.answer)))
+    yield mock
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+def unplugged(request):
+    raise httpx2.ConnectError("Network is unreachable")
+
+
+def test_open_takes_only_small_files_and_fetch_only_the_weights(hub):
+    spare = ["onnx/model.onnx", "onnx/config.json", "original/params.json", "consolidated.safetensors", "a.bin"]
+    hub.files |= {name: name.encode() for name in spare}
+    checkpoint = Checkpoint.open(REPO)
+    assert hub.downloads == SMALL_FILES
+    checkpoint.fetch_weights()
+    assert hub.downloads == SMALL_FILES | {"model.safetensors"}
+    assert (checkpoint.folder / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+
+
+def test_only_the_shards_that_the_index_names_are_fetched(hub):
+    del hub.files["model.safetensors"]
+    index = {"weight_map": {"x": "one.safetensors", "y": "two.safetensors"}}
+    hub.files |= {f"{name}.safetensors": name.encode() for name in ("one", "two", "stale")}
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    Checkpoint.open(REPO).fetch_weights()
+    assert hub.downloads - SMALL_FILES == {"model.safetensors.index.json", "one.safetensors", "two.safetensors"}
+
+
+def test_cached_model_needs_no_request_and_writes_nothing(hub, tmp_path):
+    def stamps():
+        return {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+    first = Checkpoint.open(REPO)
+    first.fetch_weights()
+    hub.requests.clear()
+    before = stamps()
+    second = Checkpoint.open(REPO)
+    second.fetch_weights()
+    assert (second.folder, hub.requests, stamps()) == (first.folder, [], before)
+
+
+def test_cache_that_holds_only_a_config_is_completed(hub):
+    huggingface_hub.hf_hub_download(REPO, "config.json")
+    assert (Checkpoint.open(REPO).folder / "tokenizer.json").is_file()
+
+
+def test_downloading_the_config_again_refreshes_a_cached_model(hub):
+    Checkpoint.open(REPO).fetch_weights()
+    hub.commit, hub.files["model.safetensors"] = "1" * 40, b"newer"
+    assert Checkpoint.open(REPO).folder.name == COMMIT
+    huggingface_hub.hf_hub_download(REPO, "config.json")
+    checkpoint = Checkpoint.open(REPO)
+    checkpoint.fetch_weights()
+    assert (checkpoint.folder / "model.safetensors").read_bytes() == b"newer"
+
+
+def test_cache_that_lacks_only_a_spare_file_works_without_a_network(hub):
+    hub.files["merges.txt"] = b"a b"
+    huggingface_hub.snapshot_download(REPO, ignore_patterns="merges.txt")
+    hub.fault = unplugged
+    checkpoint = Checkpoint.open(REPO)
+    checkpoint.fetch_weights()
+    assert checkpoint.shards == ("model.safetensors",)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (404, "RepoNotFound", "no folder or hub model named owner/tiny"),
+        (404, "RevisionNotFound", "no revision 'v2'"),
+        (403, "", "refused.*403.*token"),
+        (503, "", "503.*later"),
+    ],
+)
+def test_refusal_by_the_hub_is_explained(hub, status, code, message):
+    hub.fault = lambda request: httpx2.Response(status, headers={"X-Error-Code": code})
+    with pytest.raises(ModelError, match=message):
+        Checkpoint.open(REPO, "v2")
+
+
+def test_gated_model_says_how_to_get_access(hub):
+    gate = {"X-Error-Code": "GatedRepo"}
+    hub.fault = lambda request: httpx2.Response(401, headers=gate) if "/resolve/" in request.url.path else None
+    with pytest.raises(ModelError, match=r"gated.*owner/tiny.*HF_TOKEN"):
+        Checkpoint.open(REPO)
+
+
+def test_missing_network_is_named_at_open_and_at_fetch(hub):
+    checkpoint = Checkpoint.open(REPO)
+    hub.fault = unplugged
+    with pytest.raises(ModelError, match=r"could not be reached.*unreachable"):
+        Checkpoint.open("owner/other")
+    with pytest.raises(ModelError, match="could not be reached"):
+        checkpoint.fetch_weights()
+
+
+def test_silent_network_is_given_up_on(hub):
+    released = threading.Event()
+    hub.fault = lambda request: released.wait() and None
+    try:
+        with pytest.raises(ModelError, match=r"no answer in 0\.05 seconds"):
+            Checkpoint.open(REPO, patience=0.05)
+    finally:
+        released.set()
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    def offline(request):
+        raise huggingface_hub.errors.OfflineModeIsEnabled
+
+    hub.fault = offline
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        Checkpoint.open(REPO)
+
+
+def test_full_disk_names_the_cache(hub, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    checkpoint = Checkpoint.open(REPO)
+    monkeypatch.setattr("forerun.checkpoints.source.snapshot_download", full)
+    with pytest.raises(ModelError, match=r"cache: No space left.*HF_HOME"):
+        checkpoint.fetch_weights()
+
+
+@pytest.mark.parametrize(("file", "message"), [("tiny.Q4_0.gguf", "GGUF"), ("pytorch_model.bin", "pickle")])
+def test_repo_in_another_format_is_refused_before_its_weights_download(hub, file, message):
+    hub.files[file] = hub.files.pop("model.safetensors")
+    with pytest.raises(ModelError, match=message):
+        Checkpoint.open(REPO)
+    assert file not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("./no/such", "no folder"),
+        ("/no/such", "no folder"),
+        ("~models/tiny", "no folder"),
+        ("", "empty"),
+        ("tiny.Q4_0.gguf", "GGUF"),
+    ],
+)
+def test_name_that_cannot_be_a_hub_id_fails_without_a_request(hub, name, message):
+    with pytest.raises(ModelError, match=message):
+        Checkpoint.open(name)
+    assert not hub.requests
+
+
+def test_file_in_place_of_a_folder_is_refused(tiny_target):
+    with pytest.raises(ModelError, match="Give the folder"):
+        Checkpoint.open(tiny_target / "model.safetensors")
+
+
+def test_revision_of_a_folder_is_not_ignored(tiny_target):
+    with pytest.raises(ModelError, match="no revisions"):
+        Checkpoint.open(tiny_target, "main")

@@ -1,0 +1,224 @@
+"""An engine on the CUDA back end, and what loading one does on a GPU."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from forerun import LLM, SamplingParams
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config import EngineConfig
+from forerun.errors import ModelError
+from forerun.families import read_spec
+from forerun.ops.reference import ReferenceOps
+from forerun.runtime.graphs import GraphRunner
+from forerun.startup import gpu
+from forerun.startup.budget import Room
+from forerun.startup.selfcheck import Finding, self_check
+from forerun.worker.worker import most_guesses
+from tests.gpu import DEVICE, HAS_GPU
+from tests.heads import write_random_head
+from tests.tiny import write_perturbed_copy, write_tiny_model
+
+
+def tokens(outputs):
+    return [output.outputs[0].token_ids for output in outputs]
+
+
+def recorder_for(ops):
+    return gpu.recorder(ops, enforce_eager=False) or (lambda work: work)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("dtype", "temperature"), [("float16", 0.8), ("float32", 0)])
+def test_a_tiny_model_writes_the_same_tokens_with_and_without_speculation(triton_ops, tmp_path, dtype, temperature):
+    shape = {"num_hidden_layers": 1, "num_key_value_heads": 1, "intermediate_size": 32, "vocab_size": 260}
+    target = write_tiny_model(tmp_path / "target", **shape)
+    drafter = write_perturbed_copy(target, tmp_path / "drafter", noise=0.15)
+    settings = {"model": str(drafter), "shape": [2, 1], "quantization": "int8"}
+    prompt = [40, 41, 42]
+    params = [
+        SamplingParams(temperature=temperature, top_p=0.9, seed=3, max_tokens=6, ignore_eos=True, speculate=speculate)
+        for speculate in (True, False)
+    ]
+    with (
+        mock.patch(
+            "forerun.runtime.runner.Runner.measure"
+        ),  # minutes under the interpreter, and a shape needs no costs
+        LLM(target, backend="cuda", device=DEVICE, dtype=dtype, speculative_config=settings, max_model_len=64) as llm,
+    ):
+        speculative, plain = (llm.generate([prompt], each) for each in params)
+        assert llm.engine.info.backend == "cuda"
+    with LLM(target, backend="reference", device="cpu", dtype=dtype, speculative_model=None) as llm:
+        assert tokens(speculative) == tokens(plain) == tokens(llm.generate([prompt], params[1]))
+    assert 0 < speculative[0].speculation.accepted < speculative[0].speculation.drafted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [(None, {}), ([2, 2, 1], {}), ([2, 2, 1], {"enforce_eager": True}), ([2, 2, 1], {"quantization": "int4"})],
+    ids=str,
+)
+def test_a_seed_gives_one_text_on_a_gpu_alone_or_batched(tiny_target, tiny_drafter, shape, settings):
+    """Without a shape, the controller may rightly make no guess for so small a target."""
+    prompts = [list(range(3, 3 + length)) for length in (1, 40, 300)]
+    speculation = {"model": str(tiny_drafter), "shape": shape}
+    settings |= {"speculative_config": speculation, "dtype": "bfloat16", "max_num_seqs": 4}
+
+    def params(speculate):
+        return SamplingParams(temperature=0.8, top_p=0.9, seed=1, max_tokens=150, ignore_eos=True, speculate=speculate)
+
+    with LLM(tiny_target, device="cuda", enable_prefix_caching=False, **settings) as llm:
+        assert llm.engine.info.backend == "cuda"
+        batched = llm.generate(prompts, params(True))
+        assert tokens(batched) == [tokens(llm.generate([prompt], params(False)))[0] for prompt in prompts]
+    assert shape is None or all(output.speculation.accepted for output in batched)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_write_one_text_with_and_without_speculation(tiny_target, tiny_drafter):
+    speculation = {"model": str(tiny_drafter), "shape": [2, 1]}
+    with LLM(
+        tiny_target, device="cuda", dtype="bfloat16", tensor_parallel_size=2, speculative_config=speculation
+    ) as llm:
+        first, second = (
+            tokens(llm.generate("Hello", SamplingParams(seed=1, max_tokens=40, ignore_eos=True, speculate=speculate)))
+            for speculate in (True, False)
+        )
+    assert first == second
+
+
+@pytest.mark.triton
+def test_the_kernels_and_graphs_pass_the_self_check(triton_ops):
+    findings = list(self_check(triton_ops, recorder_for(triton_ops), "float16", "int8", head_dim=16))
+    assert [finding.fault for finding in findings] == [None] * 5
+
+
+class Faulty(ReferenceOps):
+    name = "cuda"
+
+
+def faults(ops, record=None):
+    return {check: fault for check, fault in self_check(ops, record, "float32", "float32", head_dim=16) if fault}
+
+
+def test_the_self_check_names_what_is_wrong():
+    ops = Faulty()
+    with mock.patch.object(ops, "attend", lambda *given: 1.01 * ReferenceOps().attend(*given)):
+        assert "differs from the reference by 0.01" in faults(ops)["attention"]
+        assert "matrix products" not in faults(ops)
+    with mock.patch.object(ops, "choose", side_effect=RuntimeError("ptxas failed")):
+        assert faults(ops)["sampling"] == "RuntimeError: ptxas failed"
+
+
+@pytest.mark.triton
+def test_the_self_check_notices_a_lost_commit_and_a_stale_graph(triton_ops):
+    def record_once(work):
+        work()
+        return lambda: None
+
+    with mock.patch.object(triton_ops, "move"):
+        found = faults(triton_ops, record_once)
+    assert found.pop("a tree's bits against plain decoding") == "a row has other bits in plain decoding"
+    assert "differs" in found.pop("replayed graphs, and a row's bits across buckets")
+    assert not found
+
+
+@pytest.mark.parametrize("fault", [None, "it differs"])
+def test_a_failed_self_check_falls_back_to_the_reference_on_the_same_gpu(tiny_target, monkeypatch, caplog, fault):
+    ops, config = Faulty("cuda:1"), EngineConfig(model="any", enforce_eager=True, quantization="int4")
+    check = mock.Mock(return_value=[Finding("sampling", None), Finding("attention", fault)])
+    monkeypatch.setattr(gpu, "self_check", check)
+    chosen = gpu.checked(ops, config, read_spec(Checkpoint.open(tiny_target)))
+    check.assert_called_once_with(ops, None, "float32", "int4", 16)
+    assert (chosen.name, chosen.device) == ("reference" if fault else "cuda", ops.device)
+    assert ("attention (it differs)" in caplog.text, "sampling" in caplog.text) == (bool(fault), False)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """The C++ core takes the GPU's path through loading. A pass peaks at a megabyte for each row."""
+    rows, states = [], GraphRunner.__base__.states
+    monkeypatch.setattr(gpu, "on_gpu", lambda ops: True)
+    monkeypatch.setattr(gpu, "_has_graphs", lambda ops, enforce_eager: not enforce_eager)
+    monkeypatch.setattr(gpu, "GraphRecorder", lambda device: lambda work: work)
+    monkeypatch.setattr(
+        GraphRunner.__base__, "states", lambda self, segments: rows.append(segments[0].rows) or states(self, segments)
+    )
+    memory = {"memory_reserved": lambda device: 0, "max_memory_reserved": lambda device: rows[-1] << 20}
+    with mock.patch.multiple(torch.cuda, empty_cache=mock.Mock(), reset_peak_memory_stats=mock.Mock(), **memory):
+        yield
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_an_engine_with_padded_passes_writes_the_text_of_one_without(tiny_target, tiny_drafter, request, enforce_eager):
+    prompts = [list(range(3, 3 + length)) for length in (1, 14, 40)]
+    params = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
+    with LLM(tiny_target, speculative_model=None) as llm:
+        expected = tokens(llm.generate(prompts, params))
+    request.getfixturevalue("pretend_gpu")
+    settings = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 12}
+    speculation = {"model": str(tiny_drafter), "shape": [2, 2]}
+    with (
+        mock.patch.object(GraphRunner, "measure", autospec=True, side_effect=GraphRunner.measure) as measure,
+        LLM(tiny_target, speculative_config=speculation, enforce_eager=enforce_eager, **settings) as llm,
+    ):
+        assert tokens(llm.generate(prompts, params)) == expected
+    assert bool(measure.call_args.args[0]._graphs) != enforce_eager
+
+
+def test_beside_a_head_the_controller_times_eager_passes(tiny_target, tmp_path, pretend_gpu):
+    head = write_random_head(tmp_path, tiny_target)
+    with mock.patch.object(GraphRunner, "measure", autospec=True, side_effect=GraphRunner.measure) as measure:
+        LLM(tiny_target, speculative_model=head, max_num_seqs=1, max_num_batched_tokens=16).close()
+    assert not measure.call_args.args[0]._graphs
+
+
+def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_target, pretend_gpu, monkeypatch):
+    def pages(megabytes, **settings):
+        monkeypatch.setattr("forerun.startup.loader.room_of", lambda ops: Room(2 * megabytes << 20, 1 << 40))
+        with LLM(tiny_target, gpu_memory_utilization=0.5, max_num_batched_tokens=16, max_num_seqs=8, **settings) as llm:
+            return llm.engine.info.pages
+
+    # Beside 256 MB of slack, 1 MB is left for the weights and the cache, which is too little for eight full contexts.
+    plain = pages(256 + 16 + 1, speculative_model=None, enforce_eager=True)
+    assert 0 < plain < 8 * 32
+    assert pages(256 + 16 + 8 * 62 + 1, speculative_model="[ngram]", enforce_eager=True) == plain
+    assert plain - 4 <= pages(256 + 16 + 32 + 1, speculative_model=None) < plain
+    with pytest.raises(ModelError, match="does not fit"):
+        pages(256 + 16 + 1, speculative_model="[ngram]", enforce_eager=True)
+
+
+def test_a_steps_guesses_are_bounded_and_every_sequence_has_one():
+    assert [most_guesses(sequences) for sequences in (1, 16, 64, 5000)] == [62, 992, 1024, 5000]
+
+
+@pytest.mark.triton
+def test_sampling_a_tree_copies_to_the_host_once(triton_ops, tiny_target, monkeypatch):
+    """Any other read of these logits would be a second copy."""
+    from forerun.ops.cuda import backend
+
+    copies, run = [], GraphRunner.__base__.run
+
+    class Remote(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            name = getattr(function, "__name__", "")
+            if name in ("cpu", "item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"):
+                copies.append(name)
+                with torch._C.DisableTorchFunctionSubclass():
+                    return function(arguments[0].as_subclass(torch.Tensor))
+            return super().__torch_function__(function, types, arguments, options)
+
+    def choose(_, logits, draws, count=1):
+        return backend.CudaOps.choose(triton_ops, logits.to(triton_ops.device), draws, count)
+
+    monkeypatch.setattr(GraphRunner.__base__, "run", lambda *given: run(*given).as_subclass(Remote))
+    monkeypatch.setattr("forerun.ops.cpu.CpuOps.choose", choose)
+    params = SamplingParams(top_p=0.9, repetition_penalty=1.1, seed=1, max_tokens=6, min_tokens=6)
+    with LLM(tiny_target, device="cpu", speculative_config={"model": "[ngram]", "shape": [2, 1]}) as llm:
+        updates = list(llm.stream(list(range(320)), params))
+    assert sum(update.speculation.drafted for update in updates) > 0
+    assert copies == ["cpu"] * len(updates)

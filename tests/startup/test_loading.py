@@ -1,0 +1,106 @@
+"""Which drafter is chosen, and what happens when memory is short."""
+
+import dataclasses
+import logging
+
+import pytest
+
+from forerun import LLM
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.drafters.siblings import sibling_of
+from forerun.errors import InputError, ModelError
+from forerun.families import read_spec
+from forerun.startup import budget
+from tests.tiny import CONTEXT, write_tiny_model
+
+
+@pytest.fixture
+def sibling(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "forerun")
+    return lambda folder: monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(folder))
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """Leaves this many bytes for weights and caches."""
+    return lambda free: monkeypatch.setattr(budget, "memory_limit", lambda: (1 << 40, budget._WORKSPACE + free))
+
+
+@pytest.fixture(scope="module")
+def large_drafter(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("large"), intermediate_size=8192)
+
+
+def test_auto_takes_the_sibling_and_says_so(tiny_target, tiny_drafter, sibling, caplog):
+    sibling(tiny_drafter)
+    assert {"lookup", "model"} <= set(LLM(tiny_target).engine.info.drafters)
+    assert caplog.text.count("Speculating with") == 1
+    assert str(tiny_drafter) in caplog.text
+
+
+def test_auto_goes_on_with_lookup_if_the_sibling_cannot_be_had(tiny_target, tmp_path, sibling, caplog):
+    sibling(tmp_path)
+    drafters = LLM(tiny_target).engine.info.drafters
+    assert "lookup" in drafters and "model" not in drafters
+    assert "lookup alone" in caplog.text and str(tmp_path) in caplog.text
+
+
+def test_auto_goes_on_with_lookup_if_the_sibling_does_not_fit(tiny_target, large_drafter, sibling, memory, caplog):
+    sibling(large_drafter)
+    memory(1_000_000)
+    assert "model" not in LLM(tiny_target).engine.info.drafters
+    assert "lookup alone: There is no room" in caplog.text
+
+
+def test_a_named_drafter_that_does_not_fit_is_refused(tiny_target, large_drafter, memory):
+    memory(1_000_000)
+    with pytest.raises(ModelError, match="no room for the draft model"):
+        LLM(tiny_target, speculative_model=str(large_drafter))
+
+
+def test_a_target_that_does_not_fit_is_refused_but_loads_quantized(large_drafter, memory):
+    memory(5_000_000)
+    with pytest.raises(ModelError, match=r"does not fit.*Quantize"):
+        LLM(large_drafter)
+    assert LLM(large_drafter, quantization="int8").engine.info.weight_bytes < 5_000_000
+
+
+@pytest.mark.parametrize(
+    ("family", "vocab_size", "hidden_size", "expected"),
+    [
+        ("llama", 49152, 2048, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("llama", 49160, 2048, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("llama", 49152, 576, None),
+        ("llama", 128256, 8192, "meta-llama/Llama-3.2-1B-Instruct"),
+        ("llama", 128256, 2048, None),
+        ("llama", 32000, 4096, None),
+        ("qwen2", 152064, 3584, "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("qwen3", 151936, 4096, "Qwen/Qwen3-0.6B"),
+    ],
+)
+def test_siblings_are_matched_by_shape(tiny_target, family, vocab_size, hidden_size, expected):
+    spec = read_spec(Checkpoint.open(tiny_target))
+    assert (
+        sibling_of(dataclasses.replace(spec, family=family, vocab_size=vocab_size, hidden_size=hidden_size)) == expected
+    )
+
+
+def test_auto_goes_on_with_lookup_if_the_sibling_is_damaged(tiny_target, tmp_path, sibling, caplog):
+    weights = write_tiny_model(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    sibling(tmp_path)
+    assert "model" not in LLM(tiny_target).engine.info.drafters
+    assert "model.safetensors" in caplog.text
+
+
+def test_auto_does_not_shorten_the_context_to_fit_its_drafter(tiny_target, tiny_drafter, sibling, memory):
+    sibling(tiny_drafter)
+    memory(900_000)
+    assert LLM(tiny_target).engine.info.max_model_len == CONTEXT
+    assert LLM(tiny_target, speculative_model=str(tiny_drafter)).engine.info.max_model_len < CONTEXT
+
+
+@pytest.mark.parametrize("idle", [{"max_children": 2}, {"lookup": True}, {"prompt_lookup_max": 3}])
+def test_settings_that_a_fixed_shape_would_ignore_are_refused(tiny_target, idle):
+    with pytest.raises(InputError, match="shape fixes the tree"):
+        LLM(tiny_target, speculative_config={"model": str(tiny_target), "shape": [1], **idle})
