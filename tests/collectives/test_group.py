@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributed
 
-from forerun.collectives import BoardFiles, Group
+from forerun.collectives import Group, SharedMemory
 
 SIZE = 3
 
@@ -21,8 +21,10 @@ def on_each(work, items):
 def groups(request):
     store, cpu = distributed.HashStore(), torch.device("cpu")
     with ExitStack() as cleanup:
-        board = None if request.param == "gloo" else BoardFiles.create(SIZE, cleanup, request.param == "spinning")
-        yield on_each(lambda rank: Group(store, rank, SIZE, "127.0.0.1", cpu, board), range(SIZE))
+        shared_memory = (
+            None if request.param == "gloo" else SharedMemory.create(SIZE, cleanup, request.param == "spinning")
+        )
+        yield on_each(lambda rank: Group(store, rank, SIZE, "127.0.0.1", cpu, shared_memory), range(SIZE))
 
 
 def test_every_rank_sums_in_rank_order_whatever_the_size(groups):

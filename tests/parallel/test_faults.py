@@ -13,7 +13,7 @@ import pytest
 from forerun import LLM, GenerationError, InputError, SamplingParams
 from forerun.ops import create_ops
 from forerun.parallel.local import LocalRanks
-from forerun.parallel.placement import Seat
+from forerun.parallel.placement import Placement
 from forerun.parallel.ranks import Ranks
 from tests.tiny import write_tiny_model
 
@@ -47,12 +47,12 @@ def test_settings_that_cannot_work_are_refused(tiny_target, arguments, message):
 
 def test_a_rank_that_dies_before_it_has_joined_is_not_waited_for():
     class Unlucky(LocalRanks):
-        def _host_meeting(self):
+        def _host_rendezvous(self):
             children("Follower")[0].kill()
-            return super()._host_meeting()
+            return super()._host_rendezvous()
 
     with ExitStack() as cleanup, pytest.raises(GenerationError, match=r"not start\. Rank 1 was killed") as raised:
-        Unlucky(2, [Seat("cpu")] * 2, cleanup).connect(create_ops(threads=1), "auto")
+        Unlucky(2, [Placement("cpu")] * 2, cleanup).connect(create_ops(threads=1), "auto")
     assert isinstance(raised.value.__cause__, ConnectionError)  # not the store's timeout
 
 
@@ -63,7 +63,7 @@ def test_nccl_is_kept_to_loopback_without_a_trace_in_the_environment(monkeypatch
     monkeypatch.setattr(Ranks, "connect", lambda *_: seen.append(os.environ[name]))
     monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: seen.append(env[name]) or mock.Mock())
     with ExitStack() as cleanup:
-        LocalRanks(2, [Seat("cuda:0"), Seat("cuda:1")], cleanup).connect(None, "auto")
+        LocalRanks(2, [Placement("cuda:0"), Placement("cuda:1")], cleanup).connect(None, "auto")
     assert seen == [used, used]
     assert os.environ.get(name) == own
 

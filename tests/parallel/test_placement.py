@@ -12,8 +12,8 @@ def machine(*nodes):
     return [[frozenset([cpu]) for cpu in node] for node in nodes]
 
 
-def layout(seats):
-    return [(seat.threads, sorted(seat.cpus)) for seat in seats]
+def layout(placements):
+    return [(placement.threads, sorted(placement.cpus)) for placement in placements]
 
 
 def test_ranks_get_disjoint_cores_and_equal_threads():
@@ -26,7 +26,7 @@ def test_no_rank_straddles_numa_nodes():
 
 
 def test_a_quota_limits_the_threads_of_all_ranks_together():
-    assert [seat.threads for seat in divide_cores(2, False, machine(range(64)), 4)] == [2, 2]
+    assert [placement.threads for placement in divide_cores(2, False, machine(range(64)), 4)] == [2, 2]
 
 
 def test_with_too_few_cores_ranks_share_them_with_a_warning(caplog):
@@ -47,7 +47,7 @@ def test_hardware_threads_of_one_core_stay_together(tmp_path):
 
 
 def test_each_rank_and_the_drafter_get_a_gpu_or_are_refused():
-    assert [seat.device for seat in divide_gpus(2, True, 4)] == ["cuda:0", "cuda:1", "cuda:2"]
+    assert [placement.device for placement in divide_gpus(2, True, 4)] == ["cuda:0", "cuda:1", "cuda:2"]
     with pytest.raises(InputError, match="needs 4 GPUs, but this machine shows 2"):
         divide_gpus(4, False, 2)
 
@@ -55,7 +55,7 @@ def test_each_rank_and_the_drafter_get_a_gpu_or_are_refused():
 def test_ranks_in_one_memory_share_one_budget(tiny_target):
     spec = read_spec(Checkpoint.open(tiny_target))
     config = EngineConfig(model="tiny", tensor_parallel_size=2, num_gpu_blocks_override=1)
-    room = budget.Room(1 << 40, budget._WORKSPACE + spec.weight_bytes("float32") * 3 // 4)
-    budget.Budget(config, spec, "float32", room)
+    memory = budget.Memory(1 << 40, budget._WORKSPACE + spec.weight_bytes("float32") * 3 // 4)
+    budget.Budget(config, spec, "float32", memory)
     with pytest.raises(ModelError, match="does not fit"):
-        budget.Budget(config, spec, "float32", room._replace(shards=2))
+        budget.Budget(config, spec, "float32", memory._replace(shards=2))

@@ -12,12 +12,12 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.ops import create_ops
-from forerun.parallel.loader import SpreadSite
+from forerun.parallel.loader import ParallelLoader
 from forerun.parallel.local import LocalRanks
-from forerun.parallel.placement import Seat
+from forerun.parallel.placement import Placement
 from forerun.runtime.batch import Guess, Segment
 from forerun.startup import load_worker
-from forerun.startup.loader import Site
+from forerun.startup.loader import ModelLoader
 from tests.heads import train_head
 from tests.tiny import FAMILIES, write_tiny_model
 
@@ -34,7 +34,7 @@ PARAMS = [
 @pytest.fixture(scope="module", params=[2, 4])
 def ranks(request):
     with ExitStack() as cleanup:
-        group = LocalRanks(request.param, [Seat("cpu")] * request.param, cleanup)
+        group = LocalRanks(request.param, [Placement("cpu")] * request.param, cleanup)
         group.connect(OPS, "auto")
         yield group
 
@@ -47,13 +47,13 @@ def head(tiny_target, tmp_path_factory):
 def both(ranks, folder, quantization=None):
     """The model on one rank, and on all."""
     config = EngineConfig(model=str(folder))
-    sites = Site(config, OPS), SpreadSite(config, OPS, ranks)
-    return [site.load(Checkpoint.open(folder), "float32", quantization, 8) for site in sites]
+    loaders = ModelLoader(config, OPS), ParallelLoader(config, OPS, ranks)
+    return [loader.load(Checkpoint.open(folder), "float32", quantization, 8) for loader in loaders]
 
 
 def llm_on(ranks, folder, monkeypatch, **arguments):
     def start(config, checkpoint, tokenizer):
-        return load_worker(config, checkpoint, tokenizer, SpreadSite(config, OPS, ranks))
+        return load_worker(config, checkpoint, tokenizer, ParallelLoader(config, OPS, ranks))
 
     monkeypatch.setattr("forerun.llm.Engine", lambda config: Engine(config, start))
     return LLM(folder, tensor_parallel_size=len(ranks.addresses), num_gpu_blocks_override=64, **arguments)

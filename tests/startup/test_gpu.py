@@ -13,7 +13,7 @@ from forerun.families import read_spec
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.graphs import GraphRunner
 from forerun.startup import gpu
-from forerun.startup.budget import Room
+from forerun.startup.budget import Memory
 from forerun.startup.selfcheck import Finding, self_check
 from forerun.worker.worker import most_guesses
 from tests.gpu import DEVICE, HAS_GPU
@@ -178,7 +178,7 @@ def test_beside_a_head_the_controller_times_eager_passes(tiny_target, tmp_path, 
 
 def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_target, pretend_gpu, monkeypatch):
     def pages(megabytes, **settings):
-        monkeypatch.setattr("forerun.startup.loader.room_of", lambda ops: Room(2 * megabytes << 20, 1 << 40))
+        monkeypatch.setattr("forerun.startup.loader.memory_of", lambda ops: Memory(2 * megabytes << 20, 1 << 40))
         with LLM(tiny_target, gpu_memory_utilization=0.5, max_num_batched_tokens=16, max_num_seqs=8, **settings) as llm:
             return llm.engine.info.pages
 

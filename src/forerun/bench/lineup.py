@@ -16,9 +16,9 @@ from forerun.ops import create_ops
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
 from forerun.startup import load_worker
-from forerun.startup.budget import Room
+from forerun.startup.budget import Memory
 from forerun.startup.gpu import checked
-from forerun.startup.loader import Site
+from forerun.startup.loader import ModelLoader
 from forerun.text.tokenizer import Tokenizer
 
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
@@ -35,7 +35,7 @@ class Lineup(ExitStack):
         super().__init__()
         self.modes: dict[str, EngineMode] = {}
         self._recorders: dict[LLM, Recorder] = {}
-        self._site: _SharedSite | None = None
+        self._loader: _SharedLoader | None = None
 
     def add(self, name: str, config: EngineConfig) -> None:
         """The first to be added sizes the cache, so it should be the one with the largest drafter."""
@@ -77,26 +77,26 @@ class Lineup(ExitStack):
     def _start(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Executor:
         if not config.in_process:
             return start_executor(config, checkpoint, tokenizer)
-        if self._site is None:
+        if self._loader is None:
             ops = checked(create_ops(config.backend, config.device), config, read_spec(checkpoint))
-            self._site = _SharedSite(config, ops)
+            self._loader = _SharedLoader(config, ops)
         else:
             first = next(iter(self.modes.values())).llm.engine.info
             config = dataclasses.replace(config, num_gpu_blocks_override=first.pages, max_model_len=first.max_model_len)
-            self._site.config, self._site.held = config, first.weight_bytes + first.pages * first.page_bytes
-        return load_worker(config, checkpoint, tokenizer, self._site)
+            self._loader.config, self._loader.held = config, first.weight_bytes + first.pages * first.page_bytes
+        return load_worker(config, checkpoint, tokenizer, self._loader)
 
 
-class _SharedSite(Site):
+class _SharedLoader(ModelLoader):
     """Loads the target once."""
 
     held = 0
     """Bytes of the target and its cache, once they are loaded."""
     _target: Runner | None = None
 
-    def room(self) -> Room:
-        room = super().room()
-        return Room(room.total + self.held, room.available + self.held)
+    def memory(self) -> Memory:
+        memory = super().memory()
+        return Memory(memory.total + self.held, memory.available + self.held)
 
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
         if self._target is None:

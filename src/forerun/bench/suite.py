@@ -28,7 +28,7 @@ from forerun.drafters.siblings import sibling_of
 from forerun.engine import Engine
 from forerun.families import read_spec
 from forerun.ops import create_ops
-from forerun.startup.budget import room_of
+from forerun.startup.budget import memory_of
 from forerun.text.tokenizer import Tokenizer, read_chat_template
 
 logger = logging.getLogger("forerun.bench")
@@ -42,7 +42,7 @@ def run_benchmark(
     checkpoint = Checkpoint.open(config.model, config.revision)
     settings = _checked(settings, config, checkpoint, servers)
     ops = create_ops(config.backend, config.device)
-    device, memory = ops.device, room_of(ops).total
+    device, memory = ops.device, memory_of(ops).total
     configs = _configs(config, settings, checkpoint, device, taken=[PLAIN, CONTROL, *servers])
     # Before this process loads a model, so that memory never has to hold two.
     peaks = _peaks({PLAIN: with_drafter(config, None)} | configs, settings, progress) if settings.memory else {}

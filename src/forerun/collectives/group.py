@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from forerun.collectives.shared_memory import Board, BoardFiles
+from forerun.collectives.shared_memory import SharedMemory, SharedMemorySum
 
 CONNECTING = timedelta(minutes=2)
 _FOREVER = timedelta(days=3650)  # a follower waits inside an exchange for as long as the engine is idle
@@ -36,7 +36,7 @@ class Group:
         size: int,
         address: str,
         device: torch.device,
-        board: BoardFiles | None,
+        shared_memory: SharedMemory | None,
         is_broken: Callable[[], bool] = lambda: False,
     ) -> None:
         """Connect to the others, listening on `address` alone."""
@@ -45,7 +45,7 @@ class Group:
         self.is_broken = is_broken
         """Asked during a long wait: a rank that has yet to connect, or whose machine vanishes, closes no connection."""
         self._gloo = self._join(partial(_connect_gloo, distributed.PrefixStore("gloo", store), rank, size, address))
-        self._board = Board(board, rank) if board else None
+        self._shared_memory = SharedMemorySum(shared_memory, rank) if shared_memory else None
         self._nccl: Any = None
         if device.type == "cuda":
             self._nccl = self._join(partial(_connect_nccl, distributed.PrefixStore("nccl", store), rank, size, device))
@@ -55,8 +55,8 @@ class Group:
 
         An all-reduce orders its sums by the tensor's size, so a row's result would depend on the rows beside it.
         """
-        if self._board:
-            self._board.add_up(part, total, self.is_broken)
+        if self._shared_memory:
+            self._shared_memory.add_up(part, total, self.is_broken)
             return
         parts = part.new_empty(self.size, *part.shape)
         if self._nccl:

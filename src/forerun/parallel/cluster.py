@@ -11,9 +11,9 @@ from torch import distributed
 
 from forerun.collectives import CONNECTING
 from forerun.errors import GenerationError, InputError
-from forerun.parallel.follower import Follower, Meeting
+from forerun.parallel.follower import Follower, Rendezvous
 from forerun.parallel.lifeline import SILENCE, Lifeline, listen
-from forerun.parallel.placement import Seat, divide_machine
+from forerun.parallel.placement import Placement, divide_machine
 from forerun.parallel.ranks import Ranks
 from forerun.parallel.remote import Lost, Remote
 
@@ -48,21 +48,21 @@ class RayRanks(Ranks):
         if gpus:
             # Ray shows each actor its own GPU alone. Those of this process have to be asked for.
             bundles = [0, size] if drafter else [0]
-            own = [_gpu_seat(_options(placement, bundle, gpus)) for bundle in bundles]
-            self.seats = [own[0], *[Seat("cuda:0")] * (size - 1), *own[1:]]
+            own = [_gpu_placement(_options(placement, bundle, gpus)) for bundle in bundles]
+            self.placements = [own[0], *[Placement("cuda:0")] * (size - 1), *own[1:]]
             return
         here = divide_machine(self.addresses.count(address), drafter)
-        self.seats = []
+        self.placements = []
         for rank, machine in enumerate(self.addresses):
             index = self.addresses[:rank].count(machine)
             if machine == address:
-                self.seats.append(here[index])
+                self.placements.append(here[index])
             else:
-                self.followers[rank - 1].start("choose_seat", index, self.addresses.count(machine))
-                self.seats.append(self.followers[rank - 1].result())
-        self.seats += here[-1:] if drafter else []
+                self.followers[rank - 1].start("choose_placement", index, self.addresses.count(machine))
+                self.placements.append(self.followers[rank - 1].result())
+        self.placements += here[-1:] if drafter else []
 
-    def _host_meeting(self) -> tuple[distributed.Store, Meeting]:
+    def _host_rendezvous(self) -> tuple[distributed.Store, Rendezvous]:
         address = self.addresses[0]
         listener = listen(address)  # left to itself, the store would listen on every interface
         port = listener.getsockname()[1]
@@ -156,7 +156,7 @@ def _options(placement: Any, bundle: int, gpus: bool) -> dict[str, Any]:
     return {"num_cpus": int(not gpus), "num_gpus": int(gpus), "scheduling_strategy": strategy}
 
 
-def _gpu_seat(options: dict[str, Any]) -> Seat:
+def _gpu_placement(options: dict[str, Any]) -> Placement:
     (gpu,) = ray.get(ray.remote(lambda: ray.get_gpu_ids()).options(**options).remote())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return Seat(f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}")
+    return Placement(f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}")

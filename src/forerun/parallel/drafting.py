@@ -12,13 +12,13 @@ from forerun.config import EngineConfig
 from forerun.drafters.foresight import Foresight, Report
 from forerun.drafters.guarded import GuardedDrafter
 from forerun.parallel.ahead import first_expectation
-from forerun.parallel.placement import Seat
+from forerun.parallel.placement import Placement
 from forerun.runtime.cost import PassCost
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.sequence import SequenceState
 from forerun.startup.drafting import DraftModel
-from forerun.startup.loader import Site
+from forerun.startup.loader import ModelLoader
 from forerun.step import Admission
 from forerun.text.tokenizer import Tokenizer
 
@@ -26,14 +26,14 @@ from forerun.text.tokenizer import Tokenizer
 class DraftingProcess:
     connection: Connection
 
-    def prepare(self, config: EngineConfig, seat: Seat, tokenizer_folder: Path) -> None:
+    def prepare(self, config: EngineConfig, placement: Placement, tokenizer_folder: Path) -> None:
         """What can be done while the target loads."""
-        self._site = Site(config, seat.occupy(config.backend))
+        self._loader = ModelLoader(config, placement.occupy(config.backend))
         self._tokenizer = Tokenizer(tokenizer_folder)
 
     def load(self, draft: DraftModel, vocab_size: int, pages: int, max_model_len: int) -> tuple[str, PassCost | None]:
-        drafter = self._site.load_drafter(draft, self._tokenizer, vocab_size, pages, max_model_len)
-        expected = first_expectation(self._site.config.speculation.shape)
+        drafter = self._loader.load_drafter(draft, self._tokenizer, vocab_size, pages, max_model_len)
+        expected = first_expectation(self._loader.config.speculation.shape)
         self._foresight = Foresight(GuardedDrafter(drafter, vocab_size), expected, lambda: self._report(None))
         self._grammars = GrammarCompiler(self._tokenizer, vocab_size)
         return drafter.name, drafter.cost

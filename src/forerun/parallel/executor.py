@@ -13,7 +13,7 @@ from forerun.families import read_spec
 from forerun.parallel.child import Child
 from forerun.parallel.drafting import DraftingProcess
 from forerun.parallel.leader import LeadingTransformer
-from forerun.parallel.loader import SpreadSite
+from forerun.parallel.loader import ParallelLoader
 from forerun.parallel.local import LocalRanks
 from forerun.parallel.placement import divide_gpus, divide_machine, uses_gpus
 from forerun.parallel.ranks import Ranks
@@ -31,22 +31,22 @@ class ParallelExecutor:
         check_split(checkpoint.name, read_spec(checkpoint), config.tensor_parallel_size, "tensor_parallel_size")
         with ExitStack() as cleanup:
             ranks = self._ranks = _start_ranks(config, cleanup)
-            self._seat = ranks.seats[0]
-            with self._seat.pinned():
-                ops = checked(self._seat.create_ops(config.backend), config, read_spec(checkpoint))
+            self._placement = ranks.placements[0]
+            with self._placement.pinned():
+                ops = checked(self._placement.create_ops(config.backend), config, read_spec(checkpoint))
             if on_gpu(ops) and ops.name == "reference":  # rank 0's self-check stands for the other GPUs
                 config = dataclasses.replace(config, backend="reference")
             drafting = None
             if config.speculation.asynchronous:
                 drafting = Child(DraftingProcess)
                 cleanup.callback(drafting.stop)
-                drafting.start("prepare", config, ranks.seats[-1], checkpoint.folder)
-            with self._seat.pinned():
+                drafting.start("prepare", config, ranks.placements[-1], checkpoint.folder)
+            with self._placement.pinned():
                 if ranks.followers:
                     ranks.connect(ops, config.backend)
-                self.worker = load_worker(config, checkpoint, tokenizer, SpreadSite(config, ops, ranks, drafting))
+                self.worker = load_worker(config, checkpoint, tokenizer, ParallelLoader(config, ops, ranks, drafting))
             self._cleanup = cleanup.pop_all()
-        self._seated = False
+        self._pinned = False
         self.info = self.worker.info
         if isinstance(target := self.worker.runner.model, LeadingTransformer):
             held, read = zip(*target.sizes, strict=True)
@@ -55,9 +55,9 @@ class ParallelExecutor:
             logger.info("The target's weights are split among %d ranks: %s.", len(held), ", ".join(shares))
 
     def run(self, plan: StepPlan) -> StepResult:
-        if not self._seated:  # the engine's thread is not the one that loaded
-            self._seat.pin()
-            self._seated = True
+        if not self._pinned:  # the engine's thread is not the one that loaded
+            self._placement.pin()
+            self._pinned = True
         result = self.worker.run(plan)
         self._ranks.raise_if_failed()  # aborting NCCL lets a pass end, with buffers that nobody filled
         return result
@@ -77,8 +77,8 @@ def _start_ranks(config: EngineConfig, cleanup: ExitStack) -> Ranks:
             f"device is {config.device!r}, but these settings use several GPUs. Choose them with CUDA_VISIBLE_DEVICES."
         )
     if config.distributed_executor_backend != "ray":
-        seats = divide_gpus(size, drafter, torch.cuda.device_count()) if gpus else divide_machine(size, drafter)
-        return LocalRanks(size, seats, cleanup)
+        placements = divide_gpus(size, drafter, torch.cuda.device_count()) if gpus else divide_machine(size, drafter)
+        return LocalRanks(size, placements, cleanup)
     try:
         from forerun.parallel.cluster import RayRanks
     except ImportError as error:

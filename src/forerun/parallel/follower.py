@@ -7,24 +7,24 @@ import torch
 from torch import distributed
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.collectives import CONNECTING, BoardFiles, Group
+from forerun.collectives import CONNECTING, Group, SharedMemory
 from forerun.errors import ModelError
 from forerun.families import load_model, read_spec
 from forerun.ops import Ops
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch, Storage
-from forerun.parallel.placement import Seat, divide_machine
+from forerun.parallel.placement import Placement, divide_machine
 from forerun.runtime.cache import KVCache
 from forerun.runtime.sharded import ShardedTransformer
 from forerun.runtime.sharding import Shard
 from forerun.runtime.transformer import Transformer
-from forerun.startup.budget import Room, room_of
+from forerun.startup.budget import Memory, memory_of
 
-Meeting = str | tuple[str, int]
+Rendezvous = str | tuple[str, int]
 """Where ranks learn each other's addresses: a file on one machine, or rank 0's address and port."""
 
 
-class Order(NamedTuple):
+class LoadRequest(NamedTuple):
     """A model to load."""
 
     checkpoint: Checkpoint
@@ -42,26 +42,28 @@ class Follower:
     def __init__(self) -> None:
         self._models: list[tuple[ShardedTransformer, KVCache]] = []
 
-    def choose_seat(self, index: int, ranks: int) -> Seat:
+    def choose_placement(self, index: int, ranks: int) -> Placement:
         """On a machine that rank 0 cannot see, as one of its `ranks`."""
         return divide_machine(ranks, drafter=False)[index]
 
-    def sit(self, seat: Seat, backend: str) -> tuple[Room, str]:
-        self._ops = seat.occupy(backend)
-        return room_of(self._ops), self._ops.name
+    def place(self, placement: Placement, backend: str) -> tuple[Memory, str]:
+        self._ops = placement.occupy(backend)
+        return memory_of(self._ops), self._ops.name
 
-    def join(self, meeting: Meeting, rank: int, size: int, address: str, board: BoardFiles | None) -> None:
+    def join(
+        self, rendezvous: Rendezvous, rank: int, size: int, address: str, shared_memory: SharedMemory | None
+    ) -> None:
         store: distributed.Store
-        if isinstance(meeting, str):
-            store = distributed.FileStore(meeting, size)
+        if isinstance(rendezvous, str):
+            store = distributed.FileStore(rendezvous, size)
         else:
-            store = distributed.TCPStore(*meeting, timeout=CONNECTING)
-        self._group = Group(store, rank, size, address, self._ops.device, board)
+            store = distributed.TCPStore(*rendezvous, timeout=CONNECTING)
+        self._group = Group(store, rank, size, address, self._ops.device, shared_memory)
 
-    def load(self, order: Order) -> tuple[int, int]:
+    def load(self, request: LoadRequest) -> tuple[int, int]:
         """Returns the bytes that it holds, and those that a pass reads."""
-        model = ShardedTransformer(order.load_shard(self._ops, self._group), self._group)
-        self._models.append((model, KVCache(self._ops, model.own_spec, order.pages, order.dtype)))
+        model = ShardedTransformer(request.load_shard(self._ops, self._group), self._group)
+        self._models.append((model, KVCache(self._ops, model.own_spec, request.pages, request.dtype)))
         return model.nbytes, model.pass_bytes
 
     def follow(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.ops import Ops
 from forerun.ops.types import Batch, Linear, Pages, Storage
-from forerun.parallel.follower import Order
+from forerun.parallel.follower import LoadRequest
 from forerun.parallel.ranks import Ranks
 from forerun.runtime.cache import KVCache
 from forerun.runtime.graphs import GraphRunner
@@ -24,13 +24,13 @@ class LeadingTransformer(ShardedTransformer):
     """Announces each call to the followers, then takes its own part in it."""
 
     def __init__(
-        self, part: Transformer, order: Order, ranks: Ranks, followers_sizes: Sequence[tuple[int, int]]
+        self, part: Transformer, request: LoadRequest, ranks: Ranks, followers_sizes: Sequence[tuple[int, int]]
     ) -> None:
         """For the model that `ranks` loaded last."""
         super().__init__(part, ranks.group)
         self.sizes = [(self.nbytes, self.pass_bytes), *followers_sizes]
         """For each rank, the bytes that it holds and those that it reads in a pass."""
-        self.cache = _LeadingCache(self.ops, self.own_spec, order.pages, order.dtype)
+        self.cache = _LeadingCache(self.ops, self.own_spec, request.pages, request.dtype)
         self._ranks = ranks
         self._index = ranks.models - 1
 
@@ -67,11 +67,11 @@ class _LeadingCache(KVCache):
             super().commit(pages, end, path)
 
 
-def load_on_ranks(order: Order, ops: Ops, ranks: Ranks) -> Runner:
-    order.checkpoint.fetch_weights()  # once, and with a progress bar
+def load_on_ranks(request: LoadRequest, ops: Ops, ranks: Ranks) -> Runner:
+    request.checkpoint.fetch_weights()  # once, and with a progress bar
     if on_gpu(ops):
-        order = order._replace(pages=order.pages + 1)  # the runner's own
-    sizes, part = ranks.load(order, lambda: order.load_shard(ops, ranks.group))
-    model = LeadingTransformer(part, order, ranks, sizes)
+        request = request._replace(pages=request.pages + 1)  # the runner's own
+    sizes, part = ranks.load(request, lambda: request.load_shard(ops, ranks.group))
+    model = LeadingTransformer(part, request, ranks, sizes)
     # Each pass is announced from the host, so it cannot be a graph.
     return GraphRunner(model, model.cache, record=None) if on_gpu(ops) else Runner(model, model.cache)

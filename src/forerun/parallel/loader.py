@@ -7,32 +7,32 @@ from forerun.ops import Ops
 from forerun.ops.types import Storage
 from forerun.parallel.ahead import AsyncDrafter
 from forerun.parallel.child import Child
-from forerun.parallel.follower import Order
+from forerun.parallel.follower import LoadRequest
 from forerun.parallel.leader import load_on_ranks
 from forerun.parallel.ranks import Ranks
 from forerun.parallel.remote import Lost
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.startup.budget import Room
+from forerun.startup.budget import Memory
 from forerun.startup.drafting import DraftModel
-from forerun.startup.loader import Site
+from forerun.startup.loader import ModelLoader
 from forerun.text.tokenizer import Tokenizer
 
 
-class SpreadSite(Site):
+class ParallelLoader(ModelLoader):
     def __init__(self, config: EngineConfig, ops: Ops, ranks: Ranks, drafting: Child | None = None) -> None:
         """`drafting` is a `DraftingProcess` that has been told to prepare."""
         super().__init__(config, ops)
         self._ranks = ranks
         self._drafting = drafting
 
-    def room(self) -> Room:
-        return self._ranks.room if self._ranks.followers else super().room()
+    def memory(self) -> Memory:
+        return self._ranks.memory if self._ranks.followers else super().memory()
 
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
         if not self._ranks.followers:
             return super().load(checkpoint, dtype, quantization, pages)
-        return load_on_ranks(Order(checkpoint, dtype, quantization, pages), self.ops, self._ranks)
+        return load_on_ranks(LoadRequest(checkpoint, dtype, quantization, pages), self.ops, self._ranks)
 
     def load_drafter(
         self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, pages: int, max_model_len: int

@@ -22,7 +22,7 @@ _DRAFTERS_SHARE = 4  # the drafter gets one core in this many
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """What one rank, or the drafter, computes on."""
 
     device: str
@@ -31,7 +31,7 @@ class Seat:
     """Empty if it may run on any."""
 
     def pin(self) -> None:
-        """Keep the calling thread, and the threads that it starts from now on, to this seat."""
+        """Keep the calling thread, and the threads that it starts from now on, to this placement."""
         if self.cpus:
             os.sched_setaffinity(0, self.cpus)
         if self.device != "cpu":
@@ -62,18 +62,18 @@ def uses_gpus(config: EngineConfig) -> bool:
     return create_ops(config.backend, config.device, threads=1).device.type == "cuda"
 
 
-def divide_gpus(ranks: int, drafter: bool, gpus: int) -> list[Seat]:
-    """A seat for each rank, then the drafter's."""
+def divide_gpus(ranks: int, drafter: bool, gpus: int) -> list[Placement]:
+    """A placement for each rank, then the drafter's."""
     if ranks + drafter > gpus:
         reason = f"tensor_parallel_size {ranks}" + (" with speculative_async" if drafter else "")
         raise InputError(
             f"{reason} needs {ranks + drafter} GPUs, but this machine shows {gpus}. "
             "Use fewer, or span several machines with distributed_executor_backend 'ray'."
         )
-    return [Seat(f"cuda:{index}") for index in range(ranks + drafter)]
+    return [Placement(f"cuda:{index}") for index in range(ranks + drafter)]
 
 
-def divide_machine(ranks: int, drafter: bool) -> list[Seat]:
+def divide_machine(ranks: int, drafter: bool) -> list[Placement]:
     """`divide_cores` for the cores that this process may use."""
     nodes = numa_nodes(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     try:
@@ -83,8 +83,8 @@ def divide_machine(ranks: int, drafter: bool) -> list[Seat]:
     return divide_cores(ranks, drafter, nodes, default_threads())
 
 
-def divide_cores(ranks: int, drafter: bool, nodes: Sequence[Sequence[Core]], threads: int) -> list[Seat]:
-    """A seat for each rank, then the drafter's, with `threads` among them. Without `nodes`, none is pinned.
+def divide_cores(ranks: int, drafter: bool, nodes: Sequence[Sequence[Core]], threads: int) -> list[Placement]:
+    """A placement for each rank, then the drafter's, with `threads` among them. Without `nodes`, none is pinned.
 
     Ranks get equal threads, since each layer waits for the slowest.
     """
@@ -97,7 +97,7 @@ def divide_cores(ranks: int, drafter: bool, nodes: Sequence[Sequence[Core]], thr
             threads,
             "core" if threads == 1 else "cores",
         )
-        return [Seat("cpu")] * (ranks + drafter)
+        return [Placement("cpu")] * (ranks + drafter)
     drafting = min(max(threads // _DRAFTERS_SHARE, 1), threads - ranks) if drafter else 0
     drafters_cores = cores[len(cores) - drafting :]
     nodes = [left for node in nodes if (left := [core for core in node if core not in drafters_cores])]
@@ -106,8 +106,8 @@ def divide_cores(ranks: int, drafter: bool, nodes: Sequence[Sequence[Core]], thr
     else:
         shares = _split([core for node in nodes for core in node], ranks)
     each = min((threads - drafting) // ranks, min(map(len, shares)) or threads)
-    seats = [Seat("cpu", each, frozenset().union(*share)) for share in shares]
-    return [*seats, Seat("cpu", drafting, frozenset().union(*drafters_cores))] if drafter else seats
+    placements = [Placement("cpu", each, frozenset().union(*share)) for share in shares]
+    return [*placements, Placement("cpu", drafting, frozenset().union(*drafters_cores))] if drafter else placements
 
 
 def numa_nodes(cpus: set[int], root: Path = Path("/sys/devices/system/cpu")) -> list[list[Core]]:

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from forerun.collectives import BoardFiles, Group
+from forerun.collectives import Group, SharedMemory
 from forerun.errors import ForerunError, GenerationError, InputError
 from forerun.ops import Ops
-from forerun.parallel.follower import Meeting, Order
-from forerun.parallel.placement import Seat
+from forerun.parallel.follower import LoadRequest, Rendezvous
+from forerun.parallel.placement import Placement
 from forerun.parallel.remote import Lost, Remote
-from forerun.startup.budget import Room, room_of
+from forerun.startup.budget import Memory, memory_of
 
 _T = TypeVar("_T")
 _START_AGAIN = "The model cannot run without it; start the engine again."
@@ -27,7 +27,7 @@ _TICK = 0.02
 class Ranks(ABC):
     """Rank 0 is this process. A subclass starts the others, and fills in the lists, which are by rank."""
 
-    seats: list[Seat]
+    placements: list[Placement]
     """The asynchronous drafter's comes last, if there is one."""
     addresses: list[str]
     """Those of ranks on one machine are equal."""
@@ -37,7 +37,7 @@ class Ranks(ABC):
         self.models = 0
         """How many have been loaded."""
         self._cleanup = cleanup
-        self._board: BoardFiles | None = None
+        self._shared_memory: SharedMemory | None = None
         self._following = False
         self._failure: str | None = None
         self._answers: dict[int, Any] = {}
@@ -46,22 +46,22 @@ class Ranks(ABC):
         self._asking = threading.Lock()  # with GPUs, another thread watches the followers too
 
     @abstractmethod
-    def _host_meeting(self) -> tuple[distributed.Store, Meeting]: ...
+    def _host_rendezvous(self) -> tuple[distributed.Store, Rendezvous]: ...
 
     def connect(self, ops: Ops, backend: str) -> None:
         size = len(self.addresses)
-        seated, _ = self._call("sit", [(seat, backend) for seat in self.seats[1:size]], lambda: None)
-        for rank, (_, name) in enumerate(seated, 1):
+        placed, _ = self._call("place", [(placement, backend) for placement in self.placements[1:size]], lambda: None)
+        for rank, (_, name) in enumerate(placed, 1):
             if name != ops.name:
                 raise InputError(f"Rank {rank} has the {name} back end, but rank 0 has {ops.name}. Install them alike.")
-        rooms = [room_of(ops), *(room for room, _ in seated)]
+        memories = [memory_of(ops), *(memory for memory, _ in placed)]
         if ops.device.type == "cpu":
             counts = map(self.addresses.count, self.addresses)
-            rooms = [room._replace(shards=count) for room, count in zip(rooms, counts, strict=True)]
-        self.room: Room = min(rooms, key=lambda room: room.available / room.shards)
-        store, meeting = self._host_meeting()
-        joins = [(meeting, rank, size, self.addresses[rank], self._board) for rank in range(1, size)]
-        join = partial(Group, store, 0, size, self.addresses[0], ops.device, self._board, self._is_broken)
+            memories = [memory._replace(shards=count) for memory, count in zip(memories, counts, strict=True)]
+        self.memory: Memory = min(memories, key=lambda memory: memory.available / memory.shards)
+        store, rendezvous = self._host_rendezvous()
+        joins = [(rendezvous, rank, size, self.addresses[rank], self._shared_memory) for rank in range(1, size)]
+        join = partial(Group, store, 0, size, self.addresses[0], ops.device, self._shared_memory, self._is_broken)
         _, self.group = self._call("join", joins, join)
         self._cleanup.callback(delattr, self, "group")  # closes its sockets now, not at the next collection
         if ops.device.type == "cuda":
@@ -69,12 +69,12 @@ class Ranks(ABC):
             threading.Thread(target=self._watch_gpus, args=(closing,), name="forerun-ranks", daemon=True).start()
             self._cleanup.callback(closing.set)
 
-    def load(self, order: Order, own_part: Callable[[], _T]) -> tuple[list[Any], _T]:
+    def load(self, request: LoadRequest, own_part: Callable[[], _T]) -> tuple[list[Any], _T]:
         """Have every rank load at once. Returns the followers' reports, and this rank's part."""
         if self._following:
             self._following = False
             self._await(partial(self.group.announce, None))
-        loaded = self._call("load", [(order,)] * len(self.followers), own_part)
+        loaded = self._call("load", [(request,)] * len(self.followers), own_part)
         self._start("follow", [()] * len(self.followers))
         self._following = True
         self.models += 1

@@ -33,7 +33,7 @@ class Footprint:
         return Footprint(self.weights + other.weights, self.page + other.page)
 
 
-class Room(NamedTuple):
+class Memory(NamedTuple):
     """The bytes of one memory, and how many ranks keep their shard of the target in it."""
 
     total: int
@@ -41,23 +41,23 @@ class Room(NamedTuple):
     shards: int = 1
 
 
-def room_of(ops: Ops) -> Room:
+def memory_of(ops: Ops) -> Memory:
     if ops.device.type != "cuda":
-        return Room(*memory_limit())
+        return Memory(*memory_limit())
     torch.cuda.empty_cache()
     available, total = torch.cuda.mem_get_info(ops.device)
-    return Room(total, available)
+    return Memory(total, available)
 
 
 class Budget:
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, dtype: Storage, room: Room | None = None, working: int = 0
+        self, config: EngineConfig, spec: ModelSpec, dtype: Storage, memory: Memory | None = None, working: int = 0
     ) -> None:
         """Refuses a target that does not fit. `working` is the memory that steps were measured to need."""
         self._config = config
         self._workspace = _WORKSPACE + working
         self._context = config.context_for(spec.context)
-        total, available, shards = room or Room(*memory_limit())
+        total, available, shards = memory or Memory(*memory_limit())
         part = Shard(spec, 0, config.tensor_parallel_size).spec
         weights = shards * part.weight_bytes(config.quantization or dtype)
         self._target = Footprint(weights, shards * part.page_bytes(dtype))

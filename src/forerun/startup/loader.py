@@ -7,22 +7,22 @@ from forerun.ops import Ops
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.startup.budget import Room, room_of
+from forerun.startup.budget import Memory, memory_of
 from forerun.startup.drafting import DraftModel, load_model_drafter
 from forerun.startup.gpu import create_runner
 from forerun.text.tokenizer import Tokenizer
 
 
-class Site:
+class ModelLoader:
     """One device in this process. A subclass spreads the models over several."""
 
     def __init__(self, config: EngineConfig, ops: Ops) -> None:
         self.config = config
         self.ops = ops
 
-    def room(self) -> Room:
+    def memory(self) -> Memory:
         """The memory that the target has to fit; of several, the tightest."""
-        return room_of(self.ops)
+        return memory_of(self.ops)
 
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
         return create_runner(load_model(checkpoint, self.ops, dtype, quantization), self.config, pages, dtype)
@@ -35,4 +35,4 @@ class Site:
         return load_model_drafter(draft, self.config, runner, tokenizer, vocab_size, pages, max_model_len)
 
     def _load_draft_model(self, draft: DraftModel, pages: int) -> Runner:
-        return Site.load(self, draft.checkpoint, draft.dtype, draft.quantization, pages)
+        return ModelLoader.load(self, draft.checkpoint, draft.dtype, draft.quantization, pages)

@@ -14,7 +14,7 @@ from forerun.startup.budget import Budget, Footprint
 from forerun.startup.drafting import DraftModel, choose_drafter, create_policy, load_head_drafter
 from forerun.startup.gpu import checked, working_memory
 from forerun.startup.heads import DraftHead
-from forerun.startup.loader import Site
+from forerun.startup.loader import ModelLoader
 from forerun.step import MAX_GUESSES, WorkerInfo, pages_for
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker.worker import Worker
@@ -22,27 +22,29 @@ from forerun.worker.worker import Worker
 logger = logging.getLogger(__name__)
 
 
-def load_worker(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, site: Site | None = None) -> Worker:
+def load_worker(
+    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, loader: ModelLoader | None = None
+) -> Worker:
     spec = read_spec(checkpoint)
     dtype = config.dtype_for(spec.dtype)
-    site = site or Site(config, checked(create_ops(config.backend, config.device), config, spec))
-    working = working_memory(site.ops, config, spec, dtype)
-    budget = Budget(config, spec, dtype, site.room(), working)
-    draft = choose_drafter(config, checkpoint, spec, budget, on_gpu=site.ops.device.type == "cuda")
+    loader = loader or ModelLoader(config, checked(create_ops(config.backend, config.device), config, spec))
+    working = working_memory(loader.ops, config, spec, dtype)
+    budget = Budget(config, spec, dtype, loader.memory(), working)
+    draft = choose_drafter(config, checkpoint, spec, budget, on_gpu=loader.ops.device.type == "cuda")
     if config.speculation.asynchronous and not draft:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
     footprint = draft.footprint if draft else Footprint()
     pages, max_model_len = budget.cache(footprint)
 
     if isinstance(draft, DraftHead):  # no pass would replay a graph, so the controller must not time one
-        site.config = replace(config, enforce_eager=True)
-    runner = site.load(checkpoint, dtype, config.quantization, pages)
-    model, ops = runner.model, site.ops
+        loader.config = replace(config, enforce_eager=True)
+    runner = loader.load(checkpoint, dtype, config.quantization, pages)
+    model, ops = runner.model, loader.ops
     draft_pages = pages + pages_for(MAX_GUESSES)
     drafter: Drafter | None = None
     try:
         if isinstance(draft, DraftModel):
-            drafter = site.load_drafter(draft, tokenizer, spec.vocab_size, draft_pages, max_model_len)
+            drafter = loader.load_drafter(draft, tokenizer, spec.vocab_size, draft_pages, max_model_len)
         elif draft:
             drafter = load_head_drafter(draft, config, runner, max_model_len)
     except ModelError as error:

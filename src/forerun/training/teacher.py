@@ -16,7 +16,7 @@ from forerun.ops.types import Draw
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import KVCache
 from forerun.runtime.runner import Runner
-from forerun.startup.budget import Budget, Footprint, room_of
+from forerun.startup.budget import Budget, Footprint, memory_of
 from forerun.step import pages_for
 from forerun.training.corpus import Lesson
 from forerun.training.scripts import Part, Script
@@ -143,7 +143,7 @@ def load_teacher(
     else:
         config = replace(config, quantization=None if quantization == "none" else quantization)
     dtype = config.dtype_for(spec.dtype)
-    pages, _ = Budget(replace(config, max_model_len=length), spec, dtype, room_of(ops)).cache(Footprint())
+    pages, _ = Budget(replace(config, max_model_len=length), spec, dtype, memory_of(ops)).cache(Footprint())
     lanes = min(pages // pages_for(length), _LANES if on_cpu else 2 * _LANES)
     model = load_model(checkpoint, ops, dtype, config.quantization)
     runner = Runner(model, KVCache(ops, spec, lanes * pages_for(length), dtype))
