@@ -2,7 +2,7 @@
 
 import random
 
-from forerun.step import PAGE_SLOTS, SequenceResult, StepResult, TokenLogprobs, TracedNode, WorkerInfo
+from forerun.step import PAGE_SLOTS, CacheSizes, SequenceResult, StepResult, TokenLogprobs, TracedNode, WorkerInfo
 
 
 def hashed_token(admission, text):
@@ -28,7 +28,7 @@ class SimulatedExecutor:
     """`depth` right guesses are checked in each pass that has room for them; None draws how many."""
 
     def __init__(self, pages=64, depth=0, next_token=hashed_token, context=512):
-        self.info = WorkerInfo(pages, 1, context, () if depth == 0 else ("model",), "simulated", 0, 0, 0, 0)
+        self.info = WorkerInfo(CacheSizes(pages), 1, context, () if depth == 0 else ("model",), "simulated", 0, 0, 0, 0)
         self.depth = depth
         self.next_token = next_token
         self.before_step = lambda plan: None

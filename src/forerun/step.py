@@ -1,6 +1,7 @@
 """The plan and the result of a step: plain data that can cross a process."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from forerun.config import SamplingParams
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
@@ -11,6 +12,31 @@ PAGE_SLOTS = 16
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SLOTS)
+
+
+class CacheSizes(NamedTuple):
+    """The pools of a model's cache. Each kind of layer draws on its own."""
+
+    pages: int
+    """For layers that attend to the whole text. A model without such layers still counts its texts in them."""
+    window: int | None = None
+    """How many positions the sliding layers see, if there are any."""
+    window_pages: int = 0
+    states: int = 0
+    """Slots for the recurrent state of running sequences, numbered from 0. A model without such state has none."""
+    saved_states: int = 0
+    """Slots for states that the prefix cache keeps, numbered on from `states`."""
+
+
+class StateSlots(NamedTuple):
+    """Where a sequence's recurrent state lies in one step. A text's first token starts from an empty state."""
+
+    own: int
+    restore: int = -1
+    """The saved state to go on from, in place of what `own` holds. The step must then read some text."""
+    save: int = -1
+    """The slot that receives the state of the first `save_at` tokens, if this step commits the token after them."""
+    save_at: int = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +74,9 @@ class Chunk:
     """The sequence's pages in order, covering `start + count + spare` slots."""
     spare: int = 0
     """Slots past the chunk that a tree may use, in this step only."""
+    window_pages: list[int] | None = None
+    """As `pages`, for the sliding layers. A page that no row of the chunk sees any more is given as 0."""
+    state: StateSlots | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +146,7 @@ class StepResult:
 class WorkerInfo:
     """What a worker knows once it has loaded."""
 
-    pages: int
+    cache: CacheSizes
     page_bytes: int
     max_model_len: int
     drafters: tuple[str, ...]
@@ -130,3 +159,7 @@ class WorkerInfo:
     """Bytes of weights that one pass of the target reads."""
     pass_flops: int
     """Arithmetic of the target's layers for one row, without attention over the context or the output layer."""
+
+    @property
+    def pages(self) -> int:
+        return self.cache.pages

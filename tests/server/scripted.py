@@ -8,7 +8,7 @@ from forerun.engine import Engine
 from forerun.server.lifecycle import Server
 from forerun.server.port import claim_port
 from forerun.server.settings import ServerConfig
-from forerun.step import SequenceResult, StepResult, WorkerInfo
+from forerun.step import CacheSizes, SequenceResult, StepResult, WorkerInfo
 from tests.server.process import PATIENCE, Endpoint
 from tests.tiny import EOS
 
@@ -17,7 +17,7 @@ class ScriptedWorker:
     """Writes `text` and stops, `stride` tokens at a time; without a text, it writes until the limit."""
 
     info = WorkerInfo(
-        pages=4096,
+        cache=CacheSizes(4096),
         page_bytes=1,
         max_model_len=32768,
         drafters=(),

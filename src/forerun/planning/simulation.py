@@ -9,7 +9,7 @@ from forerun.bench.report import Replica
 from forerun.bench.summary import Latency
 from forerun.config import EngineConfig, SamplingParams
 from forerun.scheduler import Scheduler
-from forerun.step import Admission, SequenceResult, StepPlan, StepResult, WorkerInfo
+from forerun.step import Admission, CacheSizes, SequenceResult, StepPlan, StepResult, WorkerInfo
 
 _SPREAD = 0.5
 _PARAMS = SamplingParams()
@@ -67,7 +67,7 @@ def simulate(replica: Replica, speculate: bool, arrivals: list[Arrival]) -> Outc
         enable_prefix_caching=replica.prefix_caching,
     )
     drafters = ("simulated",) if speculate else ()
-    info = WorkerInfo(replica.pages, 0, replica.max_model_len, drafters, replica.backend, 0, 0, 0, 0)
+    info = WorkerInfo(CacheSizes(replica.pages), 0, replica.max_model_len, drafters, replica.backend, 0, 0, 0, 0)
     scheduler = Scheduler(config, info)
     worker = _Worker(replica, speculate)
     coming = deque(enumerate(arrivals))

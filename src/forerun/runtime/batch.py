@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch
+from forerun.step import StateSlots
 
 
 class Guess(NamedTuple):
@@ -26,6 +27,9 @@ class Segment(NamedTuple):
     start: int
     text: Sequence[int]
     guesses: Sequence[Guess] = ()
+    window_pages: Sequence[int] | None = None
+    """The pages of the sliding layers. By default they have the same numbers as `pages`."""
+    state: StateSlots | None = None
 
     @property
     def rows(self) -> int:
@@ -45,7 +49,7 @@ def lay_out(segments: Sequence[Segment]) -> tuple[NDArray[np.int64], NDArray[np.
     rows: list[tuple[int, int, int, int, int]] = []
     starts = [0]
     table = np.zeros((len(segments), max(len(segment.pages) for segment in segments)), np.int64)
-    for index, (pages, start, text, guesses) in enumerate(segments):
+    for index, (pages, start, text, guesses, _, _) in enumerate(segments):
         end = start + len(text)
         rows += [(token, slot, slot, slot + 1, 0) for slot, token in enumerate(text, start)]
         rows += [(token, end + mask.bit_count() - 1, end + mask.bit_length() - 1, end, mask) for token, mask in guesses]

@@ -15,7 +15,7 @@ from forerun.startup.drafting import DraftModel, choose_drafter, create_policy, 
 from forerun.startup.gpu import checked, working_memory
 from forerun.startup.heads import DraftHead
 from forerun.startup.loader import ModelLoader
-from forerun.step import MAX_GUESSES, WorkerInfo, pages_for
+from forerun.step import MAX_GUESSES, CacheSizes, WorkerInfo, pages_for
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker.worker import Worker
 
@@ -54,7 +54,7 @@ def load_worker(
         drafter, footprint = None, Footprint()
     policy = create_policy(config, runner, drafter)
     info = WorkerInfo(
-        pages=pages,
+        cache=CacheSizes(pages),
         page_bytes=runner.cache.page_bytes,
         max_model_len=max_model_len,
         drafters=tuple(drafter.name for drafter in policy.drafters) if policy else (),

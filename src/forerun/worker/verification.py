@@ -41,7 +41,7 @@ class Rows:
         tree = self.draft.tree
         guesses = [Guess(path[-1], mask) for path, mask in zip(tree.paths, tree.ancestries(), strict=True) if path]
         text = self.draft.sequence.tokens[self.chunk.start : self.end]
-        return Segment(self.chunk.pages, self.chunk.start, text, guesses)
+        return Segment(self.chunk.pages, self.chunk.start, text, guesses, self.chunk.window_pages, self.chunk.state)
 
     def scored_rows(self) -> list[int]:
         """The rows whose logits are needed: the prompt's, then one for each node."""
