@@ -118,7 +118,8 @@ def _join_splits(
     partial += row[:, None] * width + tile * _OUTPUTS + tl.arange(0, _OUTPUTS)[None, :]
     y = tl.full((_ROWS, _OUTPUTS), 0, tl.float32)
     for split in tl.static_range(_MOST_SPLITS):
-        y += tl.load(partial, (row < rows)[:, None] & (split < splits), other=0.0)
+        # Triton 3.9's interpreter makes no mask of a scalar's comparison, so that one goes through `where`.
+        y += tl.load(partial, row[:, None] < tl.where(split < splits, rows, 0), other=0.0)
         partial += rows.to(tl.int64) * width
     _emit(y, bias, out, row, tile, rows, outputs, ACTIVATION, ADD)
 
