@@ -49,7 +49,7 @@ def main() -> None:
     print("context  prefill tokens/s  decoding tokens/s  tokens/pass  outside the kernels")
     for context in arguments.contexts:
         notes = tokenizer.decode(list(itertools.islice(itertools.cycle(text), context - 40)))
-        prompt = tokenizer.encode_chat([{"role": "user", "content": f"{notes}\n\nDescribe the requests above."}])
+        prompt = llm.template.encode([{"role": "user", "content": f"{notes}\n\nDescribe the requests above."}])
         llm.reset_prefix_cache()
         began = time.perf_counter()
         updates = llm.stream(prompt, SamplingParams(temperature=0, max_tokens=96, ignore_eos=True))

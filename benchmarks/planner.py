@@ -15,9 +15,9 @@ from served import COMPLETE, Served, events, serving
 from forerun.bench import read_workload
 from forerun.bench.report import read_report
 from forerun.bench.summary import Latency
+from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.planning.simulation import Arrival, Lengths, simulate
-from forerun.text.prompting import encode_prompt
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -49,9 +49,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     report = read_report(arguments.benchmark)
-    tokenizer = Tokenizer(Checkpoint.open(report.model).folder)
+    template = ChatTemplate(Tokenizer(Checkpoint.open(report.model).folder))
     rows = read_workload(arguments.input)[-arguments.requests :]
-    prompts = [encode_prompt(tokenizer, row.conversation()) for row in rows]
+    prompts = [template.encode(row.conversation()) for row in rows]
     print("rate  speculation  figure                 real  predicted  ratio")
     for rate in arguments.rates:
         times = [arrival.time for arrival in Lengths(1, 1).arrivals(rate, len(prompts))]

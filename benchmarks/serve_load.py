@@ -177,7 +177,7 @@ def measure_api(server: Served, arguments: argparse.Namespace) -> Json:
 
         def direct(prompt: str, **sampling: Any) -> Run:
             began = time.perf_counter()
-            tokens = llm.engine.tokenizer.encode_chat(conversation(prompt))
+            tokens = llm.template.encode(conversation(prompt))
             updates = list(llm.stream(tokens, SamplingParams(**sampling)))
             text, count = "".join(each.text for each in updates), sum(len(each.token_ids) for each in updates)
             return Run(text, count, began, updates[0].time, updates[-1].time)

@@ -17,7 +17,7 @@ def forerun(model: str, drafter: str | None) -> tuple[list[float], str]:
     from forerun import LLM, SamplingParams
 
     llm = LLM(model, speculative_model=drafter)
-    prompt = llm.engine.tokenizer.encode_chat(MESSAGES)
+    prompt = llm.template.encode(MESSAGES)
     updates = llm.stream(prompt, SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True))
     info = llm.engine.info
     weights = f" ({(info.weight_bytes + info.draft_weight_bytes) / 1e6:.0f} MB of weights)"

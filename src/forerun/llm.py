@@ -4,13 +4,15 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from tqdm import tqdm
 
+from forerun.chat.conversation import Conversation
+from forerun.chat.template import ChatTemplate
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.fields import checked, shown
 from forerun.engine import Engine, Request
@@ -22,7 +24,7 @@ logger = logging.getLogger("forerun.llm")
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}."""
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 OneOrEach = SamplingParams | Sequence[SamplingParams] | None
 
 _SECONDS_BEFORE_PROGRESS = 2.0
@@ -51,6 +53,11 @@ class LLM:
         self._request_ids = itertools.count()
         self._users_tokenizer: Any = None
 
+    @cached_property
+    def template(self) -> ChatTemplate:
+        """For Forerun's own fronts, which turn conversations into tokens themselves."""
+        return ChatTemplate(self.engine.tokenizer)
+
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: OneOrEach = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
@@ -62,7 +69,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: OneOrEach = None,
         use_tqdm: bool = True,
         *,
@@ -73,18 +80,16 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list, as `generate` does prompts."""
-        tokenizer = self.engine.tokenizer
-        options: dict[str, Any] = {
-            "tools": tools,
+        template = self.template if chat_template is None else ChatTemplate(self.engine.tokenizer, source=chat_template)
+        options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
-            "chat_template": chat_template,
-            **checked("chat_template_kwargs", chat_template_kwargs or {}, dict[str, Any]),
+            "variables": checked("chat_template_kwargs", chat_template_kwargs or {}, dict[str, Any]),
         }
 
         def encode(conversation: Any) -> tuple[str, list[int]]:
-            text = tokenizer.render_chat(conversation, **options)
-            return text, tokenizer.encode(text, add_special_tokens=False)
+            prompt = template.render(Conversation.read(conversation, tools, **options))
+            return prompt.text, prompt.tokens()
 
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         return self._run(messages if is_batch else [messages], encode, sampling_params, use_tqdm)

@@ -6,6 +6,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
 from forerun import InputError, ModelError
+from forerun.chat.conversation import Conversation
+from forerun.chat.template import ChatTemplate
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 
@@ -72,36 +74,9 @@ def test_an_id_that_only_pads_the_vocabulary_has_no_text(tokenizer):
 
 def test_a_template_that_writes_the_start_token_gives_exactly_one(sentencepiece):
     template = "{{ bos_token }}{{ messages[0].content }}"
-    tokens = sentencepiece.encode_chat(HELLO, chat_template=template)
+    tokens = ChatTemplate(sentencepiece, source=template).render(Conversation.read(HELLO)).tokens()
     assert tokens.count(0) == 1 and tokens[0] == 0
     assert sentencepiece.encode(sentencepiece.render_chat(HELLO, chat_template=template)) == tokens
-
-
-def test_text_parts_are_joined_for_the_template(byte_level):
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert byte_level.render_chat([{"role": "user", "content": parts}]) == (
-        "<|im_start|>user\na\nb<|im_end|>\n<|im_start|>assistant\n"
-    )
-
-
-@pytest.mark.parametrize(
-    ("messages", "options", "message"),
-    [
-        ([], {}, "one or more messages"),
-        ("hi", {}, "one or more messages"),
-        (["hi"], {}, r"messages\[0\]"),
-        ([{"role": "user"}], {}, "must be text"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "must be text"),
-        ([{"role": "user", "content": "\ud800"}], {}, "lone surrogate"),
-        (HELLO, {"chat_template": "{{ raise_exception('Roles must alternate') }}"}, "Roles must alternate"),
-        (HELLO, {"chat_template": "{% if %}"}, "cannot render"),
-        (HELLO, {"continue_final_message": True}, "add_generation_prompt"),
-        (HELLO, {"tokenize": True, "messages": []}, "cannot set messages, tokenize"),
-    ],
-)
-def test_a_conversation_that_cannot_be_rendered_is_refused_with_the_cause(byte_level, messages, options, message):
-    with pytest.raises(InputError, match=message):
-        byte_level.encode_chat(messages, **options)
 
 
 def test_a_model_without_a_template_says_so(sentencepiece):

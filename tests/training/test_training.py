@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 
 from forerun import LLM
+from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
@@ -188,9 +189,9 @@ def test_prompts_are_answered_and_logs_and_texts_are_read_as_they_are(tiny_targe
     train_head(tiny_target, tmp_path, samples=samples, epochs=1)
     tokenizer = Tokenizer(tiny_target)
     texts = [lesson.tokens for lesson in lessons_in(tmp_path, tiny_target)]
-    prompt, essay_tokens = tokenizer.encode_chat(asked), tokenizer.encode(essay)
+    prompt, essay_tokens = ChatTemplate(tokenizer).encode(asked), tokenizer.encode(essay)
     assert sum(text[: len(prompt)] == prompt and len(text) > len(prompt) for text in texts) == 2
-    assert tokenizer.encode_chat(log, add_generation_prompt=False) in texts
+    assert tokenizer.encode(tokenizer.hf.apply_chat_template(log, tokenize=False)) in texts
     assert essay_tokens[:512] in texts and essay_tokens[512:] in texts
     assert "1 of the prompts" in caplog.text and "used up" in caplog.text
 

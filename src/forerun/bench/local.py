@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.bench.mode import WARM_UP, Mode, Question, Reply
 from forerun.errors import GenerationError, InputError
-from forerun.text.prompting import encode_prompt
 
 if TYPE_CHECKING:
+    from forerun.chat.template import ChatTemplate
     from forerun.llm import LLM
-    from forerun.text.tokenizer import Tokenizer
 
 
 class EngineMode(Mode):
@@ -22,7 +21,7 @@ class EngineMode(Mode):
 
     def check(self, question: Question) -> None:
         engine = self.llm.engine
-        tokens = fitting_prompt(engine.tokenizer, engine.info.max_model_len, question)
+        tokens = fitting_prompt(self.llm.template, engine.info.max_model_len, question)
         engine.prepare(tokens, question.params, on_update=lambda _: None)
 
     def answer(self, questions: Sequence[Question]) -> list[Reply]:
@@ -32,7 +31,7 @@ class EngineMode(Mode):
         self._generate([self._encode(WARM_UP)[: max(1, self.llm.engine.info.max_model_len // 2)]], [WARM_UP])
 
     def _encode(self, question: Question) -> list[int]:
-        return encode_prompt(self.llm.engine.tokenizer, question.messages, question.raw)
+        return self.llm.template.encode(question.messages, question.raw)
 
     def _generate(self, prompts: list[list[int]], questions: Sequence[Question]) -> list[Reply]:
         params = [dataclasses.replace(question.params, **self._settings) for question in questions]
@@ -44,8 +43,8 @@ class EngineMode(Mode):
         return [reply for output in outputs for reply in Reply.of(output)]
 
 
-def fitting_prompt(tokenizer: "Tokenizer", context: int, question: Question) -> list[int]:
-    tokens = encode_prompt(tokenizer, question.messages, question.raw)
+def fitting_prompt(template: "ChatTemplate", context: int, question: Question) -> list[int]:
+    tokens = template.encode(question.messages, question.raw)
     if len(tokens) >= context:
         raise InputError(
             f"It has {len(tokens):,} tokens, but the model's context holds {context:,}. Shorten or remove it."

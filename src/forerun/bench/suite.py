@@ -20,6 +20,7 @@ from forerun.bench.report import CONTROL, PLAIN, Entrant, Replica, Report
 from forerun.bench.runs import checked_questions
 from forerun.bench.settings import BenchSettings, engine_flags, with_drafter
 from forerun.bench.trials import Progress, Trials
+from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.config.speculation import LOOKUP, SELF
@@ -84,7 +85,7 @@ def _checked(
 ) -> BenchSettings:
     """Refuse, before any weights load, a prompt that cannot run. Without a chat template every prompt is raw."""
     tokenizer = Tokenizer(checkpoint.folder, config.chat_template and read_chat_template(config.chat_template))
-    fits = partial(fitting_prompt, tokenizer, config.max_model_len or read_spec(checkpoint).context)
+    fits = partial(fitting_prompt, ChatTemplate(tokenizer), config.max_model_len or read_spec(checkpoint).context)
     settings.check_prompts([fits])
     if not settings.raw and not tokenizer.has_chat_template:
         logger.warning("This model has no chat template, so it continues each prompt as raw text.")

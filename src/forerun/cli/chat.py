@@ -10,7 +10,6 @@ from forerun.cli.options import Color, Stats, System
 from forerun.cli.terminal import notice
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
-from forerun.text.prompting import encode_prompt
 
 
 @settings_as_flags(without=("n", "logprobs", "prompt_logprobs"), max_tokens=None)
@@ -24,8 +23,7 @@ def chat(
     opening = [] if system is None else [{"role": "system", "content": system}]
     history: list[dict[str, str]] = []
     with load(config, raw=False) as llm:
-        tokenizer = llm.engine.tokenizer
-        encode_prompt(tokenizer, [*opening, {"role": "user", "content": "Hello"}])  # A refused --system ends it here.
+        llm.template.encode([*opening, {"role": "user", "content": "Hello"}])  # A refused --system ends it here.
         notice("Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.", style="dim")
         while (line := _read_line()) not in (None, "/exit"):
             if line == "/reset":
@@ -35,7 +33,7 @@ def chat(
                 continue
             question = {"role": "user", "content": line}
             try:
-                answer = Answer(llm, encode_prompt(tokenizer, [*opening, *history, question]), params)
+                answer = Answer(llm, llm.template.encode([*opening, *history, question]), params)
                 try:
                     answer.write(color)
                     answer.report(stats)
@@ -46,7 +44,7 @@ def chat(
                     raise
                 notice(f"Error: {error}" + (" /reset starts a new conversation." if history else ""), style="red")
                 continue
-            if tokenizer.has_chat_template and (text := answer.output.outputs[0].text):
+            if llm.engine.tokenizer.has_chat_template and (text := answer.output.outputs[0].text):
                 history += [question, {"role": "assistant", "content": text}]
 
 

@@ -20,7 +20,6 @@ from forerun.cli.trace import trace_page
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.files import decode
-from forerun.text.prompting import encode_prompt
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
@@ -76,7 +75,7 @@ def generate(
     messages = [] if system is None else [{"role": "system", "content": system}]
 
     with load(config, raw) as llm:
-        tokens = encode_prompt(llm.engine.tokenizer, [*messages, {"role": "user", "content": prompt}], raw)
+        tokens = llm.template.encode([*messages, {"role": "user", "content": prompt}], raw)
         plain = None
         if compare:
             params = params if params.seed is not None else dataclasses.replace(params, seed=secrets.randbits(31))

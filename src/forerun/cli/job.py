@@ -23,7 +23,6 @@ from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.files import Row, read_prompts
 from forerun.outputs import RequestOutput, Update
-from forerun.text.prompting import encode_prompt
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
@@ -140,7 +139,7 @@ def _answers(
             row = waiting.popleft()
             try:
                 params = row.params(defaults)
-                tokens = encode_prompt(engine.tokenizer, row.conversation(system), raw)
+                tokens = llm.template.encode(row.conversation(system), raw)
                 engine.submit(tokens, params, partial(on_update, row, RequestOutput.start(tokens, params.n)))
                 in_flight += 1
             except InputError as error:

@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from forerun.chat.tools import ToolFormat
 from forerun.cli.flags import json_object, settings_as_flags
 from forerun.cli.loading import load
 from forerun.cli.vllm_flags import translate
 from forerun.config import EngineConfig
 from forerun.server.port import claim_port
-from forerun.server.settings import ServerConfig, ToolFormat
+from forerun.server.settings import ServerConfig
 
 _KEY_VARIABLES = ("FORERUN_API_KEY", "VLLM_API_KEY")
 

@@ -16,7 +16,6 @@ from forerun.cli.terminal import console, notice, printable, progress_bar, stage
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import InputError
 from forerun.files.samples import read_samples
-from forerun.text.prompting import encode_prompt
 from forerun.training.settings import TeacherQuantization, TrainingSettings
 
 _USED = ("model", "revision", "chat_template", "dtype", "quantization", "device", "backend", "gpu_memory_utilization")
@@ -73,7 +72,7 @@ def _measure(config: EngineConfig) -> None:
     with load(config) as llm, progress_bar() as bar:
         longest = llm.engine.info.max_model_len - _MEASURED_TOKENS
         rows = read_workload(per_task=1)
-        rows = [row for row in rows if len(encode_prompt(llm.engine.tokenizer, row.conversation())) <= longest]
+        rows = [row for row in rows if len(llm.template.encode(row.conversation())) <= longest]
         if not rows:
             notice("The built-in prompts do not fit this model. Time the head with `forerun bench --input FILE`.")
             return

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from forerun.chat.parts import Arguments, CallStart, Text
 from forerun.outputs import PositionLogprobs, Update
 from forerun.server.prompts import Job
-from forerun.server.tool_calls import Arguments, CallStart
 from forerun.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -122,8 +122,8 @@ class ChatAnswer(Answer):
         return deltas
 
     def _changes(self, index: int, update: Update) -> Iterator[Json]:
-        for piece in self._readers[index].feed(update.text, final=update.finish_reason is not None):
-            match piece:
+        for part in self._readers[index].feed(update.text, final=update.finish_reason is not None):
+            match part:
                 case CallStart(name):
                     call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
                     function = {"name": name, "arguments": ""}
@@ -131,8 +131,8 @@ class ChatAnswer(Answer):
                     self._calls[index] += 1
                 case Arguments(text):
                     yield {"tool_calls": [{"index": self._calls[index] - 1, "function": {"arguments": text}}]}
-                case _:
-                    yield {"content": piece}
+                case Text(text):
+                    yield {"content": text}
 
     def _merge(self, choice: Json, delta: Json) -> None:
         message = choice.setdefault("message", {"role": "assistant", "content": "", "refusal": None})

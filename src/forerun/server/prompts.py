@@ -5,28 +5,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from forerun.chat.conversation import Conversation
+from forerun.chat.readers import AnswerReader
+from forerun.chat.template import ChatTemplate
+from forerun.chat.turn import next_turn
 from forerun.config import SamplingParams
+from forerun.server import protocol
 from forerun.server.errors import ApiError
 from forerun.server.limits import MAX_PREDICTION_BYTES, parse_json
 from forerun.server.protocol import (
     ChatRequest,
     CompletionRequest,
-    Conversation,
     GenerationRequest,
-    Message,
     Sampling,
     Tool,
     text_of,
     unsupported,
 )
 from forerun.server.settings import ServerConfig
-from forerun.server.tool_calls import AnswerReader, ForcedCallReader, FreeCallReader
-from forerun.server.tool_prompts import ToolStyle
 from forerun.text.tokenizer import Tokenizer
 
 _COMPLETION_MAX_TOKENS = 16
-# Arguments of the renderer, which a request must not reach by way of the template's variables.
-_NOT_VARIABLES = {"self", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
 
 Json = dict[str, Any]
 
@@ -54,7 +53,7 @@ class Prompter:
         self._vocab_size = vocab_size
         self._variables = config.default_chat_template_kwargs
         self.defaults = config.sampling_defaults(generation_config)
-        self.tool_style = ToolStyle.of(tokenizer, config.tool_format)
+        self._template = ChatTemplate(tokenizer, reads_calls=True, tool_format=config.tool_format)
 
     def completion(self, request: CompletionRequest) -> Job:
         prompt_logprobs = request.logprobs if request.echo else None
@@ -82,48 +81,40 @@ class Prompter:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         tools = _offered_tools(request)
-        functions = [tool.function for tool in tools]
-        schema = _answer_schema(request)
-        new_reader: Callable[[], AnswerReader] = AnswerReader
-        if tools and request.tool_choice == "auto":
-            new_reader = partial(FreeCallReader, {each.name for each in functions}, request.parallel_tool_calls)
-            if schema is not None:
-                schema = self.tool_style.call_schema(functions, or_answer=schema)
-        elif tools:
-            many = request.tool_choice == "required" and request.parallel_tool_calls
-            new_reader, schema = ForcedCallReader, self.tool_style.call_schema(functions, many)
+        turn = next_turn(
+            self._template,
+            self._conversation(request, tools),
+            must_call=request.tool_choice != "auto",
+            many_calls=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
+            schema=_answer_schema(request),
+        )
         params = self._params(
             request,
             {"max_tokens": None},
             max_tokens=request.max_completion_tokens,
             logprobs=request.top_logprobs if request.logprobs else None,
-            json_schema=schema,
+            json_schema=turn.schema,
         )
-        return Job([self.encode_chat(request, tools)], params, new_reader=new_reader)
+        return Job([turn.prompt.tokens(request.add_special_tokens)], params, new_reader=turn.new_reader)
 
-    def encode_chat(self, conversation: Conversation, tools: Sequence[Tool]) -> list[int]:
-        variables = self._variables | conversation.chat_template_kwargs
-        if reserved := sorted(_NOT_VARIABLES & variables.keys()):
-            raise ApiError(400, f"chat_template_kwargs cannot set {', '.join(reserved)}.", param="chat_template_kwargs")
-        messages = [_template_message(message) for message in conversation.messages]
-        listed = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-        if not self.tool_style.native:
-            messages, listed = self.tool_style.as_plain_messages(messages, listed), []
-        opens_turn = conversation.add_generation_prompt
-        prompt = self._tokenizer.render_chat(
-            messages,
-            tools=listed,
-            add_generation_prompt=not conversation.continue_final_message if opens_turn is None else opens_turn,
-            continue_final_message=conversation.continue_final_message,
-            **variables,
-        )
-        return self._tokenizer.encode(prompt, add_special_tokens=conversation.add_special_tokens)
+    def encode_chat(self, request: protocol.Conversation, tools: Sequence[Tool]) -> list[int]:
+        return self._template.render(self._conversation(request, tools)).tokens(request.add_special_tokens)
 
     def decode(self, tokens: list[int]) -> str:
         for token in tokens:
             if not 0 <= token < self._vocab_size:
                 raise ApiError(400, f"Token id {token} is outside the vocabulary, 0 to {self._vocab_size - 1:,}.")
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def _conversation(self, request: protocol.Conversation, tools: Sequence[Tool]) -> Conversation:
+        opens_turn = request.add_generation_prompt
+        return Conversation.read(
+            [message.model_dump(exclude_none=True) for message in request.messages],
+            [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools],
+            add_generation_prompt=not request.continue_final_message if opens_turn is None else opens_turn,
+            continue_final_message=request.continue_final_message,
+            variables=self._variables | request.chat_template_kwargs,
+        )
 
     def _params(self, request: GenerationRequest, fallbacks: Json, **others: Any) -> SamplingParams:
         if request.best_of not in (None, request.n):
@@ -180,15 +171,3 @@ def _answer_schema(request: GenerationRequest) -> Json | None:
     if not isinstance(schema, dict):
         raise ApiError(400, "The schema must be a JSON object.")
     return schema
-
-
-def _template_message(message: Message) -> Json:
-    """A message as Hugging Face's templates expect it: text content, and a call's arguments as an object."""
-    plain = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
-    plain["role"] = "system" if message.role == "developer" else message.role
-    plain["content"] = text_of(message.content or "")
-    for call in message.tool_calls:
-        arguments = parse_json(call.function.arguments or "{}", "The arguments string of a tool call")
-        function = {"name": call.function.name, "arguments": arguments}
-        plain.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-    return plain

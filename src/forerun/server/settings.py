@@ -1,12 +1,11 @@
 """The settings of the server itself; the engine's are in `forerun.config`."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
+from forerun.chat.tools import ToolFormat
 from forerun.config import SamplingParams
 from forerun.errors import InputError
-
-ToolFormat = Literal["hermes", "llama3_json"]
 
 GENERATION_CONFIG_FIELDS = {
     "temperature": "temperature",

@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates and the incremental detokenizer."""
+"""Between text and tokens: the tokenizer, the incremental detokenizer and stop strings."""

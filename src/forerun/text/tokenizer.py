@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,6 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A folder has a tokenizer if it has any of these files."""
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# These would make `apply_chat_template` return something other than the text of the conversation that it was given.
-_RESERVED_VARIABLES = frozenset(
-    {"conversation", "messages", "tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask"}
-)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -42,7 +38,7 @@ def read_chat_template(template: str) -> str:
 
 
 class Tokenizer:
-    """Turns text and conversations into tokens and back. Several threads may use one, since no call changes it."""
+    """Turns text into tokens and back. Several threads may use one, since no call changes it."""
 
     def __init__(self, folder: str | os.PathLike[str], chat_template: str | None = None) -> None:
         template = None if chat_template is None else read_chat_template(chat_template)
@@ -89,42 +85,14 @@ class Tokenizer:
         except (OverflowError, TypeError) as error:
             raise InputError("Token ids must be whole numbers within the vocabulary.") from error
 
-    def render_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        /,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template: str | None = None,
-        **kwargs: Any,
-    ) -> str:
-        """The prompt for a conversation. `chat_template` is a template's text, and `kwargs` are its variables."""
+    def render_chat(self, messages: list[dict[str, Any]], /, chat_template: str | None = None, **options: Any) -> str:
+        """Run the chat template, or the one given. Only `forerun.chat` should: it checks and prepares the messages."""
         if chat_template is None and not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain prompts, or supply one as chat_template.")
-        if add_generation_prompt and continue_final_message:
-            raise InputError("continue_final_message needs add_generation_prompt to be false.")
-        if reserved := sorted(_RESERVED_VARIABLES & kwargs.keys()):
-            raise InputError(f"chat_template_kwargs cannot set {', '.join(reserved)}.")
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise InputError('A conversation is a list of one or more messages: [{"role": "user", "content": "Hi"}].')
-        conversation = [_plain_message(message, place) for place, message in enumerate(messages)]
         try:
-            return self.hf.apply_chat_template(
-                conversation,
-                tools=tools or None,
-                chat_template=chat_template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tokenize=False,
-                **kwargs,
-            )
+            return self.hf.apply_chat_template(messages, chat_template=chat_template, tokenize=False, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"The chat template cannot render these messages: {error}") from error
-
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, *args: Any, **kwargs: Any) -> list[int]:
-        """The tokens of `render_chat`'s prompt. The start token is the template's to write."""
-        return self.encode(self.render_chat(messages, *args, **kwargs), add_special_tokens=False)
 
     def token_bytes(self, token: int) -> bytes:
         """What `token` adds in the middle of a text: perhaps part of a character, or a special token's name."""
@@ -171,21 +139,3 @@ def _load(folder: Path) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(f"The tokenizer in {folder} has no tokenizer.json form, which Forerun needs.")
     return tokenizer
-
-
-def _plain_message(message: Any, place: int) -> dict[str, Any]:
-    """A message whose content, if it came as a list of text parts, is one string, as templates expect."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f'messages[{place}] must be a dictionary such as {{"role": "user", "content": "Hi"}}.')
-    content = message.get("content")
-    if content is None and (message.get("tool_calls") or message["role"] == "assistant"):
-        content = ""
-    elif isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(f"The content of messages[{place}] must be text, or a list of text parts.")
-    return {**message, "content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG
@@ -58,9 +59,9 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
     checkpoint = Checkpoint.open(config.model, config.revision)
     target = read_spec(checkpoint)
     spec = head_spec(target)
-    tokenizer = Tokenizer(checkpoint.folder, config.chat_template)
+    template = ChatTemplate(Tokenizer(checkpoint.folder, config.chat_template))
     length = min(target.context, _TEXT_TOKENS)
-    scripts = _scripts(user_scripts(settings.samples, tokenizer, length), Seeds(tokenizer))
+    scripts = _scripts(user_scripts(settings.samples, template, length), Seeds(template))
     identity = fingerprint(checkpoint)
     if settings.output:
         _check_output(settings.output, identity)

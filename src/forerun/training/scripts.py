@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import NamedTuple
 
+from forerun.chat.conversation import Conversation, Message
+from forerun.chat.template import ChatTemplate
 from forerun.errors import InputError
 from forerun.files.samples import Sample
-from forerun.text.prompting import encode_prompt
-from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("forerun.training")
 
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 Script = Sequence[Part]
 
 
-def user_scripts(samples: Sequence[Sample], tokenizer: Tokenizer, length: int) -> dict[int, Script]:
+def user_scripts(samples: Sequence[Sample], template: ChatTemplate, length: int) -> dict[int, Script]:
     """Scripts of at most `length` tokens. Each is numbered by its hash, so a run resumes even if the file has grown.
 
     The order is the hashes', so that a run which cannot read them all gets a fair sample.
@@ -43,7 +43,7 @@ def user_scripts(samples: Sequence[Sample], tokenizer: Tokenizer, length: int) -
     shortened = 0
     for sample in samples:
         try:
-            tokens, is_prompt = _encode(sample, tokenizer)
+            tokens, is_prompt = _encode(sample, template)
         except InputError as error:
             raise InputError(f"{sample.where}: {error}") from None
         if not is_prompt:
@@ -56,13 +56,13 @@ def user_scripts(samples: Sequence[Sample], tokenizer: Tokenizer, length: int) -
     return dict(sorted((_number(script), script) for script in scripts))
 
 
-def _encode(sample: Sample, tokenizer: Tokenizer) -> tuple[list[int], bool]:
+def _encode(sample: Sample, template: ChatTemplate) -> tuple[list[int], bool]:
     """Its tokens, and whether they call for an answer."""
     if isinstance(sample.content, str):
-        return tokenizer.encode(sample.content), False
+        return template.tokenizer.encode(sample.content), False
     if sample.content[-1]["role"] == "assistant":
-        return tokenizer.encode_chat(sample.content, add_generation_prompt=False), False
-    return encode_prompt(tokenizer, sample.content), True
+        return template.render(Conversation.read(sample.content, add_generation_prompt=False)).tokens(), False
+    return template.encode(sample.content), True
 
 
 def _pieces(tokens: list[int], length: int) -> Iterator[Script]:
@@ -80,13 +80,13 @@ def _number(script: Script) -> int:
 class Seeds:
     """An endless, repeatable series of varied requests."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, template: ChatTemplate) -> None:
         seeds = tomllib.loads(resources.files(__package__).joinpath("seeds.toml").read_text("utf-8"))
         self._requests, self._words = seeds["requests"], seeds["words"]
-        self._tokenizer = tokenizer
+        self._tokenizer = template.tokenizer
         self._before, self._after = "", "\n\n"
-        if tokenizer.has_chat_template:
-            self._before, _, self._after = tokenizer.render_chat([{"role": "user", "content": _MARK}]).partition(_MARK)
+        if self._tokenizer.has_chat_template:
+            self._before, _, self._after = template.render(Conversation([Message("user", _MARK)])).text.partition(_MARK)
 
     def __call__(self, number: int) -> Script:
         draw = random.Random(number)

@@ -8,9 +8,9 @@ import torch
 
 from forerun.bench.machine import on_all_cores
 from forerun.bench.mode import WARM_UP, Mode, Question, Reply, changed_settings
+from forerun.chat.template import ChatTemplate
 from forerun.engine import Engine
 from forerun.errors import GenerationError, ModelError
-from forerun.text.prompting import encode_prompt
 
 NAME = "transformers"
 
@@ -61,6 +61,7 @@ class _Generate(Mode):
 
     def __init__(self, engine: Engine, model: Any, **guessing: Any) -> None:
         self._engine = engine
+        self._template = ChatTemplate(engine.tokenizer)
         self._model = model
         self._guessing = guessing
 
@@ -78,7 +79,7 @@ class _Generate(Mode):
 
     def _generate(self, question: Question) -> Reply:
         params, tokenizer = question.params, self._engine.tokenizer
-        prompt = encode_prompt(tokenizer, question.messages, question.raw)
+        prompt = self._template.encode(question.messages, question.raw)
         room = self._engine.info.max_model_len - len(prompt)
         most = min(params.max_tokens or room, room)
         sampling = {name: getattr(params, name) for name in _SAMPLING} | {"top_k": max(params.top_k, 0)}

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
+from forerun.chat.conversation import Json, Message, Tool
 from forerun.errors import InputError
-from forerun.server.protocol import Function
-from forerun.server.settings import ToolFormat
 from forerun.text.tokenizer import Tokenizer
 
 MAX_FORCED_CALLS = 8
@@ -15,7 +14,7 @@ MAX_FORCED_CALLS = 8
 
 _PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
-Json = dict[str, Any]
+ToolFormat = Literal["hermes", "llama3_json"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,9 @@ class ToolStyle:
             "function": {"name": "probe_tool", "description": "", "parameters": _no_arguments()},
         }
         try:
-            prompt = tokenizer.render_chat([{"role": "user", "content": "Hi"}], tools=[probe])
+            prompt = tokenizer.render_chat(
+                [{"role": "user", "content": "Hi"}], tools=[probe], add_generation_prompt=True
+            )
         except InputError:
             prompt = ""
         found: ToolFormat | None = None
@@ -47,38 +48,34 @@ class ToolStyle:
     def arguments_key(self) -> str:
         return "arguments" if self.format == "hermes" else "parameters"
 
-    def as_plain_messages(self, messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+    def as_plain_messages(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
         """The conversation for a template that knows only system, user and assistant text."""
-        plain: list[Json] = []
+        plain: list[Message] = []
         after_result = False
         for message in messages:
-            if message["role"] == "tool":
-                result = f"<tool_response>\n{message['content']}\n</tool_response>"
-                if after_result:
-                    result = f"{plain.pop()['content']}\n{result}"
-                plain.append({"role": "user", "content": result})
+            if message.role == "tool":
+                result = f"<tool_response>\n{message.text}\n</tool_response>"
+                plain.append(Message("user", f"{plain.pop().text}\n{result}" if after_result else result))
             else:
-                calls = [call["function"] for call in message.get("tool_calls", ())]
-                texts = [message["content"], *(self._spell(call["name"], call["arguments"]) for call in calls)]
-                others = {key: value for key, value in message.items() if key != "tool_calls"}
-                plain.append(others | {"content": "\n".join(filter(None, texts))})
-            after_result = message["role"] == "tool"
+                texts = [message.text, *(self._spell(call.name, call.arguments) for call in message.calls)]
+                plain.append(replace(message, text="\n".join(filter(None, texts)), calls=()))
+            after_result = message.role == "tool"
         if tools:
-            own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-            plain.insert(0, {"role": "system", "content": "\n\n".join([*own, self._instructions(tools)])})
+            own = [plain.pop(0).text] if plain[0].role == "system" else []
+            plain.insert(0, Message("system", "\n\n".join([*own, self._instructions(tools)])))
         return plain
 
-    def call_schema(self, functions: Sequence[Function], many: bool = False, or_answer: Json | None = None) -> Json:
-        """A schema for a call of one of `functions`, or a list of calls, or else JSON that fits `or_answer`."""
-        parts = {f"tool{place}": _closed(function.parameters) for place, function in enumerate(functions)}
+    def call_schema(self, tools: Sequence[Tool], many: bool = False, or_answer: Json | None = None) -> Json:
+        """A schema for a call of one of `tools`, or a list of calls, or else JSON that fits `or_answer`."""
+        parts = {f"tool{place}": _closed(tool.function.get("parameters")) for place, tool in enumerate(tools)}
         choices: list[Json] = [
             {
                 "type": "object",
-                "properties": {"name": {"const": function.name}, self.arguments_key: {"$ref": f"#/$defs/{part}"}},
+                "properties": {"name": {"const": tool.name}, self.arguments_key: {"$ref": f"#/$defs/{part}"}},
                 "required": ["name", self.arguments_key],
                 "additionalProperties": False,
             }
-            for part, function in zip(parts, functions, strict=True)
+            for part, tool in zip(parts, tools, strict=True)
         ]
         if or_answer is not None:
             parts["answer"] = or_answer
@@ -92,8 +89,8 @@ class ToolStyle:
         call = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
         return f"<tool_call>\n{call}\n</tool_call>" if self.format == "hermes" else call
 
-    def _instructions(self, tools: Sequence[Json]) -> str:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    def _instructions(self, tools: Sequence[Tool]) -> str:
+        listed = "\n".join(json.dumps(tool.function, ensure_ascii=False) for tool in tools)
         return (
             f"You can call these tools:\n{listed}\n\n"
             f"To call a tool, answer in exactly this form:\n{self._spell('TOOL_NAME', {'ARGUMENT_NAME': 'VALUE'})}\n"

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from forerun.server.tool_calls import Arguments, CallStart, ForcedCallReader, FreeCallReader
+from forerun.chat.parts import Arguments, CallStart, Text
+from forerun.chat.readers import ForcedCallReader, FreeCallReader
 
 
 def read(new_reader, text):
@@ -17,8 +18,8 @@ def read(new_reader, text):
                     calls.append([name, ""])
                 case Arguments(more):
                     calls[-1][1] += more
-                case _:
-                    content += piece
+                case Text(more):
+                    content += more
         results.append((content, [(name, json.loads(arguments)) for name, arguments in calls]))
     assert all(result == results[0] for result in results)
     return results[0]
@@ -68,7 +69,7 @@ def test_what_is_not_a_whole_call_of_a_known_tool_stays_content(text):
 
 
 def test_plain_text_is_not_held_back():
-    assert FreeCallReader({"add"}).feed("Hello <tool", False) == ["Hello "]
+    assert FreeCallReader({"add"}).feed("Hello <tool", False) == [Text("Hello ")]
 
 
 def test_without_parallel_calls_only_the_first_is_kept():

@@ -3,31 +3,16 @@
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True, slots=True)
-class CallStart:
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class Arguments:
-    """More of the latest call's arguments."""
-
-    text: str
-
-
-Piece = str | CallStart | Arguments
-"""A string is content."""
+from forerun.chat.parts import Arguments, CallStart, Part, Text
 
 
 class AnswerReader:
     """Reads an answer that cannot call tools."""
 
-    def feed(self, text: str, final: bool) -> list[Piece]:
-        return [text] if text else []
+    def feed(self, text: str, final: bool) -> list[Part]:
+        return [Text(text)] if text else []
 
 
 class ForcedCallReader(AnswerReader):
@@ -42,8 +27,8 @@ class ForcedCallReader(AnswerReader):
         self._in_string = False
         self._escaped = False
 
-    def feed(self, text: str, final: bool) -> list[Piece]:
-        pieces: list[Piece] = []
+    def feed(self, text: str, final: bool) -> list[Part]:
+        pieces: list[Part] = []
         start = 0
         for end, character in enumerate(text, 1):
             if not self._in_arguments:
@@ -88,14 +73,14 @@ class FreeCallReader(AnswerReader):
         self._in_content = False
         self._called = False
 
-    def feed(self, text: str, final: bool) -> list[Piece]:
+    def feed(self, text: str, final: bool) -> list[Part]:
         self._held += text
-        pieces: list[Piece] = []
+        pieces: list[Part] = []
         while (found := self._in_text(final) if self._in_content else self._at_opening(final)) is not None:
             pieces += found
-        return [piece for piece in pieces if piece != ""]
+        return [piece for piece in pieces if piece != Text("")]
 
-    def _at_opening(self, final: bool) -> list[Piece] | None:
+    def _at_opening(self, final: bool) -> list[Part] | None:
         """Take what is held where a call may begin. None means that more text must come first."""
         between = self._BETWEEN_CALLS.match(self._held) if self._called else None
         rest = self._held[between.end() :] if between else self._held.lstrip()
@@ -120,9 +105,9 @@ class FreeCallReader(AnswerReader):
             self._held = rest
         cut = self._held.index(self._OPEN) + len(self._OPEN) if tagged else 0
         content, self._held = self._held[:cut], self._held[cut:]
-        return [content]
+        return [Text(content)]
 
-    def _in_text(self, final: bool) -> list[Piece] | None:
+    def _in_text(self, final: bool) -> list[Part] | None:
         cut = self._held.find(self._OPEN)
         if cut >= 0:
             self._in_content = False
@@ -133,7 +118,7 @@ class FreeCallReader(AnswerReader):
             if cut == 0:
                 return None
         content, self._held = self._held[:cut], self._held[cut:]
-        return [content]
+        return [Text(content)]
 
     def _calls(self, value: Any) -> list[tuple[CallStart, Arguments]]:
         calls = []
