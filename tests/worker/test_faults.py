@@ -41,4 +41,12 @@ def test_a_draft_model_with_nan_logits_costs_one_warning(tiny_target, poisoned, 
     with LLM(tiny_target, speculative_config={"model": str(poisoned), "shape": [1, 1], "quantization": "none"}) as llm:
         outputs = [llm.generate([[5, POISON, 6]], params)[0].outputs for _ in range(2)]
     assert outputs == [LLM(tiny_target, speculative_model=None).generate([[5, POISON, 6]], params)[0].outputs] * 2
-    assert caplog.text.count("its logits are NaN") == 1
+    assert caplog.text.count("it gave NaN") == 1
+
+
+def test_a_drafters_nan_for_one_request_leaves_the_drafter_to_the_rest_of_the_batch(tiny_target, poisoned):
+    prompts, params = [[5, 6], [5, POISON, 6], [7, 8]], SamplingParams(temperature=0, max_tokens=13, ignore_eos=True)
+    with LLM(tiny_target, speculative_config={"model": str(poisoned), "shape": [1, 1], "quantization": "none"}) as llm:
+        outputs = llm.generate(prompts, params)
+    # But for one token the drafter is the target, so each pass after the prompt's writes three tokens.
+    assert [output.speculation.accepted for output in outputs] == [8, 0, 8]

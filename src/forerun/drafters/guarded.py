@@ -1,6 +1,7 @@
 """Keeps a drafter's faults from reaching a request."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -12,7 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 class GuardedDrafter(Drafter):
-    """Drops guesses that the target has no token for. If the drafter raises, those sequences go on without it."""
+    """Drops guesses that the target has no token for. A sequence that the drafter fails goes on without it.
+
+    A confidence that is no probability fails its own sequence. An exception fails all those of that call.
+    """
 
     def __init__(self, drafter: Drafter, vocab_size: int) -> None:
         self.name = drafter.name
@@ -38,10 +42,14 @@ class GuardedDrafter(Drafter):
         return None
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
-        if self._abandoned.isdisjoint(tips):
-            with self._guard(tips):
-                return [self._checked(candidates) for candidates in self._drafter.grow(tips)]
-        return [[] for paths in tips.values() for _ in paths]
+        served = {sequence: paths for sequence, paths in tips.items() if sequence not in self._abandoned}
+        found: dict[SequenceState, list[list[Candidate]]] = {}
+        with self._guard(served):
+            grown = iter(self._drafter.grow(served) if served else ())
+            for sequence, paths in served.items():
+                with self._guard([sequence]):
+                    found[sequence] = list(map(self._checked, [next(grown) for _ in paths]))
+        return [each for sequence, paths in tips.items() for each in found.get(sequence) or [[] for _ in paths]]
 
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
         with self._guard(trees):
@@ -62,8 +70,9 @@ class GuardedDrafter(Drafter):
             self._drafter.reset_prefix_cache()
 
     def _checked(self, candidates: list[Candidate]) -> list[Candidate]:
-        if not all(0 <= candidate.confidence <= 1 for candidate in candidates):
-            raise ValueError("its confidence is not a probability")
+        for _, confidence, _ in candidates:
+            if not 0 <= confidence <= 1:
+                raise ValueError("it gave NaN" if math.isnan(confidence) else "its confidence is not a probability")
         return [candidate for candidate in candidates if 0 <= candidate.token < self._vocab_size]
 
     @contextmanager

@@ -38,8 +38,8 @@ class Ranking:
         grown = []
         for row, best in enumerate(self.ops.choose(logits, draws, max(self.rivals, self.width))):
             if not best and logits[row].isnan().any():
-                raise ValueError("its logits are NaN")
-            if best and self.rejection and draws[row].temperature > 0:
+                grown.append([Candidate(0, math.nan)])  # for the guard, which takes the drafter from this sequence only
+            elif best and self.rejection and draws[row].temperature > 0:
                 proposal = Proposal(distribution(logits[row], draws[row]), [token for token, _ in best[: self.width]])
                 grown.append(_proposed(*rows[row], proposal))
             else:
