@@ -8,6 +8,7 @@ from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.families import read_spec
 from forerun.ops import create_ops
+from forerun.ops.torch_threads import restoring_torch_threads
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget, Footprint
@@ -22,6 +23,7 @@ from forerun.worker.worker import Worker
 logger = logging.getLogger(__name__)
 
 
+@restoring_torch_threads()
 def load_worker(
     config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, loader: ModelLoader | None = None
 ) -> Worker:

@@ -2,19 +2,14 @@
 
 import math
 import os
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from forerun.cgroups import MEMBERSHIP, MOUNT, own_cgroups, read_kernel_file
 from forerun.errors import InputError
+from forerun.ops.torch_threads import set_own_torch_threads
 
 MOST_THREADS = 1024
-
-_this_thread = threading.local()
-_torch_setting = threading.Lock()
 
 
 def default_threads() -> int:
@@ -47,14 +42,4 @@ def cgroup_quotas(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> Iterato
 
 def keep_torch_serial() -> None:
     """Make PyTorch's ops on the calling thread use no others, which would spin on the core's cores after each op."""
-    if hasattr(_this_thread, "serial"):
-        return
-    _this_thread.serial = True
-    with _torch_setting:
-        if (threads := torch.get_num_threads()) == 1:
-            return
-        torch.set_num_threads(1)
-        # That also set the default of threads yet to start. Setting it from another thread restores only the default.
-        restorer = threading.Thread(target=torch.set_num_threads, args=(threads,))
-        restorer.start()
-        restorer.join()
+    set_own_torch_threads(1)
