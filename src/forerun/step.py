@@ -86,6 +86,8 @@ class StepPlan:
     chunks: list[Chunk]
     admitted: list[Admission] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
+    stopped: list[int] = field(default_factory=list)
+    """Those of `released` that a stop string ended. The worker cannot tell them from aborted or preempted ones."""
 
 
 @dataclass(frozen=True, slots=True)

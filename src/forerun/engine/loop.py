@@ -126,6 +126,8 @@ class Loop:
         # Before any callback, so that whoever hears of a request's end finds its pages free and its time counted.
         deliveries = [(self._samples[sequence_id].request, update) for sequence_id, update in updates.items()]
         for sequence_id, update in updates.items():
+            if update.finish_reason == "stop":
+                self._scheduler.stop(sequence_id)
             if update.finish_reason is not None:
                 self._forget(sequence_id)
         if plan.chunks:

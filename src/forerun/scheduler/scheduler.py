@@ -28,6 +28,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # Oldest first.
         self._released: list[int] = []
+        self._stopped: list[int] = []
         self._chunks: list[Chunk] = []
         self._short_of_pages = False  # Then nothing is admitted, or even looked up, until a sequence leaves.
 
@@ -57,6 +58,12 @@ class Scheduler:
             self._evict(self._running[sequence_id])
         self._short_of_pages = False
 
+    def stop(self, sequence_id: int) -> None:
+        """End a sequence whose answer is complete. If it still runs, a stop string ended it."""
+        if sequence_id in self._running:
+            self._stopped.append(sequence_id)
+        self.remove(sequence_id)
+
     def cached_tokens(self, sequence_id: int) -> int:
         """How much of a running sequence's prompt came from the prefix cache."""
         return self._running[sequence_id].cached_tokens or 0
@@ -69,7 +76,8 @@ class Scheduler:
         prefills, admitted = self._plan_prefills(budget)
         self._chunks = self._plan_decodes(decoding) + prefills
         released, self._released = self._released, []
-        return StepPlan(self._chunks, admitted, released)
+        stopped, self._stopped = self._stopped, []
+        return StepPlan(self._chunks, admitted, released, stopped)
 
     def update(self, result: StepResult) -> None:
         """Take in a step's tokens, which the engine may have cut short at a stop string."""

@@ -98,7 +98,8 @@ class Controller(Policy):
         super().commit(sequence, tokens)
 
     def release(self, sequence: SequenceState) -> None:
-        if sequence.written > 0 and sequence.room > 0:  # one that ran out of room says nothing of its natural length
+        # One that was aborted, was preempted, failed or ran out of room says nothing of an answer's natural length.
+        if sequence.room > 0 and (sequence.finished or sequence.stopped):
             self._answer_tokens += 0.3 * (sequence.written - self._answer_tokens)
         self._calibration.release(sequence)
         super().release(sequence)

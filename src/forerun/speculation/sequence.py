@@ -31,6 +31,8 @@ class SequenceState:
     """This step's random draws, which only the rejection rule needs."""
     draft_was_ready: bool | None = None
     """Whether an asynchronous drafter had this step's whole draft ready. None if none was asked."""
+    stopped: bool = False
+    """Whether the engine found a stop string in its text."""
 
     @property
     def written(self) -> int:

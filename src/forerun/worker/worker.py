@@ -36,6 +36,8 @@ class Worker:
         self._refused: dict[int, str] = {}
 
     def run(self, plan: StepPlan) -> StepResult:
+        for sequence_id in plan.stopped:
+            self._sequences[sequence_id].stopped = True
         for sequence_id in plan.released:
             self._release(sequence_id)
         for admission in plan.admitted:
