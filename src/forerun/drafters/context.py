@@ -2,24 +2,22 @@
 
 from collections.abc import Sequence
 
-from forerun.pages import PagePool
+from forerun.paging import Allocation, Pools
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import KVCache
 from forerun.speculation.tree import Path, Token
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, pages_for
+from forerun.step import MAX_GUESSES
 
 
 class DraftContext:
     """A text that only grows, and a tree of guesses after it that lasts one step. All in the draft model's tokens."""
 
-    def __init__(self, text: list[Token], pool: PagePool, cache: KVCache, share_prefix: bool) -> None:
+    def __init__(self, text: list[Token], pools: Pools, cache: KVCache) -> None:
         self.text = text
-        self._pool = pool
         self._cache = cache
-        self._share_prefix = share_prefix
-        self._pages = pool.match(text[:-1]) if share_prefix else []
-        self._published = len(self._pages)
-        self._cached = len(self._pages) * PAGE_SLOTS
+        self._allocation = Allocation(pools, text)
+        self._allocation.open()
+        self._cached = self._allocation.computed  # Ahead of the allocation by the rows that were last handed out.
         self._ancestries: dict[Path, int] = {}
         self._slots = 0
 
@@ -28,17 +26,18 @@ class DraftContext:
         return len(self.text) - self._cached
 
     def reserve(self) -> bool:
-        """Take pages for the text and a whole tree, if there are enough."""
-        missing = pages_for(len(self.text) + MAX_GUESSES) - len(self._pages)
-        if missing > self._pool.free:
+        """Take a state slot, and pages for the text and a whole tree, if there are enough."""
+        slots = len(self.text) + MAX_GUESSES
+        if slots > self._allocation.capacity():
             return False
-        self._pages += self._pool.allocate(max(missing, 0))
+        self._allocation.cover(slots)
         return True
 
     def read(self, count: int) -> Segment:
-        """The next rows of the text. The caller must run them."""
-        start, self._cached = self._cached, self._cached + count
-        return Segment(self._pages, start, self.text[start : self._cached])
+        """The next rows of the text. The caller must run them before it calls anything else."""
+        segment = self._segment(count)
+        self._cached += count
+        return segment
 
     def reach(self, paths: Sequence[Path], positions: int) -> tuple[Segment, list[int | None]]:
         """The rows that the caller must run to predict after each path, and for each path the one that does so.
@@ -68,15 +67,22 @@ class DraftContext:
             kept += 1
         if kept:
             ancestry = self._ancestries[tuple(tokens[:kept])]
-            self._cache.commit(self._pages, self._cached, [slot for slot in range(self._slots) if ancestry >> slot & 1])
+            path = [slot for slot in range(self._slots) if ancestry >> slot & 1]
+            segment = self._segment(0, kept)
+            self._cache.commit(segment.pages, segment.start, path)
             self._cached += kept
         self.text += tokens
         self._ancestries.clear()
         self._slots = 0
-        if self._share_prefix:
-            first, self._published = self._published, self._cached // PAGE_SLOTS
-            self._pool.publish(self.text, self._pages, first, self._published)
+        self._allocation.advance(self._cached)
 
     def close(self) -> None:
-        self._pool.release(self._pages)
-        self._pages = []
+        self._allocation.close()
+
+    def _segment(self, count: int, accepted: int = 0) -> Segment:
+        """For running the next `count` tokens, or for committing `accepted` guesses."""
+        start, allocation = self._cached, self._allocation
+        allocation.advance(start)
+        pages, window_pages = allocation.tables(len(self.text) + MAX_GUESSES)
+        state = allocation.state_slots(count, accepted)
+        return Segment(pages, start, self.text[start : start + count], (), window_pages, state)

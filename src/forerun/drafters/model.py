@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from forerun.drafters.context import DraftContext
 from forerun.drafters.ranking import Ranking
 from forerun.drafters.vocabulary import Reader, Vocabulary
-from forerun.pages import PagePool
+from forerun.paging import Pools
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
+from forerun.step import CacheSizes
 
 _CHUNK = 256  # tokens of a long text in one pass
 _OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
@@ -40,11 +41,10 @@ class ModelDrafter(Drafter):
         self.cost = runner.measure()
         self._runner = runner
         self._positions = runner.model.spec.context
-        self._pool = PagePool(pages)
+        self._pools = Pools(CacheSizes(pages), share_prefix)
         self._vocabulary = vocabulary
         self._ranking = ranking
         self._max_length = max_length
-        self._share_prefix = share_prefix
         self._states: dict[SequenceState, _State] = {}
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
@@ -92,7 +92,7 @@ class ModelDrafter(Drafter):
             state.context.close()
 
     def reset_prefix_cache(self) -> None:
-        self._pool.clear_cache()
+        self._pools.clear_cache()
 
     def _follow(self, sequence: SequenceState, state: _State) -> None:
         if state.seen < len(sequence.tokens):
@@ -110,11 +110,11 @@ class ModelDrafter(Drafter):
     def _start(self, sequence: SequenceState, allowance: int) -> _State:
         reader = self._vocabulary.reader()
         text = list(reader.settle(sequence.tokens))
-        context = DraftContext(text, self._pool, self._runner.cache, self._share_prefix)
+        context = DraftContext(text, self._pools, self._runner.cache)
         if context.unread <= allowance and len(text) < self._positions:
             return _State(reader, context, len(sequence.tokens), None)
         context.close()
         opening = min(_OPENING, allowance // 2)
         shortened = text[:opening] + text[opening - allowance :]
-        context = DraftContext(shortened, self._pool, self._runner.cache, self._share_prefix)
+        context = DraftContext(shortened, self._pools, self._runner.cache)
         return _State(reader, context, len(sequence.tokens), allowance)

@@ -28,6 +28,7 @@ class EngineStats:
     running: int
     waiting: int
     pages_used: int
+    """In the fullest pool of pages, as is the total."""
     pages_total: int
     preemptions: int
     prefix_cache_queries: int
@@ -82,11 +83,12 @@ class Loop:
 
     def stats(self) -> EngineStats:
         scheduler = self._scheduler
+        pool = scheduler.pools.fullest
         return EngineStats(
             running=scheduler.running,
             waiting=scheduler.waiting + self._posted - self._taken,
-            pages_used=scheduler.pool.count - scheduler.pool.free,
-            pages_total=scheduler.pool.count,
+            pages_used=pool.used,
+            pages_total=pool.count,
             preemptions=scheduler.preemptions,
             prefix_cache_queries=scheduler.prefix_cache_queries,
             prefix_cache_hits=scheduler.prefix_cache_hits,
@@ -170,7 +172,7 @@ class Loop:
 
     def _reset_prefix_cache(self, done: Future[None]) -> None:
         try:
-            self._scheduler.pool.clear_cache()
+            self._scheduler.pools.clear_cache()
             self._executor.reset_prefix_cache()
             done.set_result(None)
         except Exception as error:

@@ -3,9 +3,9 @@
 from collections import OrderedDict
 
 from forerun.config import EngineConfig
-from forerun.pages import PagePool
+from forerun.paging import Pools
 from forerun.scheduler.sequence import Sequence
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, Admission, Chunk, StepPlan, StepResult, WorkerInfo, pages_for
+from forerun.step import MAX_GUESSES, Admission, Chunk, StepPlan, StepResult, WorkerInfo, pages_for
 
 PREFILL_BESIDE_DECODING = 64
 """On a CPU, which prefills slowly, the most prompt tokens in a step in which others decode: their streams wait."""
@@ -15,15 +15,14 @@ class Scheduler:
     """First come, first served. Each `schedule` is followed by its `update`; other calls come between steps."""
 
     def __init__(self, config: EngineConfig, info: WorkerInfo) -> None:
-        self.pool = PagePool(info.pages)
+        self.pools = Pools(info.cache, config.enable_prefix_caching)
         self.preemptions = 0
         self.prefix_cache_queries = 0
         """Prompt tokens that were looked up in the prefix cache."""
         self.prefix_cache_hits = 0
         self._budget = config.max_num_batched_tokens
         self._beside_decoding = self._budget if info.backend == "cuda" else PREFILL_BESIDE_DECODING
-        self._max_running = min(config.max_num_seqs, config.max_num_batched_tokens)
-        self._caching = config.enable_prefix_caching
+        self._max_running = min(config.max_num_seqs, self._budget, info.cache.states or self._budget)
         self._speculating = bool(info.drafters)
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # Oldest first.
@@ -47,9 +46,9 @@ class Scheduler:
 
     def add(self, admission: Admission) -> None:
         """Queue a sequence. It must be able to reach its `max_length` with the cache to itself."""
-        if pages_for(admission.max_length) > self.pool.count:
-            raise ValueError(f"{admission.max_length} tokens do not fit {self.pool.count} pages.")
-        self._waiting[admission.sequence_id] = Sequence(admission)
+        if pages_for(admission.max_length) > self.pools.pages.count:
+            raise ValueError(f"{admission.max_length} tokens do not fit {self.pools.pages.count} pages.")
+        self._waiting[admission.sequence_id] = Sequence(admission, self.pools)
 
     def remove(self, sequence_id: int) -> None:
         """End a sequence, unless it has ended. `update` does so itself at a stop token, `max_length` or an error."""
@@ -69,7 +68,8 @@ class Scheduler:
         return self._running[sequence_id].cached_tokens or 0
 
     def schedule(self) -> StepPlan:
-        decoding = self._make_room_to_decode()
+        self._make_room()
+        decoding = [sequence for sequence in self._running.values() if sequence.decoding]
         budget = self._budget - len(decoding)
         if decoding:
             budget = min(budget, self._beside_decoding)
@@ -84,54 +84,42 @@ class Scheduler:
         for chunk, outcome in zip(self._chunks, result.sequences, strict=True):
             sequence = self._running[chunk.sequence_id]
             sequence.tokens += outcome.tokens
-            sequence.computed = len(sequence.tokens) - 1 if outcome.tokens else chunk.start + chunk.count
-            if chunk.spare:
-                kept = pages_for(sequence.computed)
-                self.pool.release(sequence.pages[kept:])
-                del sequence.pages[kept:]
-            if outcome.error is None:  # Otherwise its keys may be what was wrong.
-                self._publish(sequence)
+            if outcome.error is None:  # Otherwise its keys may be what was wrong, and must not be cached.
+                sequence.allocation.advance(len(sequence.tokens) - 1 if outcome.tokens else chunk.start + chunk.count)
             if outcome.error is not None or sequence.finished:
                 self.remove(sequence.id)
+            elif chunk.spare:
+                sequence.allocation.trim()
         self._chunks = []
 
     def check_no_leak(self) -> None:
-        """Raise unless the pages that are not free are exactly those of the running sequences."""
-        held = len({page for sequence in self._running.values() for page in sequence.pages})
-        if held + self.pool.free != self.pool.count:
-            raise RuntimeError(f"Of {self.pool.count} pages, {self.pool.free} are free but {held} are held.")
+        """Raise unless what is not free, in every pool, is exactly what the running sequences hold."""
+        held = [sequence.allocation.held() for sequence in self._running.values()]
+        for pool in self.pools:
+            pool.check_no_leak(entry for entries in held for entry in entries[pool])
 
-    def _make_room_to_decode(self) -> list[Sequence]:
-        """The sequences that decode now, each with a slot for its root. The youngest give way to the oldest."""
-        decoding = []
+    def _make_room(self) -> None:
+        """Give each running sequence a slot for its next token, so that none can block another for ever.
+
+        The youngest give way to the oldest.
+        """
         for sequence in list(self._running.values()):
-            if not sequence.decoding:
-                continue
-            if len(sequence.tokens) > len(sequence.pages) * PAGE_SLOTS:
-                while not self.pool.free and sequence.id in self._running:
-                    self._preempt_youngest()
-                if sequence.id not in self._running:
-                    break
-                sequence.pages += self.pool.allocate(1)
-            decoding.append(sequence)
-        return decoding
+            while sequence.id in self._running and sequence.allocation.capacity() <= sequence.computed:
+                self._preempt_youngest()
+            if sequence.id in self._running:
+                sequence.allocation.cover(sequence.computed + 1)
 
     def _plan_prefills(self, budget: int) -> tuple[list[Chunk], list[Admission]]:
-        chunks: list[Chunk] = []
         admitted: list[Admission] = []
-        unfinished = [sequence for sequence in self._running.values() if not sequence.decoding]
-        while budget:
-            if len(chunks) == len(unfinished):
-                newcomer = self._admit(unfinished)
-                if newcomer is None:
-                    break
-                unfinished.append(newcomer)
-                admitted.append(newcomer.introduction())
-            sequence = unfinished[len(chunks)]
-            count = min(budget, len(sequence.tokens) - sequence.computed)
-            pages = sequence.pages[: pages_for(sequence.computed + count)]
-            chunks.append(Chunk(sequence.id, sequence.computed, count, pages))
-            budget -= count
+        prefilling = [sequence for sequence in self._running.values() if not sequence.decoding]
+        while sum(sequence.unread for sequence in prefilling) < budget and (newcomer := self._admit(prefilling)):
+            prefilling.append(newcomer)
+            admitted.append(newcomer.introduction())
+        chunks: list[Chunk] = []
+        for sequence in prefilling:
+            if count := min(budget, sequence.unread, sequence.allocation.capacity() - sequence.computed):
+                chunks.append(sequence.chunk(count))
+                budget -= count
         return chunks, admitted
 
     def _plan_decodes(self, decoding: list[Sequence]) -> list[Chunk]:
@@ -140,11 +128,8 @@ class Scheduler:
         for place, sequence in enumerate(decoding):
             spare = 0
             if self._speculating and sequence.admission.params.speculate:
-                length = len(sequence.tokens)
-                wanted = pages_for(length + MAX_GUESSES) - len(sequence.pages)
-                sequence.pages += self.pool.allocate(min(wanted, self.pool.free // (len(decoding) - place)))
-                spare = min(MAX_GUESSES, len(sequence.pages) * PAGE_SLOTS - length)
-            chunks.append(Chunk(sequence.id, sequence.computed, 1, sequence.pages.copy(), spare))
+                spare = min(MAX_GUESSES, sequence.allocation.capacity(len(decoding) - place) - len(sequence.tokens))
+            chunks.append(sequence.chunk(1, spare))
         return chunks
 
     def _admit(self, prefilling: list[Sequence]) -> Sequence | None:
@@ -152,18 +137,15 @@ class Scheduler:
         if not self._waiting or len(self._running) >= self._max_running or self._short_of_pages:
             return None
         sequence = next(iter(self._waiting.values()))
-        may_reuse = self._caching and not sequence.needs_whole_prompt
-        # The last token is always computed, since its logits give the next.
-        cached = self.pool.match(sequence.tokens[:-1]) if may_reuse else []
-        needed = pages_for(len(sequence.tokens)) - len(cached)
-        # A page of headroom for each running sequence keeps a newcomer from being preempted at once.
-        self._short_of_pages = needed + len(self._running) > self.pool.free
-        if self._short_of_pages or (may_reuse and _next_page_is_coming(sequence, len(cached), prefilling)):
-            self.pool.release(cached)
+        allocation = sequence.allocation
+        may_reuse = self.pools.caching and not sequence.needs_whole_prompt
+        allocation.open(may_reuse)
+        self._short_of_pages = not self._fits(sequence, prefilling)
+        if self._short_of_pages or (may_reuse and self._prefix_is_coming(sequence, prefilling)):
+            allocation.close()
             return None
-        sequence.pages = cached + self.pool.allocate(needed)
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * PAGE_SLOTS
+        allocation.reserve_text()
+        allocation.cover(sequence.computed + 1)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             if may_reuse:
@@ -172,11 +154,22 @@ class Scheduler:
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         return sequence
 
-    def _publish(self, sequence: Sequence) -> None:
-        full = sequence.computed // PAGE_SLOTS
-        if self._caching and full > sequence.published:
-            self.pool.publish(sequence.tokens, sequence.pages, sequence.published, full)
-            sequence.published = full
+    def _fits(self, newcomer: Sequence, prefilling: list[Sequence]) -> bool:
+        """A page of headroom for each running sequence keeps a newcomer from being preempted at once."""
+        headroom = len(self._running)
+        if newcomer.allocation.missing_pages + headroom > self.pools.pages.free:
+            return False
+        missing = sum(sequence.allocation.missing_window_pages for sequence in (newcomer, *prefilling))
+        return self.pools.sizes.window is None or missing + headroom <= self.pools.window_pages.free
+
+    def _prefix_is_coming(self, newcomer: Sequence, prefilling: list[Sequence]) -> bool:
+        """Whether another sequence is still reading a prefix that `newcomer` lacks. It is worth the wait."""
+        lag = 1 if self.pools.sizes.states else 0  # A state is saved only with the token after it.
+        for other in prefilling:
+            shared = newcomer.allocation.shared_prefix(other.allocation)
+            if shared > newcomer.computed and other.computed < shared + lag:
+                return True
+        return False
 
     def _preempt_youngest(self) -> None:
         sequence = next(reversed(self._running.values()))
@@ -188,15 +181,5 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.allocation.close()
         self._released.append(sequence.id)
-
-
-def _next_page_is_coming(sequence: Sequence, cached_pages: int, prefilling: list[Sequence]) -> bool:
-    """Whether this step computes, for another sequence, the first page that `sequence` lacks. It is worth the wait."""
-    end = (cached_pages + 1) * PAGE_SLOTS
-    if end >= len(sequence.tokens):
-        return False
-    prefix = sequence.tokens[:end]
-    return any(other.computed < end and other.tokens[:end] == prefix for other in prefilling)

@@ -1,0 +1,139 @@
+"""What one sequence holds in all the pools of a cache."""
+
+from bisect import bisect_left
+
+from forerun.paging.digests import Digests
+from forerun.paging.pool import Pool
+from forerun.paging.pools import Pools
+from forerun.paging.states import HeldStates
+from forerun.step import PAGE_SLOTS, StateSlots, pages_for
+
+
+class Allocation:
+    """The pages and states of a text that only grows.
+
+    After `open`, each pass is `cover`, then `tables` and `state_slots`, then `advance` once it has run. After `close`
+    it holds nothing, and may be opened again.
+    """
+
+    def __init__(self, pools: Pools, tokens: list[int]) -> None:
+        """The owner appends to `tokens`."""
+        self.computed = 0
+        """How many of the tokens the cache holds."""
+        self._pools = pools
+        self._tokens = tokens
+        self._digests = Digests(tokens)
+        self._sliding = pools.sizes.window is not None
+        self._pages: list[int] = []
+        self._window_pages: list[int] = []
+        self._returned = 0  # How many leading entries of `_window_pages` fell out of the window, and are 0.
+        self._states = HeldStates(pools, self._digests)
+
+    def open(self, reuse: bool = True) -> None:
+        """Start from the longest prefix in the cache, or without `reuse` from nothing."""
+        pools = self._pools
+        reusable = self._reusable_pages if reuse and pools.caching else 0
+        matched, usable = pools.match(self._digests.span(0, reusable))
+        self.computed = usable * PAGE_SLOTS
+        self._pages = pools.pages.share(self._digests.span(0, usable))
+        if self._sliding:
+            self._returned = pools.first_visible_page(self.computed)
+            visible = pools.window_pages.share(self._digests.span(self._returned, usable))
+            self._window_pages = [0] * self._returned + visible
+        if pools.sizes.states:
+            self._states.open(self.computed, matched * PAGE_SLOTS, len(self._tokens))
+
+    def close(self) -> None:
+        for pool, entries in self.held().items():
+            pool.release(entries)
+        self._pages, self._window_pages = [], []
+        self.computed = self._returned = 0
+        self._states = HeldStates(self._pools, self._digests)
+
+    def held(self) -> dict[Pool, list[int]]:
+        pools = self._pools
+        return {
+            pools.pages: self._pages,
+            pools.window_pages: self._window_pages[self._returned :],
+            **self._states.held(),
+        }
+
+    def shared_prefix(self, other: "Allocation") -> int:
+        """How many of its tokens it could take from the cache, were all of `other`'s there."""
+        most = min(self._reusable_pages, len(other._tokens) // PAGE_SLOTS)
+        if not most or self._digests[0] != other._digests[0]:
+            return 0
+        return PAGE_SLOTS * bisect_left(range(most), True, key=lambda page: self._digests[page] != other._digests[page])
+
+    @property
+    def missing_pages(self) -> int:
+        """How many more pages the whole text takes."""
+        return max(pages_for(len(self._tokens)) - len(self._pages), 0)
+
+    @property
+    def missing_window_pages(self) -> int:
+        """How many more window pages it may come to keep between passes, while it reads the rest of the text."""
+        window = self._pools.sizes.window
+        if window is None:
+            return 0
+        most = min(pages_for(len(self._tokens)), pages_for(window) + 1)
+        return max(most - (len(self._window_pages) - self._returned), 0)
+
+    def reserve_text(self) -> None:
+        """Take the `missing_pages`. Window pages are still taken pass by pass."""
+        self._pages += self._pools.pages.allocate(self.missing_pages)
+
+    def capacity(self, sharers: int = 1) -> int:
+        """How many slots it could `cover` with its part of the free pages, were they split among `sharers`."""
+        if not self._states.available:
+            return 0
+        return PAGE_SLOTS * min(len(table) + pool.free // sharers for pool, table in self._tables())
+
+    def cover(self, slots: int) -> None:
+        """Take what a pass needs to write up to `slots`, which must be within its `capacity`."""
+        self._states.take_own()
+        for pool, table in self._tables():
+            if len(table) * PAGE_SLOTS < slots:
+                table += pool.allocate(pages_for(slots) - len(table))
+
+    def tables(self, slots: int) -> tuple[list[int], list[int] | None]:
+        """The pages and the window pages of the first `slots`."""
+        count = pages_for(slots)
+        return self._pages[:count], self._window_pages[:count] if self._sliding else None
+
+    def state_slots(self, count: int, spare: int = 0) -> StateSlots | None:
+        """For a pass that commits the next `count` tokens and up to `spare` guesses. Ask once for each pass."""
+        if not self._pools.sizes.states:
+            return None
+        return self._states.plan(self.computed, self.computed + count, spare)
+
+    def advance(self, computed: int) -> None:
+        """Note that the cache now holds this many tokens. Publish what is complete; return what no row will read."""
+        pools = self._pools
+        if pools.caching:
+            for page in range(self.computed // PAGE_SLOTS, computed // PAGE_SLOTS):
+                for pool, table in self._tables():
+                    pool.publish(self._digests[page], table[page])
+        if self._sliding:
+            for page in range(self._returned, pools.first_visible_page(computed)):
+                pools.window_pages.release([self._window_pages[page]])
+                self._window_pages[page] = 0
+                self._returned += 1
+        self._states.advance(computed)
+        self.computed = computed
+
+    def trim(self) -> None:
+        """Return the pages past the computed tokens, which a tree was lent."""
+        kept = pages_for(self.computed)
+        for pool, table in self._tables():
+            pool.release(table[kept:])
+            del table[kept:]
+
+    @property
+    def _reusable_pages(self) -> int:
+        """The last token is always computed, since its logits give the next."""
+        return max(len(self._tokens) - 1, 0) // PAGE_SLOTS
+
+    def _tables(self) -> list[tuple[Pool, list[int]]]:
+        tables = [(self._pools.pages, self._pages), (self._pools.window_pages, self._window_pages)]
+        return tables if self._sliding else tables[:1]

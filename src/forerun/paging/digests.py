@@ -1,0 +1,29 @@
+"""The names under which the prefix cache knows a text."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+
+from forerun.step import PAGE_SLOTS
+
+
+class Digests:
+    """Item i names page i of a growing text and all before it.
+
+    The hash is cryptographic, so no request can be made to read the keys of another text.
+    """
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = tokens
+        self._known: list[bytes] = []
+
+    def __getitem__(self, index: int) -> bytes:
+        known = self._known
+        while len(known) <= index:
+            page = array("q", self._tokens[len(known) * PAGE_SLOTS : (len(known) + 1) * PAGE_SLOTS])
+            known.append(hashlib.sha256((known[-1] if known else b"") + page.tobytes()).digest())
+        return known[index]
+
+    def span(self, first: int, end: int) -> Iterator[bytes]:
+        """Those of pages `first` to `end`, each hashed only when it is reached."""
+        return (self[index] for index in range(first, end))

@@ -1,0 +1,52 @@
+"""The pools of one model's cache, and the prefixes that all of them together can serve."""
+
+from collections.abc import Iterable, Iterator
+
+from forerun.paging.pool import Pool
+from forerun.step import PAGE_SLOTS, CacheSizes
+
+
+class Pools:
+    """One pool for each kind of layer. A pool that the model has no use for is empty."""
+
+    def __init__(self, sizes: CacheSizes, caching: bool) -> None:
+        self.sizes = sizes
+        self.caching = caching and (sizes.saved_states > 0 or not sizes.states)
+        """Whether a prefix can be found again. Keys are of no use without the recurrent state that goes with them."""
+        self.pages = Pool(sizes.pages)
+        self.window_pages = Pool(sizes.window_pages, "window pages")
+        self.states = Pool(sizes.states, "state slots")
+        self.saved_states = Pool(sizes.saved_states, "saved states", first=sizes.states)
+
+    def __iter__(self) -> Iterator[Pool]:
+        return iter((self.pages, self.window_pages, self.states, self.saved_states))
+
+    @property
+    def fullest(self) -> Pool:
+        """The pool of pages with the largest share in use."""
+        return max(self.pages, self.window_pages, key=lambda pool: pool.used / max(pool.count, 1))
+
+    def first_visible_page(self, position: int) -> int:
+        """The first page that a sliding layer reads for a row at `position`."""
+        window = self.sizes.window
+        return 0 if window is None else max(position - window + 1, 0) // PAGE_SLOTS
+
+    def match(self, digests: Iterable[bytes]) -> tuple[int, int]:
+        """How many leading pages of a text are cached, and after how many of them every kind of layer can go on."""
+        matched = usable = 0
+        window_from = 0  # The window's pages are cached from this one up to `matched`.
+        for digest in digests:
+            if digest not in self.pages:
+                break
+            matched += 1
+            if self.sizes.window is not None and digest not in self.window_pages:
+                window_from = matched
+            has_state = not self.sizes.states or digest in self.saved_states
+            if has_state and window_from <= self.first_visible_page(matched * PAGE_SLOTS):
+                usable = matched
+        return matched, usable
+
+    def clear_cache(self) -> None:
+        """Forget every cached prefix. What is in use stays with its holders."""
+        for pool in self:
+            pool.clear_cache()
