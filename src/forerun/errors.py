@@ -9,6 +9,10 @@ class InputError(ForerunError, ValueError):
     """An argument, prompt or file that cannot be used. Nothing else is harmed."""
 
 
+class PromptTooLongError(InputError):
+    """A prompt that leaves no room for an answer. Shortening it helps, which the server tells clients by a code."""
+
+
 class ModelError(ForerunError, ValueError):
     """A model that cannot be found, read or fitted in memory."""
 

@@ -1,7 +1,7 @@
 """The plan and the result of a step: plain data that can cross a process."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 from forerun.config import SamplingParams
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
@@ -58,6 +58,14 @@ class Admission:
     prediction: list[int] = field(default_factory=list)
     trace: bool = False
     """Whether its results carry each step's tree."""
+    compiled_schema: Any = field(default=None, compare=False)
+    """`params.json_schema` as a `CompiledSchema`, made by the thread that submitted the request."""
+    ngram_table: Any = field(default=None, compare=False)
+    """Lookup's `NgramTable` of the prediction and the prompt, made there too."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What was made in advance stays in this process. Another makes its own, if it needs it."""
+        return Admission, tuple(getattr(self, each.name) if each.compare else None for each in fields(self))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,9 @@
+import itertools
 import random
 import sys
 
 from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.ngrams import BORDER, NgramTable
 from tests.scripted import sequence_of
 
 
@@ -39,6 +41,16 @@ def test_it_finds_its_place_in_a_prediction_after_an_edit():
         sequence.append(token)
         best = guesses(sequence, drafter=drafter)
     assert best[0] == lines[3][1]
+
+
+def test_a_table_finds_what_a_search_of_the_text_finds():
+    dice = random.Random(0)
+    prediction, prompt = dice.choices(range(4), k=200), dice.choices(range(4), k=100)
+    text, table = [*prediction, BORDER, *prompt], NgramTable(prediction, prompt, 2, 4)
+    for size in 2, 3, 4:
+        for ngram in itertools.product([BORDER, *range(4)], repeat=size):
+            places = [place for place in range(size, len(text)) if tuple(text[place - size : place]) == ngram]
+            assert list(table.places(ngram)) == places
 
 
 def test_the_work_of_a_step_does_not_grow_with_the_text():

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from forerun import LLM, InputError, SamplingParams
+from forerun.drafters.ngrams import NgramTable
+from forerun.sampling.grammar import GrammarCompiler
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -72,13 +74,33 @@ def test_a_prediction_reaches_the_worker_as_tokens(simulate, tokenizer):
     assert executor.plans[0].admitted[0].prediction == tokenizer.encode("the end")
 
 
+def test_schemas_are_compiled_and_predictions_indexed_once_and_not_on_the_engines_thread(tiny_target, monkeypatch):
+    calls = []
+
+    def recorded(function):
+        def record(*arguments):
+            calls.append((function.__qualname__, threading.current_thread()))
+            return function(*arguments)
+
+        return record
+
+    monkeypatch.setattr(GrammarCompiler, "compile", recorded(GrammarCompiler.compile))
+    monkeypatch.setattr(NgramTable, "__init__", recorded(NgramTable.__init__))
+    params = SamplingParams(n=3, json_schema={"const": "the cat and the dog"}, prediction="the cat " * 200)
+    with LLM(tiny_target, speculative_config={"model": "[ngram]", "shape": [1, 1]}) as llm:
+        outputs = llm.generate(["A", "B"], params)
+    assert {sample.text for output in outputs for sample in output.outputs} == {'"the cat and the dog"'}
+    names = ["GrammarCompiler.compile", "NgramTable.__init__", "NgramTable.__init__"]
+    assert calls == [(name, threading.current_thread()) for name in names]
+
+
 @pytest.mark.parametrize(
     ("prompt", "params", "message"),
     [
         ("", {}, "prompt is empty"),
-        ("A" * 120, {}, "has 120 tokens, but the model's context holds 100"),
-        ("A" * 100, {}, "has 100 tokens, but the model's context holds 100"),
-        ("A" * 64, {}, "has 64 tokens, but the cache holds 64"),
+        ("A" * 120, {}, "maximum context length is 64 tokens.* has 120 tokens.*max_model_len"),
+        ("A" * 100, {}, "has 100 tokens.*max_model_len"),
+        ("A" * 64, {}, "has 64 tokens.*enlarge the cache"),
         ("\ud83d", {}, "lone surrogate"),
         ([1, 320], {}, "token id 320, but the vocabulary's ids run from 0 to 319"),
         ([-1], {}, "token id -1"),
@@ -152,7 +174,7 @@ def test_a_prompt_past_a_shortened_context_is_told_what_shortened_it(tiny_target
             llm.generate([5] * 512)
     with (
         LLM(tiny_target, speculative_model=None, num_gpu_blocks_override=1) as llm,
-        pytest.raises(InputError, match=r"cache holds 16.*num_gpu_blocks_override"),
+        pytest.raises(InputError, match=r"length is 16 tokens.*num_gpu_blocks_override"),
     ):
         llm.generate([5] * 16)
 

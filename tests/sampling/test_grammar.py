@@ -1,10 +1,12 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 
 from forerun.errors import GenerationError, InputError
-from forerun.sampling.grammar import MAX_SCHEMA_BYTES, GrammarCompiler, check_schema
+from forerun.sampling.grammar import MAX_SCHEMA_BYTES, GrammarCompiler
 from forerun.text.tokenizer import Tokenizer
 
 PERSON = {
@@ -41,7 +43,7 @@ def encode(tokenizer, text):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_walk_gives_valid_json_and_guesses_leave_no_trace(compiler, tokenizer, stop, seed):
     random = np.random.default_rng(seed)
-    plain, probed = (compiler.compile(PERSON, frozenset({stop})) for _ in range(2))
+    plain, probed = (compiler.compile(PERSON).start(frozenset({stop})) for _ in range(2))
     tokens, masks = [], []
     while stop not in tokens:
         masks.append(plain.allowed())
@@ -63,13 +65,13 @@ def test_any_walk_gives_valid_json_and_guesses_leave_no_trace(compiler, tokenize
 
 
 def test_keys_and_punctuation_are_forced(compiler, tokenizer, stop):
-    grammar = compiler.compile(PERSON, frozenset({stop}))
+    grammar = compiler.compile(PERSON).start(frozenset({stop}))
     assert tokenizer.decode(grammar.forced([])).startswith('{"name":')
     assert tokenizer.decode(grammar.forced(encode(tokenizer, '{"name": "Al",'))).startswith(' "tags":')
 
 
 def test_a_path_that_breaks_the_grammar_has_no_continuation(compiler, tokenizer, stop):
-    grammar = compiler.compile(PERSON, frozenset({stop}))
+    grammar = compiler.compile(PERSON).start(frozenset({stop}))
     for path in encode(tokenizer, "{x"), [stop], [10**6]:
         assert grammar.forced(path) == []
         assert grammar.allowed_after(path) is None
@@ -78,7 +80,7 @@ def test_a_path_that_breaks_the_grammar_has_no_continuation(compiler, tokenizer,
 
 
 def test_a_bare_number_may_stop_or_grow(compiler, tokenizer, stop):
-    grammar = compiler.compile({"type": "integer"}, frozenset({stop}))
+    grammar = compiler.compile({"type": "integer"}).start(frozenset({stop}))
     (seven,) = encode(tokenizer, "7")
     assert not grammar.allowed()[stop]
     grammar.advance(seven)
@@ -92,14 +94,24 @@ def test_a_bare_number_may_stop_or_grow(compiler, tokenizer, stop):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "cannot be enforced"),
+        ({"type": "string", "pattern": "a(?!b)"}, "pattern.*look-around"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [{"enum": [1, 2]}, {"const": 2.0}]}, "oneOf"),
+        ({"oneOf": [{"properties": {"k": {"const": 1}}}, {"type": "string"}]}, "oneOf"),
+        ({"propertyNames": {"pattern": "^a"}, "required": ["b"]}, "propertyNames"),
+        ({"not": {"type": "string"}}, "not"),
+        ({"const": 2**60 + 1}, "1152921504606846977"),
+        ({"type": "integer", "minimum": 1e30}, "minimum"),
+        ({"type": "array", "items": {"const": 1}, "minItems": 10**9}, "limit"),
+        ({"type": "string", "pattern": "^(ab{1000}|c){1000}$"}, "limit"),
         ({"const": float("nan")}, "not JSON"),
         ({"const": "\ud800"}, "not JSON"),
         ({"description": "x" * MAX_SCHEMA_BYTES}, "limit"),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, cause):
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(compiler, schema, cause):
     with pytest.raises(InputError, match=cause):
-        check_schema(schema)
+        compiler.compile(schema)
 
 
 @pytest.mark.parametrize(("links", "depth"), [(1700, 1), (115, 50)])
@@ -111,14 +123,42 @@ def test_the_longest_chains_of_references_do_not_overflow_the_stack(compiler, to
             part = {"items": part}
         parts[f"{link:x}"] = part
     schema = {"$ref": "#/d/0", "d": parts}
-    check_schema(schema)
-    assert compiler.compile(schema, frozenset({stop})).allowed()[encode(tokenizer, "[")[0]]
+    assert compiler.compile(schema).start(frozenset({stop})).allowed()[encode(tokenizer, "[")[0]]
 
 
-def test_samples_that_share_a_schema_compile_it_once_and_move_apart(compiler, tokenizer, stop, monkeypatch):
-    first = compiler.compile(PERSON, frozenset({stop}))
+def test_samples_that_share_a_schema_move_apart(compiler, tokenizer, stop):
+    compiled = compiler.compile(PERSON)
+    first = compiled.start(frozenset({stop}))
     opening = first.allowed()
     first.advance(encode(tokenizer, "{")[0])
-    monkeypatch.delattr("forerun.sampling.grammar._on_deep_stack")
-    assert np.array_equal(compiler.compile(PERSON, frozenset({stop})).allowed(), opening)
+    assert np.array_equal(compiled.start(frozenset({stop})).allowed(), opening)
     assert not np.array_equal(first.allowed(), opening)
+
+
+def test_a_long_forced_text_is_the_same_guessed_or_not(compiler, tokenizer, stop):
+    text = "the cat and the dog " * 12
+    grammar = compiler.compile({"enum": [text, None]}).start(frozenset({stop}))
+    tokens = encode(tokenizer, json.dumps(text))
+    for at, token in enumerate(tokens):
+        for end in range(max(at, 1), min(at + 3, len(tokens))):
+            assert np.flatnonzero(grammar.allowed_after(tokens[at:end])).tolist() == [tokens[end]]
+        assert grammar.allowed_after([*tokens[at : at + 1], *encode(tokenizer, "!")]) is None
+        assert grammar.allowed()[token]
+        grammar.advance(token)
+    assert np.flatnonzero(grammar.allowed()).tolist() == [stop]
+
+
+@pytest.mark.parametrize("text", ["cat <|im_end|>", "<|im_start|>", "a <tag> b", "e\u0301 <th>"])
+def test_any_text_can_be_written_whatever_tokens_spell_it(tiny_target, tmp_path, stop, text):
+    folder = shutil.copytree(tiny_target, tmp_path / "model")
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens(["<tag>", "<th>"])
+    backend.normalizer = tokenizers.normalizers.NFC()
+    backend.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(folder)
+    grammar = GrammarCompiler(tokenizer, len(tokenizer.hf)).compile({"enum": [text]}).start(frozenset({stop}))
+    tokens = []
+    while (token := int(grammar.allowed().argmax())) != stop:
+        grammar.advance(token)
+        tokens.append(token)
+    assert json.loads(tokenizer.decode(tokens)) == text

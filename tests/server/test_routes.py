@@ -227,7 +227,7 @@ def test_models_tokenize_and_detokenize(server, client, tokenizer):
 
 PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 REFUSED = [
-    (COMPLETE, {"prompt": [5] * 600, "stream": True}, 400, "600 tokens, but the model's context holds 512"),
+    (COMPLETE, {"prompt": [5] * 600, "stream": True}, 400, "maximum context length is 512 tokens"),
     (COMPLETE, {"prompt": [VOCAB_SIZE]}, 400, "vocabulary"),
     (COMPLETE, {"prompt": ["fine", ""]}, 400, "prompt[1]"),
     (COMPLETE, {"prompt": [10**30], "echo": True}, 400, "vocabulary"),

@@ -12,9 +12,11 @@ from forerun.config.fields import shown
 from forerun.engine.executor import Executor, start_executor
 from forerun.engine.limits import Limits
 from forerun.engine.loop import EngineStats, Loop
+from forerun.engine.preparation import Preparer
 from forerun.engine.request import Request
 from forerun.errors import InputError
 from forerun.outputs import Update
+from forerun.sampling.grammar import GrammarCompiler
 from forerun.step import Admission
 from forerun.text.tokenizer import Tokenizer, read_chat_template
 
@@ -53,7 +55,9 @@ class Engine:
         self._limits = Limits(
             spec.vocab_size, self.info.max_model_len, self.info.pages, config.max_logprobs, spec.context
         )
-        self._warn_of_prediction = "lookup" not in self.info.drafters
+        self.grammars = GrammarCompiler(self.tokenizer, spec.vocab_size)
+        lookup = config.speculation if "lookup" in self.info.drafters else None
+        self._preparer = Preparer(self.tokenizer, spec.vocab_size, self.grammars, lookup)
         self._seeds = random.Random(config.seed)
         self._sequence_ids = itertools.count()
         self._loop = Loop(config, executor, self.tokenizer, self.eos_tokens)
@@ -75,16 +79,17 @@ class Engine:
     def prepare(
         self, token_ids: Iterable[int], params: SamplingParams, on_update: Callable[[Update], None], trace: bool = False
     ) -> Request:
-        """The first half of `submit`, which raises its `InputError`s: a batch can be checked before any of it runs."""
+        """The first half of `submit`, which raises its `InputError`s: a batch can be checked before any of it runs.
+
+        All the work that grows with a request, other than the model's, is done here, on the caller's thread.
+        """
         if not isinstance(params, SamplingParams):
             raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
         prompt = self._limits.checked_prompt(token_ids, params)
         self._limits.check_params(params)
-        if params.prediction and self._warn_of_prediction:
-            self._warn_of_prediction = False
-            logger.warning("A request has a prediction, but these settings turn off lookup, which alone reads it.")
-        prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
-        prediction = [token for token in prediction if token < self.vocab_size]
+        compiled_schema = self._preparer.compiled_schema(params)
+        prediction = self._preparer.prediction(params)
+        ngram_table = self._preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         stop_tokens = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_tokens)
         admissions = [
@@ -99,6 +104,8 @@ class Engine:
                 stop_tokens=stop_tokens,
                 prediction=prediction,
                 trace=trace,
+                compiled_schema=compiled_schema,
+                ngram_table=ngram_table,
             )
             for index in range(params.n)
         ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.config import SamplingParams
 from forerun.config.fields import shown
-from forerun.errors import InputError
+from forerun.errors import InputError, PromptTooLongError
 from forerun.step import PAGE_SLOTS
 
 
@@ -22,23 +22,14 @@ class Limits:
 
     def checked_prompt(self, token_ids: Iterable[Any], params: SamplingParams) -> list[int]:
         """The prompt as a list of its own. It must leave room for a token, unless it is only to be scored."""
+        if isinstance(token_ids, list):
+            self._check_length(len(token_ids), params)  # before any work on each token
         prompt = _whole_numbers(token_ids)
         if not prompt:
             raise InputError("The prompt is empty, or has no text that this model has tokens for. Give it some text.")
-        needed = len(prompt) + (params.max_tokens != 0)
-        slots, model_has_room = self.pages * PAGE_SLOTS, needed <= self.native_context
-        if needed > self.context and not (model_has_room and self.context == slots):
-            way_out = "raise max_model_len" if model_has_room else "choose a model with a longer context"
-            raise InputError(
-                f"The prompt has {len(prompt):,} tokens, but the model's context holds {self.context:,}, the answer "
-                f"included. Shorten the prompt or {way_out}."
-            )
-        if needed > slots:
-            raise InputError(
-                f"The prompt has {len(prompt):,} tokens, but the cache holds {slots:,}, the answer "
-                "included. Shorten the prompt, or raise gpu_memory_utilization or num_gpu_blocks_override."
-            )
-        self._check_ids("The prompt", prompt)
+        self._check_length(len(prompt), params)
+        if min(prompt) < 0 or max(prompt) >= self.vocab_size:
+            self._check_ids("The prompt", prompt)
         return prompt
 
     def check_params(self, params: SamplingParams) -> None:
@@ -49,15 +40,28 @@ class Limits:
                 raise InputError(f"{name} is {shown(count)}, but the vocabulary has only {self.vocab_size:,} tokens.")
             if (count or 0) > self.max_logprobs:
                 raise InputError(f"{name} is {count}, but max_logprobs is {self.max_logprobs}. Ask for fewer.")
-        if params.json_schema is not None:
-            from forerun.sampling.grammar import check_schema
-
-            check_schema(params.json_schema)
 
     def max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """The length at which a sample ends with "length"."""
         room = min(self.context, self.pages * PAGE_SLOTS)
         return room if params.max_tokens is None else min(room, prompt_length + params.max_tokens)
+
+    def _check_length(self, length: int, params: SamplingParams) -> None:
+        needed = length + (params.max_tokens != 0)
+        slots = self.pages * PAGE_SLOTS
+        if needed <= min(self.context, slots):
+            return
+        if needed > self.native_context:
+            way_out = "choose a model with a longer context"
+        elif needed > self.context and self.context != slots:
+            way_out = "raise max_model_len"
+        else:
+            way_out = "enlarge the cache with gpu_memory_utilization or num_gpu_blocks_override"
+        # OpenAI's words, with no comma in a number: clients look for them, and read the numbers, to shorten a prompt.
+        raise PromptTooLongError(
+            f"This model's maximum context length is {min(self.context, slots)} tokens, the answer included, but the "
+            f"prompt has {length} tokens. Shorten the prompt or {way_out}."
+        )
 
     def _check_ids(self, owner: str, tokens: Iterable[int]) -> None:
         for token in tokens:
@@ -71,8 +75,8 @@ class Limits:
 def _whole_numbers(token_ids: Iterable[Any]) -> list[int]:
     try:
         given = list(token_ids)
-        if not isinstance(token_ids, bytes) and not any(isinstance(token, bool) for token in given):
-            return [operator.index(token) for token in given]
+        if not isinstance(token_ids, bytes) and bool not in set(map(type, given)):
+            return list(map(operator.index, given))
     except TypeError:
         pass
     raise InputError(f"A prompt must be text or a list of token ids, not {shown(token_ids)}.")

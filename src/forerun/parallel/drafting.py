@@ -67,6 +67,4 @@ class DraftingProcess:
 
     def _mirror(self, admission: Admission) -> SequenceState:
         """With the target's noise, penalties and grammar, it foresees sampled tokens as it does greedy ones."""
-        schema = admission.params.json_schema
-        grammar = None if schema is None else self._grammars.compile(schema, admission.stop_tokens)
-        return SequenceState(admission, Sampler(admission, grammar), list(admission.tokens))
+        return SequenceState(admission, Sampler(admission, self._grammars.start(admission)), list(admission.tokens))

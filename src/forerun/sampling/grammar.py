@@ -7,70 +7,110 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import GenerationError, InputError
+from forerun.sampling.schemas import required_length, rewritten, unenforceable
+from forerun.sampling.trie import build_trie
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
+    from forerun.step import Admission
     from forerun.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 64 * 1024
 """Largest schema, as compact JSON."""
 
+# One fixed layout, that of json.dumps: a model cannot loop on whitespace, and keys and punctuation are forced.
+_LAYOUT: Any = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
+_LONG_RUN = 32  # forced tokens
+_PARSER_ROW = 50_000  # With llguidance's 2,000, an object of 500 optional properties fails while it is written.
 _STACK_BYTES = 1024 * 1024 * 1024  # address space: only what is touched takes memory
 _stack_size_lock = threading.Lock()
 
 _Result = TypeVar("_Result")
 
 
-def check_schema(schema: dict[str, Any]) -> None:
-    """Raise InputError unless `schema` can be enforced. Needs no tokenizer, and any thread may call it."""
-    from llguidance import LLMatcher
+class CompiledSchema:
+    """A parser that has read nothing, which all the samples of a request copy."""
 
-    if problem := _on_deep_stack(partial(LLMatcher.validate_grammar, _source(schema), limits=_limits())):
-        raise InputError(f"The JSON schema cannot be enforced: {_summary(problem)}. Correct or simplify it.")
+    def __init__(self, matcher: LLMatcher, vocab_size: int, parser_stops: Sequence[int], length: int) -> None:
+        self.required_length = length
+        """A bound on the characters that it can dictate at a stretch, which each sample's parser works through."""
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+        self._parser_stops = parser_stops
+        # The first mask is the dearest, and the copies share what it leaves in the lexer.
+        self._opening = matcher.compute_ff_tokens()
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise unenforceable(_summary(matcher.get_error()))
+
+    def start(self, stop_tokens: frozenset[int]) -> Grammar:
+        return Grammar(self._matcher.deep_copy(), self._vocab_size, stop_tokens, self._parser_stops, self._opening)
 
 
 class GrammarCompiler:
-    """Makes grammars over one vocabulary. Its token trie, which takes up to a second, is built on first use."""
+    """Compiles schemas over one vocabulary. Any thread may call it, and other threads run meanwhile."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._latest: tuple[str, LLMatcher] | None = None
-        """A request's samples share a schema, and a large one holds up every stream while it compiles."""
+        self._indexing = threading.Lock()
+        self._trie: LLTokenizer | str | None = None
+        """Or why there can be none."""
 
-    @cached_property
-    def _trie(self) -> LLTokenizer:
-        from llguidance.hf import from_tokenizer
+    def index_vocabulary(self) -> None:
+        """Do now what the first schema would: about a second's work, which does hold up every other thread."""
+        with self._indexing:
+            if self._trie is None:
+                try:
+                    self._trie = build_trie(self._tokenizer, self._vocab_size)
+                except ValueError as error:
+                    self._trie = _summary(str(error))
 
-        return from_tokenizer(self._tokenizer.hf, n_vocab=max(self._vocab_size, len(self._tokenizer.hf)))
+    def compile(self, schema: dict[str, Any]) -> CompiledSchema:
+        """Raises InputError, with the cause, if `schema` cannot be enforced. A large one takes a second or two."""
+        _check_size(schema)
+        return _on_deep_stack(partial(self._compile, schema))
 
-    def compile(self, schema: dict[str, Any], stop_tokens: frozenset[int]) -> Grammar:
-        from llguidance import LLMatcher
-
+    def start(self, admission: Admission) -> Grammar | None:
+        """A sequence's grammar, if it has a schema. That is compiled here unless the admission brings it compiled."""
+        if admission.params.json_schema is None:
+            return None
         try:
-            source = _source(schema)
-            if self._latest is None or self._latest[0] != source:
-                matcher = _on_deep_stack(partial(LLMatcher, self._trie, source, log_level=0, limits=_limits()))
-                self._latest = source, matcher
-        except ValueError as error:
-            raise GenerationError(f"Structured output cannot start: {error}") from error
-        _raise_if_failed(self._latest[1])
-        return Grammar(self._latest[1].deep_copy(), self._vocab_size, stop_tokens, self._trie.eos_tokens)
+            compiled = admission.compiled_schema or self.compile(admission.params.json_schema)
+        except InputError as error:
+            raise GenerationError(str(error)) from error
+        return compiled.start(admission.stop_tokens)
+
+    def _compile(self, schema: dict[str, Any]) -> CompiledSchema:
+        try:
+            enforceable = rewritten(schema, _can_begin)
+        except RecursionError:
+            raise unenforceable("it nests too deeply") from None
+        length = required_length(enforceable)
+        self.index_vocabulary()
+        if self._trie is None or isinstance(self._trie, str):
+            raise InputError(f"Structured output does not work with this model's tokenizer: {self._trie}.")
+        return CompiledSchema(_matcher(self._trie, enforceable), self._vocab_size, self._trie.eos_tokens, length)
 
 
 class Grammar:
     """One sequence's place in its JSON. Only `advance` moves it."""
 
     def __init__(
-        self, matcher: LLMatcher, vocab_size: int, stop_tokens: frozenset[int], parser_stops: Sequence[int]
+        self,
+        matcher: LLMatcher,
+        vocab_size: int,
+        stop_tokens: frozenset[int],
+        parser_stops: Sequence[int],
+        opening: list[int],
     ) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
@@ -79,6 +119,8 @@ class Grammar:
         self._parser_stops = [token for token in parser_stops if token < vocab_size]
         # Guesses are tried on a copy. A parser that hits a limit stays failed, and a guess must not fail a request.
         self._scout: LLMatcher | None = None
+        self._forced: dict[tuple[int, ...], list[int]] = {(): opening}
+        """What `forced` has found since the last `advance`."""
 
     def allowed(self) -> NDArray[np.bool_]:
         """A mask of the tokens that may come next.
@@ -86,7 +128,7 @@ class Grammar:
         Stop tokens are in it only where the JSON is complete. There they are the only choice, except after a bare
         number, which may also grow.
         """
-        mask = self._mask(self._matcher)
+        mask = self._only_choice(()) if self._in_long_run(()) else self._mask(self._matcher)
         _raise_if_failed(self._matcher)
         return mask
 
@@ -94,25 +136,45 @@ class Grammar:
         """Take an accepted token, which `allowed` must have offered."""
         if token in self._stop_tokens and self._matcher.is_accepting():
             return
+        run = self.forced(())
         self._matcher.consume_token(token)
         _raise_if_failed(self._matcher)
+        self._forced = {path[1:]: tokens for path, tokens in self._forced.items() if path[:1] == (token,)}
+        if len(run) > _LONG_RUN and run[0] == token:
+            self._forced[()] = run[1:]
         if self._scout is not None and not self._scout.consume_token(token):
             self._scout = None
 
     def forced(self, path: Sequence[int]) -> list[int]:
         """The tokens that must follow the guesses `path`: none if there is a choice, or if `path` is not allowed."""
-        with self._after(path) as scout:
-            if scout is None:
-                return []
-            return list(scout.compute_ff_tokens())
+        path = tuple(path)
+        if path not in self._forced:
+            if path and self._in_long_run(path[:-1]):
+                run = self.forced(path[:-1])
+                self._forced[path] = run[1:] if run[0] == path[-1] else []
+            else:
+                with self._after(path) as scout:
+                    self._forced[path] = [] if scout is None else scout.compute_ff_tokens()
+        return self._forced[path]
 
     def allowed_after(self, path: Sequence[int]) -> NDArray[np.bool_] | None:
         """What `allowed` would give after the guesses `path`, or None if they break the grammar or end the text."""
+        if self._in_long_run(path):
+            return self._only_choice(path)
         with self._after(path) as scout:
             if scout is None:
                 return None
             mask = self._mask(scout)
             return None if scout.is_error() else mask
+
+    def _in_long_run(self, path: Sequence[int]) -> bool:
+        """llguidance works through all the forced text for each token of it. A long run is worked through once."""
+        return len(self.forced(path)) > _LONG_RUN
+
+    def _only_choice(self, path: Sequence[int]) -> NDArray[np.bool_]:
+        mask = np.arange(self._vocab_size) == self.forced(path)[0]
+        mask[self._stops] = False
+        return mask
 
     @contextmanager
     def _after(self, path: Sequence[int]) -> Iterator[LLMatcher | None]:
@@ -144,30 +206,34 @@ class Grammar:
         return mask
 
 
-def _source(schema: dict[str, Any]) -> str:
-    """The schema in llguidance's grammar format."""
-    from llguidance import LLMatcher
-
+def _check_size(schema: dict[str, Any]) -> None:
     try:
-        text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
-        size = len(text.encode())
+        size = len(json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The JSON schema is not JSON: {error}.") from error
     if size > MAX_SCHEMA_BYTES:
         raise InputError(f"The JSON schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Shorten it.")
+
+
+def _matcher(trie: LLTokenizer, schema: dict[str, Any]) -> LLMatcher:
+    from llguidance import LLMatcher, LLParserLimits
+
     try:
-        # One fixed layout, that of json.dumps: a model cannot loop on whitespace, and keys and punctuation are forced.
-        return LLMatcher.grammar_from_json_schema(
-            text,
-            overrides={
-                "whitespace_flexible": False,
-                "whitespace_pattern": None,
-                "item_separator": ", ",
-                "key_separator": ": ",
-            },
-        )
+        source = LLMatcher.grammar_from_json_schema(json.dumps(schema, ensure_ascii=False), overrides=_LAYOUT)
     except ValueError as error:
         raise InputError(f"The JSON schema cannot be read: {_summary(str(error))}.") from error
+    # Verbose errors quote the text so far, which must stay out of logs.
+    limits = LLParserLimits(max_items_in_row=_PARSER_ROW, verbose_errors=False)
+    matcher = LLMatcher(trie, source, log_level=0, limits=limits)
+    if matcher.is_error():
+        raise unenforceable(_summary(matcher.get_error()))
+    return matcher
+
+
+def _can_begin(schema: dict[str, Any], text: str) -> bool:
+    from llguidance import LLTokenizer
+
+    return _matcher(LLTokenizer("byte", slices=[]), schema).validate_tokens(list(text.encode())) == len(text)
 
 
 def _on_deep_stack(work: Callable[[], _Result]) -> _Result:
@@ -190,17 +256,16 @@ def _on_deep_stack(work: Callable[[], _Result]) -> _Result:
     return outcome.result()
 
 
-def _limits() -> LLParserLimits:
-    from llguidance import LLParserLimits
-
-    # Verbose errors quote the text so far, which must stay out of logs.
-    return LLParserLimits(verbose_errors=False)
-
-
 def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
         raise GenerationError(f"The JSON schema could not be followed: {_summary(matcher.get_error())}.")
 
 
 def _summary(message: str) -> str:
-    return message.strip().partition("\n")[0].rstrip(".")[:300]
+    first, *rest = message.strip().split("\n")
+    if first.startswith("regex parse error") and rest:
+        causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+        return f"in the pattern {rest[0].strip()[:100]}, {causes[0] if causes else 'the syntax is wrong'}"
+    if first.startswith("oneOf constraints"):  # Its own words recommend an option that writes invalid JSON.
+        return "the branches of a oneOf do not differ by type or by a const, so a value could fit two"
+    return first.rstrip(".")[:300]

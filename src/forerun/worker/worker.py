@@ -118,10 +118,8 @@ class Worker:
         return set(drafts)
 
     def _admit(self, admission: Admission) -> None:
-        schema = admission.params.json_schema
         try:
-            grammar = None if schema is None else self._grammars.compile(schema, admission.stop_tokens)
-            sampler = Sampler(admission, grammar)
+            sampler = Sampler(admission, self._grammars.start(admission))
         except GenerationError as error:
             self._refused[admission.sequence_id] = str(error)
         else:

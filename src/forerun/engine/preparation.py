@@ -1,0 +1,52 @@
+"""The work on a request that the thread that submits it does, so that the engine's thread need not."""
+
+import logging
+from weakref import WeakValueDictionary
+
+from forerun.config import SamplingParams
+from forerun.config.speculation import SpeculationConfig
+from forerun.drafters.ngrams import NgramTable
+from forerun.sampling.grammar import CompiledSchema, GrammarCompiler
+from forerun.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("forerun.engine")
+
+_SHORT_TEXT = 256  # tokens, which lookup indexes in about 0.1 ms; a batch of such prompts need not hold their tables
+
+
+class Preparer:
+    """Any thread may call it. `lookup` has lookup's settings, if that drafter is in use."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, grammars: GrammarCompiler, lookup: SpeculationConfig | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._grammars = grammars
+        self._lookup = lookup
+        self._warned = False
+        self._compiled: WeakValueDictionary[str, CompiledSchema] = WeakValueDictionary()
+
+    def compiled_schema(self, params: SamplingParams) -> CompiledSchema | None:
+        """Open requests with one schema, such as the prompts of a batch, share it."""
+        if params.json_schema is None:
+            return None
+        key = repr(params.json_schema)
+        if (compiled := self._compiled.get(key)) is None:
+            compiled = self._compiled[key] = self._grammars.compile(params.json_schema)
+        return compiled
+
+    def prediction(self, params: SamplingParams) -> list[int]:
+        if not params.prediction:
+            return []
+        if self._lookup is None and not self._warned:
+            self._warned = True
+            logger.warning("A request has a prediction, but these settings turn off lookup, which alone reads it.")
+        tokens = self._tokenizer.encode(params.prediction, add_special_tokens=False)
+        return [token for token in tokens if token < self._vocab_size]
+
+    def ngram_table(self, prediction: list[int], prompt: list[int], params: SamplingParams) -> NgramTable | None:
+        may_guess = params.speculate and (params.max_tokens is None or params.max_tokens > 1)
+        if self._lookup is None or not may_guess or len(prediction) + len(prompt) <= _SHORT_TEXT:
+            return None
+        return NgramTable(prediction, prompt, self._lookup.prompt_lookup_min, self._lookup.prompt_lookup_max)
