@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from filelock import FileLock, Timeout
 from forerun.cli import records
 from forerun.cli.records import Record
 from forerun.errors import InputError
+from forerun.files.atomic import write_atomically
 
 _OPENING = json.dumps({"format": records.FORMAT}).removesuffix("}").encode()
 """How every record starts, which tells a torn record from a line that is not ours."""
@@ -97,17 +97,8 @@ class Journal:
                 yield record
 
     def _rewrite_without(self, forget: Collection[str]) -> None:
-        path = self._path.resolve()
-        copy = path.with_name(f".{path.name}.new")
-        try:
-            with copy.open("wb") as file:
-                file.writelines(records.line(each).encode() for each in self._read() if str(each["id"]) not in forget)
-                file.flush()
-                os.fsync(file.fileno())
-            shutil.copymode(path, copy)
-            copy.replace(path)
-        finally:
-            copy.unlink(missing_ok=True)
+        kept = (record for record in self._read() if str(record["id"]) not in forget)
+        write_atomically(self._path, (records.line(record).encode() for record in kept))
         self.outcomes = {key: outcome for key, outcome in self.outcomes.items() if key not in forget}
 
 

@@ -1,21 +1,29 @@
 """Replaces a file so that a kill or a power cut leaves either the old one or the new."""
 
 import os
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """A device or a pipe is only written to, and a link is followed, since a new file would take their place."""
+def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
+    """The file keeps its permissions, and `data` may still be reading it.
+
+    A device or a pipe is only written to, and a link is followed, since a new file would take their place.
+    """
+    pieces = [data] if isinstance(data, bytes) else data
     if path.exists() and not path.is_file():
-        path.write_bytes(data)
+        path.write_bytes(b"".join(pieces))
         return
     path = path.resolve()
     partial = path.with_name(f"{path.name}.partial")
     try:
         with open(partial, "wb") as file:
-            file.write(data)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
