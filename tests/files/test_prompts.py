@@ -1,4 +1,5 @@
 import gzip
+import json
 
 import pytest
 
@@ -106,7 +107,10 @@ def test_a_misspelt_field_gets_one_warning(read, caplog):
         ("a.csv", "question\nWhy?\n", "line 1: No column is headed prompt"),
         ("a.csv", "prompt,Prompt\na,b\n", "line 2: prompt is given twice"),
         ("a.csv", "prompt\n", "holds no prompts"),
-        ("a.txt", "fine\n日本語のテキスト".encode("shift-jis"), "line 2: This is not UTF-8"),
+        ("a.txt", "Say “café”.\n".encode() * 30 + b"caf\xe9 noir\n", "line 31: This is not UTF-8"),
+        ("a.txt", b"fine\nA zero \0 is no text", "line 2: This is not UTF-8"),
+        ("a.txt", "id,prompt\n1,fine\n2,Yes, no\n", "line 3: .*double quotes"),
+        ("a.txt", '{"prompt": "a"\n{"prompt": "b"}', "line 1: .*not valid JSON"),
         ("a.txt", "é\n".encode() + b"\xe9", "line 2: This is not UTF-8"),
         ("a.txt", gzip.compress(b"a"), "gzip"),
     ],
@@ -121,3 +125,101 @@ def test_a_broken_file_is_named_with_the_line_and_the_cause(read, name, content,
 def test_a_markdown_fence_around_the_file_is_no_row(tmp_path, name, rows):
     (tmp_path / name).write_text(f"```{rows}\n```\n")
     assert [(row.line, row.request) for row in read_prompts(tmp_path / name)] == [(3, {"prompt": "Hi"})]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "£5 at 20°C",
+        "👩‍🚀 !!! ### ≤≥∑∫",
+        "\x1b[31mred\x1b[0m",
+        "a ~{<:Ky2;S{~} b",
+        '<meta charset="cp1252"> é',
+        "GIF89a?",
+    ],
+)
+def test_utf_8_is_never_taken_for_another_encoding(read, caplog, text):
+    assert [row.request["prompt"] for row in read("a.txt", text)] == [text]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("text", "example"), [("A naïve résumé", "naïve"), ("£5 at 20°C", "£5"), ("Cut à la", "à")])
+def test_windows_1252_is_read_with_a_warning_that_shows_the_result(read, caplog, text, example):
+    rows = read("a.txt", b"plain\n" * 40_000 + text.encode("cp1252"))
+    assert rows[-1].request["prompt"] == text
+    assert f"read as Windows-1252: {example!r}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Translate: quick, prompt, swift", "Why is the sky blue?"],
+        ["Translate: quick, prompt, swift", "Translate: slow, late, tardy"],
+        ["Translate: quick, prompt, swift"],
+        ["quick, prompt, swift", "Why is the sky blue?"],
+        ["Use each of these words; prompt; task", "Name three rivers."],
+        ["Prompt, or late?", "Early, or on time?"],
+        ['{"name": "Ada"} is this valid JSON?', "Why?"],
+    ],
+    ids=lambda lines: f"{lines[0][:12]}-{lines[-1][:12]}",
+)
+def test_a_text_whose_first_line_only_looks_like_a_header_or_json_has_a_prompt_on_each_line(read, lines):
+    assert [row.request["prompt"] for row in read("a.txt", "\n".join(lines))] == lines
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id, prompt, seed\n1, Hi",
+        "prompt,Gold answer\nHi,Hello\n\n",
+        "Unnamed: 0;prompt\n0;Hi",
+        "id|prompt|Is it ok?\n1|Hi|y",
+    ],
+)
+def test_a_table_in_a_text_file_is_still_a_table(read, table):
+    assert [row.request["prompt"] for row in read("a.txt", table)] == ["Hi"]
+
+
+SCHEMA = {"enum": ["yes", "no"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"max_completion_tokens": 5}, {"max_tokens": 5}),
+        ({"max_new_tokens": 5.0, "max_tokens": 5}, {"max_tokens": 5}),
+        ({"n_predict": -1}, {"max_tokens": None}),
+        ({"max_tokens": -1, "top_k": -1}, {"max_tokens": None, "top_k": -1}),
+        ({"repeat_penalty": 1.1, "stop_sequences": "7"}, {"repetition_penalty": 1.1, "stop": "7"}),
+        ({"response_format": {"type": "text"}}, {}),
+        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {"json_schema": SCHEMA}),
+        ({"guided_json": json.dumps(SCHEMA)}, {"json_schema": SCHEMA}),
+        ({"structured_outputs": {"json": SCHEMA, "regex": None}}, {"json_schema": SCHEMA}),
+        ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
+        ({"logprobs": True}, {"logprobs": 0}),
+        ({"logprobs": False, "tools": [], "best_of": 1}, {}),
+        ({"prediction": {"type": "content", "content": "Yes"}}, {"prediction": "Yes"}),
+    ],
+)
+def test_a_setting_under_another_apis_name_is_obeyed(read, caplog, fields, expected):
+    [row] = read("a.jsonl", json.dumps({"prompt": "Hi"} | fields))
+    assert row.params(SamplingParams()) == SamplingParams(**expected)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tools": [{"type": "function"}]}, "cannot set tools"),
+        ({"grammar": "root ::= [a-z]"}, "cannot set grammar"),
+        ({"max_tokens": 4, "max_completion_tokens": 5}, "both max_tokens and max_completion_tokens"),
+        ({"response_format": "json"}, "response_format must be"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "response_format must be"),
+        ({"structured_outputs": {"regex": "a+"}}, "structured_outputs must be"),
+    ],
+)
+def test_a_setting_that_cannot_be_obeyed_is_refused_by_name(read, fields, message):
+    [row] = read("a.jsonl", json.dumps({"prompt": "Hi"} | fields))
+    with pytest.raises(InputError, match=message):
+        row.params(SamplingParams())

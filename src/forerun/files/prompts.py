@@ -12,16 +12,18 @@ from typing import Any
 
 from forerun.config import SamplingParams
 from forerun.errors import InputError
+from forerun.files.foreign import FOREIGN_SETTINGS, in_our_terms
 from forerun.files.tables import Entry, read_entries
 
 logger = logging.getLogger("forerun.files")
 
 _CONTENT = ("prompt", "messages")
-_SETTINGS = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.init)
+_SETTINGS = (*(field.name for field in dataclasses.fields(SamplingParams) if field.init), *FOREIGN_SETTINGS)
 _COLUMNS = (*_CONTENT, "id", "task", "system", *_SETTINGS)
 NOTES = ("source", "note", "comment", "metadata")
 """Fields that are for people, and so are skipped without a warning."""
-_TEXT = ("prompt", "id", "task", "system", "prediction", "stop")
+_STOPS = ("stop", "stop_sequences")
+_TEXT = ("prompt", "id", "task", "system", "prediction", *_STOPS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,7 @@ class Row:
     """Its own, or else its number among the rows, from 1."""
     task: str | None
     request: dict[str, Any]
-    """Whichever it gave of `prompt`, `messages`, `system` and the sampling settings."""
+    """Whichever it gave of `prompt`, `messages`, `system` and the sampling settings, ours or another API's."""
 
     def conversation(self, system: str | None = None) -> list[dict[str, Any]]:
         """The row as chat messages. `system` opens them unless the row has a system message of its own."""
@@ -60,12 +62,12 @@ class Row:
     def params(self, defaults: SamplingParams) -> SamplingParams:
         """`defaults`, with the row's own settings in their place."""
         own = {name: value for name, value in self.request.items() if name in _SETTINGS}
-        return dataclasses.replace(defaults, **own)
+        return dataclasses.replace(defaults, **in_our_terms(own))
 
 
 def read_prompts(path: Path) -> list[Row]:
     """Every row of a file. A file that is broken as a whole raises `InputError`; one bad row does not."""
-    entries = read_entries(path, _CONTENT)
+    entries = read_entries(path, _CONTENT, _COLUMNS + NOTES)
     if not entries:
         raise InputError(f"{path} holds no prompts. Write one on each line.")
     found = list(dict.fromkeys(name for entry in entries for name in entry.fields))
@@ -100,7 +102,7 @@ def row_of(path: Path, number: int, entry: Entry) -> Row:
 
 def _cell(name: str, cell: str) -> Any:
     """A table's cell without its padding. In `stop`, spaces count, and a list is written as in JSON."""
-    if name != "stop":
+    if name not in _STOPS:
         return cell.strip()
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(stops := json.loads(cell), list) and stops and all(isinstance(stop, str) for stop in stops):
@@ -118,7 +120,7 @@ def _value(name: str, value: Any) -> Any:
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
     # A decimal comma, as spreadsheets write in much of the world. 1,000 and 1.000 could be either one or a thousand.
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", word) and ("," in word or name.endswith("_tokens")):
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", word) and ("," in word or name.endswith(("_tokens", "_predict"))):
         return word
     if re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", word) and name != "stop_token_ids":
         with contextlib.suppress(ValueError):

@@ -11,6 +11,7 @@ from forerun.files.tables import read_entries
 logger = logging.getLogger("forerun.files")
 
 _CONTENT = ("prompt", "messages", "text")
+_COLUMNS = (*_CONTENT, "system", "id", "task", *NOTES)
 
 
 class Sample(NamedTuple):
@@ -22,7 +23,7 @@ class Sample(NamedTuple):
 
 def read_samples(path: Path) -> list[Sample]:
     """Every row of a file. Any broken row raises `InputError`, since training on the others would hide it."""
-    entries = read_entries(path, _CONTENT)
+    entries = read_entries(path, _CONTENT, _COLUMNS)
     if not entries:
         raise InputError(f"{path} holds nothing to train on. Write a prompt on each line.")
     samples = []
@@ -46,6 +47,6 @@ def read_samples(path: Path) -> list[Sample]:
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
     for name in dict.fromkeys(name for entry in entries for name in entry.fields):
-        if name not in (*_CONTENT, "system", "id", "task", *NOTES):
+        if name not in _COLUMNS:
             logger.warning("%s: The field %s is not used in training.", path, name)
     return samples

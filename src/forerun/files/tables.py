@@ -7,10 +7,13 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forerun.errors import InputError
 from forerun.files.encoding import decode
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -18,6 +21,9 @@ _NO_DELIMITER = "\x1f"
 _FENCED = re.compile(r"```(?:csv|tsv|jsonl?)?\n((?:(?!\n```).)*)\n```\s*", re.DOTALL)
 _HEADER_WITHIN = 20
 """How many lines of titles and notes may stand above a header."""
+_HEADING_WORDS = 4
+_SENTENCE = re.compile(r"[:.?!](_\D|$)")
+"""Punctuation that a heading does not have, in a name as `_name` spells it. pandas writes "Unnamed: 0"."""
 _SPACE = re.compile(r"\s*")
 
 
@@ -35,11 +41,11 @@ class _BrokenError(Exception):
         super().__init__(f"line {line}: {cause}")
 
 
-def read_entries(path: Path, keys: tuple[str, ...]) -> list[Entry]:
+def read_entries(path: Path, keys: tuple[str, ...], columns: Collection[str]) -> list[Entry]:
     """Read text, JSON Lines, JSON or CSV. A broken file raises `InputError` with its name, the line and the cause.
 
     `keys` are the fields that carry an entry's content. A table's header is the line that has one of them, and a line
-    of text or a bare JSON string is the first of them.
+    of text or a bare JSON string is the first of them. `columns` are all the fields that have a meaning.
     """
     try:
         text = decode(path.read_bytes(), str(path))
@@ -51,11 +57,11 @@ def read_entries(path: Path, keys: tuple[str, ...]) -> list[Entry]:
     try:
         if not text.strip():
             return []
-        if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
+        if suffix in (".jsonl", ".ndjson", ".json") or _opens_as_json(text):
             return list(_json_entries(text, keys))
         is_table = suffix in (".csv", ".tsv")
         header = _find_header(text, keys, _HEADER_WITHIN if is_table else 1)
-        if header is not None and (is_table or len(header.names) > 1):
+        if header is not None and (is_table or _heads_a_table(header, text, columns)):
             return list(_table_entries(text, header))
         if is_table:
             raise _BrokenError(
@@ -82,6 +88,18 @@ def _fields(line: int, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise _BrokenError(line, f"{_name(heading)} is given twice. Keep one of them.")
         fields[_name(heading)] = value
     return fields
+
+
+def _opens_as_json(text: str) -> bool:
+    """Whether it opens with an object, whole or broken, that is not the start of a sentence about that object."""
+    if not re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
+        return False
+    first_line = text.lstrip().partition("\n")[0]
+    try:
+        _, end = json.JSONDecoder().raw_decode(first_line)
+    except (RecursionError, ValueError):
+        return True
+    return not re.match(r'[^{\["\w]*\w', first_line[end:])
 
 
 def _json_entries(text: str, keys: tuple[str, ...]) -> Iterator[Entry]:
@@ -153,12 +171,32 @@ def _find_header(text: str, keys: Collection[str], within: int) -> _Header | Non
     return None
 
 
-def _table_entries(text: str, header: _Header) -> Iterator[Entry]:
+def _heads_a_table(header: _Header, text: str, columns: Collection[str]) -> bool:
+    """In a file that its name does not call a table, the line may be a prompt that lists words. Two signs decide."""
+    if len(header.names) == 1:
+        return False
+    all_are_names = not any(name.count("_") >= _HEADING_WORDS or _SENTENCE.search(name) for name in header.names)
+    several_are_known = len(set(header.names) & set(columns)) > 1
+    if all_are_names == several_are_known:
+        return all_are_names
+    try:
+        widths = [len(cells) for cells in _reader(text, header) if any(map(str.strip, cells))]
+    except csv.Error:
+        return False
+    return len(widths) > 1 and len(set(widths)) == 1
+
+
+def _reader(text: str, header: _Header) -> "Reader":
+    """Of the header and the rows below it."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     lines = io.StringIO(text).readlines()[header.line - 1 :]
     # Only a file whose header has spaces after its delimiters was typed with them; in others they are content.
     spaced = f"{header.delimiter} " in lines[0]
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    return csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+
+
+def _table_entries(text: str, header: _Header) -> Iterator[Entry]:
+    reader = _reader(text, header)
     line = header.line
     try:
         headings = next(reader)
