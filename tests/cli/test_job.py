@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -8,6 +10,7 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.cli.journal import Journal, open_journal
+from forerun.cli.loading import load
 from forerun.engine import Engine
 from forerun.worker import Worker
 
@@ -181,3 +184,62 @@ def test_a_killed_job_resumes_to_the_same_results(job):
     job.run()
     assert len(resumed) == 40
     assert resumed == job.texts()
+
+
+def test_a_rows_settings_under_openais_names_are_obeyed_or_refused_by_name(job):
+    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": "yes"}}}
+    settings = [{"max_completion_tokens": 2}, {"response_format": form, "ignore_eos": False}, {"tools": [{}]}]
+    job.write([{"prompt": "Hi"} | each for each in settings])
+    assert job.run("--max-tokens", 20).status == 3
+    records = job.records()
+    assert (records[1]["completion_tokens"], records[2]["text"]) == (2, '"yes"')
+    assert "cannot set tools" in records[3]["error"]
+
+
+TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("name", ["given.jinja", "chat_template.jinja", "tokenizer_config.json"])
+def test_a_job_whose_templates_file_was_edited_is_refused(forerun, tiny_target, tmp_path, name):
+    model = shutil.copytree(tiny_target, tmp_path / "model")
+    (model / "chat_template.jinja").unlink(missing_ok=True)
+    tokenizer_config = json.loads((model / "tokenizer_config.json").read_text())
+    job, flags = Job(forerun, model, tmp_path), ("--chat-template", model / name) if name == "given.jinja" else ()
+
+    def run_with(template):
+        in_json = json.dumps(tokenizer_config | {"chat_template": template})
+        (model / name).write_text(in_json if name.endswith(".json") else template)
+        return job.run(*flags)
+
+    assert run_with(TEMPLATE).status == 0
+    before = job.output.read_bytes()
+    job.write([*ROWS, {"id": "d", "prompt": "Hi"}])
+    ended = run_with(TEMPLATE + "Answer:")
+    assert (ended.status, job.output.read_bytes(), "its template" in ended.err) == (2, before, True)
+    assert (run_with(TEMPLATE).status, len(job.records())) == (0, 4)
+
+
+def test_a_foreign_setting_that_is_added_to_an_answered_row_is_a_change(job):
+    job.run()
+    job.write([ROWS[0] | {"max_completion_tokens": 2}, *ROWS[1:]])
+    assert "mix two jobs" in job.run().err
+
+
+def test_a_job_with_fingerprints_of_the_first_scheme_resumes(forerun, tiny_target, tmp_path, monkeypatch):
+    """Release 0.1.0 wrote the fixture's results with this command, and the last two were then removed."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("job_v1"), tmp_path / "job"))
+    monkeypatch.setattr(
+        "forerun.cli.job.load", lambda config, raw: load(dataclasses.replace(config, model=str(tiny_target)), raw)
+    )
+    command = ["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--input", "rows.jsonl", "--output", "results.jsonl"]
+    command += ["--chat-template", "chat.jinja", "--system", "Be brief.", "--temperature", 0, "--max-tokens", 4]
+    before = Path("results.jsonl").read_text()
+    assert forerun(*command, "--top-k", 3).status == 2
+
+    ended = forerun(*command)
+    assert ended.status == 0
+    assert all(words in ended.err for words in ("Resuming: 2 of 4", "ignored max_completion_tokens", "unnoticed"))
+    after = Path("results.jsonl").read_text()
+    assert after.startswith(before)
+    assert sorted(json.loads(line)["id"] for line in after.splitlines()) == ["a", "b", "c", "d"]
+    assert "4 are from an earlier run" in forerun(*command).err

@@ -1,20 +1,18 @@
 """The batch job: answers each row of a file, and can be stopped and run again at any time."""
 
-import dataclasses
-import hashlib
-import json
 import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import typer
 
 from forerun.cli import records
 from forerun.cli.exits import ROWS_FAILED
+from forerun.cli.fingerprints import Fingerprints
 from forerun.cli.journal import Journal, open_journal
 from forerun.cli.loading import load
 from forerun.cli.options import check_destination
@@ -22,14 +20,12 @@ from forerun.cli.terminal import notice, progress_bar
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.files import Row, read_prompts
+from forerun.files.foreign import FOREIGN_SETTINGS
 from forerun.outputs import RequestOutput, Update
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
 
-_SHAPES_THE_TEXT = ("revision", "chat_template", "dtype", "quantization")
-"""Settings of the engine, beside the model, that a job may not change half way."""
-_SPEED_ONLY = ("speculate", "prediction")
 _ERRORS_SHOWN = 5
 _SECONDS_BETWEEN_LOG_LINES = 60
 
@@ -47,17 +43,17 @@ def run_job(
     """Give each row of `input` exactly one record in `output`."""
     rows = read_prompts(input)
     check_destination(output, input)
-    settings = _settings(config, params) | {"system": system, "raw": raw}
-    fingerprints = {str(row.id): _fingerprint(settings, row) for row in rows}
+    fingerprints = Fingerprints(config, params, system, raw)
     with open_journal(output) as journal:
-        journal.mend(forget=_failures_to_retry(journal, fingerprints, retry_failed, input, output))
+        journal.mend(forget=_failures_to_retry(journal, rows, fingerprints, retry_failed, input, output))
         left = [row for row in rows if str(row.id) not in journal.outcomes]
         earlier = len(rows) - len(left)
         if earlier and left:
             notice(f"Resuming: {earlier} of {len(rows)} rows are already in {output}.")
+            _warn_of_first_scheme(journal, rows, fingerprints, config)
 
         def save(row: Row, answer: RequestOutput | InputError) -> None:
-            identity = {"id": row.id, "line": row.line, "fingerprint": fingerprints[str(row.id)]}
+            identity = {"id": row.id, "line": row.line, "fingerprint": fingerprints.of(row)}
             if isinstance(answer, InputError):
                 journal.append(records.failure(str(answer), **identity))
             else:
@@ -82,42 +78,37 @@ def run_job(
         raise typer.Exit(ROWS_FAILED)
 
 
-def _settings(config: EngineConfig, params: SamplingParams) -> dict[str, Any]:
-    """What decides the answers. Defaults are left out, so that a release with a new setting can resume an old job."""
-    folder = Path(config.model)
-    settings = {"model": str(folder.resolve()) if folder.is_dir() else config.model}
-    unset = EngineConfig(model=config.model), SamplingParams()
-    sampling = [field.name for field in dataclasses.fields(params) if field.name not in _SPEED_ONLY]
-    for given, default, names in zip((config, params), unset, (_SHAPES_THE_TEXT, sampling), strict=True):
-        settings |= {name: getattr(given, name) for name in names if getattr(given, name) != getattr(default, name)}
-    return settings
-
-
-def _fingerprint(settings: dict[str, Any], row: Row) -> str:
-    request = {name: value for name, value in row.request.items() if name not in _SPEED_ONLY}
-    return hashlib.sha256(json.dumps([settings, request], sort_keys=True).encode()).hexdigest()[:16]
-
-
 def _failures_to_retry(
-    journal: Journal, fingerprints: dict[str, str], retry_failed: bool, input: Path, output: Path
+    journal: Journal, rows: Sequence[Row], fingerprints: Fingerprints, retry_failed: bool, input: Path, output: Path
 ) -> set[str]:
     """Ids of the failed rows that have changed since, or of all. Refuses answers that belong to another job."""
+    by_id = {str(row.id): row for row in rows}
     retry = set()
     for key, outcome in journal.outcomes.items():
-        changed = fingerprints.get(key) != outcome.fingerprint
+        row = by_id.get(key)
+        changed = row is None or outcome.fingerprint not in (fingerprints.of(row), fingerprints.by_first_scheme(row))
         if outcome.failed and (changed or retry_failed):
             retry.add(key)
         elif changed:
-            cause = (
-                "that row, the model or a setting has changed since"
-                if key in fingerprints
-                else f"{input} has no such row"
-            )
+            cause = "that row, the model, its template or a setting has changed since"
             raise InputError(
-                f"{output} holds an answer for the id {key}, but {cause}. So as not to mix two jobs, it is left as it "
-                "is. Undo the change, remove that record, or name another --output."
+                f"{output} holds an answer for the id {key}, but {cause if row else f'{input} has no such row'}. So as "
+                "not to mix two jobs, it is left as it is. Undo the change, remove that record, or name another "
+                "--output."
             )
     return retry
+
+
+def _warn_of_first_scheme(
+    journal: Journal, rows: Sequence[Row], fingerprints: Fingerprints, config: EngineConfig
+) -> None:
+    """Say how the answers of an earlier release may differ from those to come."""
+    answered = ((row, journal.outcomes.get(str(row.id))) for row in rows)
+    old = [row for row, outcome in answered if outcome and outcome.fingerprint != fingerprints.of(row)]
+    if old and config.chat_template is not None:
+        notice("An earlier release began this job, so an edit of the template may go unnoticed.", style="yellow")
+    if ignored := [name for name in FOREIGN_SETTINGS if any(name in row.request for row in old)]:
+        notice(f"An earlier release began this job, and its answers ignored {', '.join(ignored)}.", style="yellow")
 
 
 def _answers(
