@@ -1,27 +1,34 @@
 """How a setting is declared, and checked against its declaration."""
 
 import difflib
-import math
+import functools
 import os
 import reprlib
-import types
 from collections.abc import Iterable, Mapping
 from dataclasses import field, fields
-from numbers import Integral, Real
-from typing import Any, Literal, Self, Union, get_args, get_origin
+from numbers import Integral
+from types import NoneType
+from typing import Annotated, Any, Self, get_args, get_origin
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from forerun.errors import InputError
 
-_KIND_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    tuple: "a list",
-    dict: "a dictionary",
-    types.NoneType: "None",
+# pydantic looks for lone surrogates only in a text whose length is bounded.
+_STRICT = ConfigDict(strict=True, allow_inf_nan=False, str_min_length=0)
+_EXPECTED = {
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "string_type": "text",
+    "string_unicode": "valid Unicode, with no lone surrogate",
+    "list_type": "a list",
+    "tuple_type": "a list",
+    "dict_type": "a dictionary",
+    "literal_error": "one of {choices}",
 }
+"""What the value should have been, for each of pydantic's errors but those of bounds."""
 
 
 def setting(
@@ -40,10 +47,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for declared in fields(self):  # type: ignore[arg-type]
-            value = checked(declared.name, getattr(self, declared.name), declared.type)
-            if isinstance(value, int | float):
-                _check_bounds(declared.name, value, declared.metadata)
-            self._set(declared.name, value)
+            bounds = {bound: declared.metadata.get(bound) for bound in ("least", "above", "most")}
+            self._set(declared.name, checked(declared.name, getattr(self, declared.name), declared.type, **bounds))
 
     def _set(self, name: str, value: Any) -> None:
         """For `__post_init__` only: put a value in its normal form."""
@@ -59,13 +64,28 @@ def refuse_unknown(given: Iterable[Any], known: Iterable[str], what: str) -> Non
             raise InputError(f"{shown(name)} is not a known {what}. {way_out}")
 
 
-def checked(name: str, value: Any, kind: Any) -> Any:
+def checked(
+    name: str, value: Any, kind: Any, least: float | None = None, above: float | None = None, most: float | None = None
+) -> Any:
     """`value` as a plain value of the type `kind`: NumPy's numbers become Python's, and containers are copied."""
-    options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
-    for option in options:
-        if _fits(value, option):
-            return _converted(name, value, option)
-    raise InputError(f"{name} must be {' or '.join(map(_describe, options))}, not {shown(value)}.")
+    plain = _plain(value, kind)
+    try:
+        return _validator(kind, least, above, most).validate_python(plain)
+    except ValidationError as error:
+        faults = error.errors()
+    # Each member of a union has its faults. The deepest is that of the member that was meant.
+    fault = max(faults, key=lambda fault: len(fault["loc"]))
+    if fault["type"] not in _EXPECTED:
+        words = (("at least", least), ("above", above), ("at most", most))
+        expected = " and ".join(f"{word} {bound:,}" for word, bound in words if bound is not None)
+    elif fault["input"] is not plain:
+        part = "entry" if not isinstance(plain, dict) else "key" if fault["loc"][-1] == "[key]" else "value"
+        name, expected = f"Each {part} of {name}", _expected(fault)
+    elif fault["type"] in ("finite_number", "string_unicode"):  # the type is right, so the others are no help
+        expected = _expected(fault)
+    else:
+        expected = " or ".join([*map(_expected, faults), *["None"] * (NoneType in get_args(kind))])
+    raise InputError(f"{name} must be {expected}, not {shown(fault['input'])}.")
 
 
 def shown(value: Any) -> str:
@@ -75,63 +95,30 @@ def shown(value: Any) -> str:
     return reprlib.repr(value)
 
 
-def _fits(value: Any, kind: Any) -> bool:
-    origin = get_origin(kind) or kind
-    if origin is Any:
-        return True
-    if origin is Literal:
-        return isinstance(value, str) and value in get_args(kind)
-    if origin in (int, float):
-        return isinstance(value, Integral if origin is int else Real) and not isinstance(value, bool)
-    accepted: dict[Any, Any] = {str: str | os.PathLike, list: list | tuple | set, tuple: list | tuple, dict: Mapping}
-    return isinstance(value, accepted.get(origin, origin))
+@functools.cache
+def _validator(kind: Any, least: float | None, above: float | None, most: float | None) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[kind, Field(ge=least, gt=above, le=most)], config=_STRICT)
 
 
-def _converted(name: str, value: Any, kind: Any) -> Any:
-    origin, inner = get_origin(kind) or kind, get_args(kind)
-    if origin is int:
+def _plain(value: Any, kind: Any) -> Any:
+    """Converts what a strict check would refuse, though it can mean only one thing."""
+    containers = {get_origin(member) for member in (kind, *get_args(kind))}
+    if isinstance(value, Mapping) and dict in containers:
+        return {_scalar(key): _scalar(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple | set) and list in containers:
+        return list(map(_scalar, value))
+    if isinstance(value, list | tuple) and tuple in containers:
+        return tuple(map(_scalar, value))
+    return _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
-    if origin is float:
-        return _finite(name, value)
-    if origin is str:
-        return _valid_text(name, os.fspath(value))
-    if origin in (list, tuple):
-        return origin(checked(f"Each entry of {name}", entry, inner[0]) for entry in value)
-    if origin is dict:
-        return {
-            checked(f"Each key of {name}", key, inner[0]): checked(f"Each value of {name}", entry, inner[1])
-            for key, entry in value.items()
-        }
-    return value
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _finite(name: str, value: Any) -> float:
-    try:
-        if math.isfinite(value):
-            return float(value)
-    except OverflowError:
-        pass
-    raise InputError(f"{name} must be a finite number, not {shown(value)}.")
-
-
-def _valid_text(name: str, text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name} must be valid Unicode, but has a lone surrogate ({text[error.start]!a}).") from None
-    return text
-
-
-def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "one of " + ", ".join(map(repr, get_args(kind)))
-    return _KIND_NAMES[get_origin(kind) or kind]
-
-
-def _check_bounds(name: str, value: float, bounds: Mapping[str, Any]) -> None:
-    least, above, most = bounds.get("least"), bounds.get("above"), bounds.get("most")
-    if (least is None or value >= least) and (above is None or value > above) and (most is None or value <= most):
-        return
-    words = (("at least", least), ("above", above), ("at most", most))
-    allowed = " and ".join(f"{word} {bound:,}" for word, bound in words if bound is not None)
-    raise InputError(f"{name} must be {allowed}, not {shown(value)}.")
+def _expected(fault: Mapping[str, Any]) -> str:
+    overflowed = fault["type"] == "float_type" and type(fault["input"]) is int
+    choices = fault.get("ctx", {}).get("expected", "").replace(" or ", ", ")
+    return _EXPECTED["finite_number" if overflowed else fault["type"]].format(choices=choices)
