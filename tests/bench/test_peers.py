@@ -26,10 +26,12 @@ class Handler(BaseHTTPRequestHandler):
         if body.keys() & self.server.refused:
             return self.reply(400, "unknown field")
         self.server.bodies.append(body)
-        self.reply(200, "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in self.server.chunks) + "data: [DONE]\n\n")
+        events = [*(json.dumps(chunk, ensure_ascii=False) for chunk in self.server.chunks), "[DONE]"]
+        self.reply(200, "".join(f"data: {event}\n\n" for event in events), self.server.stream_type)
 
-    def reply(self, status, text):
+    def reply(self, status, text, kind="application/json"):
         self.send_response(status)
+        self.send_header("Content-Type", kind)
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -42,7 +44,7 @@ def server(monkeypatch):
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.key, server.refused, server.bodies, server.chunks = None, set(), [], [*CHUNKS, USAGE]
-        server.missing = None
+        server.missing, server.stream_type = None, "text/event-stream"
         server.models = json.dumps({"data": [{"id": "first"}, {"id": "ours"}]})
         server.connect = lambda: ServerMode("other", f"http://127.0.0.1:{server.server_port}", "ours")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -129,4 +131,21 @@ def test_a_broken_stream_is_an_error_that_names_the_peer(server, chunks, cause):
 def test_a_server_of_something_else_is_refused(server):
     server.models = "<html>"
     with pytest.raises(GenerationError, match="not OpenAI's"):
+        server.connect()
+
+
+def test_an_answer_that_is_no_stream_is_an_error_that_names_the_peer(server):
+    server.stream_type = "application/json"
+    with pytest.raises(GenerationError, match=r"peer other.*not OpenAI's.*application/json"):
+        server.connect().answer([question()])
+
+
+def test_a_line_separator_in_the_text_does_not_end_an_event(server):
+    server.chunks = [{"choices": [{"delta": {"content": "A\u2028B\x85"}}]}, USAGE]
+    assert server.connect().answer([question()])[0].text == "A\u2028B\x85"
+
+
+def test_a_peer_that_hangs_up_is_named_with_its_address(server, monkeypatch):
+    monkeypatch.setattr(Handler, "do_GET", lambda handler: None)
+    with pytest.raises(GenerationError, match=f"peer other at 127.0.0.1:{server.server_port} does not answer"):
         server.connect()

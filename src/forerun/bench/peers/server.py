@@ -1,16 +1,16 @@
 """Any server that speaks OpenAI's protocol."""
 
-import http.client
 import json
 import logging
 import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from multiprocessing.pool import ThreadPool
 from typing import Any
-from urllib.parse import urlsplit
+
+import httpx2
 
 from forerun.bench.mode import WARM_UP, Mode, Question, Reply, changed_settings
 from forerun.errors import GenerationError, InputError
@@ -37,16 +37,7 @@ class ServerMode(Mode):
 
     def __init__(self, name: str, url: str, model: str) -> None:
         self._name = name
-        try:
-            self._url = urlsplit(url)
-            self._port = self._url.port
-        except ValueError as error:
-            raise InputError(f"The peer {name} has a URL that cannot be read: {error}.") from None
-        if self._url.scheme not in ("http", "https") or not self._url.hostname:
-            raise InputError(f"The peer {name} needs a URL such as http://127.0.0.1:8000/v1.")
-        if self._url.username or self._url.query:
-            raise InputError(f"The URL of the peer {name} can have no login and no query. Put a key in {KEY_VARIABLE}.")
-        self._root = self._url.path.rstrip("/") or "/v1"
+        self._client = _client(name, url)
         self.model = self._choose_model(model)
         self._completes = self._accepts({}, raw=True)
         self._extras = {name: value for name, value in _EXTRAS.items() if self._accepts({name: value}, self._completes)}
@@ -86,7 +77,7 @@ class ServerMode(Mode):
 
     def _choose_model(self, wanted: str) -> str:
         with self._request("/models") as response:
-            listed = [each["id"] for each in json.load(response)["data"]]
+            listed = [each["id"] for each in json.loads(response.read())["data"]]
             return wanted if wanted in listed else listed[0]
 
     def _accepts(self, fields: Mapping[str, Any], raw: bool) -> bool:
@@ -122,41 +113,57 @@ class ServerMode(Mode):
                 self._warn("sent a whole answer at once, so only its figures that include the prompts mean anything.")
             return Reply(text, *counts, asked, times[0], times[-1], int(cached))
 
-    def _events(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
-        for line in response:
-            if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
-                event = json.loads(data)
+    def _events(self, response: httpx2.Response) -> Iterator[dict[str, Any]]:
+        for sent in httpx2.EventSource(response):
+            if sent.data.strip() not in ("", "[DONE]"):
+                event = json.loads(sent.data)
                 if event.get("error"):
                     raise GenerationError(f"The peer {self._name} failed: {str(event['error'])[:300]}")
                 yield event
 
     @contextmanager
-    def _request(self, route: str, body: Mapping[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+    def _request(self, route: str, body: Mapping[str, Any] | None = None) -> Iterator[httpx2.Response]:
         """Whatever goes wrong, also while the caller reads the response, becomes an error that names the peer."""
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
-            headers["Authorization"] = f"Bearer {key}"
-        peer, path = f"The peer {self._name}", self._root + route
+        peer, url = f"The peer {self._name}", self._client.base_url.join(route.removeprefix("/"))
+        method, patience = ("POST", _SILENT_SECONDS) if body else ("GET", _CONNECT_SECONDS)
+        timeout = httpx2.Timeout(_CONNECT_SECONDS, read=patience)
         try:
-            with closing(kind(self._url.hostname or "", self._port, timeout=_CONNECT_SECONDS)) as connection:
-                connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
-                if body:
-                    connection.sock.settimeout(_SILENT_SECONDS)
-                response = connection.getresponse()
-                if response.status in (401, 403):
+            with self._client.stream(method, url, json=body, timeout=timeout) as response:
+                if (status := response.status_code) in (401, 403):
                     raise InputError(f"{peer} wants an API key, or another one. Put it in {KEY_VARIABLE}.")
-                if response.status != 200:
-                    cause = response.read(300).decode(errors="replace")
-                    failure = _Refusal if response.status in (400, 404, 405, 422) else GenerationError
-                    raise failure(f"{peer} answered {path} with HTTP {response.status}: {cause}")
+                if status != 200:
+                    failure = _Refusal if status in (400, 404, 405, 422) else GenerationError
+                    raise failure(f"{peer} answered {url.path} with HTTP {status}: {next(response.iter_text(300), '')}")
                 yield response
         except InputError:
             raise
-        except (OSError, http.client.HTTPException) as error:
-            raise GenerationError(f"{peer} at {self._url.netloc} does not answer: {error}.") from None
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise GenerationError(f"{peer} answered {path} in a form that is not OpenAI's ({error!r:.200}).") from None
+        except (httpx2.SSEError, ValueError, LookupError, TypeError, AttributeError) as error:
+            message = f"{peer} answered {url.path} in a form that is not OpenAI's ({error!r:.200})."
+            raise GenerationError(message) from None
+        except httpx2.HTTPError as error:
+            raise GenerationError(f"{peer} at {url.netloc.decode()} does not answer: {error}.") from None
+
+
+def _client(name: str, address: str) -> httpx2.Client:
+    """It keeps no connection open between requests, so it need not be closed."""
+    try:
+        url = httpx2.URL(address)
+    except httpx2.InvalidURL as error:
+        raise InputError(f"The peer {name} has a URL that cannot be read: {error}.") from None
+    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
+        raise InputError(f"The peer {name} needs a URL such as http://127.0.0.1:8000/v1.")
+    if url.userinfo or url.query:
+        raise InputError(f"The URL of the peer {name} can have no login and no query. Put a key in {KEY_VARIABLE}.")
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{KEY_VARIABLE} holds a character that no API key has. Copy the key again.")
+    return httpx2.Client(
+        base_url=url if url.path.strip("/") else url.copy_with(path="/v1"),
+        # Compression or a proxy would hold tokens back, and be timed as the peer.
+        headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+        trust_env=False,
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+    )
 
 
 def _addressed(messages: list[dict[str, Any]], raw: bool) -> tuple[str, dict[str, Any]]:
