@@ -1,6 +1,7 @@
 import base64
 import csv
 import errno
+import itertools
 import json
 import re
 from html.parser import HTMLParser
@@ -9,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from forerun import LLM
-from forerun.bench import Mode, Reply, suite
+from forerun.bench import EngineMode, Mode, Reply, suite
 from forerun.bench.lineup import Lineup
 from forerun.bench.report import read_report
 from forerun.errors import GenerationError
@@ -127,7 +128,8 @@ def test_it_fails_if_speculation_changes_a_text(forerun, tiny_target, monkeypatc
 
 
 @pytest.fixture
-def brief(forerun, tiny_target, tmp_path):
+def brief(forerun, tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setattr(suite, "measure_bandwidth", lambda device: 1e10)  # which takes seconds
     (tmp_path / "rows.txt").write_text("One\nTwo")
     files = "--input", tmp_path / "rows.txt", "--output", tmp_path / "out.json"
     return lambda *flags: forerun("bench", tiny_target, *files, "--max-tokens", 3, "--ignore-eos", *BRIEF, *flags)
@@ -168,6 +170,45 @@ def test_ctrl_c_in_the_sweeps_keeps_the_finished_trials(brief, tmp_path, monkeyp
     assert brief("--clients", 2, "--temperatures", 1).status == 130
     report = read_report(tmp_path / "out.json")
     assert (len(report.main.requests), len(report.clients), report.temperatures) == (4, 1, [])
+
+
+@pytest.fixture
+def interrupt_after(monkeypatch):
+    """Ctrl-C comes once the modes have given this many answers."""
+
+    def arrange(count):
+        answer, calls = EngineMode.answer, itertools.count()
+
+        def interrupted(mode, questions):
+            if next(calls) == count:
+                raise KeyboardInterrupt
+            return answer(mode, questions)
+
+        monkeypatch.setattr(EngineMode, "answer", interrupted)
+
+    return arrange
+
+
+def test_ctrl_c_in_the_main_trial_keeps_the_prompts_that_every_mode_has_run(brief, tmp_path, interrupt_after):
+    interrupt_after(3)
+    ended = brief("--repeats", 2, "--clients", 2, "--html", tmp_path / "out.html")
+    report = read_report(tmp_path / "out.json")
+    assert (ended.status, "Decoding" in ended.out, "1 of its 4 rounds" in ended.out) == (130, True, True)
+    assert [(each.mode, each.id) for each in report.main.requests] == [("plain", 1), ("auto", 1)]
+    assert (report.main.repeats, report.clients) == (1, [])
+    assert "1 of its 4 rounds" in (tmp_path / "out.html").read_text()
+
+
+def test_ctrl_c_in_a_sweeps_trial_keeps_its_finished_rounds_and_starts_no_other(brief, tmp_path, interrupt_after):
+    interrupt_after(6)
+    assert brief("--temperatures", "1,2").status == 130
+    report = read_report(tmp_path / "out.json")
+    assert [len(each.requests) for each in (report.main, *report.temperatures)] == [4, 2]
+
+
+def test_ctrl_c_before_any_round_is_finished_writes_no_report(brief, tmp_path, interrupt_after):
+    interrupt_after(1)
+    assert (brief().status, (tmp_path / "out.json").exists()) == (130, False)
 
 
 def test_a_full_disk_under_the_json_loses_neither_the_page_nor_the_tables(brief, tmp_path, monkeypatch):

@@ -3,8 +3,9 @@
 import shlex
 
 from forerun.bench.report import CONTROL, PLAIN, Entrant, Report
+from forerun.bench.summary import Summary
 
-_NOISE = 1.05  # a smaller ratio is not taken for a difference
+_LEAST_NOISE = 1.05  # a smaller ratio is never taken for a difference
 _GAIN_IS_GONE = 1.1
 _BOUND_BY_MEMORY = 0.6
 
@@ -20,26 +21,60 @@ def setting(report: Report) -> list[tuple[str, str]]:
     ]
 
 
-def recommended(report: Report) -> Entrant:
-    """The fastest of Forerun's modes, or one that is as good as it in less memory."""
-    overall = report.main.overall
+def _noise(report: Report) -> float:
+    """The largest ratio of speeds that may be chance. The control shows how far plain decoding is from itself."""
+    control = report.main.overall.get(CONTROL)
+    ratios = filter(None, _speed_ups(control)) if control else ()
+    return max([_LEAST_NOISE, *(max(ratio, 1 / ratio) for ratio in ratios)])
+
+
+def _speed_ups(summary: Summary) -> list[float | None]:
+    return [summary.speed_up, *summary.speed_up_by_repeat]
+
+
+def _leaders(report: Report) -> list[Entrant]:
+    """The fastest of Forerun's modes, then those that it did not beat by more than the noise in every repeat."""
+    overall, noise = report.main.overall, _noise(report)
     modes = [mode for mode in report.modes if not mode.peer and mode.name != CONTROL]
-    speeds = {mode.name: overall[mode.name].merit for mode in modes}
-    fastest = max(modes, key=lambda mode: speeds[mode.name])
-    close = [mode for mode in modes if speeds[mode.name] * _NOISE >= speeds[fastest.name]]
-    lean = min(close, key=lambda mode: mode.peak_memory_bytes or 0)
-    return lean if (lean.peak_memory_bytes or 0) * 1.02 < (fastest.peak_memory_bytes or 0) else fastest
+    fastest, *others = sorted(modes, key=lambda mode: overall[mode.name].merit, reverse=True)
+
+    def is_beaten(mode: Entrant) -> bool:
+        pairs = zip(_speed_ups(overall[fastest.name]), _speed_ups(overall[mode.name]), strict=True)
+        return all(ahead > noise * behind for ahead, behind in pairs if ahead and behind)
+
+    return [fastest, *(mode for mode in others if not is_beaten(mode))]
+
+
+def _verdict(report: Report) -> list[str]:
+    leaders, overall = _leaders(report), report.main.overall
+
+    def command(mode: Entrant) -> str:
+        return shlex.join(["forerun", "serve", report.model, *mode.flags])
+
+    def speed(mode: Entrant) -> str:
+        return f"decodes {overall[mode.name].speed_up or 0:.2f} times as fast as plain"
+
+    if len(leaders) == 1:
+        if (choice := leaders[0]).name == PLAIN:
+            return [f"Plain decoding was faster than every drafter on these prompts: {command(choice)}"]
+        return [f"Use {choice.name}, which {speed(choice)}: {command(choice)}"]
+    *names, last = (mode.name for mode in leaders)
+    sentences = [
+        f"{', '.join(names)} and {last} cannot be told apart: none led by more than the noise, "
+        f"{_noise(report) - 1:.0%}, in every repeat. More prompts (--per-task) or a quieter machine may separate them."
+    ]
+    for mode in leaders:
+        facts = "does not guess" if mode.name == PLAIN else speed(mode)
+        memory = f" and takes {mode.peak_memory_bytes / 1e9:.2f} GB" if mode.peak_memory_bytes else ""
+        sentences.append(f"{mode.name} {facts}{memory}: {command(mode)}")
+    return sentences
 
 
 def advice(report: Report) -> list[str]:
-    choice, plain = recommended(report), report.main.overall[PLAIN]
+    plain = report.main.overall[PLAIN]
     if plain.tokens_per_second is None:
         return ["Every answer had one token, so there was nothing to guess. Raise --max-tokens or use other prompts."]
-    speed_up = report.main.overall[choice.name].speed_up
-    verdict = f"Use {choice.name}" + (f", which decodes {speed_up:.2f} times as fast as plain" if speed_up else "")
-    if choice.name == PLAIN:
-        verdict = "No drafter was clearly faster than plain decoding on these prompts"
-    sentences = [f"{verdict}: {shlex.join(['forerun', 'serve', report.model, *choice.flags])}"]
+    sentences = _verdict(report)
 
     if not any(word in mode.description for mode in report.modes if not mode.peer for word in ("model", "head")):
         train = shlex.join(["forerun", "train", report.model])

@@ -17,7 +17,7 @@ FORMAT = "forerun.bench"
 VERSION = 1
 PLAIN = "plain"
 CONTROL = "control"
-INTERRUPTED = "The sweeps were interrupted."
+INTERRUPTED = "The run was interrupted."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from forerun.bench.memory import peak_memory
 from forerun.bench.mode import Mode
 from forerun.bench.peers.library import transformers_modes
 from forerun.bench.peers.server import ServerMode
-from forerun.bench.report import CONTROL, PLAIN, Entrant, Replica, Report
+from forerun.bench.report import CONTROL, INTERRUPTED, PLAIN, Entrant, Replica, Report
 from forerun.bench.runs import checked_questions
 from forerun.bench.settings import BenchSettings, engine_flags, with_drafter
 from forerun.bench.trials import Progress, Trials
@@ -58,13 +58,18 @@ def run_benchmark(
         trials = Trials(lineup, peers, settings, progress)
         entrants = [_entrant(name, lineup, configs, peaks) for name in (*baselines, *configs)]
 
+    try:
+        if INTERRUPTED not in trials.gaps:
+            bandwidth = max(bandwidth, measure_bandwidth(device))
+    except KeyboardInterrupt:
+        trials.gaps.append(INTERRUPTED)
     entrants += [Entrant(name=name, description=_about(mode), peer=True) for name, mode in peers.items()]
     return Report(
         model=config.model,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=Machine.here(),
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        bandwidth=max(bandwidth, measure_bandwidth(device)),
+        bandwidth=bandwidth,
         memory_bytes=memory,
         pass_bytes=engine.info.pass_bytes,
         pass_flops=engine.info.pass_flops,

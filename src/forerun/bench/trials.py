@@ -1,6 +1,5 @@
-"""Runs a benchmark's trials, and keeps what is finished when a later part fails."""
+"""Runs a benchmark's trials, and keeps what is finished when a later part fails or is interrupted."""
 
-import itertools
 import logging
 import math
 from collections import defaultdict
@@ -39,6 +38,7 @@ class Trials:
         self.clients: list[Result] = []
         self.temperatures: list[Result] = []
         self.gaps: list[str] = []
+        self._interrupted = False
 
         self._warm_up()
         self.main = self._run("Timing each drafter", settings.main, self._drafters)
@@ -59,31 +59,49 @@ class Trials:
             self._lineup.take_steps(name)
 
     def _sweep(self) -> None:
+        self._stop_if_interrupted()
         for trial in self._settings.clients:
             self.clients.append(self._run(f"Timing {trial.clients} clients", trial, [self.best]))
+            self._stop_if_interrupted()
         self._progress("Timing steps of every size", 0)
         self.every_size = self._lineup.time_every_size(PLAIN)
         for trial in self._settings.temperatures:
             self.temperatures.append(self._run(f"Timing temperature {trial.params.temperature:g}", trial, [self.best]))
+            self._stop_if_interrupted()
+
+    def _stop_if_interrupted(self) -> None:
+        """Pass on the Ctrl-C that the last trial held back, now that its result is stored."""
+        if self._interrupted:
+            raise KeyboardInterrupt
 
     def _run(self, doing: str, trial: Trial, drafters: list[str]) -> Result:
+        """After Ctrl-C, the result is of the batches that every mode has run, if there are any."""
         rows, params, clients, repeats = trial.rows, trial.params, trial.clients, trial.repeats
         peers = {
             name: peer for name, peer in self._peers.items() if not peer.failure and (peer.batches or clients == 1)
         }
         modes = {name: self._modes[name] for name in (*self._baselines, *drafters, *peers)}
-        total, done = math.ceil(len(rows) / clients) * repeats * len(modes), itertools.count(1)
+        rounds = math.ceil(len(rows) / clients) * repeats
+        runs: list[Run] = []
 
         def note(run: Run) -> None:
             if run.mode in self._lineup.modes:
                 steps = self._lineup.take_steps(run.mode)
                 if params == self._settings.main.params:
                     self.steps[run.mode] += steps
-            self._progress(doing, next(done) / total)
+            runs.append(run)
+            self._progress(doing, len(runs) / (rounds * len(modes)))
 
         self._progress(doing, 0)
         raw = self._settings.raw
-        runs = measure(modes, rows, params, repeats=repeats, batch_size=clients, raw=raw, warm=True, on_run=note)
+        try:
+            measure(modes, rows, params, repeats=repeats, batch_size=clients, raw=raw, warm=True, on_run=note)
+        except KeyboardInterrupt:
+            if not (finished := len(runs) // len(modes)):
+                raise
+            del runs[finished * len(modes) :]
+            self._interrupted = True
+            self.gaps.append(f'"{doing}" finished {finished} of its {rounds} rounds.')
         # A part of a trial is other prompts than the whole, so it cannot stand beside the other modes.
         failures = {name: peer.failure for name, peer in peers.items() if peer.failure}
         self.gaps += [f'{name} is left out from "{doing}" on. {cause}' for name, cause in failures.items()]
@@ -92,7 +110,7 @@ class Trials:
             temperature=params.temperature,
             max_tokens=params.max_tokens,
             clients=clients,
-            repeats=repeats,
+            repeats=runs[-1].repeat + 1,
             summaries=summarize(runs, PLAIN),
             requests=[timing for run in runs for timing in Timing.of(run)],
         )
