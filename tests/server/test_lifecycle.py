@@ -1,10 +1,13 @@
+import logging
+import re
 import signal
 import socket
 
 import openai
+import psutil
 import pytest
 
-from forerun.cli import main
+from forerun.cli import main, serve_log
 from forerun.cli.vllm_flags import translate
 from forerun.errors import InputError
 from forerun.server.port import claim_port
@@ -27,6 +30,44 @@ def test_sigterm_lets_an_open_stream_finish_and_exits_with_zero(tiny_target, tmp
         server.process.send_signal(signal.SIGTERM)
         assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 2
         assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_killed_rank_ends_a_stream_with_an_error_event_and_a_stop_still_logs_no_traceback(tiny_target, tmp_path):
+    flags = ["-tp", "2", "--max-num-seqs", "1", "--shutdown-timeout", "0"]
+    with running_server(tiny_target, *flags, key="key", log=tmp_path / "log") as server:
+        (rank,) = [child for child in psutil.Process(server.process.pid).children() if "Follower" in child.cmdline()]
+        # Far less than the minutes after which a rank's silence alone would end a pass.
+        stream = server.client.with_options(timeout=20).completions.create(
+            model=str(tiny_target), prompt="a", n=16, max_tokens=500, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(stream)
+        rank.kill()
+        with pytest.raises(openai.APIError, match="Rank 1 was killed") as raised:
+            list(stream)
+        assert raised.value.code == "engine_stopped"
+        unfinished = server.send("/v1/completions", b"{", **{"Content-Length": "2"})
+        assert server.call("/health")[0] == 503
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 0
+        unfinished.close()
+    assert "Traceback" not in server.log.read_text() and server.log.read_text().endswith(" INFO Stopped.\n")
+
+
+def test_the_log_gives_times_and_the_settings_in_force(server):
+    server.call("/health")
+    log = server.log.read_text()
+    lines = log[log.rindex("\n", 0, log.index("INFO Loading")) + 1 :].splitlines()
+    assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} (INFO|WARNING) ", line) for line in lines)
+    facts = ["Loaded in", "max_num_seqs=8", "max_logprobs=20", "api_keys=1", "context is 512 tokens", "GET /health"]
+    assert [fact for fact in facts if fact not in log] == []
+
+
+def test_a_slow_load_reports_its_progress(monkeypatch, caplog):
+    monkeypatch.setattr(serve_log, "_PROGRESS_SECONDS", 0.001)
+    with caplog.at_level(logging.INFO, "forerun"), serve_log.loading_progress("tiny"):
+        wait_until(lambda: len(caplog.messages) > 2)
+    assert caplog.messages[0] == "Loading tiny." and caplog.messages[-1].startswith("Loaded in")
+    assert all(re.match(r"Still loading after .* GB in memory", line) for line in caplog.messages[1:-1])
 
 
 @pytest.mark.parametrize("second_signal", [False, True])

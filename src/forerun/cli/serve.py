@@ -1,6 +1,7 @@
 """`forerun serve`: the OpenAI-compatible server."""
 
 import os
+from contextlib import ExitStack
 from typing import Annotated, Any, Literal
 
 import typer
@@ -9,6 +10,7 @@ from typer.core import TyperCommand
 from forerun.chat.tools import ToolFormat
 from forerun.cli.flags import json_object, settings_as_flags
 from forerun.cli.loading import load
+from forerun.cli.serve_log import loading_progress, log_settings, log_with_times
 from forerun.cli.vllm_flags import translate
 from forerun.config import EngineConfig
 from forerun.server.port import claim_port
@@ -71,7 +73,12 @@ def serve(
         default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
         access_log=not disable_uvicorn_access_log,
     )
-    with claim_port(host, port) as claimed, load(config) as llm:
-        from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
+    log_with_times()
+    with claim_port(host, port) as claimed, ExitStack() as stack:
+        with loading_progress(config.model):
+            llm = stack.enter_context(load(config))
+            llm.engine.grammars.index_vocabulary()  # Later it would stop every stream for a second.
+            from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
 
+        log_settings(llm.engine, settings)
         lifecycle.serve(llm.engine, settings, claimed)

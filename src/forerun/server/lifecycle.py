@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import socket
+import sys
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -22,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 3
 """How long clients have to read the error that ends their request."""
+_SWITCH_SECONDS = 0.0005
+"""A step takes the interpreter's lock hundreds of times, and beside a thread that is busy waits this long each time."""
 
 
 class Server(uvicorn.Server):
@@ -48,7 +52,10 @@ class Server(uvicorn.Server):
             await asyncio.wait([closing], timeout=0.1)
         self._generations.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
-        closing.cancel()
+        # What is still being sent or read ends as if its client had left. Cancelled, it would log a traceback.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await closing
 
 
 def serve(engine: Engine, config: ServerConfig, claimed: socket.socket) -> None:
@@ -57,9 +64,12 @@ def serve(engine: Engine, config: ServerConfig, claimed: socket.socket) -> None:
     _adopt_uvicorn_logs(config.access_log)
     if not config.api_keys and not is_loopback(claimed):
         logger.warning("Anyone who can reach this port can use the model. Set --api-key or FORERUN_API_KEY.")
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # A full collection stops every thread while it walks all that the libraries and the models have made.
     with server.capture_signals():  # from before the announcement, on which a supervisor may act at once
         logger.info("Serving %s at %s/v1", config.model_names[0], url_of(claimed))
         server.run([claimed])
+    logger.info("Stopped.")
 
 
 def _adopt_uvicorn_logs(access_log: bool) -> None:
