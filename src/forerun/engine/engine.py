@@ -52,7 +52,7 @@ class Engine:
 
         executor = start_executor(config, checkpoint, self.tokenizer)
         self.info = executor.info
-        self._limits = Limits(
+        self.limits = Limits(
             spec.vocab_size, self.info.max_model_len, self.info.pages, config.max_logprobs, spec.context
         )
         self.grammars = GrammarCompiler(self.tokenizer, spec.vocab_size)
@@ -85,8 +85,8 @@ class Engine:
         """
         if not isinstance(params, SamplingParams):
             raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
-        prompt = self._limits.checked_prompt(token_ids, params)
-        self._limits.check_params(params)
+        prompt = self.limits.checked_prompt(token_ids, params)
+        self.limits.check_params(params)
         compiled_schema = self._preparer.compiled_schema(params)
         prediction = self._preparer.prediction(params)
         ngram_table = self._preparer.ngram_table(prediction, prompt, params)
@@ -97,7 +97,7 @@ class Engine:
                 sequence_id=next(self._sequence_ids),
                 tokens=prompt,
                 prompt_length=len(prompt),
-                max_length=self._limits.max_length(len(prompt), params),
+                max_length=self.limits.max_length(len(prompt), params),
                 params=params,
                 seed=seed,
                 sample_index=index,

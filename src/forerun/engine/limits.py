@@ -23,11 +23,11 @@ class Limits:
     def checked_prompt(self, token_ids: Iterable[Any], params: SamplingParams) -> list[int]:
         """The prompt as a list of its own. It must leave room for a token, unless it is only to be scored."""
         if isinstance(token_ids, list):
-            self._check_length(len(token_ids), params)  # before any work on each token
+            self.check_length(len(token_ids), params)  # before any work on each token
         prompt = _whole_numbers(token_ids)
         if not prompt:
             raise InputError("The prompt is empty, or has no text that this model has tokens for. Give it some text.")
-        self._check_length(len(prompt), params)
+        self.check_length(len(prompt), params)
         if min(prompt) < 0 or max(prompt) >= self.vocab_size:
             self._check_ids("The prompt", prompt)
         return prompt
@@ -46,7 +46,7 @@ class Limits:
         room = min(self.context, self.pages * PAGE_SLOTS)
         return room if params.max_tokens is None else min(room, prompt_length + params.max_tokens)
 
-    def _check_length(self, length: int, params: SamplingParams) -> None:
+    def check_length(self, length: int, params: SamplingParams) -> None:
         needed = length + (params.max_tokens != 0)
         slots = self.pages * PAGE_SLOTS
         if needed <= min(self.context, slots):

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def make_app(engine: Engine, config: ServerConfig) -> FastAPI:
     """The application. Its open requests are at `app.state.generations`."""
-    prompter = Prompter(engine.tokenizer, engine.vocab_size, engine.generation_config, config)
+    prompter = Prompter(engine, config)
     if prompter.defaults:
         logger.info("Sampling defaults: %s.", ", ".join(f"{name} {value}" for name, value in prompter.defaults.items()))
     metrics = Metrics(engine, config.model_names[0])

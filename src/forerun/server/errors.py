@@ -3,10 +3,9 @@
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from forerun.errors import GenerationError, InputError
+from forerun.errors import GenerationError, InputError, PromptTooLongError
 from forerun.server.wire import JsonResponse
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -45,7 +44,7 @@ def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> JsonResponse:
         return _translate(request, error).response()
 
-    for kind in HTTPException, RequestValidationError, InputError, GenerationError, Exception:
+    for kind in HTTPException, InputError, GenerationError, Exception:
         app.add_exception_handler(kind, handle)
 
 
@@ -56,20 +55,10 @@ def _translate(request: Request, error: Exception) -> ApiError:
         case HTTPException():
             message = f"{error.detail}: {request.method} {request.scope['path']}."
             return ApiError(error.status_code, message, headers=dict(error.headers or {}))
-        case RequestValidationError():
-            return _invalid_field(error)
+        case PromptTooLongError():
+            return ApiError(400, str(error), code="context_length_exceeded")
         case InputError():
             return ApiError(400, str(error))
         case GenerationError():
             return engine_stopped(str(error))
     return ApiError(500, "The server failed on this request. Its log has the cause.")
-
-
-def _invalid_field(error: RequestValidationError) -> ApiError:
-    # Of the alternatives of a union, the one that got furthest is likeliest the one that was meant.
-    problems = error.errors()
-    problem = max((each for each in problems if each["loc"][:2] == problems[0]["loc"][:2]), key=lambda e: len(e["loc"]))
-    path = ".".join(str(part) for part in problem["loc"][1:] if "[" not in str(part) and part not in ("str", "int"))
-    if not path:
-        return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
-    return ApiError(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}.", param=path)

@@ -10,12 +10,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from forerun.errors import InputError
 from forerun.outputs import Update
 from forerun.server import limits
 from forerun.server.errors import ApiError, engine_stopped
 from forerun.server.metrics import Metrics, SampleMeter
-from forerun.server.prompts import Job
+from forerun.server.prompts import Job, naming_prompt
 
 if TYPE_CHECKING:
     from forerun.engine import Engine, Request
@@ -32,10 +31,11 @@ class Generations:
         self.engine = engine
         self.metrics = metrics
         self.threads = ThreadPoolExecutor(_PREPARING_THREADS, thread_name_prefix="forerun-prompt")
-        """For rendering, tokenizing and the engine's checks, which compile schemas."""
+        """For parsing, rendering, tokenizing and the engine's checks, which compile schemas."""
         self._capacity = engine.config.max_num_seqs + max_queued
         self._open: set[Generation] = set()
-        self._tokenizing = 0
+        self._running = 0
+        self._ended: ApiError | None = None
 
     def open(self, samples: int) -> Generation:
         """Take places for a request, or refuse it. The caller must `close` what it gets."""
@@ -49,21 +49,29 @@ class Generations:
         self._open.add(generation)
         return generation
 
-    async def run_tokenizer(self, work: Callable[[], _Result]) -> _Result:
-        """Run a request that needs only the tokenizer. It shares the threads, so it takes a place as a sample does."""
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Parse or tokenize off the event loop. That shares the threads, so it takes a place as a sample does."""
+
+        def unless_ended() -> _Result:
+            if self._ended is not None:
+                raise self._ended
+            return work()
+
         self._require_room(1)
-        self._tokenizing += 1
+        self._running += 1
         try:
-            return await asyncio.wrap_future(self.threads.submit(work))
+            return await asyncio.wrap_future(self.threads.submit(unless_ended))
         finally:
-            self._tokenizing -= 1
+            self._running -= 1
 
     def fail_all(self, error: ApiError) -> None:
+        """End what is open and what waits for a thread."""
+        self._ended = error
         for generation in list(self._open):
             generation.fail(error)
 
     def _require_room(self, samples: int) -> None:
-        taken = self._tokenizing + sum(generation.unfinished for generation in self._open)
+        taken = self._running + sum(generation.unfinished for generation in self._open)
         if taken and taken + samples > self._capacity:
             message = f"The queue is full: {taken:,} samples are running or waiting. Try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
@@ -101,6 +109,8 @@ class Generation:
                 index, update = self._unsent.popleft()
                 self._unsent_tokens -= len(update.token_ids)
                 yield index, update
+                if self._unsent:
+                    await asyncio.sleep(0)  # A long backlog must not keep the loop from other streams.
             if self._failure is not None:
                 raise self._failure
             if not self.unfinished:
@@ -128,10 +138,15 @@ class Generation:
     def _check(self, prepare: Callable[[], Job]) -> tuple[Job, list[Request]]:
         job, requests = prepare(), []
         for place, prompt in enumerate(job.prompts):
-            try:
+            with naming_prompt(place, len(job.prompts)):
                 requests.append(self._owner.engine.prepare(prompt, job.params, partial(self._hand_over, job, place)))
-            except InputError as error:
-                raise (error if len(job.prompts) == 1 else InputError(f"prompt[{place}]: {error}")) from None
+        compiled = requests[0].admissions[0].compiled_schema
+        if compiled and compiled.required_length * len(self._meters) > limits.MAX_DICTATED_CHARACTERS:
+            raise ApiError(
+                400,
+                f"The schema requires {compiled.required_length:,} characters, and the limit for all samples together "
+                f"is {limits.MAX_DICTATED_CHARACTERS:,}. Shorten it, or ask for fewer samples.",
+            )
         return job, requests
 
     def _hand_over(self, job: Job, place: int, update: Update) -> None:

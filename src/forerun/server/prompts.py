@@ -1,29 +1,34 @@
 """Turns a request into what the engine takes. It renders and tokenizes, so it runs off the event loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forerun.chat.conversation import Conversation
 from forerun.chat.readers import AnswerReader
 from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import next_turn
 from forerun.config import SamplingParams
-from forerun.server import protocol
+from forerun.errors import InputError, PromptTooLongError
+from forerun.server import limits, protocol
+from forerun.server.bodies import parse_json
+from forerun.server.dialects import unsupported
 from forerun.server.errors import ApiError
-from forerun.server.limits import MAX_PREDICTION_BYTES, parse_json
 from forerun.server.protocol import (
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
     Sampling,
+    TokenizeChatRequest,
+    TokenizeTextRequest,
     Tool,
     text_of,
-    unsupported,
 )
 from forerun.server.settings import ServerConfig
-from forerun.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from forerun.engine import Engine
 
 _COMPLETION_MAX_TOKENS = 16
 
@@ -42,22 +47,17 @@ class Job:
 
 
 class Prompter:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        vocab_size: int,
-        generation_config: Json,
-        config: ServerConfig,
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
+    def __init__(self, engine: "Engine", config: ServerConfig) -> None:
+        self._tokenizer = engine.tokenizer
+        self._limits = engine.limits
+        self._most_bytes = max(limits.MAX_PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * engine.limits.context)
         self._variables = config.default_chat_template_kwargs
-        self.defaults = config.sampling_defaults(generation_config)
-        self._template = ChatTemplate(tokenizer, reads_calls=True, tool_format=config.tool_format)
+        self.defaults = config.sampling_defaults(engine.generation_config)
+        self._template = ChatTemplate(engine.tokenizer, reads_calls=True, tool_format=config.tool_format)
 
     def completion(self, request: CompletionRequest) -> Job:
         prompt_logprobs = request.logprobs if request.echo else None
-        if request.max_tokens == 0 and prompt_logprobs is None:
+        if request.token_limit == 0 and prompt_logprobs is None:
             if not request.echo:
                 raise ApiError(400, "max_tokens must be at least 1, unless echo is true.", param="max_tokens")
             prompt_logprobs = 0  # The engine takes a request that writes nothing only as one that scores its prompt.
@@ -69,8 +69,14 @@ class Prompter:
             json_schema=_answer_schema(request),
         )
         given = request.prompts
-        encode = partial(self._tokenizer.encode, add_special_tokens=request.add_special_tokens)
-        prompts = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in given]
+        prompts = list(given)
+        # Longest first, so that a prompt that is too long is likely to be refused before the others cost anything.
+        for place in sorted(range(len(given)), key=lambda place: -len(given[place])):
+            with naming_prompt(place, len(given)):
+                if isinstance(given[place], str):
+                    self._check_size(given[place])
+                    prompts[place] = self._tokenizer.encode(given[place], request.add_special_tokens)
+                self._limits.check_length(len(prompts[place]), params)
         if not request.echo:
             return Job(prompts, params)
         return Job(prompts, params, [each if isinstance(each, str) else self.decode(each) for each in given])
@@ -78,6 +84,8 @@ class Prompter:
     def chat(self, request: ChatRequest) -> Job:
         if request.echo:
             raise unsupported("echo")
+        if request.token_limit == 0:
+            raise ApiError(400, "max_tokens must be at least 1, or -1 for no limit.", param="max_tokens")
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         tools = _offered_tools(request)
@@ -91,20 +99,42 @@ class Prompter:
         params = self._params(
             request,
             {"max_tokens": None},
-            max_tokens=request.max_completion_tokens,
             logprobs=request.top_logprobs if request.logprobs else None,
             json_schema=turn.schema,
         )
+        self._check_size(turn.prompt.text)
         return Job([turn.prompt.tokens(request.add_special_tokens)], params, new_reader=turn.new_reader)
 
-    def encode_chat(self, request: protocol.Conversation, tools: Sequence[Tool]) -> list[int]:
-        return self._template.render(self._conversation(request, tools)).tokens(request.add_special_tokens)
+    def tokenize(self, request: TokenizeTextRequest | TokenizeChatRequest) -> list[int]:
+        """Its text may be longer than the context, so that a client can find out by how much."""
+
+        def check_size(text: str) -> None:
+            if (size := len(text.encode())) > (most := max(limits.MAX_TOKENIZED_BYTES, self._most_bytes)):
+                raise ApiError(400, f"The text has {size:,} bytes, and the limit is {most:,}. Send it in parts.")
+
+        if isinstance(request, TokenizeTextRequest):
+            check_size(request.prompt)
+            return self._tokenizer.encode(request.prompt, request.add_special_tokens)
+        prompt = self._template.render(self._conversation(request, request.tools))
+        check_size(prompt.text)
+        return prompt.tokens(request.add_special_tokens)
 
     def decode(self, tokens: list[int]) -> str:
+        if len(tokens) > (most := max(limits.MAX_DETOKENIZED_TOKENS, self._limits.context)):
+            raise ApiError(400, f"There are {len(tokens):,} tokens, and the limit is {most:,}. Send them in parts.")
+        vocab_size = self._limits.vocab_size
         for token in tokens:
-            if not 0 <= token < self._vocab_size:
-                raise ApiError(400, f"Token id {token} is outside the vocabulary, 0 to {self._vocab_size - 1:,}.")
+            if not 0 <= token < vocab_size:
+                raise ApiError(400, f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1:,}.")
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def _check_size(self, text: str) -> None:
+        """Tokenizing takes about a hundred bytes of memory for each byte of text."""
+        if (size := len(text.encode())) > self._most_bytes:
+            raise PromptTooLongError(
+                f"This model's maximum context length is {self._limits.context} tokens, for which this server reads at "
+                f"most {self._most_bytes:,} bytes of text, but the prompt has {size:,}. Shorten the prompt."
+            )
 
     def _conversation(self, request: protocol.Conversation, tools: Sequence[Tool]) -> Conversation:
         opens_turn = request.add_generation_prompt
@@ -120,6 +150,8 @@ class Prompter:
         if request.best_of not in (None, request.n):
             raise unsupported("best_of")
         given = request.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        if request.token_limit is not None:
+            given["max_tokens"] = None if request.token_limit == -1 else request.token_limit
         given |= {name: value for name, value in others.items() if value is not None}
         if request.logit_bias:
             try:
@@ -129,12 +161,21 @@ class Prompter:
         if request.prediction is not None:
             given["prediction"] = text_of(request.prediction.content, separator="")
             samples = request.n * (len(request.prompts) if isinstance(request, CompletionRequest) else 1)
-            if (size := len(given["prediction"].encode()) * samples) > MAX_PREDICTION_BYTES:
-                message = f"prediction times samples is {size:,} bytes, and the limit is {MAX_PREDICTION_BYTES:,}."
+            if (size := len(given["prediction"].encode()) * samples) > (most := limits.MAX_PREDICTION_BYTES):
+                message = f"prediction times samples is {size:,} bytes, and the limit is {most:,}."
                 raise ApiError(400, f"{message} Shorten it, or ask for fewer samples.", param="prediction")
         if "json_schema" in given and (request.ignore_eos or request.min_tokens):
             raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
         return SamplingParams(**fallbacks | self.defaults | given)
+
+
+@contextmanager
+def naming_prompt(place: int, count: int) -> Iterator[None]:
+    """Say which prompt a refusal is about, if the request has several."""
+    try:
+        yield
+    except InputError as error:
+        raise (error if count == 1 else type(error)(f"prompt[{place}]: {error}")) from None
 
 
 def _offered_tools(request: ChatRequest) -> list[Tool]:
@@ -165,8 +206,8 @@ def _answer_schema(request: GenerationRequest) -> Json | None:
     schemas = [schema for schema in ways if schema is not None]
     if not schemas:
         return None
-    if len(schemas) > 1:
-        raise ApiError(400, "Give only one of response_format, guided_json and structured_outputs.")
+    if any(schema != schemas[0] for schema in schemas):
+        raise ApiError(400, "Give only one of response_format, guided_json, json_schema and structured_outputs.")
     schema = parse_json(schemas[0], "The schema") if isinstance(schemas[0], str) else schemas[0]
     if not isinstance(schema, dict):
         raise ApiError(400, "The schema must be a JSON object.")

@@ -1,53 +1,28 @@
 """The bodies of requests: OpenAI's fields, vLLM's extras, and ours. `SamplingParams` checks the sampling values."""
 
-import logging
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from forerun.server import limits
-from forerun.server.errors import ApiError
+from forerun.server import dialects, limits
 
-logger = logging.getLogger(__name__)
 
-_LACKED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "cache_salt": (),
-    "chat_template": (),
-    "documents": ([],),
-    "function_call": ("none",),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_regex": (),
-    "guided_whitespace_pattern": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "modalities": (["text"],),
-    "moderation": (),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "reasoning_effort": (),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
-    "structural_tag": (),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-"""Fields that would change the answer and that this server lacks, with the values at which they change nothing."""
+def _whole(number: Any) -> Any:
+    """JSON has one kind of number, and some clients write 3 as 3.0."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
-_BOOKKEEPING = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"})
-_MOST_NOTICES = 100
-_noticed: set[str] = set()
 
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+def _all_whole(numbers: Any) -> Any:
+    return list(map(_whole, numbers)) if isinstance(numbers, list) and float in map(type, numbers) else numbers
+
+
+_WHOLE = BeforeValidator(_whole)
+Whole = Annotated[int, _WHOLE]
+Count = Annotated[int, Field(ge=0), _WHOLE]
+TokenLimit = Annotated[int, Field(ge=-1), _WHOLE]
+"""-1 is no limit."""
+TokenIds = Annotated[list[int], Field(fail_fast=True), BeforeValidator(_all_whole)]
+_ListedTokenIds = Annotated[list[int], Field(max_length=limits.MAX_LISTED_TOKENS), BeforeValidator(_all_whole)]
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 
 
@@ -153,8 +128,7 @@ class StreamOptions(_Part):
 
     @model_validator(mode="after")
     def _notice_other_fields(self) -> Self:
-        for name in self.model_extra or {}:
-            _notice_unknown(name)
+        dialects.notice_unknown(self.model_extra or {})
         return self
 
 
@@ -163,39 +137,23 @@ class Body(_Part):
 
     @model_validator(mode="after")
     def _judge_other_fields(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in _LACKED:
-                if value not in _LACKED[name]:
-                    raise unsupported(name)
-            elif name not in _BOOKKEEPING:
-                _notice_unknown(name)
+        dialects.judge(self.model_extra or {})
         return self
-
-
-def unsupported(name: str) -> ApiError:
-    message = f"This server does not support {name}, which would change the answer. Leave it out."
-    return ApiError(400, message, param=name, code="unsupported_parameter")
-
-
-def _notice_unknown(name: str) -> None:
-    if name not in _noticed and len(_noticed) < _MOST_NOTICES and re.fullmatch(r"[a-z0-9_]{1,40}", name):
-        _noticed.add(name)
-        logger.warning("Requests have the field %s, which this server does not know and ignores.", name)
 
 
 class Sampling(_Part):
     """The fields that go to `SamplingParams` as they are."""
 
-    n: int = Field(1, ge=1, le=limits.MAX_N)
+    n: Annotated[int, Field(ge=1, le=limits.MAX_N), _WHOLE] = 1
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Whole | None = None
     min_p: float | None = None
-    seed: int | None = None
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int | None = None
+    seed: Whole | None = None
+    max_tokens: TokenLimit | None = None
+    min_tokens: Whole | None = None
     stop: Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)] = []
-    stop_token_ids: Annotated[TokenIds, Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
+    stop_token_ids: _ListedTokenIds | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     ignore_eos: bool | None = None
@@ -215,12 +173,27 @@ class Sampling(_Part):
 class GenerationRequest(Body, Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    best_of: int | None = None
+    max_completion_tokens: TokenLimit | None = None
+    best_of: Whole | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
     response_format: ResponseFormat | None = None
     guided_json: dict[str, Any] | str | None = None
     structured_outputs: StructuredOutputs | None = None
     prediction: Prediction | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _translate(cls, given: Any) -> Any:
+        return dialects.in_our_words(given) if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _belongs_to_its_route(self) -> Self:
+        dialects.refuse_other_routes_fields(self.model_extra or {})
+        return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
 class Conversation(_Part):
@@ -235,9 +208,8 @@ class Conversation(_Part):
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
+    top_logprobs: Count = 0
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     echo: bool = False
@@ -248,7 +220,7 @@ class CompletionRequest(GenerationRequest):
         str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
     )
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0)
+    logprobs: Count | None = None
     add_special_tokens: bool = True
 
     @property

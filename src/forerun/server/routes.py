@@ -8,9 +8,9 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from forerun.server.answers import ChatAnswer, CompletionAnswer
+from forerun.server.bodies import BoundedRoute
 from forerun.server.errors import ApiError, engine_stopped
 from forerun.server.generation import Generations
-from forerun.server.limits import BoundedRoute
 from forerun.server.prompts import Prompter
 from forerun.server.protocol import (
     ChatRequest,
@@ -20,7 +20,7 @@ from forerun.server.protocol import (
     TokenizeTextRequest,
 )
 from forerun.server.streaming import Delivery
-from forerun.server.wire import JsonResponse
+from forerun.server.wire import JsonResponse, LongJsonResponse
 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request is refused, in OpenAI's error shape."},
@@ -74,22 +74,18 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
     @router.post("/tokenize")
     async def tokenize(request: TokenizeTextRequest | TokenizeChatRequest) -> Response:
         def work() -> Response:
-            if isinstance(request, TokenizeChatRequest):
-                tokens = prompter.encode_chat(request, request.tools)
-            else:
-                tokens = tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+            tokens = prompter.tokenize(request)
             spellings = tokenizer.hf.convert_ids_to_tokens(tokens) if request.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": engine.info.max_model_len}
-            return JsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
+            return LongJsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
 
         check_model(request.model)
-        return await generations.run_tokenizer(work)
+        return await generations.run(work)
 
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Response:
         check_model(request.model)
-        text = await generations.run_tokenizer(partial(prompter.decode, request.tokens))
-        return JsonResponse({"prompt": text})
+        return await generations.run(lambda: JsonResponse({"prompt": prompter.decode(request.tokens)}))
 
     @router.get("/health")
     async def health() -> Response:

@@ -4,17 +4,19 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from forerun.outputs import Update
 from forerun.server import limits
 from forerun.server.answers import Answer
 from forerun.server.errors import ApiError
 from forerun.server.generation import Generation
 from forerun.server.prompts import Job
 from forerun.server.protocol import GenerationRequest
-from forerun.server.wire import END_OF_EVENTS, JsonResponse, event
+from forerun.server.wire import END_OF_EVENTS, LongJsonResponse, event, long_event
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +63,12 @@ class Delivery(Response):
         answer = self._new_answer(await generation.start(self._prepare))
         if not self._request.stream:
             async for index, update in generation.updates():
-                answer.gather(index, update)
-            await JsonResponse(answer.whole())(scope, receive, send)
+                if update.prompt_logprobs:
+                    await asyncio.to_thread(answer.gather, index, update)
+                else:
+                    answer.gather(index, update)
+            response = await asyncio.to_thread(LongJsonResponse, answer.whole())
+            await response(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
@@ -76,12 +82,18 @@ class Delivery(Response):
                 async with asyncio.timeout(limits.MAX_STALL_SECONDS):
                     await send({"type": "http.response.body", "body": body, "more_body": more})
 
+        def events(index: int, update: Update, encode: Callable[[Any], bytes]) -> bytes:
+            return b"".join(encode(chunk | no_usage) for chunk in answer.chunks(index, update))
+
         include_usage = self._request.stream_options.include_usage
         no_usage = {"usage": None} if include_usage else {}
         await write(b"".join(event(chunk | no_usage) for chunk in answer.opening()))
         try:
             async for index, update in generation.updates():
-                await write(b"".join(event(chunk | no_usage) for chunk in answer.chunks(index, update)))
+                if update.prompt_logprobs:  # the one kind of update that grows with the request
+                    await write(await asyncio.to_thread(events, index, update, long_event))
+                else:
+                    await write(events(index, update, event))
             ending = event(answer.usage_chunk()) if include_usage else b""
         except ApiError as error:
             ending = event(error.body())

@@ -1,0 +1,109 @@
+"""Reads a request's body within the limits, and parses and validates it off the event loop."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, get_type_hints
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import TypeAdapter, ValidationError
+from starlette.requests import ClientDisconnect
+
+from forerun.server import limits
+from forerun.server.errors import ApiError
+
+_NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
+_JSON_TYPE = re.compile(r"application/([^;]*\+)?json *(;|$)", re.IGNORECASE)
+_LONE_SURROGATE = re.compile(r"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F])")
+
+
+class BoundedRoute(APIRoute):
+    """A route whose body is its endpoint's argument `request`. FastAPI would validate that on the event loop."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        kind = get_type_hints(self.endpoint).get("request")
+        if kind is None:
+            return super().get_route_handler()
+        adapter: TypeAdapter[Any] = TypeAdapter(kind)
+
+        async def handle(request: Request) -> Response:
+            body = await _read(request)
+            if not body or not _JSON_TYPE.match(request.headers.get("content-type", "")):
+                raise ApiError(400, _NOT_AN_OBJECT)
+            return await self.endpoint(await request.app.state.generations.run(partial(_validate, adapter, body)))
+
+        return handle
+
+
+def parse_json(text: str | bytes | bytearray, subject: str = "The body") -> Any:
+    """Strict JSON: finite numbers, valid Unicode, and bounded nesting and counts."""
+    too_deep = ApiError(400, f"{subject} nests deeper than the limit of {limits.MAX_NESTING} levels. Flatten it.")
+    try:
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+        _check_spelling(text, subject)
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"{subject} is not valid JSON: {error}.") from None
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limits.MAX_NESTING):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for children in members for child in children if type(child) in (dict, list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def _check_spelling(text: str, subject: str) -> None:
+    """Count what the parser would build. No other thread runs while it does, so the counts bound that pause."""
+    text = text.replace("\\\\", "_").replace('\\"', "_")
+    parts = text.count('"') // 2
+    if parts <= limits.MAX_PARTS:
+        between_strings = "".join(text.split('"')[::2])
+        parts += between_strings.count("[") + between_strings.count("{")
+    if parts > limits.MAX_PARTS:
+        message = f"{subject} has more strings, arrays and objects than the limit of {limits.MAX_PARTS:,}. Send less."
+        raise ApiError(400, message)
+    if between_strings.count(",") >= limits.MAX_VALUES:
+        raise ApiError(400, f"{subject} has more values than the limit of {limits.MAX_VALUES:,}. Send less.")
+    if _LONE_SURROGATE.search(text):
+        raise ApiError(400, f"{subject} has a lone surrogate, which is not valid Unicode. Remove it.")
+
+
+def _finite(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise ValueError(f"{spelling[:30]} is not a finite number")
+    return number
+
+
+async def _read(request: Request) -> bytearray:
+    too_large = ApiError(413, f"The body is larger than the limit of {limits.MAX_BODY_BYTES:,} bytes. Send less.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limits.MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > limits.MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The connection closed before the whole body had come.") from None
+    return body
+
+
+def _validate(adapter: TypeAdapter[Any], body: bytearray) -> Any:
+    try:
+        return adapter.validate_python(parse_json(body))
+    except ValidationError as error:
+        problems = error.errors(include_url=False)
+    # Of the alternatives of a union, the one that got furthest is likeliest the one that was meant.
+    problem = max((each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda e: len(e["loc"]))
+    path = ".".join(str(part) for part in problem["loc"] if "[" not in str(part) and part not in ("str", "int"))
+    if not path:
+        raise ApiError(400, _NOT_AN_OBJECT)
+    raise ApiError(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}.", param=path)

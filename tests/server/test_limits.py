@@ -1,0 +1,121 @@
+"""Large requests: what is refused from its size alone, and which threads do the work that grows with a request."""
+
+import json
+import random
+import threading
+
+import pytest
+
+from forerun.server import bodies, limits, wire
+from forerun.server.answers import CompletionAnswer
+from forerun.server.errors import ApiError
+from forerun.step import TokenLogprobs
+from tests.server.scripted import ScriptedWorker, scripted_server
+
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+CONTEXT = ScriptedWorker.info.max_model_len
+TOO_LONG = "a" * (limits.PROMPT_BYTES_PER_TOKEN * CONTEXT + 1)
+
+
+@pytest.fixture(scope="module")
+def served(tiny_target):
+    with scripted_server(tiny_target) as server:
+        yield server
+
+
+def forbidden(*arguments, **options):
+    raise AssertionError("The request should have been refused before this.")
+
+
+@pytest.mark.parametrize(
+    ("member", "count", "limit"),
+    [([], 900_000, "100,000"), ("", 900_000, "100,000"), (1, limits.MAX_VALUES + 1, "500,000")],
+)
+def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(served, monkeypatch, member, count, limit):
+    body = json.dumps({"prompt": [member] * count})
+    with monkeypatch.context() as patch:
+        patch.setattr(json, "loads", forbidden)
+        connection = served.send(COMPLETE, body)
+        response = connection.getresponse()
+        assert response.status == 400 and f"limit of {limit}" in response.read().decode()
+        connection.close()
+
+
+def test_what_is_inside_a_string_is_not_counted_and_only_lone_surrogates_are_refused():
+    for text in '[{,\\"' * limits.MAX_VALUES, "\\ud800", "\\\U0001f600\\":
+        assert bodies.parse_json(json.dumps([text]).encode("utf-16")) == [text]
+    for text in "\ud800", "\udc00", "\\\ud800", "\ud83d\U0001f600", "\U0001f600\ude00", "\ud83d\\\ude00":
+        with pytest.raises(ApiError, match="surrogate"):
+            bodies.parse_json(json.dumps({text: 1}))
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETE, {"prompt": TOO_LONG}),
+        (COMPLETE, {"prompt": ["short", TOO_LONG], "stream": True}),
+        (COMPLETE, {"prompt": [5] * CONTEXT, "echo": True}),
+        (CHAT, {"messages": [{"role": "user", "content": TOO_LONG}]}),
+    ],
+)
+def test_a_prompt_far_past_the_context_gets_openais_code_without_the_tokenizer(served, monkeypatch, path, body):
+    monkeypatch.setattr(served.engine.tokenizer, "encode", forbidden)
+    monkeypatch.setattr(served.engine.tokenizer, "decode", forbidden)
+    status, answer = served.call(path, body)
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+    assert f"maximum context length is {CONTEXT} tokens" in answer["error"]["message"]
+
+
+def test_a_prompt_just_past_the_context_gets_the_code_and_both_lengths(served):
+    status, answer = served.call(COMPLETE, {"prompt": ["a", "A" * (CONTEXT + 1)]})
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+    assert all(part in answer["error"]["message"] for part in ("prompt[1]", f"is {CONTEXT} ", f"has {CONTEXT + 1} "))
+    assert served.call("/tokenize", {"prompt": "A" * (CONTEXT + 1)})[1]["count"] == CONTEXT + 1
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"prompt": "a" * (limits.MAX_TOKENIZED_BYTES + 1)}),
+        ("/detokenize", {"tokens": [5] * (limits.MAX_DETOKENIZED_TOKENS + 1)}),
+        (COMPLETE, {"prompt": "a", "n": 16, "guided_json": {"items": {"const": 1}, "minItems": 10_000}}),
+    ],
+)
+def test_a_request_past_a_limit_is_told_the_limit(served, path, body):
+    status, answer = served.call(path, body)
+    assert status == 400 and "limit" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_parsing_and_a_scored_prompts_answer_stay_off_the_event_loop(served, monkeypatch, stream):
+    threads = {}
+
+    def record(owner, name):
+        function = getattr(owner, name)
+
+        def recorded(*arguments, **options):
+            threads[name] = threading.current_thread()
+            return function(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, recorded)
+
+    def write_scores(chunk, write=served.worker._write):
+        result = write(chunk)
+        result.prompt_logprobs = [TokenLogprobs(-1.0, 1, [])] * (chunk.count - 1)
+        return result
+
+    monkeypatch.setattr(served.worker, "_write", write_scores)
+    for owner, name in (bodies, "_read"), (bodies, "_validate"), (CompletionAnswer, "_table"), (wire, "_pieces"):
+        record(owner, name)
+    body = {"prompt": "the cat", "echo": True, "logprobs": 0, "max_tokens": 0, "stream": stream}
+    assert served.call(COMPLETE, body)[0] == 200
+    event_loop = threads.pop("_read")
+    assert len(threads) == 3 and event_loop not in threads.values()
+
+
+def test_an_answer_encoded_in_pieces_is_the_same_json():
+    dice = random.Random(0)
+    for length in 0, 1, 128, 129, 1000:
+        scores = [{"é": dice.random()} for _ in range(length)]
+        answer = {"choices": [{"logprobs": {"top": scores, "none": {}}, "text": None}] * 3, "tokens": [1] * length}
+        assert wire.long_event(answer) == wire.event(answer)
