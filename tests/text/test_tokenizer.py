@@ -1,3 +1,4 @@
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,6 +33,7 @@ def sentencepiece(tmp_path_factory):
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     made.add_special_tokens(["<s>", "</s>"])
+    made.add_tokens([tokenizers.AddedToken("▁harbour", normalized=False), "quay"])
     made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     made.enable_truncation(4)
     made.save(str(folder / "tokenizer.json"))
@@ -61,6 +63,17 @@ def test_a_word_after_a_prompt_keeps_its_space(sentencepiece):
     [start, the] = sentencepiece.encode("the")
     assert Detokenizer(sentencepiece, [start, the]).add(the) == " the"
     assert Detokenizer(sentencepiece, [start]).add(the) == "the"
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_prompt_and_output_join_to_the_decoding_of_all_their_tokens(sentencepiece, skip):
+    ids = [sentencepiece.vocabulary()[piece] for piece in ("<s>", "▁the", "e", "▁", "▁harbour", "quay")]
+    for tokens in itertools.product(ids, repeat=3):
+        for split in range(3):
+            detokenizer = Detokenizer(sentencepiece, tokens[:split], skip)
+            output = "".join(map(detokenizer.add, tokens[split:]))
+            assert sentencepiece.decode(tokens[:split], skip) + output == sentencepiece.decode(tokens, skip)
+    assert Detokenizer(sentencepiece, ids[:2], skip).add(ids[4]) == " harbour"
 
 
 def test_special_tokens_show_only_when_asked_for(tokenizer):

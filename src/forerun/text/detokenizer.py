@@ -18,7 +18,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._at_start = all(token in tokenizer.special_tokens for token in prompt)
+        self._at_start = all(token in self._skipped for token in prompt)
         # A prompt that is given as tokens may end inside a character.
         for token in prompt[1 - _LONGEST_CHARACTER :]:
             self._utf8.decode(tokenizer.token_bytes(token))
@@ -31,6 +31,7 @@ class Detokenizer:
         if self._at_start:
             self._at_start = False
             # SentencePiece marks a text's first word with a space that is no part of the text.
-            if text.startswith(" ") and text[1:] == self._tokenizer.decode([token]):
-                return text[1:]
+            alone = self._tokenizer.decode([token], skip_special_tokens=False)
+            if alone.lstrip(" ") == text.lstrip(" "):
+                return alone
         return text

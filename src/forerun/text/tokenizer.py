@@ -49,7 +49,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._added = {token: entry.content for token, entry in added.items()}
+        self.added_tokens = {token: entry.content for token, entry in added.items()}
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
         self.eos_token: int | None = self.hf.eos_token_id
         self._bos_token: int | None = self.hf.bos_token_id
@@ -109,8 +109,8 @@ class Tokenizer:
         return copy.deepcopy(self.hf)
 
     def _find_bytes(self, token: int) -> bytes:
-        if token in self._added:
-            return self._added[token].encode()
+        if self._byte_level and token in self.added_tokens:
+            return self.added_tokens[token].encode()  # It is spelled as text, not in the alphabet of bytes.
         piece = self._backend.id_to_token(token)
         if piece is None:
             return b""
