@@ -56,7 +56,7 @@ class LLM:
     @cached_property
     def template(self) -> ChatTemplate:
         """For Forerun's own fronts, which turn conversations into tokens themselves."""
-        return ChatTemplate(self.engine.tokenizer)
+        return self._new_template(None)
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: OneOrEach = None, *, use_tqdm: bool = True
@@ -80,7 +80,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list, as `generate` does prompts."""
-        template = self.template if chat_template is None else ChatTemplate(self.engine.tokenizer, source=chat_template)
+        template = self.template if chat_template is None else self._new_template(chat_template)
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -122,6 +122,9 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _new_template(self, source: str | None) -> ChatTemplate:
+        return ChatTemplate(self.engine.tokenizer, self.engine.config.allow_control_tokens, source=source)
 
     def _encode(self, prompt: Any) -> tuple[str | None, Any]:
         """A prompt's text, if it has one, and its tokens, which the engine checks."""

@@ -1,3 +1,5 @@
+from functools import reduce
+
 import pytest
 
 from forerun import InputError
@@ -26,7 +28,19 @@ def test_text_parts_are_joined_for_the_template(tokenizer):
         ("hi", None, {}, "one or more messages"),
         (["hi"], None, {}, r"messages\[0\]"),
         ([{"role": "user"}], None, {}, "must be text"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], None, {}, "must be text"),
+        ([{"role": "user", "content": [{"type": "text"}]}], None, {}, "must be text"),
+        ([*HELLO, {"role": "user", "content": [{"type": "image_url"}]}], None, {}, r"\[1\].*'image_url'.*only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], None, {}, "'input_audio'.*only text"),
+        ([{"role": "tool", "content": [{"type": "file", "text": "a"}]}], None, {}, "'file'.*only text"),
+        ([{"role": "user", "content": "a", "images": ["abc"]}], None, {}, "images.*only text"),
+        ([{"role": "user", "content": [{"type": "thinking", "thinking": "a"}]}], None, {}, "only an assistant"),
+        ([{"role": "assistant", "tool_calls": "add"}], None, {}, "must be a list"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], None, {}, "Each call"),
+        (HELLO, None, {"tools": {"name": "add"}}, "must be a list"),
+        (HELLO, None, {"tools": [{"function": "add"}]}, r"tools\[0\]"),
+        (HELLO, None, {"tools": [lambda a: a]}, "cannot be described"),
+        (HELLO, None, {"tools": [{"name": "add", "parameters": {1, 2}}]}, "not JSON"),
+        (HELLO, None, {"variables": {"a": reduce(lambda inner, _: [inner], range(2000))}}, "too deeply"),
         ([{"role": "user", "content": "\ud800"}], None, {}, "lone surrogate"),
         (HELLO, "{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         (HELLO, "{% if %}", {}, "cannot render"),

@@ -76,14 +76,15 @@ class ScriptedWorker:
 
 
 @contextmanager
-def scripted_server(model, chat_template=None, **settings):
+def scripted_server(model, chat_template=None, allow_control_tokens=False, **settings):
     workers = []
 
     def start_worker(*arguments):
         workers.append(ScriptedWorker(*arguments))
         return workers[0]
 
-    engine = Engine(EngineConfig(model=str(model), max_num_seqs=2, chat_template=chat_template), start_worker)
+    chat = {"chat_template": chat_template, "allow_control_tokens": allow_control_tokens}
+    engine = Engine(EngineConfig(model=str(model), max_num_seqs=2, **chat), start_worker)
     server = Server(engine, ServerConfig(model_names=("tiny",), **{"shutdown_timeout": 0} | settings))
     with claim_port("127.0.0.1", 0) as claimed:
         endpoint = Endpoint(claimed.getsockname()[1])

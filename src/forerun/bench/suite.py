@@ -90,7 +90,8 @@ def _checked(
 ) -> BenchSettings:
     """Refuse, before any weights load, a prompt that cannot run. Without a chat template every prompt is raw."""
     tokenizer = Tokenizer(checkpoint.folder, config.chat_template and read_chat_template(config.chat_template))
-    fits = partial(fitting_prompt, ChatTemplate(tokenizer), config.max_model_len or read_spec(checkpoint).context)
+    template = ChatTemplate(tokenizer, config.allow_control_tokens)
+    fits = partial(fitting_prompt, template, config.max_model_len or read_spec(checkpoint).context)
     settings.check_prompts([fits])
     if not settings.raw and not tokenizer.has_chat_template:
         logger.warning("This model has no chat template, so it continues each prompt as raw text.")

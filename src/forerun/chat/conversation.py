@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, Self
 
 from forerun.errors import InputError
@@ -14,12 +14,17 @@ _NOT_VARIABLES = frozenset(
     {"self", "messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
     | {"tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask"}
 )
+_TEXT_PARTS = ("text", "refusal")
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_MEDIA_FIELDS = ("audio", "images")
 
 
 @dataclass(frozen=True)
 class Call:
     name: str
-    arguments: Any
+    arguments: Json | str
+    """A string holds arguments that are no JSON object, such as ones that were cut off."""
     id: str | None = None
 
 
@@ -28,12 +33,16 @@ class Message:
     role: str
     text: str
     calls: Sequence[Call] = ()
+    reasoning: str | None = None
+    """An assistant's thoughts, if they came apart from its text. The template decides whether to show them."""
     others: Json = field(default_factory=dict)
     """Its other fields, such as `name` and `tool_call_id`, which the template gets as they are."""
 
     def for_template(self) -> Json:
         """The message as Hugging Face's templates expect it."""
         plain = {"role": self.role, **self.others, "content": self.text}
+        if self.reasoning is not None:
+            plain |= {"reasoning_content": self.reasoning, "thinking": self.reasoning}
         for call in self.calls:
             function = {"name": call.name, "arguments": call.arguments}
             identity = {} if call.id is None else {"id": call.id}
@@ -86,34 +95,83 @@ class Conversation:
         )
 
 
+def read_arguments(given: Any) -> Json | str:
+    """A call's arguments as an object, though they be null, or JSON in a string. Anything else stays text."""
+    value = given
+    try:
+        while isinstance(value, str):
+            value = json.loads(value, strict=False) if value.strip() else None
+        if isinstance(given, str):
+            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        return str(given)
+    return dict(value or {}) if isinstance(value, Mapping | None) else str(given)
+
+
+def as_mapping(given: Any) -> Any:
+    """The fields of a dataclass, or of a pydantic model such as the `openai` package's. Anything else as it is."""
+    if isinstance(given, dict):
+        return given
+    if is_dataclass(given) and not isinstance(given, type):
+        return asdict(given)
+    return given.model_dump(exclude_none=True) if hasattr(given, "model_dump") else given
+
+
 def _message(given: Any, where: str) -> Message:
+    given = as_mapping(given)
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(f'{where} must be a dictionary such as {{"role": "user", "content": "Hi"}}.')
-    others = dict(given)
-    role, content, calls = others.pop("role"), others.pop("content", None), others.pop("tool_calls", None) or ()
-    if content is None and (calls or role == "assistant"):
-        content = ""
-    elif isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(f"The content of {where} must be text, or a list of text parts.")
-    return Message("system" if role == "developer" else role, content, [_call(call, where) for call in calls], others)
+    others = {name: value for name, value in given.items() if value is not None}
+    role = others.pop("role")
+    if media := [name for name in _MEDIA_FIELDS if others.get(name)]:
+        raise InputError(f"{where} has {media[0]}, but Forerun reads only text. Remove it.")
+    calls = others.pop("tool_calls", [])
+    if not isinstance(calls, list | tuple):
+        raise InputError(f"The tool_calls of {where} must be a list.")
+    if "function_call" in others:
+        calls = [*calls, others.pop("function_call")]
+    texts, thoughts = _content(others.pop("content", [] if calls or role == "assistant" else None), role, where)
+    if role == "assistant" and isinstance(others.get("refusal"), str):
+        texts = [text for text in (*texts, others.pop("refusal")) if text]
+    # Clients that serve several protocols send the same thoughts under several names.
+    thoughts += [others.pop(name) for name in _REASONING_FIELDS if isinstance(others.get(name), str)]
+    reasoning = "\n".join(dict.fromkeys(thoughts)) if thoughts else None
+    role = "system" if role == "developer" else role
+    return Message(role, "\n".join(texts), [_call(call, where) for call in calls], reasoning, others)
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _content(content: Any, role: str, where: str) -> tuple[list[str], list[str]]:
+    """The texts and the thoughts in a message's content."""
+    if isinstance(content, str):
+        return [content], []
+    malformed = InputError(f"The content of {where} must be text, or a list of text parts.")
+    if not isinstance(content, list | tuple):
+        raise malformed
+    texts, thoughts = [], []
+    for part in map(as_mapping, content):
+        if not isinstance(part, Mapping) or not isinstance(kind := part.get("type"), str):
+            raise malformed
+        words = part.get(kind, part.get("text"))
+        if kind in _TEXT_PARTS:
+            if not isinstance(words, str):
+                raise malformed
+            texts.append(words)
+        elif kind not in _REASONING_PARTS:
+            raise InputError(f"{where} has a part of the type {kind[:40]!r}, but Forerun reads only text. Remove it.")
+        elif role != "assistant":
+            raise InputError(f"{where} has a {kind} part, which only an assistant's message can have.")
+        elif words is not None:  # Redacted thoughts have no words that a model could read.
+            thoughts += _content(words, "", where)[0]
+    return texts, thoughts
 
 
 def _call(given: Any, where: str) -> Call:
-    function = given.get("function", given) if isinstance(given, Mapping) else None
+    given = as_mapping(given)
+    function = as_mapping(given.get("function", given)) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f'Each call in {where} must be like {{"function": {{"name": "add", "arguments": {{}}}}}}.')
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The arguments string of a tool call is not valid JSON: {error}.") from None
-    return Call(function["name"], arguments, given.get("id"))
+    identity = None if given.get("id") is None else str(given["id"])
+    return Call(function["name"], read_arguments(function.get("arguments")), identity)
 
 
 def _tool(given: Any, where: str) -> Tool:
@@ -124,6 +182,7 @@ def _tool(given: Any, where: str) -> Tool:
             given = get_json_schema(given)
         except Exception as error:  # Its exceptions have no common base.
             raise InputError(f"{where} is a function that cannot be described: {error}") from error
+    given = as_mapping(given)
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f'{where} must be like {{"type": "function", "function": {{"name": "add"}}}}.')

@@ -9,6 +9,14 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class Reasoning:
+    """Part of a block of thoughts. With its tags, the block is as the model wrote it."""
+
+    text: str
+    is_tag: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class CallStart:
     name: str
 
@@ -20,4 +28,4 @@ class Arguments:
     text: str
 
 
-Part = Text | CallStart | Arguments
+Part = Text | Reasoning | CallStart | Arguments

@@ -1,10 +1,15 @@
 """A conversation as a prompt."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from forerun.chat.abilities import Abilities
+from forerun.chat.control import ControlTokens
 from forerun.chat.conversation import Conversation
-from forerun.chat.tools import ToolFormat, ToolStyle
+from forerun.chat.fitting import Fitter
+from forerun.chat.tools import ToolFormat, ToolStyle, completed
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
 
@@ -14,22 +19,24 @@ class Prompt:
     """A rendered conversation. Its text can be measured before the work of tokenizing it."""
 
     text: str
-    _tokenizer: Tokenizer
+    _encode: Callable[[bool], list[int]]
 
     def tokens(self, add_special_tokens: bool = False) -> list[int]:
-        """By default the start token is the template's to write."""
-        return self._tokenizer.encode(self.text, add_special_tokens)
+        """The start token is the template's to write, by default. To encode `text` anew would trust what it spells."""
+        return self._encode(add_special_tokens)
 
 
 class ChatTemplate:
     """A model's chat template, or `source` in its place. Several threads may use one.
 
-    A front that `reads_calls` needs them in a format that it knows: `tool_format`, or else the template's.
+    A front that `reads_calls` needs them in a format that it knows: `tool_format`, or else the template's. For other
+    fronts, a template may show tools in any format.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
+        allow_control_tokens: bool = False,
         *,
         source: str | None = None,
         reads_calls: bool = False,
@@ -37,22 +44,22 @@ class ChatTemplate:
     ) -> None:
         self.tokenizer = tokenizer
         self._source = source
-        self._reads_calls = reads_calls
-        self.tool_style = ToolStyle.of(tokenizer, tool_format)
+        without, with_tools = Abilities.probe(self._run, with_tools=False), Abilities.probe(self._run, with_tools=True)
+        self.tool_style = style = ToolStyle.of(with_tools.sample, tool_format)
+        own_way = with_tools.tools and style.native if reads_calls else with_tools.tools or with_tools.calls
+        self._fitter = Fitter(self._run, without, style, plain_tools=not own_way)
+        self._tool_fitter = Fitter(self._run, with_tools, style, plain_tools=False) if own_way else self._fitter
+        self._controls = None if allow_control_tokens else ControlTokens(tokenizer, without.sample, with_tools.sample)
 
     def render(self, conversation: Conversation) -> Prompt:
-        if self._reads_calls and not self.tool_style.native:
-            messages = self.tool_style.as_plain_messages(conversation.messages, conversation.tools)
-            conversation = replace(conversation, messages=messages, tools=())
-        text = self.tokenizer.render_chat(
-            [message.for_template() for message in conversation.messages],
-            tools=[tool.definition for tool in conversation.tools] or None,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-            chat_template=self._source,
-            **conversation.variables,
-        )
-        return Prompt(text, self.tokenizer)
+        try:
+            if self._controls is None:
+                text = self._fit_and_run(conversation)
+                return Prompt(text, partial(self.tokenizer.encode, text))
+            text, masked = self._controls.render(conversation, self._fit_and_run)
+        except RecursionError:
+            raise InputError("A message or a tool nests too deeply. Flatten it.") from None
+        return Prompt(text, partial(self._controls.encoder.encode, text, masked))
 
     def encode(self, messages: list[dict[str, Any]], raw: bool = False) -> list[int]:
         """Tokens that ask for an answer. If `raw`, or without a template, those of a lone user message as it is."""
@@ -65,3 +72,21 @@ class ChatTemplate:
         raise InputError(
             f"A system message or a conversation needs a chat template. {way_out}, or send one plain prompt."
         )
+
+    def _fit_and_run(self, conversation: Conversation) -> str:
+        return self._run((self._tool_fitter if conversation.tools else self._fitter).fit(conversation))
+
+    def _run(self, conversation: Conversation) -> str:
+        try:
+            return self.tokenizer.render_chat(
+                [message.for_template() for message in conversation.messages],
+                tools=[tool.definition for tool in conversation.tools] or None,
+                add_generation_prompt=conversation.add_generation_prompt,
+                continue_final_message=conversation.continue_final_message,
+                chat_template=self._source,
+                **conversation.variables,
+            )
+        except InputError:
+            if (tools := [completed(tool) for tool in conversation.tools]) == list(conversation.tools):
+                raise
+            return self._run(replace(conversation, tools=tools))

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from forerun.chat.conversation import Json, Message, Tool
+from forerun.chat.conversation import Call, Json, Tool
+from forerun.chat.tags import CALL, END_CALL
 from forerun.errors import InputError
-from forerun.text.tokenizer import Tokenizer
 
 MAX_FORCED_CALLS = 8
 """Most calls in one answer under `tool_choice: "required"`, where a small model might never close the list."""
@@ -23,47 +23,20 @@ class ToolStyle:
 
     format: ToolFormat
     native: bool
-    """Whether its chat template renders tools, calls and results. If not, they are written into plain messages."""
+    """Whether its chat template is known to ask for that format."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, chosen: ToolFormat | None) -> Self:
-        probe = {
-            "type": "function",
-            "function": {"name": "probe_tool", "description": "", "parameters": _no_arguments()},
-        }
-        try:
-            prompt = tokenizer.render_chat(
-                [{"role": "user", "content": "Hi"}], tools=[probe], add_generation_prompt=True
-            )
-        except InputError:
-            prompt = ""
+    def of(cls, prompt_with_tools: str, chosen: ToolFormat | None) -> Self:
         found: ToolFormat | None = None
-        if "<tool_call>" in prompt and "<function=" not in prompt:
+        if CALL in prompt_with_tools and "<function=" not in prompt_with_tools:
             found = "hermes"
-        elif "<|start_header_id|>" in prompt:
+        elif "<|start_header_id|>" in prompt_with_tools:
             found = "llama3_json"
-        return cls(chosen or found or "hermes", native="probe_tool" in prompt and bool(chosen or found))
+        return cls(chosen or found or "hermes", native=bool(chosen or found))
 
     @property
     def arguments_key(self) -> str:
         return "arguments" if self.format == "hermes" else "parameters"
-
-    def as_plain_messages(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-        """The conversation for a template that knows only system, user and assistant text."""
-        plain: list[Message] = []
-        after_result = False
-        for message in messages:
-            if message.role == "tool":
-                result = f"<tool_response>\n{message.text}\n</tool_response>"
-                plain.append(Message("user", f"{plain.pop().text}\n{result}" if after_result else result))
-            else:
-                texts = [message.text, *(self._spell(call.name, call.arguments) for call in message.calls)]
-                plain.append(replace(message, text="\n".join(filter(None, texts)), calls=()))
-            after_result = message.role == "tool"
-        if tools:
-            own = [plain.pop(0).text] if plain[0].role == "system" else []
-            plain.insert(0, Message("system", "\n\n".join([*own, self._instructions(tools)])))
-        return plain
 
     def call_schema(self, tools: Sequence[Tool], many: bool = False, or_answer: Json | None = None) -> Json:
         """A schema for a call of one of `tools`, or a list of calls, or else JSON that fits `or_answer`."""
@@ -85,17 +58,41 @@ class ToolStyle:
             schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": MAX_FORCED_CALLS}
         return schema | {"$defs": {name: _moved(part, f"#/$defs/{name}") for name, part in parts.items()}}
 
-    def _spell(self, name: str, arguments: Any) -> str:
-        call = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
-        return f"<tool_call>\n{call}\n</tool_call>" if self.format == "hermes" else call
+    def spell(self, call: Call) -> str:
+        """A call as the model would write it."""
+        arguments = call.arguments if isinstance(call.arguments, str) else _json(call.arguments)
+        spelled = f'{{"name": {_json(call.name)}, "{self.arguments_key}": {arguments}}}'
+        return f"{CALL}\n{spelled}\n{END_CALL}" if self.format == "hermes" else spelled
 
-    def _instructions(self, tools: Sequence[Tool]) -> str:
-        listed = "\n".join(json.dumps(tool.function, ensure_ascii=False) for tool in tools)
+    def instructions(self, tools: Sequence[Tool]) -> str:
+        """What tells the model of tools that its template does not show."""
+        listed = "\n".join(_json(tool.function) for tool in tools)
+        example = self.spell(Call("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"}))
         return (
             f"You can call these tools:\n{listed}\n\n"
-            f"To call a tool, answer in exactly this form:\n{self._spell('TOOL_NAME', {'ARGUMENT_NAME': 'VALUE'})}\n"
+            f"To call a tool, answer in exactly this form:\n{example}\n"
             "If no tool is needed, answer in plain text."
         )
+
+
+def completed(tool: Tool) -> Tool:
+    """The tool with every optional field that a template may take for granted."""
+    function = {name: value for name, value in tool.function.items() if value is not None}
+    parameters = function.get("parameters") or {}
+    if isinstance(parameters, dict) and isinstance(properties := parameters.get("properties", {}), dict):
+        described = {
+            name: {"description": ""} | each if isinstance(each, dict) else each for name, each in properties.items()
+        }
+        parameters = _no_arguments() | parameters | {"properties": described}
+    function |= {"description": function.get("description", ""), "parameters": parameters}
+    return Tool(tool.definition | {"function": function} if "function" in tool.definition else function)
+
+
+def _json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise InputError(f"A tool or a call holds something that is not JSON: {error}.") from None
 
 
 def _no_arguments() -> Json:

@@ -14,7 +14,7 @@ from forerun.files.foreign import FOREIGN_SETTINGS
 from forerun.text.tokenizer import read_chat_template
 
 _FIRST_SHAPED_THE_TEXT = ("revision", "chat_template", "dtype", "quantization")
-_SHAPES_THE_TEXT = (*_FIRST_SHAPED_THE_TEXT, "load_format")
+_SHAPES_THE_TEXT = (*_FIRST_SHAPED_THE_TEXT, "load_format", "allow_control_tokens")
 """Settings of the engine, beside the model, that a job may not change half way."""
 _SPEED_ONLY = ("speculate", "prediction")
 

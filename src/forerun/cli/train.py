@@ -18,7 +18,17 @@ from forerun.errors import InputError
 from forerun.files.samples import read_samples
 from forerun.training.settings import TeacherQuantization, TrainingSettings
 
-_USED = ("model", "revision", "chat_template", "dtype", "quantization", "device", "backend", "gpu_memory_utilization")
+_USED = (
+    "model",
+    "revision",
+    "chat_template",
+    "allow_control_tokens",
+    "dtype",
+    "quantization",
+    "device",
+    "backend",
+    "gpu_memory_utilization",
+)
 _MEASURED_TOKENS = 64
 
 

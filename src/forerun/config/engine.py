@@ -21,6 +21,9 @@ class EngineConfig(Settings):
     model: str
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
     chat_template: str | None = setting(None, "A Jinja template, or its file, in place of the model's own.")
+    allow_control_tokens: bool = setting(
+        False, "In chat, read a message that spells a control token as that token. Only for text that you trust."
+    )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = setting("auto", "How weights and cache are stored.")
     quantization: Literal["int8", "int4"] | None = setting(None, "Quantize the target as it loads.")
     load_format: Literal["auto", "safetensors", "dummy"] = setting(

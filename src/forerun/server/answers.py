@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from forerun.chat.parts import Arguments, CallStart, Text
+from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
 from forerun.outputs import PositionLogprobs, Update
 from forerun.server.prompts import Job
 from forerun.text.tokenizer import Tokenizer
@@ -122,7 +122,7 @@ class ChatAnswer(Answer):
         return deltas
 
     def _changes(self, index: int, update: Update) -> Iterator[Json]:
-        for part in self._readers[index].feed(update.text, final=update.finish_reason is not None):
+        for part in self._readers[index].read(update):
             match part:
                 case CallStart(name):
                     call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
@@ -131,7 +131,7 @@ class ChatAnswer(Answer):
                     self._calls[index] += 1
                 case Arguments(text):
                     yield {"tool_calls": [{"index": self._calls[index] - 1, "function": {"arguments": text}}]}
-                case Text(text):
+                case Text(text) | Reasoning(text):
                     yield {"content": text}
 
     def _merge(self, choice: Json, delta: Json) -> None:

@@ -53,7 +53,9 @@ class Prompter:
         self._most_bytes = max(limits.MAX_PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * engine.limits.context)
         self._variables = config.default_chat_template_kwargs
         self.defaults = config.sampling_defaults(engine.generation_config)
-        self._template = ChatTemplate(engine.tokenizer, reads_calls=True, tool_format=config.tool_format)
+        self._template = ChatTemplate(
+            engine.tokenizer, engine.config.allow_control_tokens, reads_calls=True, tool_format=config.tool_format
+        )
 
     def completion(self, request: CompletionRequest) -> Job:
         prompt_logprobs = request.logprobs if request.echo else None

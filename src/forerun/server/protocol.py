@@ -51,7 +51,7 @@ def text_of(content: Content, separator: str = "\n") -> str:
 
 class FunctionCall(_Part):
     name: str
-    arguments: str = "{}"
+    arguments: str | dict[str, Any] = "{}"
 
 
 class ToolCall(_Part):
@@ -62,18 +62,11 @@ class ToolCall(_Part):
 
 class Message(_Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
+    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    """`forerun.chat` reads the parts, and refuses those that are not text."""
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _only_text(cls, content: Any) -> Any:
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and part.get("type", "text") != "text":
-                raise ValueError(f"This server reads only text parts, not {part['type']!r}")
-        return content
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:

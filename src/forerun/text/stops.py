@@ -23,7 +23,7 @@ class StopFinder:
             if matches := [match for match in found if match[0] >= 0]:
                 start, length, stop = min(matches)
                 return window[: start + length if self._include_stop else start], stop
-        certain = min(_start_of_unfinished(stop, window) for stop in self._stops)
+        certain = min(start_of_unfinished(stop, window) for stop in self._stops)
         self._held = window[certain:]
         return window[:certain], None
 
@@ -33,7 +33,7 @@ class StopFinder:
         return held
 
 
-def _start_of_unfinished(stop: str, text: str) -> int:
+def start_of_unfinished(stop: str, text: str) -> int:
     """Where the longest ending of `text` that more text could make into `stop` begins; `len(text)` if none could."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -3,11 +3,14 @@
 import copy
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forerun.errors import InputError, ModelError
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A folder has a tokenizer if it has any of these files."""
@@ -50,6 +53,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {token: entry.content for token, entry in added.items()}
+        self.added_token_ids = {spelling: token for token, spelling in self.added_tokens.items()}
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
         self.eos_token: int | None = self.hf.eos_token_id
         self._bos_token: int | None = self.hf.bos_token_id
@@ -61,8 +65,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self.hf.chat_template)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The tokens of `text`. One that begins with the start token does not get a second."""
+    def encode(
+        self, text: str, add_special_tokens: bool = True, revise: "Callable[[Encoding], list[int]] | None" = None
+    ) -> list[int]:
+        """The tokens of `text`, or what `revise` makes of them. The start token is not added if it is there."""
         if not isinstance(text, str):
             raise InputError(f"A prompt must be text, not {type(text).__name__}.")
         try:
@@ -73,9 +79,10 @@ class Tokenizer:
                 "which is not valid Unicode. Remove it."
             ) from None
         # The batch form lets other threads run meanwhile.
-        tokens: list[int] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
-        if add_special_tokens and tokens[:2] == [self._bos_token] * 2:
-            return tokens[1:] if tokens != self.encode(text, add_special_tokens=False) else tokens
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids if revise is None else revise(encoding)
+        if add_special_tokens and tokens[:2] == [self._bos_token] * 2 and encoding.special_tokens_mask[0]:
+            return tokens[1:]
         return tokens
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:

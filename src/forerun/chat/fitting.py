@@ -1,0 +1,158 @@
+"""Rearranges a conversation so that a template shows all of it. What the template can show is left as it is."""
+
+import logging
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from forerun.chat.abilities import Abilities, Render
+from forerun.chat.conversation import Conversation, Message
+from forerun.chat.tools import ToolStyle
+from forerun.errors import InputError
+
+logger = logging.getLogger("forerun.chat")
+
+Messages = Sequence[Message]
+
+_TURNS_AT_EACH_END = 8
+
+
+class Fitter:
+    """With `plain_tools`, the template is not given tools, calls or results, which are written as text instead."""
+
+    def __init__(self, render: Render, can: Abilities, style: ToolStyle, plain_tools: bool) -> None:
+        self._render = render
+        self._can = can
+        self._style = style
+        self._plain_tools = plain_tools
+        self._warned = False
+
+    def fit(self, conversation: Conversation) -> Conversation:
+        can, messages, tools = self._can, conversation.messages, conversation.tools
+        if can.system and not can.later_system:
+            messages = _with_one_system(messages)
+        messages = self._with_calls_shown(self._alternating(messages))
+        if tools and (self._plain_tools or not can.tools):
+            messages, tools = self._instructed(messages, self._style.instructions(tools)), ()
+        fitted = replace(conversation, messages=self._alternating(messages), tools=tools)
+
+        lost = self._lost_role(fitted)
+        if lost == "system" and can.turns:
+            fitted = replace(fitted, messages=_with_system_as_user(fitted.messages))
+            lost = self._lost_role(fitted)
+        if lost is not None and can.turns:
+            raise InputError(f"The chat template would leave out a message with the role {lost!r}. Use another role.")
+        if lost is not None and not self._warned:
+            self._warned = True
+            logger.warning("The chat template shows only some of a conversation's messages. The model sees no others.")
+        return fitted
+
+    def _alternating(self, messages: Messages) -> Messages:
+        joined: list[Message] = []
+        for role, group in groupby(messages, lambda message: message.role):
+            run = list(group)
+            may_repeat = role not in ("user", "assistant") or role in self._can.repeated_roles
+            joined += run if may_repeat else [_joined(run)]
+        return joined
+
+    def _with_calls_shown(self, messages: Messages) -> Messages:
+        can = self._can
+        if not self._plain_tools and can.calls and not can.many_calls:
+            messages = list(_one_call_a_turn(messages))
+        # A template with a format of its own may insist on its pairs of calls and results, so it gets all or none.
+        mixes_formats = can.calls and not self._style.native and not all(map(self._shows_calls, messages))
+        plain = self._plain_tools or mixes_formats
+        messages = [each if not plain and self._shows_calls(each) else self._calls_as_text(each) for each in messages]
+        return list(_results_as_text(messages)) if plain or not can.results else messages
+
+    def _shows_calls(self, message: Message) -> bool:
+        return not message.calls or (
+            self._can.calls
+            and (self._can.text_beside_calls or not message.text.strip())
+            and not any(isinstance(call.arguments, str) for call in message.calls)
+        )
+
+    def _calls_as_text(self, message: Message) -> Message:
+        if not message.calls:
+            return message
+        texts = [message.text, *map(self._style.spell, message.calls)]
+        return replace(message, text="\n".join(filter(None, texts)), calls=())
+
+    def _instructed(self, messages: Messages, instructions: str) -> Messages:
+        system = Message("system", instructions)
+        if messages[0].role == "system":
+            return [Message("system", f"{messages[0].text}\n\n{instructions}"), *messages[1:]]
+        return [system, *messages] if self._can.system else _with_system_as_user([system, *messages])
+
+    def _lost_role(self, conversation: Conversation) -> str | None:
+        """The role of the first message whose text would not be shown. Numbers stand in, since templates edit texts."""
+        messages = _without_middle(conversation.messages)
+        if self._can.turns and [message.role for message in messages] == ["user"]:
+            return None
+        numbered = [replace(message, text=message.text and f"probe{place}x") for place, message in enumerate(messages)]
+        try:
+            shown = set(re.findall(r"probe\d+x", self._render(replace(conversation, messages=numbered))))
+        except InputError:
+            return None  # The real rendering says why.
+        # Text beside a call counts as reasoning in some templates, which drop that of earlier turns.
+        return next((each.role for each in numbered if each.text and not each.calls and each.text not in shown), None)
+
+
+def _without_middle(messages: Messages) -> Messages:
+    """A long conversation's ends, which show what a template does with it, unless its middle has other roles."""
+    turns = [place for place, message in enumerate(messages) if message.role == "user"]
+    if len(turns) <= 2 * _TURNS_AT_EACH_END:
+        return messages
+    start, end = turns[_TURNS_AT_EACH_END], turns[-_TURNS_AT_EACH_END]
+    ends = [*messages[:start], *messages[end:]]
+    return ends if {each.role for each in messages[start:end]} <= {each.role for each in ends} else messages
+
+
+def _joined(messages: Messages) -> Message:
+    return replace(
+        messages[0],
+        text="\n\n".join(message.text for message in messages if message.text),
+        calls=[call for message in messages for call in message.calls],
+        reasoning="\n\n".join(each.reasoning for each in messages if each.reasoning) or messages[0].reasoning,
+    )
+
+
+def _with_one_system(messages: Messages) -> Messages:
+    systems = [message for message in messages if message.role == "system"]
+    return [_joined(systems), *(message for message in messages if message.role != "system")] if systems else messages
+
+
+def _with_system_as_user(messages: Messages) -> Messages:
+    system, *others = _with_one_system(messages)
+    if others and others[0].role == "user":
+        return [replace(others[0], text=_joined([system, others[0]]).text), *others[1:]]
+    return [replace(system, role="user"), *others]
+
+
+def _one_call_a_turn(messages: Messages) -> Iterator[Message]:
+    """Each call is followed by its result."""
+    waiting = deque(messages)
+    while waiting:
+        message = waiting.popleft()
+        if len(message.calls) < 2:
+            yield message
+            continue
+        results: defaultdict[str, deque[Message]] = defaultdict(deque)
+        while waiting and waiting[0].role == "tool":
+            result = waiting.popleft()
+            results[str(result.others.get("tool_call_id", ""))].append(result)
+        for place, call in enumerate(message.calls):
+            yield Message(message.role, "", [call]) if place else replace(message, calls=[call])
+            if own := results[call.id or ""]:
+                yield own.popleft()
+        yield from (result for unmatched in results.values() for result in unmatched)
+
+
+def _results_as_text(messages: Messages) -> Iterator[Message]:
+    for role, run in groupby(messages, lambda message: message.role):
+        if role == "tool":
+            yield Message("user", "\n".join(f"<tool_response>\n{result.text}\n</tool_response>" for result in run))
+        else:
+            yield from run
