@@ -148,6 +148,11 @@ def test_a_continued_message_stays_text(tagged):
     assert controls(tagged, prompt.tokens()) == ["<|im_start|>", "<|im_end|>", "<|im_start|>", "<think>"]
 
 
+def test_a_templates_error_quotes_the_real_text(tagged):
+    with pytest.raises(InputError, match="Not <b>"):
+        found(tagged, "{{ raise_exception('Not ' + messages[0].content) }}", say("user", "<b>"))
+
+
 def test_a_conversation_that_leaves_no_character_unused_is_refused(tagged):
     with pytest.raises(InputError, match="CJK Extension B"):
         ChatTemplate(tagged).encode([say("user", "<" + "".join(map(chr, range(0x20000, 0x2A6E0))))])

@@ -66,6 +66,17 @@ def test_a_prompt_far_past_the_context_gets_openais_code_without_the_tokenizer(s
     assert f"maximum context length is {CONTEXT} tokens" in answer["error"]["message"]
 
 
+def test_a_conversation_far_past_the_context_is_refused_without_the_template(served, monkeypatch):
+    monkeypatch.setattr(served.engine.tokenizer, "render_chat", forbidden)
+    huge = "a" * (limits.MAX_BODY_BYTES - 1000)
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": huge}}]}
+    status, answer = served.call(CHAT, {"messages": [called]})
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+    assert "the limit is" in served.call("/tokenize", {"messages": [called]})[1]["error"]["message"]
+    picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": huge}}]}
+    assert "reads only text" in served.call(CHAT, {"messages": [picture]})[1]["error"]["message"]
+
+
 def test_a_prompt_just_past_the_context_gets_the_code_and_both_lengths(served):
     status, answer = served.call(COMPLETE, {"prompt": ["a", "A" * (CONTEXT + 1)]})
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")

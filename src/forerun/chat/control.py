@@ -60,13 +60,16 @@ class ControlTokens:
     def render(self, conversation: Conversation, render: Render) -> tuple[str, str]:
         """The prompt, and a copy that spells only the control tokens that count, as `encoder` takes them."""
         stand_ins = _StandIns(conversation)
-        masked = render(_edited(conversation, lambda text, whose: self._masked(text, whose, stand_ins)))
+        try:
+            masked = render(_edited(conversation, lambda text, whose: self._masked(text, whose, stand_ins)))
+        except InputError as error:  # A template may quote a field.
+            raise InputError(stand_ins.restore(str(error))[0]) from error
         if not stand_ins:
             return masked, masked
         text, masked = stand_ins.restore(masked)
         if (written := self._spelled(masked)) != self._spelled(text):
             return text, masked
-        # No field spells one, so the template may see the real brackets, in case that it looks for a tag in a message.
+        # No field spells one, so the template may see the real brackets, in case it looks for a tag in a message.
         plain = render(conversation)
         return (plain, plain) if plain != text and self._spelled(plain) == written else (text, masked)
 

@@ -91,13 +91,18 @@ class Fitter:
         messages = _without_middle(conversation.messages)
         if self._can.turns and [message.role for message in messages] == ["user"]:
             return None
-        numbered = [replace(message, text=message.text and f"probe{place}x") for place, message in enumerate(messages)]
+        numbered = [_outline(message, f"probe{place}x") for place, message in enumerate(messages)]
+        outline = replace(conversation, messages=numbered, tools=conversation.tools[:1])
         try:
-            shown = set(re.findall(r"probe\d+x", self._render(replace(conversation, messages=numbered))))
+            shown = set(re.findall(r"probe\d+x", self._render(outline)))
         except InputError:
             return None  # The real rendering says why.
         # Text beside a call counts as reasoning in some templates, which drop that of earlier turns.
         return next((each.role for each in numbered if each.text and not each.calls and each.text not in shown), None)
+
+
+def _outline(message: Message, text: str) -> Message:
+    return replace(message, text=message.text and text, calls=[replace(call, arguments={}) for call in message.calls])
 
 
 def _without_middle(messages: Messages) -> Messages:

@@ -9,6 +9,8 @@ MAX_VALUES = 500_000
 MAX_PROMPT_BYTES = 128 * 1024
 PROMPT_BYTES_PER_TOKEN = 16
 """A prompt's text may have this many bytes for each token of the context, if that is more. Prose has about 4."""
+UNRENDERED_FACTOR = 3
+"""A conversation may be this much larger than its prompt's limit: JSON adds to it, and templates drop old thoughts."""
 MAX_TOKENIZED_BYTES = 1024 * 1024
 MAX_DETOKENIZED_TOKENS = 256 * 1024
 """For the two routes that take text past the context. Neither limit is ever less than a prompt's."""

@@ -91,6 +91,11 @@ class Prompter:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         tools = _offered_tools(request)
+        if (size := _unrendered_size(request)) > (most := limits.UNRENDERED_FACTOR * self._most_bytes):
+            raise PromptTooLongError(
+                f"This model's maximum context length is {self._limits.context} tokens, for which this server reads at "
+                f"most {most:,} characters of messages and tools, but there are {size:,}. Shorten the conversation."
+            )
         turn = next_turn(
             self._template,
             self._conversation(request, tools),
@@ -109,14 +114,17 @@ class Prompter:
 
     def tokenize(self, request: TokenizeTextRequest | TokenizeChatRequest) -> list[int]:
         """Its text may be longer than the context, so that a client can find out by how much."""
+        most = max(limits.MAX_TOKENIZED_BYTES, self._most_bytes)
 
         def check_size(text: str) -> None:
-            if (size := len(text.encode())) > (most := max(limits.MAX_TOKENIZED_BYTES, self._most_bytes)):
+            if (size := len(text.encode())) > most:
                 raise ApiError(400, f"The text has {size:,} bytes, and the limit is {most:,}. Send it in parts.")
 
         if isinstance(request, TokenizeTextRequest):
             check_size(request.prompt)
             return self._tokenizer.encode(request.prompt, request.add_special_tokens)
+        if (size := _unrendered_size(request)) > (bound := limits.UNRENDERED_FACTOR * most):
+            raise ApiError(400, f"The messages and tools have {size:,} characters, and the limit is {bound:,}.")
         prompt = self._template.render(self._conversation(request, request.tools))
         check_size(prompt.text)
         return prompt.tokens(request.add_special_tokens)
@@ -178,6 +186,12 @@ def naming_prompt(place: int, count: int) -> Iterator[None]:
         yield
     except InputError as error:
         raise (error if count == 1 else type(error)(f"prompt[{place}]: {error}")) from None
+
+
+def _unrendered_size(request: protocol.Conversation) -> int:
+    """The characters of all that the template is given, as JSON. A large image is refused as an image, first."""
+    Conversation.read([{"role": message.role, "content": message.content or ""} for message in request.messages])
+    return len(request.model_dump_json(include={"messages", "tools", "chat_template_kwargs"}, exclude_unset=True))
 
 
 def _offered_tools(request: ChatRequest) -> list[Tool]:
