@@ -24,7 +24,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/pass.cpp csrc/pool.cpp csrc/workspace.cpp)
+add_library(core STATIC csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/pool.cpp csrc/program.cpp csrc/workspace.cpp
+            csrc/pass/attention.cpp csrc/pass/products.cpp csrc/pass/recurrent.cpp csrc/pass/rows.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -69,7 +70,7 @@ if(FORERUN_PYTHON)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_STRIP_TRAILING_WHITESPACE
                   OUTPUT_VARIABLE nanobind_ROOT)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core csrc/module.cpp)
+  nanobind_add_module(_core csrc/python/module.cpp csrc/python/program.cpp)
   target_link_libraries(_core PRIVATE core)
   install(TARGETS _core LIBRARY DESTINATION forerun/ops/cpu)
 endif()

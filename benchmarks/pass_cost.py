@@ -10,9 +10,10 @@ import time
 import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.families import load_model, read_spec
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.batch import Segment, build_batch
+from forerun.runtime.loader import load_model
+from forerun.runtime.spec import read_spec
 from forerun.step import PAGE_SLOTS
 
 MOST_SCORED_ROWS = 32  # a longer pass is a prefill, which needs the logits of its last row only

@@ -15,8 +15,9 @@ import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
-from forerun.families import load_model, read_spec
 from forerun.ops import create_ops
+from forerun.runtime.loader import load_model
+from forerun.runtime.spec import read_spec
 from forerun.training.corpus import Corpus
 from forerun.training.fit import Fit
 from forerun.training.run import WORK, head_spec

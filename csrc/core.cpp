@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "pass.h"
+#include "pass/pass.h"
 
 namespace forerun {
 namespace {
@@ -34,25 +34,15 @@ void Core::check(const Weights& weights) const {
   require(weights.kernels == &kernels_, "The matrix was packed for another instruction set.");
 }
 
-void Core::check(const Attention& attention, const Pages& pages, long layer) const {
-  require(attention.kv_heads > 0 && attention.heads > 0 && attention.heads % attention.kv_heads == 0,
-          "The number of heads must be a multiple of the number of key heads.");
-  require(attention.head_dim > 0 && attention.head_dim % 2 == 0, "The width of a head must be even.");
-  require(pages.kv_heads == attention.kv_heads && pages.head_dim == attention.head_dim &&
-              pages.value_dim == value_dim(attention.head_dim),
-          "The cache was made for other heads or another instruction set.");
-  require(layer >= 0 && layer < pages.layers, "The cache has no such layer.");
-}
-
 Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage, const float* bias,
                    Activation activation) const {
   std::vector<SourceRow> sources;
   for (const Part& part : parts)
     for (long row = 0; row < part.rows; row++)
       sources.push_back({part.data + row * inputs * element_bytes(part.storage), part.storage});
-  bool gated = activation == Activation::swiglu;
+  bool gated = activation >= Activation::swiglu;
   require(inputs > 0 && !sources.empty(), "A matrix cannot be empty.");
-  require(!gated || sources.size() % 2 == 0, "SwiGLU needs as many rows for the gate as for the up projection.");
+  require(!gated || sources.size() % 2 == 0, "A gate needs as many rows as its up projection.");
 
   long lanes = kernels_.lanes, outputs = long(sources.size()) / (gated ? 2 : 1);
   long groups = ceil_div(inputs, GROUP), panels = ceil_div(outputs, gated ? lanes : 2 * lanes);
@@ -81,7 +71,7 @@ Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage,
 
 void Core::embed(const Weights& table, const int64_t* tokens, long count, float* out) const {
   check(table);
-  require(table.activation != Activation::swiglu, "A SwiGLU matrix cannot serve as embeddings.");
+  require(table.activation < Activation::swiglu, "A gated matrix cannot serve as embeddings.");
   for (long i = 0; i < count; i++)
     require(tokens[i] >= 0 && tokens[i] < table.outputs, "A token id is outside the vocabulary.");
   Workspace& workspace = Workspace::shared(threads_);
@@ -89,37 +79,33 @@ void Core::embed(const Weights& table, const int64_t* tokens, long count, float*
   workspace.pool.run(count, [&](long i, int) { kernels_.unpack(table, tokens[i], out + i * table.inputs); });
 }
 
-void Core::linear(const float* x, long rows, const Weights& weights, const Norm& norm, float* y, bool add) const {
+void Core::linear(const float* x, long rows, const Weights& weights, float* y) const {
   check(weights);
-  Pass(kernels_, Workspace::shared(threads_)).linear(x, rows, weights, norm, y, add, nullptr);
+  const Batch batch{rows, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}};
+  const State none;
+  Product product{&weights, {}, {const_cast<float*>(x), weights.inputs}, nullptr, {}, y, rows};
+  Pass(kernels_, Workspace::shared(threads_), nullptr, batch, none).multiply(&product, 1);
 }
 
-void Core::attend(float* qkv, const Attention& attention, const Pages& pages, long layer, const Batch& batch,
-                  float* out) const {
-  check(attention, pages, layer);
-  Pass pass(kernels_, Workspace::shared(threads_));
-  pass.place(batch, pages);
-  pass.attend(qkv, attention, pages, layer, out, nullptr);
-}
-
-void Core::run(const std::vector<Block>& blocks, const std::vector<long>& layers, float* x, long width,
-               const Pages& pages, const Batch& batch) const {
-  for (long layer : layers) {
-    require(layer >= 0 && layer < long(blocks.size()), "The model has no such layer.");
-    const auto& [attention_norm, qkv, attention, out, mlp_norm, up, down] = blocks[layer];
-    check(attention, pages, layer);
-    for (const Weights* weights : {&qkv, &out, &up, &down}) check(*weights);
-    require(qkv.inputs == width && out.outputs == width && up.inputs == width && down.outputs == width,
-            "The rows are not as wide as the model.");
-    require(qkv.outputs == (attention.heads + 2 * attention.kv_heads) * attention.head_dim &&
-                out.inputs == attention.heads * attention.head_dim && down.inputs == up.outputs,
-            "The matrices of a layer do not fit each other or its heads.");
+void Core::run(const Program& program, long first, long end, float* buffers, const Batch& batch,
+               const State& state) const {
+  require(&program.kernels() == &kernels_, "The program was bound for another instruction set.");
+  require(0 <= first && first <= end && end <= long(program.steps().size()), "The program has no such steps.");
+  Pass pass(kernels_, Workspace::shared(threads_), buffers, batch, state);
+  for (long place = first; place < end && batch.rows; place++) {
+    pass.fetch_meanwhile(program.matrix_after(place));
+    std::visit([&](const auto& step) { pass.run(step); }, program.steps()[place]);
   }
-  Pass pass(kernels_, Workspace::shared(threads_));
-  pass.place(batch, pages);
-  for (size_t i = 0; i < layers.size(); i++)
-    pass.block(blocks[layers[i]], layers[i], x, pages, i + 1 < layers.size() ? &blocks[layers[i + 1]].qkv : nullptr);
 }
+
+template <class Kind> void Core::advance(const Kind& kind, const States& states, const StateSlots& slots, long end,
+                                         const std::vector<long>& path) const {
+  const Batch batch{};
+  const State none;
+  Pass(kernels_, Workspace::shared(threads_), nullptr, batch, none).advance(kind, states, slots, end, path);
+}
+template void Core::advance(const Convolution&, const States&, const StateSlots&, long, const std::vector<long>&) const;
+template void Core::advance(const Recurrence&, const States&, const StateSlots&, long, const std::vector<long>&) const;
 
 void Core::move(const Pages& pages, const std::vector<long>& sources, const std::vector<long>& destinations) const {
   require(sources.size() == destinations.size(), "Each source needs one destination.");

@@ -14,6 +14,9 @@ inline void require(bool condition, const char* message) {
 
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
+// Values are kept in whole pairs of vectors.
+inline long padded(const Kernels& kernels, long dim) { return ceil_div(dim, 2 * kernels.lanes) * 2 * kernels.lanes; }
+
 struct Weights : Matrix {
   const Kernels* kernels;
   long bytes;
@@ -27,20 +30,43 @@ struct Part {
   long rows;
 };
 
-struct Block {
-  Norm attention_norm;
-  Weights qkv;
-  Attention attention;
-  Weights out;
-  Norm mlp_norm;
-  Weights up, down;
-};
-
 // ops.types.Batch.
 struct Batch {
   long rows, sequences, table_width;
-  const int64_t *positions, *slots, *prefixes, *masks, *starts, *page_table;
+  const int64_t *tokens, *positions, *slots, *prefixes, *masks, *starts, *page_table, *window_table, *states;
 };
+
+// step.StateSlots.
+struct StateSlots {
+  long own, restore, save, save_at;
+};
+
+// ops.types.States, with the floats of one state and of one record.
+struct States {
+  long layers, slots, running, guesses, state_floats, record_floats;
+  float *committed, *records;
+
+  float* state(long layer, long slot) const { return committed + (layer * slots + slot) * state_floats; }
+  float* record(long layer, long slot, long guess) const {
+    return records + ((layer * running + slot) * guesses + guess) * record_floats;
+  }
+};
+
+// ops.state.State. A program names each of these by its place.
+struct State {
+  std::vector<Pages> pages;
+  std::vector<States> recurrent;
+};
+
+// The two recurrent kinds of ops.state.
+struct Convolution {
+  long channels, width;
+};
+struct Recurrence {
+  long heads, key_dim, value_dim;
+};
+
+class Program;
 
 // Any thread may call at any time; calls take turns.
 class Core {
@@ -50,22 +76,25 @@ class Core {
   // `bias` is null or has a value for each row. Throws std::overflow_error if the storage cannot hold a weight.
   Weights pack(const std::vector<Part>& parts, long inputs, Storage, const float* bias, Activation) const;
   void embed(const Weights&, const int64_t* tokens, long count, float* out) const;
-  void linear(const float* x, long rows, const Weights&, const Norm&, float* y, bool add) const;
+  void linear(const float* x, long rows, const Weights&, float* y) const;
 
-  long value_dim(long head_dim) const { return ceil_div(head_dim, 2 * kernels_.lanes) * 2 * kernels_.lanes; }
-  void attend(float* qkv, const Attention&, const Pages&, long layer, const Batch&, float* out) const;
+  const Kernels& kernels() const { return kernels_; }
+  long value_dim(long head_dim) const { return padded(kernels_, head_dim); }
   void move(const Pages&, const std::vector<long>& sources, const std::vector<long>& destinations) const;
 
-  // Runs blocks[layer] on x, [batch.rows][width], for each of these layers.
-  void run(const std::vector<Block>& blocks, const std::vector<long>& layers, float* x, long width, const Pages&,
-           const Batch&) const;
+  // Ops.advance. `Kind` is Convolution or Recurrence.
+  template <class Kind>
+  void advance(const Kind&, const States&, const StateSlots&, long end, const std::vector<long>& path) const;
+
+  // Runs the steps from `first` to `end` on `buffers`, which holds program.row_floats() for each of the batch's rows.
+  // For steps that need nothing else of it, the batch may have no sequences.
+  void run(const Program&, long first, long end, float* buffers, const Batch&, const State&) const;
 
   std::vector<std::vector<Choice>> choose(const float* logits, long vocabulary, const std::vector<Draw>&,
                                           long count) const;
 
  private:
   void check(const Weights&) const;
-  void check(const Attention&, const Pages&, long layer) const;
 
   const Kernels& kernels_;
   int threads_;

@@ -10,13 +10,14 @@ constexpr long PAGE_SLOTS = 16;  // step.PAGE_SLOTS
 constexpr long CACHE_LINE = 64;
 
 enum class Storage { float32, float16, bfloat16, int8, int4 };
-enum class Activation { none, swiglu, gelu_tanh };
+enum class Activation { none, gelu_tanh, swiglu, geglu, clamped_swiglu };  // those from swiglu on have a gate
+enum class Function { identity, silu, sigmoid, gelu_tanh, tanh };
 
 // Indexed by Storage: the bytes that a group takes for one output of a matrix, and at most for one row of input.
 constexpr long WEIGHT_GROUP_BYTES[] = {128, 64, 64, 32 + 2, 16 + 2};
 constexpr long INPUT_GROUP_BYTES[] = {128, 128, 128, 64, 32 + 8};
 
-// Panels, one after another. A panel holds two vectors of outputs for every input; for SwiGLU, the gate and then the
+// Panels, one after another. A panel holds two vectors of outputs for every input; with a gate, the gate and then the
 // up projection of the same outputs.
 struct Matrix {
   Storage storage;
@@ -39,26 +40,32 @@ struct Norm {
   float eps;
 };
 
-// y = activation(norm(x) @ matrix.T + bias).
+// Activations. Row i begins at `data + i * stride`.
+struct Rows {
+  float* data;
+  long stride;
+};
+
+// y = residual + activation(norm(x) @ matrix.T + bias).
 struct Product {
   const Matrix* matrix;
   Norm norm;
-  const float* x;
+  Rows x;
+  const long* sources;  // for each row, which of x's it is; null if they are the same
+  Rows residual;        // or no data
   float* y;
-  bool add;  // to what y holds
-  long rows, tiles;
-  const long* starts;  // of each tile: tile * rows / tiles, for tile from 0 to `tiles`
-  char* prepared;      // x, tile by tile, in the form that the matrix's storage multiplies
-  float* row_scales;   // of `prepared`, for int8
+  long rows;
+  long tiles = 0;
+  const long* starts = nullptr;  // of each tile: tile * rows / tiles, for tile from 0 to `tiles`
+  char* prepared = nullptr;      // x, tile by tile, in the form that the matrix's storage multiplies
+  float* row_scales = nullptr;   // of `prepared`, for int8
 };
 
 struct Attention {
   long heads, kv_heads, head_dim;
   float scale;
-  long window;               // 0 for none
-  const float* frequencies;  // null for no rotation
-  float gain;
-  Norm query_norm, key_norm;
+  long window;         // 0 for none
+  const float* sinks;  // one for each head, or null
 };
 
 // Each is [layers][kv_heads][pages]. A key page is [head_dim][PAGE_SLOTS]; a value page is [PAGE_SLOTS][value_dim].
@@ -68,10 +75,10 @@ struct Pages {
   char *keys, *values;
 };
 
-// One row of ops.types.Batch.
+// One row of ops.types.Batch, with the page table of one kind of layer.
 struct Row {
   const int64_t* table;
-  long position, slot, prefix;
+  long slot, prefix;
   uint64_t mask;
 };
 
@@ -81,8 +88,7 @@ struct AttentionPass {
   const Pages* pages;
   long layer;
   const Row* rows;
-  const float* rotations;  // for each row, the cosines and then the sines; or null
-  float* qkv;
+  Rows queries;
   float* out;
   long score_stride;  // floats: room for the scores of any row, in whole panels
 };
@@ -90,6 +96,18 @@ struct AttentionPass {
 // Consecutive queries of one sequence that share a key head. Query i is member i % share of row i / share.
 struct QueryTile {
   long kv_head, first, count;
+};
+
+// One head of a gated delta net. Its state is [padded_dim / (2 * lanes)][key_dim][2 * lanes]. A token's record is its
+// key, its update (padded_dim floats) and its decay.
+struct DeltaHead {
+  long key_dim, value_dim, padded_dim;
+};
+
+// What one token brings to one such head; see ops.operations.Recur.
+struct DeltaInput {
+  const float *query, *key, *value;
+  float beta, decay;
 };
 
 struct Draw {
@@ -116,10 +134,20 @@ struct Kernels {
   // Scratch: groups * GROUP floats.
   void (*prepare)(const Product&, long row, float* scratch);
   void (*multiply)(const Product&, long panel, long first_tile, long end_tile);
-  // Normalizes and rotates the row in place, and stores its keys and values.
-  void (*store)(const AttentionPass&, long row);
+  // These three take `count` floats. `mean_square` is null, or stands in for that of the floats.
+  void (*normalize)(const Norm&, const float* from, float* to, long count, const float* mean_square);
+  float (*sum_squares)(const float* x, long count);
+  void (*map)(Function, float scale, const float* weights, const float* from, float* to, long count);
+  // `angles` has the cosines of `pairs` angles, and then their sines.
+  void (*rotate)(const float* angles, long pairs, long heads, long head_dim, const float* from, float* to);
+  void (*store)(const Pages&, long layer, const Row&, const float* keys, const float* values);
   // Scratch: tile_rows * (score_stride + 2 * value_dim) floats.
   void (*attend)(const AttentionPass&, const QueryTile&, float* scratch);
+  // One token: writes its record and its result, and the state after it. `to` may be `from`. Scratch: key_dim floats.
+  void (*recur)(const DeltaHead&, const DeltaInput&, const float* from, float* to, float* record, float* out,
+                float* scratch);
+  // The same state, from the record alone.
+  void (*apply)(const DeltaHead&, const float* record, const float* from, float* to);
   // Returns how many it found. Scratch: 2 * (vocabulary + 2 * lanes) floats.
   long (*choose)(const float* logits, long vocabulary, const Draw&, long count, Choice* best, float* scratch);
 };

@@ -22,7 +22,7 @@ struct Workspace {
   std::mutex mutex;
   Pool& pool;
   Arena weights;
-  Scratch prepared, row_scales, per_thread, wide, attended;
+  Scratch prepared, row_scales, per_thread, expert_hidden, expert_results;
   Workspace* older = nullptr;
 };
 

@@ -7,10 +7,11 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.head.folder import VOCABULARY, Head, write_head
 from forerun.drafters.head.network import HeadSpec
-from forerun.families import load_model, read_spec
 from forerun.ops import create_ops
-from forerun.runtime.cache import KVCache
+from forerun.runtime.cache import Cache
+from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
+from forerun.runtime.spec import read_spec
 from forerun.training.run import train
 from forerun.training.settings import TrainingSettings
 from tests.tiny import write_tiny_model
@@ -48,4 +49,4 @@ def write_exact_model(folder):
 def load_runner(folder, pages=32):
     ops = create_ops(device="cpu")
     model = load_model(Checkpoint.open(folder), ops, "float32")
-    return Runner(model, KVCache(ops, model.spec, pages, "float32"))
+    return Runner(model, Cache(ops, model.spec, pages, "float32"))

@@ -4,10 +4,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.families import load_model
 from forerun.ops.reference import ReferenceOps
-from forerun.runtime.batch import Segment, build_batch
-from forerun.step import PAGE_SLOTS
+from forerun.runtime.batch import Segment
+from forerun.runtime.cache import Cache
+from forerun.runtime.loader import load_model
+from forerun.runtime.runner import Runner
+from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
 
 TEXT = torch.randint(3, 320, (70,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -27,21 +29,22 @@ def oracle_logits(oracle, tokens=TEXT):
         return oracle(torch.tensor([tokens])).logits[0]
 
 
-def new_pages(model, count=16):
+def new_runner(model, pages=16, states=2, dtype="float32"):
+    """Its cache has the same numbers of pages for the sliding layers, and as many slots to save states in."""
     spec = model.spec
-    return model.ops.new_pages(spec.layers, count, spec.kv_heads, spec.head_dim, torch.float32)
+    sizes = CacheSizes(pages, spec.window, pages if spec.window else 0, states, states)
+    return Runner(model, Cache(model.ops, spec, sizes, dtype))
 
 
-def run_pass(model, pages, *segments):
-    batch = build_batch(segments, model.ops.device)
-    x = model.embed(batch)
-    model.run(x, pages, batch)
-    return model.logits(x).cpu()
+def run_pass(runner, *segments):
+    """The logits of every row. A segment without a slot for its state gets the one of its place in the pass."""
+    segments = [s if s.state else s._replace(state=StateSlots(place)) for place, s in enumerate(segments)]
+    return runner.run(segments, range(sum(segment.rows for segment in segments))).logits.cpu()
 
 
 def our_logits(model, tokens=TEXT):
     count = len(tokens) // PAGE_SLOTS + 1
-    return run_pass(model, new_pages(model, count), Segment(range(count), 0, tokens))
+    return run_pass(new_runner(model, count), Segment(range(count), 0, tokens))
 
 
 def assert_close(ours, expected, tolerance=2e-4):

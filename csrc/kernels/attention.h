@@ -15,9 +15,8 @@ template <Storage S> struct HeadCache {
   long key_page_bytes, value_bytes;
   char *keys, *values;
 
-  HeadCache(const AttentionPass& pass, long kv_head, const int64_t* table) : table(table) {
-    const Pages& pages = *pass.pages;
-    long first_page = (pass.layer * pages.kv_heads + kv_head) * pages.pages;
+  HeadCache(const Pages& pages, long layer, long kv_head, const int64_t* table) : table(table) {
+    long first_page = (layer * pages.kv_heads + kv_head) * pages.pages;
     key_page_bytes = pages.head_dim * PAGE_SLOTS * SIZE;
     value_bytes = pages.value_dim * SIZE;
     keys = pages.keys + first_page * key_page_bytes;
@@ -30,15 +29,6 @@ template <Storage S> struct HeadCache {
     return values + (table[slot / PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS) * value_bytes;
   }
 };
-
-void rotate(float* head, const float* cosines, long half) {
-  for (long i = 0; i < half; i += LANES) {
-    Floats cos = load_some(cosines + i, half - i), sin = load_some(cosines + half + i, half - i);
-    Floats first = load_some(head + i, half - i), second = load_some(head + half + i, half - i);
-    store_some(head + i, first * cos - second * sin, half - i);
-    store_some(head + half + i, second * cos + first * sin, half - i);
-  }
-}
 
 template <Storage S>
 void store_head(const HeadCache<S>& cache, long slot, const float* key, const float* value, long dim) {
@@ -54,19 +44,11 @@ void store_head(const HeadCache<S>& cache, long slot, const float* key, const fl
     store_as<S>(value_to + d * SIZE, load_some(value + d, dim - d));
 }
 
-void store_row(const AttentionPass& pass, long row) {
-  const Attention& attention = *pass.attention;
-  long dim = attention.head_dim, heads = attention.heads, kv_heads = attention.kv_heads;
-  float* qkv = pass.qkv + row * (heads + 2 * kv_heads) * dim;
-  for (long head = 0; head < heads + kv_heads; head++) {
-    const Norm& norm = head < heads ? attention.query_norm : attention.key_norm;
-    if (norm.weight) normalize(norm, qkv + head * dim, qkv + head * dim, dim);
-    if (pass.rotations) rotate(qkv + head * dim, pass.rotations + row * dim, dim / 2);
-  }
-  with_float_storage(pass.pages->storage, [&](auto storage) {
-    for (long head = 0; head < kv_heads; head++) {
-      HeadCache<decltype(storage)::value> cache(pass, head, pass.rows[row].table);
-      store_head(cache, pass.rows[row].slot, qkv + (heads + head) * dim, qkv + (heads + kv_heads + head) * dim, dim);
+void store_row(const Pages& pages, long layer, const Row& row, const float* keys, const float* values) {
+  with_float_storage(pages.storage, [&](auto storage) {
+    for (long head = 0, dim = pages.head_dim; head < pages.kv_heads; head++) {
+      HeadCache<decltype(storage)::value> cache(pages, layer, head, row.table);
+      store_head(cache, row.slot, keys + head * dim, values + head * dim, dim);
     }
   });
 }
@@ -122,7 +104,7 @@ template <Storage S, long COUNT> __attribute__((noinline)) void score(const Head
 }
 
 // Turns scores by slot into weights by position, and returns their sum. Position p is summed in lane p % LANES.
-float weigh(float* scores, const View& view) {
+float weigh(float* scores, const View& view, const float* sink) {
   view.each_guess([&](long position, long slot) { scores[position] = scores[slot]; });
   long begin = view.begin / LANES * LANES, end = (view.end + LANES - 1) / LANES * LANES;
   auto hide = [&](long start) {
@@ -133,13 +115,13 @@ float weigh(float* scores, const View& view) {
   hide(end - LANES);
   Floats largest = splat(-INFINITE), sums = {};
   for (long i = begin; i < end; i += LANES) largest = max(largest, load<Floats>(scores + i));
-  float top = max_of(largest);
+  float top = sink ? max(max_of(largest), *sink) : max_of(largest);
   for (long i = begin; i < end; i += LANES) {
     Floats weights = exp(load<Floats>(scores + i) - top);
     store(scores + i, weights);
     sums += weights;
   }
-  return sum_of(sums);
+  return sink ? sum_of(sums) + exp(splat(*sink - top))[0] : sum_of(sums);
 }
 
 // Adds the values of the slots from `begin` to `end`, which all COUNT queries see. `weights` starts at `begin`.
@@ -180,7 +162,7 @@ template <Storage S> void attend_tile(const AttentionPass& pass, const QueryTile
   const Attention& attention = *pass.attention;
   const long dim = attention.head_dim, value_dim = pass.pages->value_dim, stride = pass.score_stride;
   const long share = attention.heads / attention.kv_heads;
-  const HeadCache<S> cache(pass, tile.kv_head, pass.rows[tile.first / share].table);
+  const HeadCache<S> cache(*pass.pages, pass.layer, tile.kv_head, pass.rows[tile.first / share].table);
   float *sums = scratch, *queries = sums + TILE * value_dim, *scores = queries + TILE * value_dim;
 
   View views[TILE];
@@ -193,7 +175,7 @@ template <Storage S> void attend_tile(const AttentionPass& pass, const QueryTile
     const View& view = views[i] = {attention.window ? max(0L, seen - attention.window) : 0, seen, row.prefix, row.mask};
     begin = min(begin, view.begin), end = max(end, view.end_slot());
     shared_begin = max(shared_begin, view.begin), shared_end = min(shared_end, view.prefix);
-    const float* query = pass.qkv + (index * (attention.heads + 2 * attention.kv_heads) + head) * dim;
+    const float* query = pass.queries.data + index * pass.queries.stride + head * dim;
     for (long d = 0; d < dim; d++) queries[d * tile.count + i] = query[d] * attention.scale;
     outs[i] = pass.out + (index * attention.heads + head) * dim;
   }
@@ -206,7 +188,8 @@ template <Storage S> void attend_tile(const AttentionPass& pass, const QueryTile
     if (count > 0) gather<S, 1>(cache, slot, slot + count, scores + i * stride + position, 0, sums + i * value_dim);
   };
   for (long i = 0; i < tile.count; i++) {
-    totals[i] = weigh(scores + i * stride, views[i]);
+    long head = tile.kv_head * share + (tile.first + i) % share;
+    totals[i] = weigh(scores + i * stride, views[i], attention.sinks ? attention.sinks + head : nullptr);
     gather_alone(i, views[i].begin, views[i].begin, shared_begin - views[i].begin);
   }
   with_count(tile.count, [&](auto n) {

@@ -1,4 +1,4 @@
-// Elementwise functions, reductions and norms.
+// Functions of vectors, and reductions.
 #pragma once
 #include "simd.h"
 
@@ -90,28 +90,9 @@ INLINE Floats log(Floats x) {
   return mul_add(to_floats(exponent), splat(0.69314718f), s * series);
 }
 
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
 INLINE Floats gelu_tanh(Floats x) { return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x))); }
-
-// `to` may be `from`.
-void normalize(const Norm& norm, const float* from, float* to, long count) {
-  float mean = 0;
-  if (norm.bias) {
-    Floats sums = {};
-    for (long i = 0; i < count; i += LANES) sums += load_some(from + i, count - i);
-    mean = sum_of(sums) / count;
-  }
-  Floats squares = {};
-  for (long i = 0; i < count; i += LANES) {
-    Floats x = load_some(from + i, count - i, mean) - mean;
-    squares += x * x;
-  }
-  float scale = 1 / __builtin_sqrtf(sum_of(squares) / count + norm.eps);
-  for (long i = 0; i < count; i += LANES) {
-    Floats x = (load_some(from + i, count - i) - mean) * scale * load_some(norm.weight + i, count - i);
-    store_some(to + i, norm.bias ? x + load_some(norm.bias + i, count - i) : x, count - i);
-  }
-}
 
 // Turn a value known at run time into a template argument: `body` reads it as decltype(argument)::value.
 template <auto V> struct Constant {

@@ -179,19 +179,35 @@ void finish(const Product& product, long panel, long first_row, long rows, Pair*
     Pair bias = load<Pair>(matrix.bias + 2 * panel * LANES);
     for (long row = 0; row < rows; row++) sums[row] = {sums[row].first + bias.first, sums[row].second + bias.second};
   }
-  bool gated = matrix.activation == Activation::swiglu;
-  if (gated) {
-    for (long row = 0; row < rows; row++) sums[row].first = silu(sums[row].first) * sums[row].second;
-  } else if (matrix.activation == Activation::gelu_tanh) {
-    for (long row = 0; row < rows; row++) sums[row] = {gelu_tanh(sums[row].first), gelu_tanh(sums[row].second)};
+  switch (matrix.activation) {
+    case Activation::none:
+      break;
+    case Activation::gelu_tanh:
+      for (long row = 0; row < rows; row++) sums[row] = {gelu_tanh(sums[row].first), gelu_tanh(sums[row].second)};
+      break;
+    case Activation::swiglu:
+      for (long row = 0; row < rows; row++) sums[row].first = silu(sums[row].first) * sums[row].second;
+      break;
+    case Activation::geglu:
+      for (long row = 0; row < rows; row++) sums[row].first = gelu_tanh(sums[row].first) * sums[row].second;
+      break;
+    case Activation::clamped_swiglu:
+      for (long row = 0; row < rows; row++) {
+        Floats gate = min(sums[row].first, splat(7));
+        sums[row].first = gate * sigmoid(1.702f * gate) * (clamp(sums[row].second, -7, 7) + 1);
+      }
   }
-  const long outputs = matrix.outputs, output = panel * (gated ? LANES : 2 * LANES), left = outputs - output;
-  auto write = [add = product.add](float* to, Floats y, long count)
-                   __attribute__((always_inline)) { store_some(to, add ? load_some(to, count) + y : y, count); };
-  float* y = product.y + first_row * outputs + output;
-  for (long row = 0; row < rows; row++, y += outputs) {
-    write(y, sums[row].first, left);
-    if (!gated) write(y + LANES, sums[row].second, left - LANES);
+  const bool gated = matrix.activation >= Activation::swiglu;
+  const long outputs = matrix.outputs, output = panel * (gated ? LANES : 2 * LANES);
+  const Rows residual = product.residual;
+  float* const y = product.y;
+  auto write = [&](long row, long column, Floats sum) __attribute__((always_inline)) {
+    if (residual.data) sum = load_some(residual.data + row * residual.stride + column, outputs - column) + sum;
+    store_some(y + row * outputs + column, sum, outputs - column);
+  };
+  for (long row = 0; row < rows; row++) {
+    write(first_row + row, output, sums[row].first);
+    if (!gated) write(first_row + row, output + LANES, sums[row].second);
   }
 }
 

@@ -4,6 +4,7 @@
 //   int4     a ByteGroup of each row at a time
 // Where one instruction takes a dot product, bfloat16 has as many pairs in place of the floats, and int8 is as int4.
 #pragma once
+#include "elementwise.h"
 #include "pack.h"
 
 namespace forerun {
@@ -71,9 +72,9 @@ void prepare_bytes(const float* x, long groups, uint32_t offset, ByteGroup* to, 
 void prepare(const Product& product, long row, float* scratch) {
   const Matrix& matrix = *product.matrix;
   long width = matrix.groups * GROUP;
-  const float* x = product.x + row * matrix.inputs;
+  const float* x = product.x.data + (product.sources ? product.sources[row] : row) * product.x.stride;
   if (product.norm.weight || width != matrix.inputs) {
-    if (product.norm.weight) normalize(product.norm, x, scratch, matrix.inputs);
+    if (product.norm.weight) normalize(product.norm, x, scratch, matrix.inputs, nullptr);
     else memcpy(scratch, x, matrix.inputs * sizeof(float));
     for (long k = matrix.inputs; k < width; k++) scratch[k] = 0;
     x = scratch;

@@ -2,13 +2,16 @@
 // library is used, so no code for one instruction set can stand in for another's.
 #include "attention.h"
 #include "choose.h"
+#include "delta.h"
+#include "elementwise.h"
 #include "multiply.h"
 
 namespace forerun {
 
-#define KERNELS(name)                                                                \
-  const Kernels name##_kernels = {#name,   LANES,    TILE,      INTEGER_TILE, pack,  \
-                                  unpack,  prepare,  multiply,  store_row,    attend, choose}
+#define KERNELS(name)                                                                                  \
+  const Kernels name##_kernels = {#name,     LANES,    TILE,      INTEGER_TILE, pack, unpack,          \
+                                  prepare,   multiply, normalize, sum_squares,  map,  rotate,          \
+                                  store_row, attend,   recur,     apply,        choose}
 
 #if defined(FORERUN_BF16)
 KERNELS(avx512_bf16);

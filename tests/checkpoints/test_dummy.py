@@ -5,7 +5,7 @@ import pytest
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.errors import InputError, ModelError
-from forerun.families import read_spec
+from forerun.runtime.spec import read_spec
 from tests.tiny import FAMILIES, write_tiny_model
 
 

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.errors import ModelError
-from forerun.families import read_spec
 from forerun.ops.reference import ReferenceOps
+from forerun.runtime.spec import read_spec
 from tests.oracle import assert_close, load, load_oracle, new_pages, oracle_logits, our_logits
 from tests.tiny import FAMILIES, write_tiny_model
 

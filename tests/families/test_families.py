@@ -7,10 +7,10 @@ from transformers import AutoTokenizer
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.errors import ModelError
-from forerun.families import read_spec
 from forerun.ops import create_ops
 from forerun.runtime.batch import Guess, Segment, build_batch
-from tests.oracle import TEXT, assert_close, load, load_oracle, new_pages, oracle_logits, our_logits, run_pass
+from forerun.runtime.spec import read_spec
+from tests.oracle import TEXT, assert_close, load, load_oracle, new_runner, oracle_logits, our_logits, run_pass
 from tests.tiny import FAMILIES, write_tiny_model
 
 ORIGINAL = {"original_max_position_embeddings": 128}
@@ -56,11 +56,11 @@ def variant(request, tmp_path_factory):
 def test_two_texts_fed_in_chunks_over_scattered_pages_match_transformers(variant, ops):
     folder, oracle = variant
     model = load(folder, ops)
-    pages, other = new_pages(model), TEXT[::-1]
+    runner, other = new_runner(model), TEXT[::-1]
     first, second = [], []
     for start, end in [(0, 21), (21, 22), (22, 64), (64, 70)]:
         segments = Segment([9, 2, 14, 0, 5], start, TEXT[start:end]), Segment([1, 8, 3, 15, 7], start, other[start:end])
-        logits = run_pass(model, pages, *segments)
+        logits = run_pass(runner, *segments)
         first.append(logits[: end - start])
         second.append(logits[end - start :])
     assert_close(torch.cat(first), oracle_logits(oracle, TEXT))
@@ -70,23 +70,21 @@ def test_two_texts_fed_in_chunks_over_scattered_pages_match_transformers(variant
 def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(variant, ops):
     folder, oracle = variant
     model = load(folder, ops)
-    pages, table, text = new_pages(model), [4, 1, 6], TEXT[:30]
+    runner, table, text = new_runner(model), [4, 1, 6], TEXT[:30]
     paths = [(10,), (11,), (10, 12), (11, 13), (10, 14), (11, 13, 15)]
     guesses = [Guess(path[-1], sum(1 << paths.index(path[: n + 1]) for n in range(len(path)))) for path in paths]
-    run_pass(model, pages, Segment(table, 0, text[:-1]))
-    logits = run_pass(model, pages, Segment(table, len(text) - 1, text[-1:], guesses))
+    run_pass(runner, Segment(table, 0, text[:-1]))
+    logits = run_pass(runner, Segment(table, len(text) - 1, text[-1:], guesses))
     assert_close(logits, torch.stack([oracle_logits(oracle, [*text, *path])[-1] for path in [(), *paths]]))
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_layers_run_in_two_ranges_give_the_same_bits_as_in_one(tiny_target, backend):
     model = load(tiny_target, create_ops(backend))
-    pages, batch = new_pages(model), build_batch([Segment(range(5), 0, TEXT)])
-    x = model.embed(batch)
-    model.run(x, pages, batch, range(1))
+    state, batch = new_runner(model).cache.state, build_batch([Segment(range(5), 0, TEXT)])
+    x = model.run_layers(model.rows(model.embeddings, batch.tokens), batch, state, range(1))
     assert not torch.equal(model.logits(x), our_logits(model))
-    model.run(x, pages, batch, range(1, 2))
-    assert torch.equal(model.logits(x), our_logits(model))
+    assert torch.equal(model.logits(model.run_layers(x, batch, state, range(1, 2))), our_logits(model))
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

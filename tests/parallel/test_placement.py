@@ -3,8 +3,8 @@ import pytest
 from forerun import InputError, ModelError
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
-from forerun.families import read_spec
 from forerun.parallel.placement import divide_cores, divide_gpus, numa_nodes
+from forerun.runtime.spec import read_spec
 from forerun.startup import budget
 
 

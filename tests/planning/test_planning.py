@@ -9,10 +9,10 @@ from forerun.bench.report import Replica
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.families import read_spec
 from forerun.planning.capacity import Demand, size_fleet
 from forerun.planning.roofline import Guessing, Hardware, estimate
 from forerun.planning.simulation import Arrival, Lengths, simulate
+from forerun.runtime.spec import read_spec
 
 # Ten rows are free, and each takes 10 ms after that.
 REPLICA = Replica(

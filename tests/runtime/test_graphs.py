@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.families import load_model
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.batch import Guess, Segment
-from forerun.runtime.cache import KVCache
+from forerun.runtime.cache import Cache
 from forerun.runtime.graphs import GraphRecorder, GraphRunner
+from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from tests.tiny import write_tiny_model
 
@@ -39,7 +39,7 @@ def model(tiny_target):
 
 
 def cache_of(model):
-    cache = KVCache(model.ops, model.spec, PAGES + 1, model.spec.dtype)
+    cache = Cache(model.ops, model.spec, PAGES + 1, model.spec.dtype)
     cache.pages.keys.fill_(torch.nan), cache.pages.values.fill_(torch.nan)
     return cache
 
@@ -139,7 +139,7 @@ def test_captured_work_reads_nothing_back_and_stays_on_its_device(
     )
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = load_model(checkpoint, type(triton_ops)(device), "bfloat16", quantization)
-        GraphRunner(model, KVCache(model.ops, model.spec, PAGES, "bfloat16"), record, 20, (1, 40))
+        GraphRunner(model, Cache(model.ops, model.spec, PAGES, "bfloat16"), record, 20, (1, 40))
     assert len(recorded) == 2
 
 

@@ -9,9 +9,9 @@ from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
-from forerun.families import read_spec
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.graphs import GraphRunner
+from forerun.runtime.spec import read_spec
 from forerun.startup import gpu
 from forerun.startup.budget import Memory
 from forerun.startup.selfcheck import Finding, self_check

@@ -9,7 +9,7 @@ from forerun import LLM
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.drafters.siblings import sibling_of
 from forerun.errors import InputError, ModelError
-from forerun.families import read_spec
+from forerun.runtime.spec import read_spec
 from forerun.startup import budget
 from tests.tiny import CONTEXT, write_tiny_model
 

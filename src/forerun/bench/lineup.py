@@ -10,15 +10,16 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
 from forerun.engine.executor import Executor, start_executor
-from forerun.families import read_spec
 from forerun.llm import LLM
 from forerun.ops import create_ops
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
+from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
-from forerun.startup.budget import Memory
+from forerun.startup.budget import Footprint, Memory
 from forerun.startup.gpu import checked
 from forerun.startup.loader import ModelLoader
+from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
@@ -83,22 +84,23 @@ class Lineup(ExitStack):
         else:
             first = next(iter(self.modes.values())).llm.engine.info
             config = dataclasses.replace(config, num_gpu_blocks_override=first.pages, max_model_len=first.max_model_len)
-            self._loader.config, self._loader.held = config, first.weight_bytes + first.pages * first.page_bytes
+            self._loader.config = config
         return load_worker(config, checkpoint, tokenizer, self._loader)
 
 
 class _SharedLoader(ModelLoader):
     """Loads the target once."""
 
-    held = 0
-    """Bytes of the target and its cache, once they are loaded."""
+    _held = 0  # bytes of the target and its cache, once they are loaded
     _target: Runner | None = None
 
     def memory(self) -> Memory:
         memory = super().memory()
-        return Memory(memory.total + self.held, memory.available + self.held)
+        return Memory(memory.total + self._held, memory.available + self._held)
 
-    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
+    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
         if self._target is None:
-            self._target = super().load(checkpoint, dtype, quantization, pages)
+            self._target = super().load(checkpoint, dtype, quantization, sizes)
+            model = self._target.model
+            self._held = model.nbytes + Footprint.of(model.spec, dtype, dtype).cache_bytes(sizes)
         return self._target

@@ -94,7 +94,7 @@ def _passes(runner: Runner, context: int) -> tuple[float, float]:
 
     def seconds(segment: Segment) -> float:
         began = time.perf_counter()
-        runner.run([segment], range(segment.rows))[0, 0].item()  # reading a logit waits for the device
+        runner.run([segment], range(segment.rows)).logits[0, 0].item()  # reading a logit waits for the device
         return time.perf_counter() - began
 
     rows, trees = zip(*((seconds(row), seconds(tree)) for _ in range(_ROUNDS)), strict=True)

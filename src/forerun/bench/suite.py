@@ -27,8 +27,8 @@ from forerun.config.speculation import LOOKUP, SELF
 from forerun.drafters.head.folder import cached_head
 from forerun.drafters.siblings import sibling_of
 from forerun.engine import Engine
-from forerun.families import read_spec
 from forerun.ops import create_ops
+from forerun.runtime.spec import read_spec
 from forerun.startup.budget import memory_of
 from forerun.text.tokenizer import Tokenizer, read_chat_template
 

@@ -18,7 +18,7 @@ _QUANTIZATION_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8":
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Plain data, so that it can cross to another process. With an adapter, the config and shards are its base's."""
+    """Plain data, so that it can cross to another process. With an adapter, the config and weights are its base's."""
 
     name: str
     folder: Path
@@ -27,10 +27,12 @@ class Checkpoint:
     generation_config: dict[str, Any]
     eos_tokens: frozenset[int]
     source: Source
-    shards: tuple[str, ...]
+    weight_files: tuple[str, ...]
     adapter: "LoraConfig | None" = None
     dummy: bool = False
-    """Its weights are random numbers, and it has no shards."""
+    """Its weights are random numbers, and it has no files for them."""
+    max_model_len: int | None = None
+    """The length that was asked for. Some families turn their keys by other frequencies for a long one."""
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, patience: float | None = None) -> "Checkpoint":
@@ -56,7 +58,7 @@ class Checkpoint:
         """Download, with progress, the weights that are not here yet."""
         if self.adapter is not None:
             self.adapter.source.fetch([ADAPTER_WEIGHTS])
-        self.source.fetch(self.shards)
+        self.source.fetch(self.weight_files)
 
     @classmethod
     def _open_model(cls, source: Source) -> "Checkpoint":
@@ -66,7 +68,9 @@ class Checkpoint:
         _refuse_quantized(Fields(config, f"the {CONFIG} of {source.name}"), source.name)
         generation_config = _read_generation_config(source)
         eos_tokens = _eos_tokens(config, source) | _eos_tokens(generation_config, source)
-        return cls(source.name, source.folder, config, generation_config, eos_tokens, source, _list_shards(source))
+        return cls(
+            source.name, source.folder, config, generation_config, eos_tokens, source, _list_weight_files(source)
+        )
 
     @classmethod
     def _open_adapter(cls, source: Source) -> "Checkpoint":
@@ -108,20 +112,20 @@ def _eos_tokens(config: dict[str, Any], source: Source) -> frozenset[int]:
     return frozenset(token for token in tokens if token >= 0)  # some configs write -1 for none
 
 
-def _list_shards(source: Source) -> tuple[str, ...]:
+def _list_weight_files(source: Source) -> tuple[str, ...]:
     if WEIGHTS in source.files:
         return (WEIGHTS,)
     if INDEX not in source.files:
         raise _format_refusal(source, f"{WEIGHTS} or {INDEX}")
     index = Fields(read_json(source.folder / INDEX), f"the {INDEX} of {source.name}")
-    shards = index.section("weight_map").values.values()
-    if not shards or not all(map(_is_inner_path, shards)):
+    files = index.section("weight_map").values.values()
+    if not files or not all(map(_is_inner_path, files)):
         raise ModelError(f"{index.origin} does not map tensors to files in its folder. Download the model again.")
-    return tuple(sorted(set(shards)))
+    return tuple(sorted(set(files)))
 
 
-def _is_inner_path(shard: object) -> bool:
-    return isinstance(shard, str) and not shard.startswith("/") and ".." not in PurePosixPath(shard).parts
+def _is_inner_path(file: object) -> bool:
+    return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
 def _refuse_quantized(config: Fields, name: str) -> None:

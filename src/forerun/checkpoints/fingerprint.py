@@ -3,7 +3,8 @@
 import hashlib
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.checkpoints.safetensors import list_tensors, short_name
+from forerun.checkpoints.names import short_name
+from forerun.checkpoints.safetensors import list_tensors
 from forerun.checkpoints.source import ADAPTER_WEIGHTS
 
 _SAMPLE_BYTES = 1024
@@ -12,10 +13,11 @@ _SAMPLE_BYTES = 1024
 def fingerprint(checkpoint: Checkpoint) -> str:
     """A hash of each tensor's name, shape and middle bytes. It fetches the weights if need be.
 
-    Renaming or resharding a model keeps it; fine-tuning it, adding an adapter or saving it in another type does not.
+    Renaming a model or dividing it among other files keeps it. Fine-tuning it, adding an adapter or saving it in
+    another type does not.
     """
     checkpoint.fetch_weights()
-    paths = [checkpoint.source.folder / shard for shard in checkpoint.shards]
+    paths = [checkpoint.source.folder / file for file in checkpoint.weight_files]
     if checkpoint.adapter is not None:
         paths.append(checkpoint.adapter.source.folder / ADAPTER_WEIGHTS)
     samples = []

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forerun.checkpoints.safetensors import StoredTensor, list_tensors, short_name
+from forerun.checkpoints.names import short_name
+from forerun.checkpoints.safetensors import StoredTensor, list_tensors
 from forerun.checkpoints.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from forerun.config.model_fields import Fields, read_json
 from forerun.errors import ModelError

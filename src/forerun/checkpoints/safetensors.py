@@ -55,11 +55,6 @@ def list_tensors(path: Path) -> Iterator[StoredTensor]:
         yield StoredTensor(name, path, entry["dtype"], tuple(entry["shape"]), start, end)
 
 
-def short_name(name: str) -> str:
-    """A checkpoint saved from the bare model, as the first GPT-2s were, lacks the prefix of the others."""
-    return name.removeprefix("model.").removeprefix("transformer.")
-
-
 def _explain_damage(path: Path, error: Exception) -> str:
     with open(path, "rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):

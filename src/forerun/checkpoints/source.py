@@ -15,7 +15,7 @@ from huggingface_hub import constants, errors, model_info, snapshot_download, tr
 from forerun.errors import ModelError
 from forerun.text.tokenizer import VOCABULARIES
 
-logger = logging.getLogger("forerun.models")
+logger = logging.getLogger(__name__)
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, INDEX, ADAPTER_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forerun.paging import Allocation, Pools
 from forerun.runtime.batch import Guess, Segment
-from forerun.runtime.cache import KVCache
+from forerun.runtime.cache import Cache
 from forerun.speculation.tree import Path, Token
 from forerun.step import MAX_GUESSES
 
@@ -12,7 +12,7 @@ from forerun.step import MAX_GUESSES
 class DraftContext:
     """A text that only grows, and a tree of guesses after it that lasts one step. All in the draft model's tokens."""
 
-    def __init__(self, text: list[Token], pools: Pools, cache: KVCache) -> None:
+    def __init__(self, text: list[Token], pools: Pools, cache: Cache) -> None:
         self.text = text
         self._cache = cache
         self._allocation = Allocation(pools, text)
@@ -68,8 +68,7 @@ class DraftContext:
         if kept:
             ancestry = self._ancestries[tuple(tokens[:kept])]
             path = [slot for slot in range(self._slots) if ancestry >> slot & 1]
-            segment = self._segment(0, kept)
-            self._cache.commit(segment.pages, segment.start, path)
+            self._cache.commit(self._segment(0, kept), path)
             self._cached += kept
         self.text += tokens
         self._ancestries.clear()

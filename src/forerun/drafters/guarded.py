@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from torch import Tensor
+
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Path, Token
@@ -31,6 +33,13 @@ class GuardedDrafter(Drafter):
     def admit(self, sequence: SequenceState) -> None:
         with self._guard([sequence]):
             self._drafter.admit(sequence)
+
+    def first_wanted(self, sequence: SequenceState) -> int | None:
+        return None if sequence in self._abandoned else self._drafter.first_wanted(sequence)
+
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor) -> None:
+        with self._guard([sequence]):
+            self._drafter.read_hidden(sequence, start, hidden)
 
     def ready(self, sequence: SequenceState, path: Path) -> bool:
         return self._drafter.ready(sequence, path)

@@ -11,7 +11,6 @@ from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
-from forerun.step import CacheSizes
 
 _CHUNK = 256  # tokens of a long text in one pass
 _OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
@@ -35,13 +34,13 @@ class ModelDrafter(Drafter):
     name = "model"
 
     def __init__(
-        self, runner: Runner, pages: int, vocabulary: Vocabulary, ranking: Ranking, max_length: int, share_prefix: bool
+        self, runner: Runner, vocabulary: Vocabulary, ranking: Ranking, max_length: int, share_prefix: bool
     ) -> None:
         """It rests once a sequence holds `max_length` tokens."""
         self.cost = runner.measure()
         self._runner = runner
         self._positions = runner.model.spec.context
-        self._pools = Pools(CacheSizes(pages), share_prefix)
+        self._pools = Pools(runner.cache.sizes, share_prefix)
         self._vocabulary = vocabulary
         self._ranking = ranking
         self._max_length = max_length
@@ -75,7 +74,7 @@ class ModelDrafter(Drafter):
             first_row += segment.rows
         if not segments:
             return [[] for paths in tips.values() for _ in paths]
-        logits = self._vocabulary.to_target(self._runner.run(segments, outputs))
+        logits = self._vocabulary.to_target(self._runner.run(segments, outputs).logits)
         grown = iter(self._ranking.candidates(logits, dict(zip(tips, answered, strict=True))))
         return [
             next(grown) if path in known else []

@@ -1,5 +1,6 @@
 """The engine as its callers see it."""
 
+import dataclasses
 import itertools
 import logging
 import random
@@ -39,8 +40,9 @@ class Engine:
             logger.warning("The weights are random (load_format 'dummy'): the text is noise, and speculation is off.")
         else:
             checkpoint = Checkpoint.open(config.model, config.revision)
-        from forerun.families import read_spec
+        from forerun.runtime.spec import read_spec
 
+        checkpoint = dataclasses.replace(checkpoint, max_model_len=config.max_model_len)
         spec = read_spec(checkpoint)
         config.context_for(spec.context)  # for its refusal
         self.config = config

@@ -18,4 +18,4 @@ class Mistral(Llama):
         return False, False, False
 
     def read_windows(self, config: Fields) -> list[int | None]:
-        return sliding_windows(config, self.spec.layers)
+        return sliding_windows(config, self.layers)

@@ -21,4 +21,4 @@ class Qwen2(Llama):
         config.allow_only("dual_chunk_attention_config", [{}])
         if not config.flag("use_sliding_window"):
             return super().read_windows(config)
-        return sliding_windows(config, self.spec.layers, first=config.integer("max_window_layers", 28, least=0))
+        return sliding_windows(config, self.layers, first=config.integer("max_window_layers", 28, least=0))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from forerun.config.model_fields import Fields
-from forerun.ops.types import Rotary
+from forerun.ops.recording import Rotary
 
 
 def read_rotary(config: Fields, head_dim: int, context: int) -> tuple[Rotary, int]:
@@ -27,16 +27,20 @@ def read_rotary(config: Fields, head_dim: int, context: int) -> tuple[Rotary, in
     original = config.integer(original_key, rope.integer(original_key, context))
     match rope.get(kind_key):
         case "linear":
-            return Rotary(frequencies / rope.number("factor")), context
+            return _rotary(frequencies / rope.number("factor")), context
         case "llama3":
-            return Rotary(_llama3(frequencies, rope, original)), context
+            return _rotary(_llama3(frequencies, rope, original)), context
         case "yarn":
             if theta == 1:  # YaRN takes logarithms to this base
                 raise (rope if rope.get("rope_theta") else config).invalid("rope_theta", "other than 1 under YaRN")
             factor = rope.number("factor", context / original)
-            rotary = Rotary(_yarn(frequencies, rope, original, theta, factor), _yarn_gain(rope, factor))
+            rotary = _rotary(_yarn(frequencies, rope, original, theta, factor), _yarn_gain(rope, factor))
             return rotary, max(context, int(original * factor))
-    return Rotary(frequencies), context
+    return _rotary(frequencies), context
+
+
+def _rotary(frequencies: Tensor, gain: float = 1.0) -> Rotary:
+    return Rotary(tuple(frequencies.tolist()), gain)
 
 
 def _slow_down(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:

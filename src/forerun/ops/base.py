@@ -6,10 +6,32 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from forerun.ops.types import Activation, Attention, Batch, Block, Draw, Linear, Norm, Pages, Storage
+from forerun.ops.operations import Columns
+from forerun.ops.parameters import Parameters
+from forerun.ops.program import Program
+from forerun.ops.state import KeyValues, Recurrent, State
+from forerun.ops.types import Activation, Batch, Draw, Linear, LinearStack, Pages, States, Storage
+from forerun.step import StateSlots
 
-Stack = Callable[[Tensor, Pages, Batch, range], None]
-"""Runs a range of a model's layers over the rows, in place."""
+
+class Frame(ABC):
+    """The values of one pass through a program."""
+
+    @abstractmethod
+    def run(self, first: int, end: int) -> None:
+        """Run these operations, passing over taps and sums across ranks. It reads nothing back from a device."""
+
+    @abstractmethod
+    def read(self, value: Columns) -> Tensor:
+        """The result is valid until the last operation that uses the value has run; the program's output, for good."""
+
+    @abstractmethod
+    def write(self, value: Columns, tensor: Tensor) -> None:
+        """Set a whole buffer. The tensor is not changed."""
+
+
+Executable = Callable[[int, Batch | None, State], Frame]
+"""Begins a pass over this many rows. A program that depends on no token, position or state needs no batch."""
 
 
 class Ops(ABC):
@@ -24,28 +46,44 @@ class Ops(ABC):
     ) -> Linear:
         """Copy, round and lay out a matrix whose rows are those of `parts`, each [outputs, inputs] on the host.
 
-        SwiGLU takes two parts, the gate and the up projection. The result keeps no reference to `parts`.
+        A gated activation takes the gate's rows and then the up projection's. The result keeps no reference to `parts`.
         """
+
+    def stack(self, experts: Sequence[Linear]) -> Linear:
+        """Join the matrices of a layer's experts, which are all of one shape."""
+        first, nbytes = experts[0], sum(expert.nbytes for expert in experts)
+        return LinearStack(first.inputs, first.outputs, first.activation, first.storage, nbytes, tuple(experts))
+
+    @abstractmethod
+    def bind(self, program: Program, parameters: Parameters) -> Executable: ...
 
     @abstractmethod
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         """These rows of the matrix, so that tied embeddings are stored once."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weights: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        """activation(norm(x) @ weights.T + bias). With `add_to`, adds that to it in place and returns it."""
+    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+        """activation(x @ weights.T + bias), with the bits that a program's product has."""
 
     @abstractmethod
-    def new_pages(self, layers: int, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Pages:
+    def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
         """A cache whose host memory is not touched until it is used."""
 
     @abstractmethod
-    def attend(self, qkv: Tensor, attention: Attention, pages: Pages, layer: int, batch: Batch) -> Tensor:
-        """Rotate, store every row's key and value in its slot, then attend over the cache. May overwrite `qkv`."""
+    def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:
+        """The same for recurrent state. Only the first `running` slots can have guesses."""
 
     @abstractmethod
     def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None:
         """Copy slots, numbered `page * PAGE_SLOTS + offset`, in every layer. No source is an earlier destination."""
+
+    @abstractmethod
+    def advance(self, kind: Recurrent, states: States, slots: StateSlots, end: int, path: Sequence[int]) -> None:
+        """Apply these guesses' records, in order and in every layer, to the state of a text of `end` tokens.
+
+        That gives the bits that reading them as text would, and saves the state on the way as `slots` asks. A guess
+        has the number of its mask's highest bit.
+        """
 
     @abstractmethod
     def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> list[list[tuple[int, float]]]:
@@ -54,15 +92,3 @@ class Ops(ABC):
         The first is an exact sample. Ties go to the lower id, and a logit of -inf is never chosen. A row that holds
         NaN or +inf gives an empty list.
         """
-
-    def stack(self, blocks: Sequence[Block]) -> Stack:
-        """Bind a model's layers. A back end may fuse them, if it gives the same bits as this."""
-
-        def run(x: Tensor, pages: Pages, batch: Batch, layers: range) -> None:
-            for layer in layers:
-                block = blocks[layer]
-                qkv = self.linear(x, block.qkv, block.attention_norm)
-                self.linear(self.attend(qkv, block.attention, pages, layer, batch), block.out, add_to=x)
-                self.linear(self.linear(x, block.up, block.mlp_norm), block.down, add_to=x)
-
-        return run

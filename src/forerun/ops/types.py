@@ -1,4 +1,4 @@
-"""The data that models hand to `Ops`. Activations are float32 tensors of shape [rows, width] on every back end."""
+"""The data that crosses `Ops`. Activations are float32 tensors of shape [rows, width] on every back end."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -6,19 +6,17 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 Storage = Literal["float32", "float16", "bfloat16", "int8", "int4"]
-Activation = Literal["none", "swiglu", "gelu_tanh"]
+
+Activation = Literal["none", "gelu_tanh", "swiglu", "geglu", "clamped_swiglu"]
+"""The last three take a gate g and an up projection u. They give silu(g) * u, gelu_tanh(g) * u, and
+g * sigmoid(1.702 g) * (u + 1) with g at most 7 and u within ±7."""
 
 QUANTIZATION_GROUP = 32
 """Consecutive inputs of one output that share a scale."""
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """RMS norm, or layer norm if it has a bias. Both tensors are float32."""
-
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None
+def is_gated(activation: Activation) -> bool:
+    return activation not in ("none", "gelu_tanh")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,46 +25,17 @@ class Linear:
 
     inputs: int
     outputs: int
-    """Width of the result: for SwiGLU, half the matrix's rows."""
+    """Width of the result: with a gate, half the matrix's rows."""
     activation: Activation
     storage: Storage
     nbytes: int
 
 
 @dataclass(frozen=True, eq=False)
-class Rotary:
-    """Rotates element i of a head with element i + head_dim / 2, by float32(position) * frequencies[i]."""
+class LinearStack(Linear):
+    """A matrix of one shape for each expert. `nbytes` counts them all."""
 
-    frequencies: Tensor
-    gain: float = 1.0
-    """Multiplies the cosine and the sine."""
-
-
-@dataclass(frozen=True, eq=False)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rotary: Rotary | None = None
-    window: int | None = None
-    """A row sees only this many positions, its own included."""
-    query_norm: Norm | None = None
-    """An RMS norm over each head, before the rotation. So is `key_norm`."""
-    key_norm: Norm | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """One pre-norm transformer layer."""
-
-    attention_norm: Norm
-    qkv: Linear
-    attention: Attention
-    out: Linear
-    mlp_norm: Norm
-    up: Linear
-    down: Linear
+    experts: tuple[Linear, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +50,23 @@ class Pages:
 
 
 @dataclass(frozen=True, eq=False)
+class States:
+    """The float32 state of convolutions or recurrences. What follows the axes named here is the back end's own."""
+
+    committed: Tensor
+    """[layers, slots, ...]: the state after a text. A slot that was never written holds arbitrary bits."""
+    records: Tensor
+    """[layers, slots of running sequences, MAX_GUESSES, ...]: what each guess would do to the state."""
+
+
+@dataclass(frozen=True, eq=False)
 class Batch:
     """The rows of one pass, grouped by sequence. All tensors are int64.
 
     A sequence numbers its slots from 0: slot s lies in page `page_table[sequence, s // PAGE_SLOTS]`. A row sees the
     slots below its `prefix`, then slot `prefix + i` for each bit i of its `mask`. In that order they hold positions
-    0, 1, 2 and so on, ending with the row's own. A row of ordinary text has `prefix = slot + 1` and no mask.
+    0, 1, 2 and so on, ending with the row's own. A row of ordinary text has `prefix = slot + 1` and no mask. A
+    sequence's text comes before its guesses, and a guess comes after its ancestors, in this pass or an earlier one.
     """
 
     tokens: Tensor
@@ -98,6 +78,10 @@ class Batch:
     """[sequences + 1]: sequence i owns rows `starts[i]` to `starts[i + 1]`."""
     page_table: Tensor
     """[sequences, most pages], padded with zeros."""
+    window_table: Tensor
+    """The same for the sliding layers. An entry that no row sees names some page that holds arbitrary bits."""
+    states: Tensor
+    """[sequences, 4]: each one's `StateSlots`. If `own` is -1, its rows touch no state and their results are 0."""
 
 
 class Draw(NamedTuple):

@@ -19,7 +19,7 @@ from forerun.sampling.sampler import Sampler
 from forerun.speculation.sequence import SequenceState
 from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
-from forerun.step import Admission
+from forerun.step import Admission, CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -31,8 +31,10 @@ class DraftingProcess:
         self._loader = ModelLoader(config, placement.occupy(config.backend))
         self._tokenizer = Tokenizer(tokenizer_folder)
 
-    def load(self, draft: DraftModel, vocab_size: int, pages: int, max_model_len: int) -> tuple[str, PassCost | None]:
-        drafter = self._loader.load_drafter(draft, self._tokenizer, vocab_size, pages, max_model_len)
+    def load(
+        self, draft: DraftModel, vocab_size: int, sizes: CacheSizes, max_model_len: int
+    ) -> tuple[str, PassCost | None]:
+        drafter = self._loader.load_drafter(draft, self._tokenizer, vocab_size, sizes, max_model_len)
         expected = first_expectation(self._loader.config.speculation.shape)
         self._foresight = Foresight(GuardedDrafter(drafter, vocab_size), expected, lambda: self._report(None))
         self._grammars = GrammarCompiler(self._tokenizer, vocab_size)

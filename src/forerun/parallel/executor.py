@@ -9,15 +9,14 @@ import torch
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError
-from forerun.families import read_spec
 from forerun.parallel.child import Child
 from forerun.parallel.drafting import DraftingProcess
-from forerun.parallel.leader import LeadingTransformer
+from forerun.parallel.leader import LeadingModel
 from forerun.parallel.loader import ParallelLoader
 from forerun.parallel.local import LocalRanks
 from forerun.parallel.placement import divide_gpus, divide_machine, uses_gpus
 from forerun.parallel.ranks import Ranks
-from forerun.runtime.sharding import check_split
+from forerun.runtime.spec import check_split, read_spec
 from forerun.startup import load_worker
 from forerun.startup.gpu import checked, on_gpu
 from forerun.step import StepPlan, StepResult
@@ -48,7 +47,7 @@ class ParallelExecutor:
             self._cleanup = cleanup.pop_all()
         self._pinned = False
         self.info = self.worker.info
-        if isinstance(target := self.worker.runner.model, LeadingTransformer):
+        if isinstance(target := self.worker.runner.model, LeadingModel):
             held, read = zip(*target.sizes, strict=True)
             self.info = dataclasses.replace(self.info, weight_bytes=sum(held), pass_bytes=sum(read))
             shares = (f"{count / 1e9:.2f} GB on {at}" for count, at in zip(held, ranks.addresses, strict=True))

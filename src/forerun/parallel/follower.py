@@ -1,5 +1,6 @@
-"""A rank other than 0. It holds shards, and does with them what rank 0 announces."""
+"""A rank other than 0. It holds its parts of models, and does with them what rank 0 announces."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +10,18 @@ from torch import distributed
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.collectives import CONNECTING, Group, SharedMemory
 from forerun.errors import ModelError
-from forerun.families import load_model, read_spec
 from forerun.ops import Ops
+from forerun.ops.parameters import Parameters
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch, Storage
 from forerun.parallel.placement import Placement, divide_machine
-from forerun.runtime.cache import KVCache
-from forerun.runtime.sharded import ShardedTransformer
-from forerun.runtime.sharding import Shard
-from forerun.runtime.transformer import Transformer
+from forerun.runtime.batch import Segment
+from forerun.runtime.cache import Cache
+from forerun.runtime.loader import load_parameters
+from forerun.runtime.rank_model import RankModel
+from forerun.runtime.spec import ModelSpec, Storages, read_spec
 from forerun.startup.budget import Memory, memory_of
+from forerun.step import CacheSizes, StateSlots
 
 Rendezvous = str | tuple[str, int]
 """Where ranks learn each other's addresses: a file on one machine, or rank 0's address and port."""
@@ -30,17 +33,18 @@ class LoadRequest(NamedTuple):
     checkpoint: Checkpoint
     dtype: Storage
     quantization: Storage | None
-    pages: int
+    sizes: CacheSizes
+    padding: int = 0
 
-    def load_shard(self, ops: Ops, group: Group) -> Transformer:
-        checkpoint = _on_this_machine(self.checkpoint)
-        shard = Shard(read_spec(checkpoint), group.rank, group.size)
-        return load_model(checkpoint, ops, self.dtype, self.quantization, shard=shard)
+    def load_part(self, ops: Ops, group: Group) -> tuple[ModelSpec, Parameters]:
+        checkpoint = replace(_on_this_machine(self.checkpoint), max_model_len=self.checkpoint.max_model_len)
+        spec = read_spec(checkpoint).part(group.rank, group.size)
+        return spec, load_parameters(checkpoint, spec, ops, Storages.of(self.dtype, self.quantization))
 
 
 class Follower:
     def __init__(self) -> None:
-        self._models: list[tuple[ShardedTransformer, KVCache]] = []
+        self._models: list[tuple[RankModel, Cache]] = []
 
     def choose_placement(self, index: int, ranks: int) -> Placement:
         """On a machine that rank 0 cannot see, as one of its `ranks`."""
@@ -62,8 +66,9 @@ class Follower:
 
     def load(self, request: LoadRequest) -> tuple[int, int]:
         """Returns the bytes that it holds, and those that a pass reads."""
-        model = ShardedTransformer(request.load_shard(self._ops, self._group), self._group)
-        self._models.append((model, KVCache(self._ops, model.own_spec, request.pages, request.dtype)))
+        spec, parameters = request.load_part(self._ops, self._group)
+        model = RankModel(spec, self._ops, parameters, self._group)
+        self._models.append((model, Cache(self._ops, spec, request.sizes, request.dtype, request.padding)))
         return model.nbytes, model.pass_bytes
 
     def follow(self) -> None:
@@ -71,22 +76,27 @@ class Follower:
         while message := self._group.listen():
             index, commits, call = message
             model, cache = self._models[index]
-            for commit in commits:
-                cache.commit(*commit)
+            for pages, end, window_pages, slots, path in commits:
+                cache.commit(Segment(pages, end, [], (), window_pages, slots and StateSlots(*slots)), path)
             match call:
                 case ["rows", is_output, tokens]:
                     model.rows(model.output if is_output else model.embeddings, self._tensor(tokens))
-                case ["run", is_scratch, layers, columns]:
-                    batch = Batch(*map(self._tensor, columns))
-                    pages = cache.scratch if is_scratch else cache.pages
-                    model.run(self._receive(model, len(batch.tokens)), pages, batch, layers and range(*layers))
+                case ["run", columns, is_scratch]:
+                    model.run(self._batch(columns), cache.scratch if is_scratch else cache.state)
+                case ["layers", columns, is_scratch, first, end]:
+                    batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
+                    model.run_layers(self._receive(model, len(batch.tokens)), batch, state, range(first, end))
                 case ["logits", rows]:
                     model.logits(self._receive(model, rows))
+
+    def _batch(self, columns: list[Any]) -> Batch:
+        *first, page_table, window_table, states = columns
+        return Batch(*map(self._tensor, (*first, page_table, window_table or page_table, states)))
 
     def _tensor(self, values: list[Any]) -> torch.Tensor:
         return upload(np.array(values, np.int64), self._ops.device)
 
-    def _receive(self, model: ShardedTransformer, rows: int) -> torch.Tensor:
+    def _receive(self, model: RankModel, rows: int) -> torch.Tensor:
         x = torch.empty(rows, model.spec.hidden_size, dtype=torch.float32, device=self._ops.device)
         self._group.broadcast(x)
         return x

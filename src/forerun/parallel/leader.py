@@ -1,36 +1,44 @@
-"""A sharded model as rank 0 sees it: like any other, so that runners and drafters need not know."""
+"""A split model as rank 0 sees it: like any other, so that runners and drafters need not know."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
 
 from forerun.ops import Ops
-from forerun.ops.types import Batch, Linear, Pages, Storage
+from forerun.ops.parameters import Parameters
+from forerun.ops.replay import Replayed, Taps
+from forerun.ops.state import State
+from forerun.ops.types import Batch, Linear
 from forerun.parallel.follower import LoadRequest
 from forerun.parallel.ranks import Ranks
-from forerun.runtime.cache import KVCache
+from forerun.runtime.batch import Segment
+from forerun.runtime.cache import Cache
 from forerun.runtime.graphs import GraphRunner
+from forerun.runtime.rank_model import RankModel
 from forerun.runtime.runner import Runner
-from forerun.runtime.sharded import ShardedTransformer
 from forerun.runtime.spec import ModelSpec
-from forerun.runtime.transformer import Transformer
 from forerun.startup.gpu import on_gpu
 
 
-class LeadingTransformer(ShardedTransformer):
+class LeadingModel(RankModel):
     """Announces each call to the followers, then takes its own part in it."""
 
     def __init__(
-        self, part: Transformer, request: LoadRequest, ranks: Ranks, followers_sizes: Sequence[tuple[int, int]]
+        self,
+        spec: ModelSpec,
+        ops: Ops,
+        parameters: Parameters,
+        request: LoadRequest,
+        ranks: Ranks,
+        followers_sizes: Sequence[tuple[int, int]],
     ) -> None:
         """For the model that `ranks` loaded last."""
-        super().__init__(part, ranks.group)
+        super().__init__(spec, ops, parameters, ranks.group)
         self.sizes = [(self.nbytes, self.pass_bytes), *followers_sizes]
         """For each rank, the bytes that it holds and those that it reads in a pass."""
-        self.cache = _LeadingCache(self.ops, self.own_spec, request.pages, request.dtype)
+        self.cache = _LeadingCache(ops, spec, request)
         self._ranks = ranks
         self._index = ranks.models - 1
 
@@ -38,40 +46,49 @@ class LeadingTransformer(ShardedTransformer):
         with self._leading("rows", table is self.output, tokens.tolist()):
             return super().rows(table, tokens)
 
-    def run(self, x: Tensor, pages: Pages, batch: Batch, layers: range | None = None) -> None:
-        columns = [getattr(batch, field.name).tolist() for field in fields(Batch)]
-        is_scratch = [self.cache.pages, self.cache.scratch].index(pages)  # the followers have no other cache
-        with self._leading("run", is_scratch, None if layers is None else [layers.start, layers.stop], columns):
+    def run(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
+        with self._leading("run", *self._described(batch, state)):
+            return super().run(batch, state, taps)
+
+    def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
+        with self._leading("layers", *self._described(batch, state), layers.start, layers.stop):
             self._group.broadcast(x.contiguous())
-            super().run(x, pages, batch, layers)
+            return super().run_layers(x, batch, state, layers)
 
     def logits(self, x: Tensor) -> Tensor:
         with self._leading("logits", len(x)):
             self._group.broadcast(x.contiguous())
             return super().logits(x)
 
+    def _described(self, batch: Batch, state: State) -> tuple[list[Any], int]:
+        """The batch's fields, and whether the state is the scratch one: the followers have no third."""
+        columns = {name: column.tolist() for name, column in vars(batch).items()}
+        if not self.spec.window:
+            columns["window_table"] = None
+        return list(columns.values()), [self.cache.state, self.cache.scratch].index(state)
+
     def _leading(self, *call: Any) -> AbstractContextManager[None]:
         commits, self.cache.commits = self.cache.commits, []
         return self._ranks.leading([self._index, commits, call])
 
 
-class _LeadingCache(KVCache):
-    def __init__(self, ops: Ops, spec: ModelSpec, pages: int, dtype: Storage) -> None:
-        super().__init__(ops, spec, pages, dtype)
+class _LeadingCache(Cache):
+    def __init__(self, ops: Ops, spec: ModelSpec, request: LoadRequest) -> None:
+        super().__init__(ops, spec, request.sizes, request.dtype, request.padding)
         self.commits: list[Any] = []
         """Those that the followers have yet to make. They go with the next call."""
 
-    def commit(self, pages: Sequence[int], end: int, path: Sequence[int]) -> None:
-        if any(offset != place for place, offset in enumerate(path)):
-            self.commits.append([list(pages), end, list(path)])
-            super().commit(pages, end, path)
+    def commit(self, segment: Segment, path: Sequence[int]) -> None:
+        if (path and self.state.recurrent) or any(offset != place for place, offset in enumerate(path)):
+            end, window_pages = segment.start + len(segment.text), segment.window_pages and list(segment.window_pages)
+            self.commits.append([list(segment.pages), end, window_pages, segment.state, list(path)])
+            super().commit(segment, path)
 
 
 def load_on_ranks(request: LoadRequest, ops: Ops, ranks: Ranks) -> Runner:
     request.checkpoint.fetch_weights()  # once, and with a progress bar
-    if on_gpu(ops):
-        request = request._replace(pages=request.pages + 1)  # the runner's own
-    sizes, part = ranks.load(request, lambda: request.load_shard(ops, ranks.group))
-    model = LeadingTransformer(part, request, ranks, sizes)
+    request = request._replace(padding=int(on_gpu(ops)))
+    sizes, (spec, parameters) = ranks.load(request, lambda: request.load_part(ops, ranks.group))
+    model = LeadingModel(spec, ops, parameters, request, ranks, sizes)
     # Each pass is announced from the host, so it cannot be a graph.
     return GraphRunner(model, model.cache, record=None) if on_gpu(ops) else Runner(model, model.cache)

@@ -16,6 +16,7 @@ from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Memory
 from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
+from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -29,24 +30,24 @@ class ParallelLoader(ModelLoader):
     def memory(self) -> Memory:
         return self._ranks.memory if self._ranks.followers else super().memory()
 
-    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
+    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
         if not self._ranks.followers:
-            return super().load(checkpoint, dtype, quantization, pages)
-        return load_on_ranks(LoadRequest(checkpoint, dtype, quantization, pages), self.ops, self._ranks)
+            return super().load(checkpoint, dtype, quantization, sizes)
+        return load_on_ranks(LoadRequest(checkpoint, dtype, quantization, sizes), self.ops, self._ranks)
 
     def load_drafter(
-        self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, pages: int, max_model_len: int
+        self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int
     ) -> Drafter:
         if self._drafting is None:
-            return super().load_drafter(draft, tokenizer, vocab_size, pages, max_model_len)
+            return super().load_drafter(draft, tokenizer, vocab_size, sizes, max_model_len)
         try:
             self._drafting.result()
-            self._drafting.start("load", draft, vocab_size, pages, max_model_len)
+            self._drafting.start("load", draft, vocab_size, sizes, max_model_len)
             return AsyncDrafter(self._drafting, self.config.speculation.shape)
         except Lost as lost:
             raise ModelError(f"The asynchronous drafter {lost}, before {draft.checkpoint.name} had loaded.") from None
 
-    def _load_draft_model(self, draft: DraftModel, pages: int) -> Runner:
+    def _load_draft_model(self, draft: DraftModel, sizes: CacheSizes) -> Runner:
         if self.config.speculation.draft_tensor_parallel_size == 1:
-            return super()._load_draft_model(draft, pages)
-        return self.load(draft.checkpoint, draft.dtype, draft.quantization, pages)
+            return super()._load_draft_model(draft, sizes)
+        return self.load(draft.checkpoint, draft.dtype, draft.quantization, sizes)

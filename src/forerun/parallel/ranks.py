@@ -57,8 +57,8 @@ class Ranks(ABC):
         memories = [memory_of(ops), *(memory for memory, _ in placed)]
         if ops.device.type == "cpu":
             counts = map(self.addresses.count, self.addresses)
-            memories = [memory._replace(shards=count) for memory, count in zip(memories, counts, strict=True)]
-        self.memory: Memory = min(memories, key=lambda memory: memory.available / memory.shards)
+            memories = [memory._replace(ranks=count) for memory, count in zip(memories, counts, strict=True)]
+        self.memory: Memory = min(memories, key=lambda memory: memory.available / memory.ranks)
         store, rendezvous = self._host_rendezvous()
         joins = [(rendezvous, rank, size, self.addresses[rank], self._shared_memory) for rank in range(1, size)]
         join = partial(Group, store, 0, size, self.addresses[0], ops.device, self._shared_memory, self._is_broken)

@@ -30,8 +30,8 @@ def measured(report: Report, max_num_seqs: int | None) -> Basis:
 def estimated(config: EngineConfig, machine: str | Report, assumed: dict[str, float], lengths: Lengths) -> Basis:
     """`machine` is what --hardware takes, or a benchmark that ran on it. `assumed` are fields of `Guessing`."""
     from forerun.checkpoints.checkpoint import Checkpoint
-    from forerun.families import read_spec
     from forerun.planning.roofline import ARITHMETIC_SHARE, BANDWIDTH_SHARE, Guessing, Hardware, estimate
+    from forerun.runtime.spec import read_spec
 
     if isinstance(machine, str):
         hardware = Hardware.parse(machine)

@@ -8,8 +8,7 @@ from forerun.bench.costs import Gains, StepCosts
 from forerun.bench.report import Replica, Report
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.runtime.sharding import Shard, check_split
-from forerun.runtime.spec import ModelSpec, matrix_bytes, table_storage
+from forerun.runtime.spec import ModelSpec, check_split
 from forerun.step import PAGE_SLOTS
 
 BANDWIDTH_SHARE = 0.75
@@ -25,6 +24,7 @@ CARDS = {
     "l4": (24, 300, 121),
 }
 _DEEPEST = 8
+_EVERY_EXPERT = 1 << 20  # rows
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,11 @@ def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing
     """`config.tensor_parallel_size` devices, whose sums cost nothing. `context` is a request's mean length."""
     ranks, dtype = config.tensor_parallel_size, config.dtype_for(spec.dtype)
     check_split(config.model, spec, ranks, "--tensor-parallel-size")
-    part, storage = Shard(spec, 0, ranks).spec, config.quantization or dtype
+    part, storage = spec.part(0, ranks), config.quantization or dtype
     usable = hardware.memory * config.gpu_memory_utilization
-    pages = int((usable - part.weight_bytes(storage)) // part.page_bytes(dtype))
+    free = usable - part.weight_bytes(storage)
+    states = min(config.max_num_seqs * (part.state_bytes + part.record_bytes), max(free, 0) / 3)
+    pages = int((free - states) // max(part.page_bytes(dtype), 1))
     if pages < 1:
         weights = spec.weight_bytes(storage)
         raise ModelError(
@@ -83,15 +85,18 @@ def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing
             f"{ranks} x {hardware.name} may use {ranks * usable / 1e9:,.1f} GB. They need at least "
             f"{max(math.ceil(weights / usable), ranks + 1)} (--tensor-parallel-size), or --quantization."
         )
-    output = part.vocab_size * part.hidden_size
-    pass_bytes = matrix_bytes(part.layers * part.layer_weights, storage) + matrix_bytes(output, table_storage(storage))
-    floor, row = pass_bytes / hardware.bandwidth, (part.pass_flops + 2 * output) / hardware.arithmetic
-    knee = max(floor / row, 1)
+    row = (part.pass_flops + 2 * part.output.size) / hardware.arithmetic
+    # The weights that a pass reads grow with its rows only where those choose experts.
+    knee = max(part.pass_bytes(storage, _EVERY_EXPERT) / hardware.bandwidth / row, 1)
+    counts = [2**power for power in range(math.ceil(math.log2(knee)))] if spec.has_experts else []
+    seconds = [max(part.pass_bytes(storage, count) / hardware.bandwidth, count * row) for count in counts]
+    seen = min((spec.window or context) / context, 1)
+    (read, use), (sliding_read, sliding_use) = (part.attention_cost(dtype, sliding) for sliding in (False, True))
     costs = StepCosts(
-        rows=[knee],
-        seconds=[knee * row],
-        key_read=part.page_bytes(dtype) / PAGE_SLOTS / hardware.bandwidth,
-        key_use=part.attention_flops / hardware.arithmetic,
+        rows=[*counts, knee],
+        seconds=[*seconds, knee * row],
+        key_read=(read + seen * sliding_read) / hardware.bandwidth,
+        key_use=(use + seen * sliding_use) / hardware.arithmetic,
     )
     replica = Replica(
         backend=hardware.backend,

@@ -1,35 +1,59 @@
-"""The paged cache of keys and values."""
+"""A model's state for all its sequences: pages of keys and values, and slots of recurrent state."""
 
 from collections.abc import Sequence
 
 import torch
 
 from forerun.ops import Ops
+from forerun.ops.state import KeyValues, State
 from forerun.ops.types import Storage
+from forerun.runtime.batch import Segment
 from forerun.runtime.spec import ModelSpec
-from forerun.step import PAGE_SLOTS
+from forerun.step import PAGE_SLOTS, CacheSizes
+
+SCRATCH_PAGES = 2
 
 
-class KVCache:
-    """Storage only: whoever runs the model decides which sequence holds which page."""
+class Cache:
+    """Storage only: whoever runs the model decides which sequence holds which page and which slot."""
 
-    def __init__(self, ops: Ops, spec: ModelSpec, pages: int, dtype: Storage) -> None:
+    def __init__(self, ops: Ops, spec: ModelSpec, sizes: CacheSizes, dtype: Storage, padding: int = 0) -> None:
+        """Each pool of pages gets `padding` more, which no sequence holds."""
         self._ops = ops
-        self.page_bytes = spec.page_bytes(dtype)
-        self.pages = ops.new_pages(spec.layers, pages, spec.kv_heads, spec.head_dim, getattr(torch, dtype))
-        self.scratch = ops.new_pages(spec.layers, 1, spec.kv_heads, spec.head_dim, getattr(torch, dtype))
-        """A page apart, for passes that are only timed."""
+        self.sizes = sizes
+        self.dtype = dtype
+        pages, window_pages = sizes.pages + padding, sizes.window_pages + padding
+        self.state = _allocate(ops, spec, sizes._replace(pages=pages, window_pages=window_pages), dtype)
+        self.scratch = _allocate(ops, spec, CacheSizes(SCRATCH_PAGES, spec.window, SCRATCH_PAGES, 1), dtype)
+        """Apart from the rest, for passes that are only timed."""
 
-    def commit(self, pages: Sequence[int], end: int, path: Sequence[int]) -> None:
-        """Make text of the guesses that lie `path[i]` slots past a text of `end` tokens.
+    def commit(self, segment: Segment, path: Sequence[int]) -> None:
+        """Make text of the guesses that lie `path[i]` slots past the segment's text.
 
-        That is all that rollback is: no later row sees the other guesses' slots before it overwrites them.
+        That is all that rollback is: no later row sees what the other guesses left before it is overwritten.
         """
+        if not path:
+            return
+        end = segment.start + len(segment.text)
+        if moves := [(end + offset, end + place) for place, offset in enumerate(path) if offset != place]:
+            for kind, pages in self.state.pages.items():
+                table = segment.sliding_pages if kind.window else segment.pages
+                self._ops.move(pages, *(_addresses(table, slots) for slots in zip(*moves, strict=True)))
+        for recurrent, states in self.state.recurrent.items():
+            assert segment.state, "a model with recurrent state needs a slot for each sequence"
+            self._ops.advance(recurrent, states, segment.state, end, path)
 
-        def address(offset: int) -> int:
-            page, slot = divmod(end + offset, PAGE_SLOTS)
-            return pages[page] * PAGE_SLOTS + slot
 
-        moves = [(address(offset), address(place)) for place, offset in enumerate(path) if offset != place]
-        if moves:
-            self._ops.move(self.pages, [source for source, _ in moves], [place for _, place in moves])
+def _addresses(table: Sequence[int], slots: Sequence[int]) -> list[int]:
+    return [table[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS for slot in slots]
+
+
+def _allocate(ops: Ops, spec: ModelSpec, sizes: CacheSizes, dtype: Storage) -> State:
+    pages, recurrent = {}, {}
+    for kind, layers in spec.body.state.items():
+        if isinstance(kind, KeyValues):
+            count = sizes.window_pages if kind.window else sizes.pages
+            pages[kind] = ops.new_pages(kind, layers, count, getattr(torch, dtype))
+        else:
+            recurrent[kind] = ops.new_states(kind, layers, sizes.states, sizes.saved_states)
+    return State(pages, recurrent)

@@ -1,7 +1,9 @@
 """What a pass costs on this machine."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +17,20 @@ _STALE = 1.5
 _FADING = 0.03
 
 
+class KeyCost(NamedTuple):
+    """What some layers spend on each token that they see."""
+
+    read: float
+    """The size of its keys and values, as a share of the weights that a pass reads."""
+    use: float
+    """One row's arithmetic on it, as a share of its arithmetic on the weights."""
+    window: int | None = None
+
+
 class PassCost:
-    """Seconds by rows and context: measured at start-up, then kept current by the passes that really run.
+    """Seconds by rows and context: measured at start-up, then kept current by the passes that really run."""
 
-    `key_bytes` is the size of one token's cache as a share of the weights that a pass reads. `key_flops` is one row's
-    arithmetic on that token as a share of its arithmetic on the weights.
-    """
-
-    def __init__(self, seconds: Mapping[int, float], key_bytes: float = 0.0, key_flops: float = 0.0) -> None:
+    def __init__(self, seconds: Mapping[int, float], keys: Sequence[KeyCost] = ()) -> None:
         rows = sorted(seconds)
         # Noise only ever adds time, so no pass costs more than a larger one did.
         times = np.minimum.accumulate([seconds[count] for count in reversed(rows)])[::-1]
@@ -32,8 +40,7 @@ class PassCost:
         counts = np.arange(_TABLE_ROWS + 1)
         self._table: list[float] = (np.interp(counts, rows, times) + self._row * (counts - rows[-1]).clip(0)).tolist()
         self._measured = self._table.copy()
-        self._key_read = key_bytes * self._table[1]
-        self._key_use = key_flops * self._row
+        self._keys = [(each.read * self._table[1], each.use * self._row, each.window or math.inf) for each in keys]
         self._scale = 1.0
         self._outliers: list[float] = []
 
@@ -45,10 +52,10 @@ class PassCost:
 
     def attending(self, context: int) -> float:
         """Seconds that one more row of a sequence spends on that sequence's context."""
-        return self._scale * self._key_use * context
+        return self._scale * sum(use * min(context, window) for _, use, window in self._keys)
 
     def seconds(self, load: Load) -> float:
-        keys = sum(context * (self._key_read + rows * self._key_use) for rows, context in load)
+        keys = sum(min(context, most) * (read + rows * use) for rows, context in load for read, use, most in self._keys)
         return self.rows(sum(rows for rows, _ in load)) + self._scale * keys
 
     @property

@@ -6,19 +6,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch
 from forerun.runtime.batch import Guess, Segment, lay_out
-from forerun.runtime.cache import KVCache
+from forerun.runtime.cache import Cache
 from forerun.runtime.cost import PassCost
+from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
-from forerun.runtime.transformer import Transformer
+from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 """The row counts that get a graph. A pass is padded to the next, or runs eagerly if it is larger than all."""
@@ -26,6 +28,7 @@ BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 _MEASURED_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128)
 _ROUNDS = 3
 _COLUMNS = 5  # of a batch: tokens, positions, slots, prefixes and masks
+_SLOTS = len(StateSlots._fields)
 
 Work = Callable[[], None]
 Recorder = Callable[[Work], Work]
@@ -62,79 +65,88 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def padding(page: int, rows: int) -> Segment:
-    """Rows that all write the same key to the first slot of `page`, and see nothing else."""
-    return Segment([page], 0, [], [Guess(0, 1)] * rows)
+def padding(sizes: CacheSizes, rows: int, tokens: Sequence[int] = (0,)) -> Segment:
+    """Rows that all write to the first slot of the page past each pool, see nothing else, and have no state."""
+    guesses = [Guess(token, 1) for token in islice(cycle(tokens), rows)]
+    return Segment([sizes.pages], 0, [], guesses, [sizes.window_pages] if sizes.window else None)
 
 
 class StaticBatch:
     """A batch of a fixed size at a fixed address. It has as many sequences as rows, the last ones empty."""
 
-    def __init__(self, rows: int, page_table: Tensor, scratch: int) -> None:
+    def __init__(self, rows: int, tables: Tensor, pad: Callable[[int], Segment]) -> None:
+        """`tables` is [2, at least `rows`, most pages]."""
         self._rows = rows
-        self._scratch = scratch
-        self._buffer = page_table.new_zeros((_COLUMNS + 1) * rows + 1)
-        tokens, positions, slots, prefixes, masks, starts = self._buffer.split([rows] * _COLUMNS + [rows + 1])
-        self.batch = Batch(tokens, positions, slots, prefixes, masks, starts, page_table[:rows])
+        self._pad = pad
+        self._tables = tables
+        self._buffer = tables.new_zeros((_COLUMNS + 1 + _SLOTS) * rows + 1)
+        *columns, starts, states = self._buffer.split([rows] * _COLUMNS + [rows + 1, _SLOTS * rows])
+        tokens, positions, slots, prefixes, masks = columns
+        page_table, window_table = tables[:, :rows]
+        states = states.view(rows, _SLOTS)
+        self.batch = Batch(tokens, positions, slots, prefixes, masks, starts, page_table, window_table, states)
 
     def fill(self, segments: Sequence[Segment]) -> None:
-        """What earlier passes left in the rest of the page table is never read."""
-        spare = padding(self._scratch, self._rows - sum(segment.rows for segment in segments))
-        columns, starts, table = lay_out([segment for segment in (*segments, spare) if segment.rows])
-        packed = np.concatenate([columns.ravel(), starts, np.full(self._rows + 1 - len(starts), self._rows, np.int64)])
+        """What earlier passes left in the rest of the page tables is never read."""
+        spare = self._pad(self._rows - sum(segment.rows for segment in segments))
+        columns, starts, tables, states = lay_out([segment for segment in (*segments, spare) if segment.rows])
+        empty = self._rows - len(states)
+        rest = [starts, np.full(empty, self._rows, np.int64), states.ravel(), np.full(_SLOTS * empty, -1, np.int64)]
         device = self._buffer.device
-        self._buffer.copy_(upload(packed, device))
-        self.batch.page_table[: len(table), : table.shape[1]].copy_(upload(table, device))
+        self._buffer.copy_(upload(np.concatenate([columns.ravel(), *rest]), device))
+        self._tables[:, : len(states), : tables.shape[2]].copy_(upload(tables, device))
 
 
 class GraphRunner(Runner):
-    """The cache's last page is its own, for padding and for timing. It never waits for the device but to time it.
+    """The cache needs a page of padding, for padding and for timing. It never waits for the device but to time it.
 
     The output layer is launched while the graph runs, for just the rows that need it.
     """
 
     def __init__(
         self,
-        model: Transformer,
-        cache: KVCache,
+        model: Model,
+        cache: Cache,
         record: Recorder | None,
         most_pages: int = 1,
         buckets: Sequence[int] = BUCKETS,
     ) -> None:
         """Without `record`, every pass runs eagerly. So does one with a sequence of more than `most_pages`."""
         super().__init__(model, cache)
-        self._scratch = cache.pages.keys.shape[1] - 1
+        self._scratch = partial(padding, cache.sizes)
         self._most_pages = most_pages
         self._graphs: dict[int, tuple[StaticBatch, Work]] = {}
         if record is None:
             return
         device = model.ops.device
         self._hidden = torch.empty(max(buckets), model.spec.hidden_size, dtype=torch.float32, device=device)
-        page_table = torch.zeros(max(buckets), most_pages, dtype=torch.int64, device=device)
+        tables = torch.zeros(2, max(buckets), most_pages, dtype=torch.int64, device=device)
         for rows in sorted(buckets, reverse=True):  # the smaller ones then find their memory in the largest's
-            static = StaticBatch(rows, page_table, self._scratch)
+            static = StaticBatch(rows, tables, self._scratch)
             static.fill([])
             self._graphs[rows] = static, record(partial(_pass, model, cache, static.batch, self._hidden[:rows]))
         # The kernels that stay outside the graphs compile now too, and not in the first request.
-        self.run([padding(self._scratch, 1)], [0])
-        cache.commit([self._scratch], 0, [1])
+        self.run([self._scratch(1)], [0])
+        for pages in cache.state.pages.values():
+            last = (pages.keys.shape[1] - 1) * PAGE_SLOTS
+            model.ops.move(pages, [last + 1], [last])
 
-    def states(self, segments: Sequence[Segment]) -> Tensor:
+    def _states(self, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
         """The next pass may overwrite the result."""
         rows = sum(segment.rows for segment in segments)
         bucket = min((bucket for bucket in self._graphs if bucket >= rows), default=None)
-        if bucket is None or any(len(segment.pages) > self._most_pages for segment in segments):
-            return super().states(segments)
+        if taps or bucket is None or any(len(segment.pages) > self._most_pages for segment in segments):
+            return super()._states(segments, taps)
         static, replay = self._graphs[bucket]
         static.fill(segments)
         replay()
-        return self._hidden[:rows]
+        return Replayed(self._hidden[:rows], None)
 
     def measure(self) -> PassCost:
         """Time whole passes, as they really run. It may run between any two steps."""
         seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
         for rows in _MEASURED_ROWS * _ROUNDS:
-            seconds[rows] = min(seconds[rows], self.time([padding(self._scratch, rows)]))
+            seconds[rows] = min(seconds[rows], self.time([self._scratch(rows, self.sample_text)]))
         # Rows are free up to the end of their bucket, and the first past it pays for the whole of the next.
         steps = {fewer + 1: seconds[more] for fewer, more in pairwise(_MEASURED_ROWS[:-1])}
         return self._cost(steps | seconds)
@@ -153,7 +165,6 @@ class GraphRunner(Runner):
             torch.cuda.current_stream(device).synchronize()
 
 
-def _pass(model: Transformer, cache: KVCache, batch: Batch, hidden: Tensor) -> None:
+def _pass(model: Model, cache: Cache, batch: Batch, hidden: Tensor) -> None:
     """What a graph captures."""
-    hidden.copy_(model.embed(batch))
-    model.run(hidden, cache.pages, batch)
+    hidden.copy_(model.run(batch, cache.state).output)

@@ -1,138 +1,99 @@
-"""Turns a checkpoint's tensors into a back end's matrices and norms, holding one matrix of the file at a time."""
+"""Gives a program's parameters their weights, holding one matrix of the checkpoint at a time."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.checkpoints.lora import Adapter
-from forerun.checkpoints.safetensors import StoredTensor, list_tensors, short_name
-from forerun.errors import ModelError
+from forerun.checkpoints.dummy import RandomTensors
+from forerun.checkpoints.tensors import FileTensors, TensorSource
 from forerun.ops.base import Ops
-from forerun.ops.types import Activation, Linear, Norm, Storage
-from forerun.runtime.dummy import random_tensor
-from forerun.runtime.spec import ModelSpec
-
-logger = logging.getLogger("forerun.models")
-
-_OUTPUT = "lm_head.weight"
-_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # older checkpoints save these constants
-_ROWS_AT_ONCE = 4096
+from forerun.ops.parameters import EXPERT, Matrix, Parameters, Part, Vector
+from forerun.ops.types import Linear, Storage
+from forerun.runtime.model import Model
+from forerun.runtime.spec import ModelSpec, Storages, read_spec
 
 
-class Loader:
-    """A family names its modules, and says of each matrix which way tensor parallelism splits it."""
-
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, dtype: Storage, storage: Storage, tables: Storage) -> None:
-        self.ops = ops
-        self._name = checkpoint.name
-        self._dtype: torch.dtype = getattr(torch, dtype)
-        self._storage = storage
-        self._table_storage = tables
-        paths = (checkpoint.source.folder / shard for shard in checkpoint.shards)
-        self._tensors = {short_name(tensor.name): tensor for path in paths for tensor in list_tensors(path)}
-        self._adapter = None if checkpoint.adapter is None else Adapter(checkpoint.adapter)
-        self._used: set[str] = set()
-        self._dummy = checkpoint.dummy
-
-    def split_by_outputs(
-        self,
-        modules: Mapping[str, int],
-        inputs: int,
-        bias: bool = False,
-        activation: Activation = "none",
-        transposed: bool = False,
-    ) -> Linear:
-        """One matrix from modules that read the same input, each given with its number of outputs."""
-        parts = [self._read(f"{name}.weight", (outputs, inputs), transposed) for name, outputs in modules.items()]
-        biases = torch.cat([self._vector(f"{name}.bias", size) for name, size in modules.items()]) if bias else None
-        return self.ops.pack(parts, self._storage, biases, activation)
-
-    def split_by_inputs(
-        self, module: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False
-    ) -> Linear:
-        """A matrix whose result is added to the residual stream."""
-        matrix = self._read(f"{module}.weight", (outputs, inputs), transposed)
-        return self.ops.pack([matrix], self._storage, self._vector(f"{module}.bias", outputs) if bias else None)
-
-    def table(self, module: str, rows: int, width: int) -> Linear:
-        """A matrix with a row for each token or position."""
-        return self.ops.pack([self._read(f"{module}.weight", (rows, width))], self._table_storage)
-
-    def token_table(self, module: str, spec: ModelSpec) -> Linear:
-        return self.table(module, spec.vocab_size, spec.hidden_size)
-
-    def vocabulary(self, module: str, spec: ModelSpec) -> tuple[Linear, Linear]:
-        """The embeddings and the output layer: one object if they are tied.
-
-        Call this first. These are the largest tensors, and reading them adds least to the peak before the rest is in.
-        """
-        name = short_name(f"{module}.weight")
-        if spec.tied and _OUTPUT in self._tensors:  # either name may be the one that was saved
-            self._tensors.setdefault(name, self._tensors[_OUTPUT])
-        embeddings = self.token_table(module, spec)
-        if spec.tied and self._dummy:
-            return embeddings, embeddings
-        if spec.tied:
-            output = self._tensors.setdefault(_OUTPUT, self._tensors[name])
-            adapted = self._adapter is not None and self._adapter.targets & {name, _OUTPUT}
-            if not adapted and _same(self._tensors[name], output):
-                self._used.add(_OUTPUT)
-                return embeddings, embeddings
-        return embeddings, self.token_table("lm_head", spec)
-
-    def norm(self, module: str, width: int, eps: float, bias: bool = False) -> Norm:
-        weight = self._vector(f"{module}.weight", width).to(self.ops.device)
-        return Norm(weight, eps, self._vector(f"{module}.bias", width).to(self.ops.device) if bias else None)
-
-    def check_all_used(self) -> None:
-        if self._adapter is not None and (stray := sorted(self._adapter.targets - self._used)):
-            raise ModelError(
-                f"The adapter {self._name} changes {stray[0]}, which its base does not have. "
-                "Check base_model_name_or_path in its adapter_config.json."
-            )
-        if unused := sorted(name for name in self._tensors.keys() - self._used if not name.endswith(_BUFFERS)):
-            logger.warning(
-                "%s holds %d tensors that its config has no use for, such as %s.", self._name, len(unused), unused[0]
-            )
-
-    def _vector(self, name: str, width: int) -> Tensor:
-        return self._read(name, (width,)).to(torch.float32, copy=True)
-
-    def _read(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Tensor:
-        if self._dummy:
-            return random_tensor(name, shape, self._dtype, self.ops.device)
-        key = short_name(name)
-        replacement = None if self._adapter is None else self._adapter.replacements.get(key)
-        stored = replacement or self._tensors.get(key)
-        if stored is None:
-            raise ModelError(
-                f"{self._name} lacks the tensor {name}, which its config calls for. "
-                "Check that config.json belongs to these weights, or download the model again."
-            )
-        expected = shape[::-1] if transposed else shape
-        if stored.shape != expected:
-            way_out = (
-                "If the adapter grew the vocabulary, merge it with PEFT's merge_and_unload() and load the result."
-                if replacement
-                else "Check that config.json belongs to these weights."
-            )
-            raise ModelError(
-                f"{name} in {self._name} has the shape {list(stored.shape)}, "
-                f"but the config calls for {list(expected)}. {way_out}"
-            )
-        self._used.add(key)
-        tensor = stored.read().T.contiguous() if transposed else stored.read()
-        if tensor.dtype == torch.float64:
-            tensor = tensor.float()
-        return tensor if self._adapter is None else self._adapter.merge(key, tensor, self._dtype)
+def load_model(
+    checkpoint: Checkpoint,
+    ops: Ops,
+    dtype: Storage,
+    quantization: Storage | None = None,
+    output_storage: Storage | None = None,
+) -> Model:
+    """`output_storage` is for the embeddings and the output layer."""
+    spec = read_spec(checkpoint)
+    return Model(spec, ops, load_parameters(checkpoint, spec, ops, Storages.of(dtype, quantization, output_storage)))
 
 
-def _same(first: StoredTensor, second: StoredTensor) -> bool:
-    """Some tied models save the matrix twice, and some fine-tunes untie it without saying so in their config."""
-    if first == second:
-        return True
-    pieces = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, first.shape[0], _ROWS_AT_ONCE))
-    return first.shape == second.shape and all(torch.equal(first.read()[rows], second.read()[rows]) for rows in pieces)
+def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages: Storages) -> Parameters:
+    """Fetch the weights if need be, and pack the part of them that `spec` names."""
+    dtype = getattr(torch, storages.router)
+    if checkpoint.dummy:
+        return _Packer(RandomTensors(dtype, ops.device), ops, storages).load(spec)
+    checkpoint.fetch_weights()
+    source = FileTensors(checkpoint, dtype)
+    parameters = _Packer(source, ops, storages).load(spec)
+    source.check_all_used(spec.unused)
+    return parameters
+
+
+def stand_in(spec: ModelSpec, ops: Ops, storages: Storages, device: torch.device) -> Model:
+    """A model that needs no files and little memory: matrices of one shape share weights, drawn on `device`."""
+    return Model(spec, ops, _SharingPacker(RandomTensors(getattr(torch, spec.dtype), device), ops, storages).load(spec))
+
+
+class _Packer:
+    def __init__(self, source: TensorSource, ops: Ops, storages: Storages) -> None:
+        self._source = source
+        self._ops = ops
+        self._storages = storages
+
+    def load(self, spec: ModelSpec) -> Parameters:
+        embeddings, output = spec.embeddings, spec.output
+        tied = output.tied_to and self._source.tie(embeddings.parts[0].name, output.parts[0].name)
+        # The tables are the largest tensors, and reading them adds least to the peak before the rest is in.
+        matrices = {embeddings: self._matrix(embeddings)}
+        matrices[output] = matrices[embeddings] if tied else self._matrix(output)
+        vectors = {}
+        for parameter in (*spec.body.parameters, *spec.head.parameters):
+            if isinstance(parameter, Vector):
+                vector = torch.cat(self._read([parameter.part])).float() + parameter.offset
+                vectors[parameter] = vector.to(self._ops.device)
+            elif parameter not in matrices:
+                matrices[parameter] = self._matrix(parameter)
+        return Parameters(matrices, vectors)
+
+    def _matrix(self, matrix: Matrix) -> Linear:
+        if not matrix.experts:
+            return self._pack(matrix, "")
+        return self._ops.stack([self._pack(matrix, str(expert)) for expert in range(matrix.experts)])
+
+    def _pack(self, matrix: Matrix, expert: str) -> Linear:
+        parts, biases = (
+            self._read([replace(part, name=part.name.replace(EXPERT, expert)) for part in named])
+            for named in (matrix.parts, matrix.biases)
+        )
+        bias = torch.cat(biases).float() if biases and matrix.adds_bias else None
+        return self._ops.pack(parts, self._storages.of_matrix(matrix), bias, matrix.activation)
+
+    def _read(self, parts: Sequence[Part]) -> list[Tensor]:
+        pieces = []
+        for part, tensor in zip(parts, self._source.read(parts), strict=True):
+            own = tensor if part.columns is None else tensor[:, part.columns.start : part.columns.stop]
+            pieces += [own[rows.start : rows.stop] for rows in part.rows]
+        return pieces
+
+
+class _SharingPacker(_Packer):
+    def __init__(self, source: TensorSource, ops: Ops, storages: Storages) -> None:
+        super().__init__(source, ops, storages)
+        self._packed: dict[object, Linear] = {}
+
+    def _matrix(self, matrix: Matrix) -> Linear:
+        shape = matrix.rows, matrix.inputs, bool(matrix.biases), matrix.activation, matrix.role, matrix.experts
+        if shape not in self._packed:
+            self._packed[shape] = super()._matrix(matrix)
+        return self._packed[shape]

@@ -3,82 +3,96 @@
 import math
 import time
 from collections.abc import Sequence
+from itertools import cycle, islice
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
 from forerun.runtime.batch import Segment, build_batch
-from forerun.runtime.cache import KVCache
-from forerun.runtime.cost import PassCost
-from forerun.runtime.transformer import Transformer
-from forerun.step import PAGE_SLOTS
+from forerun.runtime.cache import SCRATCH_PAGES, Cache
+from forerun.runtime.cost import KeyCost, PassCost
+from forerun.runtime.model import Model
+from forerun.step import PAGE_SLOTS, StateSlots
 
 _FEW_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)  # where rows stop being free, so these are timed most
 _TIMED_ROWS = (*_FEW_ROWS * 3, 14, 16, 24, 32) * 2
 _MEASURED_BYTES = 24 << 20  # of weights in one timing: enough to drown the cost of the call
 
 
+class Scores(NamedTuple):
+    logits: Tensor
+    hidden: Tensor | None
+    """[rows, taps, width], if any were asked for."""
+
+
 class Runner:
-    def __init__(self, model: Transformer, cache: KVCache) -> None:
+    def __init__(self, model: Model, cache: Cache) -> None:
         self.model = model
         self.cache = cache
+        self.sample_text: Sequence[int] = range(min(model.spec.vocab_size, max(_TIMED_ROWS)))
+        """The tokens of passes that are only timed. With experts, their cost is true only for a real text."""
 
-    def run(self, segments: Sequence[Segment], outputs: Sequence[int]) -> Tensor:
-        """One pass. Returns the logits of the rows numbered in `outputs`."""
-        x = self.states(segments)
-        if not outputs:
-            return x.new_empty(0, self.model.spec.vocab_size)
-        if list(outputs) == list(range(outputs[0], outputs[-1] + 1)):
-            return self.model.logits(x[outputs[0] : outputs[-1] + 1])
-        return self.model.logits(x[upload(np.array(outputs), x.device)])
+    def run(
+        self, segments: Sequence[Segment], outputs: Sequence[int], taps: Sequence[int] = (), tapped: Sequence[int] = ()
+    ) -> Scores:
+        """One pass. It gives the logits of the rows numbered in `outputs`, and the hidden states of those in `tapped`.
 
-    def states(self, segments: Sequence[Segment]) -> Tensor:
-        """Every row's hidden state after the last layer."""
-        batch = build_batch(segments, self.model.ops.device)
-        x = self.model.embed(batch)
-        self.model.run(x, self.cache.pages, batch)
-        return x
-
-    def run_tapped(
-        self, segments: Sequence[Segment], outputs: Sequence[int], taps: Sequence[int]
-    ) -> tuple[Tensor, Tensor]:
-        """The logits that `run` gives, and the same rows' hidden states [outputs, taps, width].
-
-        A tap is a count of layers, after which the state is read. Taps ascend, and the last is all the layers.
+        A tap is a count of layers, after which the state is read. Taps ascend.
         """
-        batch = build_batch(segments, self.model.ops.device)
-        x = self.model.embed(batch)
-        hidden = x.new_empty(len(outputs), len(taps), x.shape[1])
-        rows = upload(np.array(outputs, np.int64), x.device)
-        for place, layers in enumerate(map(range, [0, *taps], taps)):
-            self.model.run(x, self.cache.pages, batch, layers)
-            hidden[:, place] = x[rows]
-        return self.model.logits(x[rows]) if outputs else x.new_empty(0, self.model.spec.vocab_size), hidden
+        device = self.model.ops.device
+        x, hidden = self._states(segments, Taps(taps, upload(np.array(tapped), device)) if taps and tapped else None)
+        if not outputs:
+            return Scores(x.new_empty(0, self.model.spec.vocab_size), hidden)
+        consecutive = list(outputs) == list(range(outputs[0], outputs[-1] + 1))
+        rows = x[outputs[0] : outputs[-1] + 1] if consecutive else x[upload(np.array(outputs), device)]
+        return Scores(self.model.logits(rows), hidden)
 
     def measure(self) -> PassCost:
         """Time a few layers at each row count, and scale that to a whole pass. It may run between any two steps."""
         model, spec = self.model, self.model.spec
-        block_bytes = (model.pass_bytes - model.output.nbytes) / spec.layers
-        count = min(spec.layers, math.ceil(_MEASURED_BYTES / block_bytes))
-        share = count * block_bytes / model.pass_bytes
+        count = min(spec.layers, math.ceil(_MEASURED_BYTES * spec.layers / model.layer_bytes()))
+        hidden, pass_bytes = self._sample_states(), model.pass_bytes
         timings: dict[int, list[float]] = {rows: [] for rows in _TIMED_ROWS}
-        length = min(PAGE_SLOTS, spec.context)
         for turn, rows in enumerate(_TIMED_ROWS):
-            batch = build_batch([Segment([0], 0, [0] * min(length, left)) for left in range(rows, 0, -length)])
-            x = model.embed(batch)
+            batch = build_batch(self._sample(rows))
             first = turn * count % (spec.layers - count + 1)  # other layers each time, so that they come from memory
+            layers = range(first, first + count)
+            x = hidden[:, first].roll(-turn, 0)[:rows]
             began = time.perf_counter()
-            model.run(x, self.cache.scratch, batch, range(first, first + count))
-            timings[rows].append((time.perf_counter() - began) / share)
+            model.run_layers(x, batch, self.cache.scratch, layers)
+            timings[rows].append((time.perf_counter() - began) * pass_bytes / model.layer_bytes(layers))
         # The faster half: the slower holds interruptions, and the fastest alone is luck.
         return self._cost({rows: fmean(sorted(times)[: len(times) // 2]) for rows, times in timings.items()})
 
+    def _states(self, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
+        return self.model.run(build_batch(segments, self.model.ops.device), self.cache.state, taps)
+
+    def _sample(self, rows: int) -> list[Segment]:
+        length = min(SCRATCH_PAGES * PAGE_SLOTS, self.model.spec.context)
+        text = list(islice(cycle(self.sample_text), rows))
+        texts = (text[start : start + length] for start in range(0, rows, length))
+        return [Segment(range(SCRATCH_PAGES), 0, tokens, state=StateSlots(0)) for tokens in texts]
+
+    def _sample_states(self) -> Tensor:
+        """[rows, layers, width]: inputs for each layer. Only routing depends on them, so only experts get real ones."""
+        spec, rows = self.model.spec, max(_TIMED_ROWS)
+        if not spec.has_experts:
+            return torch.ones(rows, 1, spec.hidden_size).expand(-1, spec.layers, -1)
+        taps = Taps(range(spec.layers), torch.arange(rows))
+        hidden = self.model.run(build_batch(self._sample(rows)), self.cache.scratch, taps).hidden
+        assert hidden is not None
+        return hidden
+
     def _cost(self, seconds: dict[int, float]) -> PassCost:
         model, spec = self.model, self.model.spec
-        return PassCost(
-            seconds,
-            key_bytes=self.cache.page_bytes / PAGE_SLOTS / model.pass_bytes,
-            key_flops=spec.attention_flops / spec.pass_flops,
-        )
+
+        def keys(window: int | None) -> KeyCost:
+            read, used = spec.attention_cost(self.cache.dtype, sliding=window is not None)
+            return KeyCost(read / model.pass_bytes, used / spec.pass_flops, window)
+
+        return PassCost(seconds, [keys(None), keys(spec.window)] if spec.window else [keys(None)])

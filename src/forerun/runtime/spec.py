@@ -1,9 +1,19 @@
-"""A model's sizes, known before its weights are."""
+"""A model before its weights are read: its programs, and the sizes that are counted from them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config.model_fields import Fields
+from forerun.errors import InputError, ModelError
+from forerun.families import Family, read_family
+from forerun.ops.operations import Attend, Recur
+from forerun.ops.parameters import Matrix
+from forerun.ops.recording import Recording, Weights
+from forerun.ops.spans import CannotSplit, Rank
+from forerun.ops.state import KeyValues, Recurrent
 from forerun.ops.types import QUANTIZATION_GROUP, Storage
-from forerun.step import PAGE_SLOTS
+from forerun.step import MAX_GUESSES, PAGE_SLOTS
 
 _SCALE_BYTES = 2 / QUANTIZATION_GROUP
 _BYTES: dict[Storage, float] = {
@@ -13,57 +23,129 @@ _BYTES: dict[Storage, float] = {
     "int8": 1 + _SCALE_BYTES,
     "int4": 0.5 + _SCALE_BYTES,
 }
+_MOST_RANKS = 128  # that a refusal suggests
 
 
-@dataclass(frozen=True, kw_only=True)
+class Storages(NamedTuple):
+    """How each role of matrix is kept."""
+
+    layer: Storage
+    table: Storage
+    router: Storage
+
+    @classmethod
+    def of(cls, dtype: Storage, quantization: Storage | None = None, tables: Storage | None = None) -> "Storages":
+        """By default the embeddings and the output layer, whose errors reach the logits undamped, keep eight bits."""
+        layer = quantization or dtype
+        return cls(layer, tables or ("int8" if layer == "int4" else layer), dtype)
+
+    def of_matrix(self, matrix: Matrix) -> Storage:
+        return getattr(self, matrix.role)
+
+
 class ModelSpec:
-    family: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    context: int
-    tied: bool
-    """The embeddings are the output layer's rows."""
-    dtype: Storage
-    """How the checkpoint stores its weights."""
-    gated_mlp: bool = True
-    learned_positions: bool = False
+    """One rank's part, which by default is the whole. The four sizes are always the whole model's."""
+
+    def __init__(self, family: Family, rank: Rank = Rank()) -> None:  # noqa: B008
+        self._family = family
+        self.rank = rank
+        self.family = family.name
+        self.vocab_size, self.hidden_size = family.vocab_size, family.hidden_size
+        self.layers, self.context = family.layers, family.context
+        self.dtype: Storage = family.dtype
+        """How the checkpoint stores its weights."""
+        self.unused = family.unused
+        recording = Recording(rank)
+        self.body, self.head = recording.programs(family.forward(Weights(recording)))
+        """From the tokens to the last hidden state, and from there to the logits."""
+        assert recording.embeddings is not None and recording.taps == self.layers + 1
+        self.embeddings = recording.embeddings
+        (self.output,) = (matrix for matrix, _ in self.head.multiplied())
+        windows = {kind.window for kind in self.body.state if isinstance(kind, KeyValues) and kind.window}
+        if len(windows) > 1:
+            raise ModelError(f"The model's layers have {len(windows)} sizes of window, and Forerun supports one.")
+        self.window = windows.pop() if windows else None
+
+    def part(self, index: int, ranks: int) -> "ModelSpec":
+        return self if Rank(index, ranks) == self.rank else ModelSpec(self._family, Rank(index, ranks))
 
     @property
-    def layer_weights(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        mlp = (3 if self.gated_mlp else 2) * self.intermediate_size
-        return self.hidden_size * (attention + mlp)
+    def has_experts(self) -> bool:
+        return any(matrix.experts for matrix, _ in self.body.multiplied())
 
     @property
     def pass_flops(self) -> int:
         """Arithmetic of the layers for one row, without attention over the context or the output layer."""
-        return 2 * self.layers * self.layer_weights
+        recurrences = sum(7 * op.kind.state_floats for op in self.body.operations if isinstance(op, Recur))
+        return round(2 * sum(matrix.size * share for matrix, share in self.body.multiplied())) + recurrences
 
     @property
     def attention_flops(self) -> int:
-        """Arithmetic of one row on one token of its context."""
-        return 4 * self.layers * self.heads * self.head_dim
+        """Arithmetic of one row on one token of its context, which every layer sees."""
+        return sum(4 * op.queries.width for op in self.body.operations if isinstance(op, Attend))
+
+    def attention_cost(self, dtype: Storage, sliding: bool) -> tuple[float, int]:
+        """The bytes read, and one row's arithmetic, for each token that the sliding or the other layers see."""
+        layers = [op for op in self.body.operations if isinstance(op, Attend) and bool(op.kind.window) == sliding]
+        return sum(_token_bytes(op.kind, dtype) for op in layers), sum(4 * op.queries.width for op in layers)
 
     def weight_bytes(self, storage: Storage, output_storage: Storage | None = None) -> int:
         """Memory for the matrices. Norms, biases and a back end's padding add a little."""
-        table_rows = (1 if self.tied else 2) * self.vocab_size + (self.context if self.learned_positions else 0)
-        tables = table_rows * _BYTES[output_storage or table_storage(storage)]
-        return round(self.layers * self.layer_weights * _BYTES[storage] + self.hidden_size * tables)
+        storages = Storages.of(self.dtype, storage, output_storage)
+        matrices = (each for each in (*self.body.parameters, *self.head.parameters) if isinstance(each, Matrix))
+        return sum(matrix_bytes(matrix.size, storages.of_matrix(matrix)) for matrix in matrices if not matrix.tied_to)
 
-    def page_bytes(self, dtype: Storage) -> int:
-        """Memory for one page of keys and values, over all layers."""
-        return round(2 * self.layers * self.kv_heads * PAGE_SLOTS * self.head_dim * _BYTES[dtype])
+    def pass_bytes(self, storage: Storage, rows: int = 1) -> int:
+        """The weights that a pass reads, if its rows choose their experts independently."""
+        storages, multiplied = Storages.of(self.dtype, storage), self.body.multiplied(rows) + self.head.multiplied()
+        return round(sum(matrix_bytes(matrix.size, storages.of_matrix(matrix)) * share for matrix, share in multiplied))
+
+    def page_bytes(self, dtype: Storage, sliding: bool | None = None) -> int:
+        """Memory for one page of keys and values: in all layers, in the sliding ones, or in the others."""
+        kinds = [(kind, layers) for kind, layers in self.body.state.items() if isinstance(kind, KeyValues)]
+        chosen = (layers * _token_bytes(kind, dtype) for kind, layers in kinds if sliding in (None, bool(kind.window)))
+        return round(PAGE_SLOTS * sum(chosen))
+
+    @property
+    def state_bytes(self) -> int:
+        """Memory for the recurrent state of one text."""
+        return sum(4 * layers * kind.state_floats for kind, layers in self._recurrent())
+
+    @property
+    def record_bytes(self) -> int:
+        """What a running sequence needs beside that, for the guesses of a tree."""
+        return sum(4 * layers * MAX_GUESSES * kind.record_floats for kind, layers in self._recurrent())
+
+    def _recurrent(self) -> Iterator[tuple[Recurrent, int]]:
+        return ((kind, layers) for kind, layers in self.body.state.items() if not isinstance(kind, KeyValues))
+
+
+def read_spec(checkpoint: Checkpoint) -> ModelSpec:
+    """Needs no weights. Refuses a config that we cannot run."""
+    config = Fields(checkpoint.config, f"the config.json of {checkpoint.source.name}")
+    return ModelSpec(read_family(checkpoint.name, config, checkpoint.max_model_len))
+
+
+def check_split(name: str, spec: ModelSpec, ranks: int, setting: str) -> None:
+    """Refuse a number of ranks among which the model cannot be divided."""
+
+    def obstacle(count: int) -> str | None:
+        try:
+            spec.part(0, count)
+        except CannotSplit as error:
+            return str(error)
+        return None
+
+    if cause := obstacle(ranks):
+        counts = ", ".join(str(count) for count in range(1, _MOST_RANKS + 1) if not obstacle(count))
+        raise InputError(
+            f"{setting} is {ranks}, which does not divide {cause} of {name}. It can be split among {counts} ranks."
+        )
 
 
 def matrix_bytes(weights: int, storage: Storage) -> int:
     return round(weights * _BYTES[storage])
 
 
-def table_storage(storage: Storage) -> Storage:
-    """The default for the embeddings and the output layer, whose errors reach the logits undamped."""
-    return "int8" if storage == "int4" else storage
+def _token_bytes(kind: KeyValues, dtype: Storage) -> float:
+    return 2 * kind.kv_heads * kind.head_dim * _BYTES[dtype]

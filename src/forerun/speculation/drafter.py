@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from forerun.runtime.cost import PassCost
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Path, Token
@@ -20,18 +22,33 @@ class Candidate(NamedTuple):
     """Candidates of one kind are calibrated together."""
 
 
-class Drafter(ABC):
+class HiddenReader:
+    """It is given the target's hidden states by the passes that compute them anyway."""
+
+    taps: tuple[int, ...] = ()
+    """After how many of the target's layers it reads them, in ascending order."""
+
+    def first_wanted(self, sequence: SequenceState) -> int | None:
+        """The earliest position whose states it asks for, or None if it wants none. It is asked before each pass."""
+        return None
+
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor) -> None:
+        """`hidden` is [positions from `start` on, taps, width]: the text that a step read, then the accepted guesses.
+
+        What the prefix cache gave is never computed, and after a preemption the sequence is a new one.
+        """
+
+
+class Drafter(HiddenReader, ABC):
     """It owns its state and catches up lazily, so an idle drafter costs nothing. It can change speed, never text."""
 
     name: str
     cost: PassCost | None = None
     """What a call of `grow` costs, with a row for each tip and each token of backlog. None if next to nothing."""
-    taps: tuple[int, ...] = ()
-    """The target's hidden states that it asks for (see `Runner.run_tapped`). They come in `SequenceState.hidden`."""
     runs_ahead = False
     """It has a device of its own, and may have grown a node before it is asked: see `ready`."""
 
-    def admit(self, sequence: SequenceState) -> None:  # noqa: B027
+    def admit(self, sequence: SequenceState) -> None:
         """The target is about to read the prompt of a sequence that may speculate."""
 
     def ready(self, sequence: SequenceState, path: Path) -> bool:
@@ -49,14 +66,14 @@ class Drafter(ABC):
     def grow(self, tips: Tips) -> list[list[Candidate]]:
         """Add one level: the candidates after each tip, best first, in the order of `tips`."""
 
-    def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:  # noqa: B027
+    def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
         """The target is about to check these trees."""
 
-    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:  # noqa: B027
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         """The step ended by appending these tokens to the sequence."""
 
-    def release(self, sequence: SequenceState) -> None:  # noqa: B027
+    def release(self, sequence: SequenceState) -> None:
         """Forget the sequence, which it may never have seen."""
 
-    def reset_prefix_cache(self) -> None:  # noqa: B027
+    def reset_prefix_cache(self) -> None:
         """Forget what released sequences left behind."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.tree import Path, Token
@@ -25,8 +24,6 @@ class SequenceState:
     sampler: Sampler
     tokens: list[Token]
     """The prompt and everything accepted since."""
-    hidden: Tensor | None = None
-    """[taps, width]: the target's states in the row that wrote the last token, if a drafter asked for them."""
     proposals: dict[Path, Proposal] = field(default_factory=dict)
     """This step's random draws, which only the rejection rule needs."""
     draft_was_ready: bool | None = None

@@ -1,7 +1,9 @@
 """Divides memory among weights and caches, before any is used."""
 
 import logging
-from dataclasses import dataclass
+import operator
+from bisect import bisect_right
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,35 +12,51 @@ from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
 from forerun.ops.types import Storage
-from forerun.runtime.sharding import Shard
 from forerun.runtime.spec import ModelSpec
 from forerun.startup.memory import memory_limit
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, pages_for
+from forerun.step import MAX_GUESSES, PAGE_SLOTS, CacheSizes, pages_for
 
 logger = logging.getLogger(__name__)
 
 _WORKSPACE = 256 << 20  # for the activations of a pass, and the tensor being loaded
 _LEAST_CONTEXT = 256  # a cache smaller than this is of no use
 _USUAL_CONTEXT = 8192  # a drafter that nobody asked for must leave room for a text this long
+_STATES_SHARE = 1 / 3  # of the memory for caches, the most that recurrent state takes
+_SAVED_STATES = 3  # for each running sequence: its prompt's, its answer's, and the one that it is about to save
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a model takes: its weights, and each page of its cache."""
+    """What a model takes: its weights, and each page and slot of its cache."""
 
     weights: int = 0
     page: int = 0
+    window_page: int = 0
+    state: int = 0
+    records: int = 0
+
+    @classmethod
+    def of(cls, spec: ModelSpec, dtype: Storage, storage: Storage) -> "Footprint":
+        pages = spec.page_bytes(dtype, sliding=False), spec.page_bytes(dtype, sliding=True)
+        return cls(spec.weight_bytes(storage), *pages, spec.state_bytes, spec.record_bytes)
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.weights + other.weights, self.page + other.page)
+        return Footprint(*map(operator.add, astuple(self), astuple(other)))
+
+    def __mul__(self, count: int) -> "Footprint":
+        return Footprint(*(count * size for size in astuple(self)))
+
+    def cache_bytes(self, sizes: CacheSizes) -> int:
+        pages = sizes.pages * self.page + sizes.window_pages * self.window_page
+        return pages + sizes.states * (self.state + self.records) + sizes.saved_states * self.state
 
 
 class Memory(NamedTuple):
-    """The bytes of one memory, and how many ranks keep their shard of the target in it."""
+    """The bytes of one memory, and how many ranks keep their part of the target in it."""
 
     total: int
     available: int
-    shards: int = 1
+    ranks: int = 1
 
 
 def memory_of(ops: Ops) -> Memory:
@@ -57,10 +75,10 @@ class Budget:
         self._config = config
         self._workspace = _WORKSPACE + working
         self._context = config.context_for(spec.context)
-        total, available, shards = memory or Memory(*memory_limit())
-        part = Shard(spec, 0, config.tensor_parallel_size).spec
-        weights = shards * part.weight_bytes(config.quantization or dtype)
-        self._target = Footprint(weights, shards * part.page_bytes(dtype))
+        self._window = spec.window
+        total, available, ranks = memory or Memory(*memory_limit())
+        part = spec.part(0, config.tensor_parallel_size)
+        self._target = Footprint.of(part, dtype, config.quantization or dtype) * ranks
         self._bytes = min(int(total * config.gpu_memory_utilization), available)
         if shortfall := self.shortfall(Footprint()):
             raise ModelError(
@@ -73,7 +91,7 @@ class Budget:
         config, both = self._config, self._target + drafter
         least = _USUAL_CONTEXT if drafter.weights and config.speculation.model == "auto" else _LEAST_CONTEXT
         pages = config.num_gpu_blocks_override or pages_for(config.max_model_len or min(self._context, least))
-        needed = both.weights + pages * both.page + self._workspace
+        needed = both.weights + both.cache_bytes(self._for_one_text(pages, 1)) + self._workspace
         if needed <= self._bytes:
             return None
         return (
@@ -81,22 +99,52 @@ class Budget:
             f"{pages * PAGE_SLOTS:,} tokens), but only {_gigabytes(self._bytes)} of memory may be used"
         )
 
-    def cache(self, drafter: Footprint) -> tuple[int, int]:
-        """How many pages each cache gets, and the longest sequence that they can hold."""
+    def cache(self, drafter: Footprint) -> tuple[CacheSizes, int]:
+        """The pools that the caches get (see `own_sizes`), and the longest sequence that they can hold."""
         config, both = self._config, self._target + drafter
-        useful = config.max_num_seqs * pages_for(self._context + MAX_GUESSES)
-        pages = config.num_gpu_blocks_override or min(
-            (self._bytes - both.weights - self._workspace) // both.page, useful
+        usable = self._bytes - both.weights - self._workspace
+        state_bytes = both.cache_bytes(self._for_one_text(0, 1))
+        states = min(max(int(usable * _STATES_SHARE / state_bytes), 1), config.max_num_seqs) if state_bytes else 0
+
+        # First one text gets as long as it can, and then both pools of pages grow alike.
+        longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
+        fitting = bisect_right(
+            range(longest + 1), usable, key=lambda n: both.cache_bytes(self._for_one_text(n, states))
         )
+        sizes = self._for_one_text(override or fitting - 1, states)
+        more = max(usable - both.cache_bytes(sizes), 0) // ((0 if override else both.page) + both.window_page or 1)
+        useful = config.max_num_seqs * longest
+        pages = override or (min(sizes.pages + more, useful) if both.page else useful)
+        if sizes.pages < longest and not override:
+            pages, more = sizes.pages, 0
+        sizes = sizes._replace(pages=pages, window_pages=min(sizes.window_pages + more, pages) if self._window else 0)
+
         if pages * PAGE_SLOTS >= self._context:
-            return pages, self._context
+            return sizes, self._context
         if config.max_model_len is not None:
             raise InputError(
                 f"max_model_len is {self._context:,}, but num_gpu_blocks_override gives a cache of only "
                 f"{pages * PAGE_SLOTS:,} tokens."
             )
         logger.info("The cache holds %s tokens, so that is the longest a text can be.", f"{pages * PAGE_SLOTS:,}")
-        return pages, pages * PAGE_SLOTS
+        return sizes, pages * PAGE_SLOTS
+
+    def _for_one_text(self, pages: int, states: int) -> CacheSizes:
+        config, window = self._config, self._window
+        at_once = pages_for(window + config.max_num_batched_tokens + MAX_GUESSES) + 1 if window else 0
+        saved = _SAVED_STATES * states if config.enable_prefix_caching else 0
+        return CacheSizes(pages, window, min(pages, at_once), states, saved)
+
+
+def own_sizes(sizes: CacheSizes, spec: ModelSpec) -> CacheSizes:
+    """The target's part of what `Budget.cache` gives, whose slots for state may be for the draft model alone."""
+    return sizes if spec.state_bytes else sizes._replace(states=0, saved_states=0)
+
+
+def draft_sizes(sizes: CacheSizes, spec: ModelSpec) -> CacheSizes:
+    """A draft model's. It takes the pages of a whole text at once, in its sliding layers too."""
+    pages = sizes.pages + pages_for(MAX_GUESSES)
+    return own_sizes(sizes, spec)._replace(pages=pages, window=spec.window, window_pages=pages if spec.window else 0)
 
 
 def _gigabytes(count: int) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
@@ -16,17 +16,16 @@ from forerun.drafters.ranking import Ranking
 from forerun.drafters.siblings import sibling_of
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import ModelError
-from forerun.families import read_spec
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
-from forerun.runtime.sharding import check_split
-from forerun.runtime.spec import ModelSpec
+from forerun.runtime.spec import ModelSpec, check_split, read_spec
 from forerun.speculation.controller import Controller
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.policy import Policy
 from forerun.startup.budget import Budget, Footprint
 from forerun.startup.heads import DraftHead, open_head
+from forerun.startup.sample_text import use_sample_text
 from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -50,7 +49,9 @@ class DraftModel:
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(self.spec.weight_bytes(self.storage), self.spec.page_bytes(self.dtype))
+        """Its sliding layers get as many pages as the others."""
+        own = Footprint.of(self.spec, self.dtype, self.storage)
+        return replace(own, page=own.page + own.window_page, window_page=0)
 
 
 def choose_drafter(
@@ -134,19 +135,18 @@ def load_model_drafter(
     runner: Runner,
     tokenizer: Tokenizer,
     vocab_size: int,
-    pages: int,
     max_model_len: int,
 ) -> ModelDrafter:
     """`runner` is the draft model's; `tokenizer` and `vocab_size` are the target's."""
     settings, ops = config.speculation, runner.model.ops
     sizes = vocab_size, draft.spec.vocab_size
     draft_tokenizer = Tokenizer(draft.checkpoint.folder)
+    use_sample_text(runner, draft_tokenizer)
     vocabulary: Vocabulary = SharedVocabulary(*sizes)
     if not share_tokens(tokenizer, draft_tokenizer):
         vocabulary = TextVocabulary(tokenizer, sizes[0], draft_tokenizer, sizes[1])
     return ModelDrafter(
         runner,
-        pages,
         vocabulary,
         Ranking(ops, _width(config), rejection=settings.verification == "rejection"),
         settings.max_model_len or max_model_len,

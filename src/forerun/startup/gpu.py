@@ -1,7 +1,6 @@
 """What loading a worker does differently on a GPU."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
@@ -9,15 +8,16 @@ from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.reference import ReferenceOps
+from forerun.ops.state import KeyValues
 from forerun.ops.types import Draw, Storage
-from forerun.runtime.cache import KVCache
-from forerun.runtime.dummy import stand_in
+from forerun.runtime.cache import Cache
 from forerun.runtime.graphs import BUCKETS, GraphRecorder, GraphRunner, Recorder, padding
+from forerun.runtime.loader import stand_in
+from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
-from forerun.runtime.spec import ModelSpec
-from forerun.runtime.transformer import Transformer
+from forerun.runtime.spec import ModelSpec, Storages
 from forerun.startup.selfcheck import self_check
-from forerun.step import MAX_GUESSES, pages_for
+from forerun.step import MAX_GUESSES, CacheSizes, pages_for
 from forerun.worker.worker import most_guesses
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,8 @@ def checked(ops: Ops, config: EngineConfig, spec: ModelSpec) -> Ops:
     if ops.name != "cuda" or not on_gpu(ops):
         return ops
     dtype = config.dtype_for(spec.dtype)
-    findings = self_check(ops, recorder(ops, config.enforce_eager), dtype, config.quantization or dtype, spec.head_dim)
+    head_dim = max((kind.head_dim for kind in spec.body.state if isinstance(kind, KeyValues)), default=128)
+    findings = self_check(ops, recorder(ops, config.enforce_eager), dtype, config.quantization or dtype, head_dim)
     if faults := [f"{check} ({fault})" for check, fault in findings if fault]:
         logger.warning(
             "The CUDA back end failed its self-check on %s: %s. Forerun runs on plain PyTorch there instead: much "
@@ -52,27 +53,26 @@ def on_gpu(ops: Ops) -> bool:
     return ops.device.type == "cuda"
 
 
-def create_runner(model: Transformer, config: EngineConfig, pages: int, dtype: Storage) -> Runner:
-    """With a cache that has `pages` for sequences."""
+def create_runner(model: Model, config: EngineConfig, sizes: CacheSizes, dtype: Storage) -> Runner:
     ops = model.ops
     if not on_gpu(ops):
-        return Runner(model, KVCache(ops, model.spec, pages, dtype))
+        return Runner(model, Cache(ops, model.spec, sizes, dtype))
     torch.cuda.empty_cache()  # of what packing the weights left behind
-    cache = KVCache(ops, model.spec, pages + 1, dtype)
+    cache = Cache(ops, model.spec, sizes, dtype, padding=1)
     buckets = [rows for rows in BUCKETS if rows < 2 * _most_rows(config)]
-    most_pages = min(_most_pages(config, model.spec), pages)
+    most_pages = min(_most_pages(config, model.spec), sizes.pages)
     return GraphRunner(model, cache, recorder(ops, config.enforce_eager), most_pages, buckets)
 
 
 def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) -> int:
     """Bytes that steps take beside the weights and the caches, found by running the largest on a stand-in.
 
-    Layers use the same memory in turn, so two stand for all. A drafter is taken to need no more than its target.
+    A drafter is taken to need no more than its target.
     """
     if not on_gpu(ops):
         return 0
     try:
-        return _profile(ops, config, replace(spec, layers=2, dtype=dtype))
+        return _profile(ops, config, spec, dtype)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{ops.device} has too little free memory for even one layer of {config.model} at work. "
@@ -80,16 +80,17 @@ def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Stora
         ) from error
 
 
-def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec) -> int:
-    dtype = spec.dtype
-    runner = Runner(stand_in(spec, ops, config.quantization or dtype, ops.device), KVCache(ops, spec, 1, dtype))
+def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) -> int:
+    sizes = CacheSizes(0, spec.window)
+    model = stand_in(spec, ops, Storages.of(dtype, config.quantization), ops.device)
+    runner = Runner(model, Cache(ops, spec, sizes, dtype, padding=1))
     pages = [0] * _most_pages(config, spec)  # attention's buffers grow with the page table
 
     def peak(rows: int, sampled: bool) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(ops.device)
         before = torch.cuda.memory_reserved(ops.device)
-        logits = runner.run([padding(0, rows)._replace(pages=pages)], range(rows if sampled else 0))
+        logits = runner.run([padding(sizes, rows)._replace(pages=pages)], range(rows if sampled else 0)).logits
         if sampled:  # with the copy that is made for log-probabilities
             draws = [Draw(1.0, top_p=0.9) if row < _FILTERED_ROWS else Draw() for row in range(rows)]
             ops.choose(logits.clone(), draws)

@@ -10,8 +10,8 @@ from forerun.drafters.head.model import HeadModel, head_bytes
 from forerun.drafters.ranking import Ranking
 from forerun.errors import InputError, ModelError
 from forerun.ops.types import Storage
+from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec
-from forerun.runtime.transformer import Transformer
 from forerun.startup.budget import Budget, Footprint
 
 _RIVALS = 48  # a head spreads its bets wider than a draft model does
@@ -28,7 +28,7 @@ class DraftHead:
     def footprint(self) -> Footprint:
         return Footprint(head_bytes(self.head.spec, self.storage))
 
-    def load(self, config: EngineConfig, target: Transformer, width: int, max_model_len: int) -> HeadDrafter:
+    def load(self, config: EngineConfig, target: Model, width: int, max_model_len: int) -> HeadDrafter:
         settings = config.speculation
         ranking = Ranking(target.ops, width, settings.verification == "rejection", _RIVALS)
         return HeadDrafter(HeadModel(self.head, target, self.storage), ranking, settings.max_model_len or max_model_len)

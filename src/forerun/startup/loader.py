@@ -2,14 +2,15 @@
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
-from forerun.families import load_model
 from forerun.ops import Ops
 from forerun.ops.types import Storage
+from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Memory, memory_of
 from forerun.startup.drafting import DraftModel, load_model_drafter
 from forerun.startup.gpu import create_runner
+from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -24,15 +25,15 @@ class ModelLoader:
         """The memory that the target has to fit; of several, the tightest."""
         return memory_of(self.ops)
 
-    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, pages: int) -> Runner:
-        return create_runner(load_model(checkpoint, self.ops, dtype, quantization), self.config, pages, dtype)
+    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
+        return create_runner(load_model(checkpoint, self.ops, dtype, quantization), self.config, sizes, dtype)
 
     def load_drafter(
-        self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, pages: int, max_model_len: int
+        self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int
     ) -> Drafter:
         """`tokenizer` and `vocab_size` are the target's."""
-        runner = self._load_draft_model(draft, pages)
-        return load_model_drafter(draft, self.config, runner, tokenizer, vocab_size, pages, max_model_len)
+        runner = self._load_draft_model(draft, sizes)
+        return load_model_drafter(draft, self.config, runner, tokenizer, vocab_size, max_model_len)
 
-    def _load_draft_model(self, draft: DraftModel, pages: int) -> Runner:
-        return ModelLoader.load(self, draft.checkpoint, draft.dtype, draft.quantization, pages)
+    def _load_draft_model(self, draft: DraftModel, sizes: CacheSizes) -> Runner:
+        return ModelLoader.load(self, draft.checkpoint, draft.dtype, draft.quantization, sizes)

@@ -6,17 +6,18 @@ from dataclasses import replace
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.families import read_spec
 from forerun.ops import create_ops
 from forerun.ops.torch_threads import restoring_torch_threads
+from forerun.runtime.spec import read_spec
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
-from forerun.startup.budget import Budget, Footprint
+from forerun.startup.budget import Budget, Footprint, draft_sizes, own_sizes
 from forerun.startup.drafting import DraftModel, choose_drafter, create_policy, load_head_drafter
 from forerun.startup.gpu import checked, working_memory
 from forerun.startup.heads import DraftHead
 from forerun.startup.loader import ModelLoader
-from forerun.step import MAX_GUESSES, CacheSizes, WorkerInfo, pages_for
+from forerun.startup.sample_text import use_sample_text
+from forerun.step import MAX_GUESSES, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker.worker import Worker
 
@@ -36,17 +37,19 @@ def load_worker(
     if config.speculation.asynchronous and not draft:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
     footprint = draft.footprint if draft else Footprint()
-    pages, max_model_len = budget.cache(footprint)
+    sizes, max_model_len = budget.cache(footprint)
 
     if isinstance(draft, DraftHead):  # no pass would replay a graph, so the controller must not time one
         loader.config = replace(config, enforce_eager=True)
-    runner = loader.load(checkpoint, dtype, config.quantization, pages)
+    runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))
+    use_sample_text(runner, tokenizer)
     model, ops = runner.model, loader.ops
-    draft_pages = pages + pages_for(MAX_GUESSES)
     drafter: Drafter | None = None
     try:
         if isinstance(draft, DraftModel):
-            drafter = loader.load_drafter(draft, tokenizer, spec.vocab_size, draft_pages, max_model_len)
+            drafter = loader.load_drafter(
+                draft, tokenizer, spec.vocab_size, draft_sizes(sizes, draft.spec), max_model_len
+            )
         elif draft:
             drafter = load_head_drafter(draft, config, runner, max_model_len)
     except ModelError as error:
@@ -56,8 +59,8 @@ def load_worker(
         drafter, footprint = None, Footprint()
     policy = create_policy(config, runner, drafter)
     info = WorkerInfo(
-        cache=CacheSizes(pages),
-        page_bytes=runner.cache.page_bytes,
+        cache=runner.cache.sizes,
+        page_bytes=model.spec.page_bytes(dtype),
         max_model_len=max_model_len,
         drafters=tuple(drafter.name for drafter in policy.drafters) if policy else (),
         backend=ops.name,

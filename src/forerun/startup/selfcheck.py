@@ -13,12 +13,12 @@ from forerun.ops.noise import noise_key
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Draw, Norm, Storage
 from forerun.runtime.batch import Guess, Segment, build_batch
-from forerun.runtime.cache import KVCache
+from forerun.runtime.cache import Cache
 from forerun.runtime.dummy import random_tensor, stand_in
 from forerun.runtime.graphs import GraphRunner, Recorder, padding
+from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
-from forerun.runtime.transformer import Transformer
 from forerun.step import PAGE_SLOTS
 
 _HOST = torch.device("cpu")
@@ -96,7 +96,7 @@ class _Trial:
     def attention(self) -> None:
         qkv = _random("qkv", _TREE.rows, 6 * self._spec.head_dim) * (6 * self._spec.head_dim) ** 0.5
 
-        def attend(model: Transformer) -> Tensor:
+        def attend(model: Model) -> Tensor:
             ops, pages = model.ops, self._cache(model.ops).pages
             batch = build_batch([_TREE], ops.device)
             return ops.attend(qkv.to(ops.device, copy=True), model.blocks[0].attention, pages, 0, batch)
@@ -133,21 +133,21 @@ class _Trial:
         _same_bits(_logits(Runner(runner.model, runner.cache), [root])[0], alone, "a pass without a graph")
 
     @cached_property
-    def _model(self) -> Transformer:
+    def _model(self) -> Model:
         return stand_in(self._spec, self._ops, self._storage, _HOST)
 
     @cached_property
-    def _reference_model(self) -> Transformer:
+    def _reference_model(self) -> Model:
         return stand_in(self._spec, self._reference, self._storage, _HOST)
 
     @cached_property
     def _expected(self) -> Tensor:
         return _logits(Runner(self._reference_model, self._cache(self._reference)), [_TREE])
 
-    def _cache(self, ops: Ops) -> KVCache:
+    def _cache(self, ops: Ops) -> Cache:
         """It holds a random text, then NaN. Both back ends lay a page out alike."""
         spec = self._spec
-        cache = KVCache(ops, spec, max(_PAGES) + 2, spec.dtype)
+        cache = Cache(ops, spec, max(_PAGES) + 2, spec.dtype)
         for name, stored in (("keys", cache.pages.keys), ("values", cache.pages.values)):
             text = _random(name, spec.context, spec.head_dim) * spec.head_dim**0.5
             text[_LENGTH:] = math.nan

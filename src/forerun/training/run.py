@@ -20,8 +20,7 @@ from forerun.config.model_fields import Fields, read_json
 from forerun.drafters.head.folder import heads_folder, is_head, write_head
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ForerunError, InputError
-from forerun.families import read_spec
-from forerun.runtime.spec import ModelSpec
+from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.corpus import Corpus, Lesson
 from forerun.training.fit import Acceptance, Fit

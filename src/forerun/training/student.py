@@ -10,8 +10,8 @@ from torch.nn import functional
 from forerun.drafters.head.echoes import KINDS
 from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import Clues, HeadSpec, Prediction, predict
-from forerun.ops.types import Linear, Norm
-from forerun.runtime.transformer import Transformer
+from forerun.ops.types import Linear
+from forerun.runtime.model import OutputNorm
 from forerun.training.examples import Examples
 
 _TEMPERATURE = 0.7  # sharpens both distributions: only the likeliest tokens are ever guessed
@@ -32,16 +32,18 @@ class Tables:
 
     embeddings: Tensor
     output: Tensor
-    norm: Norm
+    norm: OutputNorm
 
     @classmethod
-    def of(cls, target: Transformer) -> "Tables":
+    def of(cls, target: Model) -> "Tables":
         def dense(table: Linear) -> Tensor:
             pieces = torch.arange(target.spec.vocab_size, device=target.ops.device).split(1024)
             return torch.cat([target.rows(table, tokens).half() for tokens in pieces])
 
         embeddings = dense(target.embeddings)
-        return cls(embeddings, embeddings if target.output is target.embeddings else dense(target.output), target.norm)
+        return cls(
+            embeddings, embeddings if target.output is target.embeddings else dense(target.output), target.output_norm
+        )
 
     def feature(self, last_hidden: Tensor) -> Tensor:
         """What the output layer is given."""

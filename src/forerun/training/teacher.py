@@ -9,13 +9,14 @@ from torch import Tensor
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.head.network import unit_scale
-from forerun.families import load_model, read_spec
 from forerun.ops import create_ops
 from forerun.ops.noise import noise_key
 from forerun.ops.types import Draw
 from forerun.runtime.batch import Segment
-from forerun.runtime.cache import KVCache
+from forerun.runtime.cache import Cache
+from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
+from forerun.runtime.spec import read_spec
 from forerun.startup.budget import Budget, Footprint, memory_of
 from forerun.step import pages_for
 from forerun.training.corpus import Lesson
@@ -75,7 +76,8 @@ class Teacher:
                 self._begin(lane)
         segments = [Segment(lane.pages, lane.cached, lane.tokens[lane.cached :][:_CHUNK]) for lane in lanes]
         counts = [segment.rows for segment in segments]
-        logits, hidden = self._runner.run_tapped(segments, range(sum(counts)), self._taps)
+        logits, hidden = self._runner.run(segments, range(sum(counts)), self._taps, range(sum(counts)))
+        assert hidden is not None
         best = logits.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1]))
         hidden = unit_scale(hidden)
         columns = hidden.half().cpu(), best.indices.int().cpu(), best.values.half().cpu()
@@ -143,8 +145,8 @@ def load_teacher(
     else:
         config = replace(config, quantization=None if quantization == "none" else quantization)
     dtype = config.dtype_for(spec.dtype)
-    pages, _ = Budget(replace(config, max_model_len=length), spec, dtype, memory_of(ops)).cache(Footprint())
-    lanes = min(pages // pages_for(length), _LANES if on_cpu else 2 * _LANES)
+    sizes, _ = Budget(replace(config, max_model_len=length), spec, dtype, memory_of(ops)).cache(Footprint())
+    lanes = min(sizes.pages // pages_for(length), _LANES if on_cpu else 2 * _LANES)
     model = load_model(checkpoint, ops, dtype, config.quantization)
-    runner = Runner(model, KVCache(ops, spec, lanes * pages_for(length), dtype))
+    runner = Runner(model, Cache(ops, spec, sizes, dtype))
     return Teacher(runner, scripts, taps, checkpoint.eos_tokens, lanes, length)

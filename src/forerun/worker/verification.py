@@ -28,6 +28,8 @@ class Rows:
         self.end = chunk.start + chunk.count
         self.writes = self.end == len(sequence.tokens) and sequence.room > 0
         self.decoding = self.writes and chunk.count == 1 and sequence.written > 0
+        self.accepted: list[int] = []
+        """Once it is verified, the places among its guesses of those that became text."""
         self.prompt_rows = 0
         """How many of the first rows predict a token of the prompt that is to be scored."""
         if sequence.admission.params.prompt_logprobs is not None:
@@ -37,11 +39,14 @@ class Rows:
     def nodes(self) -> int:
         return len(self.draft.tree) if self.writes else 0
 
+    def text(self) -> Segment:
+        chunk, tokens = self.chunk, self.draft.sequence.tokens
+        return Segment(chunk.pages, chunk.start, tokens[chunk.start : self.end], (), chunk.window_pages, chunk.state)
+
     def segment(self) -> Segment:
         tree = self.draft.tree
         guesses = [Guess(path[-1], mask) for path, mask in zip(tree.paths, tree.ancestries(), strict=True) if path]
-        text = self.draft.sequence.tokens[self.chunk.start : self.end]
-        return Segment(self.chunk.pages, self.chunk.start, text, guesses, self.chunk.window_pages, self.chunk.state)
+        return self.text()._replace(guesses=guesses)
 
     def scored_rows(self) -> list[int]:
         """The rows whose logits are needed: the prompt's, then one for each node."""
@@ -74,20 +79,10 @@ def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[Sequen
         first = rows.stop
         if part.writes and not result.error:
             reached = _walk(part.draft, samples[rows], raw[rows], processed[rows], result)
-            runner.cache.commit(part.chunk.pages, part.end, [node - 1 for node in reached[1:]])
+            part.accepted = [node - 1 for node in reached[1:]]
+            runner.cache.commit(part.text(), part.accepted)
             _report(part.draft, reached, result)
     return results
-
-
-def keep_hidden(parts: Sequence[Rows], results: Sequence[SequenceResult], hidden: Tensor) -> None:
-    """Give each sequence that wrote a token the hidden states of the node that wrote its last."""
-    first = 0
-    for part, result in zip(parts, results, strict=True):
-        first += part.prompt_rows
-        if result.tokens:
-            node = part.draft.tree.paths.index(tuple(result.tokens[:-1]))
-            part.draft.sequence.hidden = hidden[first + node].clone()
-        first += part.nodes
 
 
 def _walk(

@@ -7,10 +7,12 @@ from forerun.errors import GenerationError
 from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
+from forerun.speculation.drafter import HiddenReader
 from forerun.speculation.policy import Draft, Policy
 from forerun.speculation.sequence import SequenceState
 from forerun.step import MAX_GUESSES, Admission, Chunk, SequenceResult, StepPlan, StepResult, WorkerInfo
-from forerun.worker.verification import Rows, keep_hidden, verify
+from forerun.worker.hidden import HiddenRows
+from forerun.worker.verification import Rows, verify
 
 _STEP_GUESSES = 1024
 
@@ -30,7 +32,8 @@ class Worker:
         self.runner = runner
         self.policy = policy
         self._max_depth = max_depth
-        self._taps = max((drafter.taps for drafter in policy.drafters), key=len) if policy else ()
+        self.readers: list[HiddenReader] = [drafter for drafter in policy.drafters if drafter.taps] if policy else []
+        """Those that get the target's hidden states."""
         self._grammars = grammars
         self._sequences: dict[int, SequenceState] = {}
         self._refused: dict[int, str] = {}
@@ -70,17 +73,15 @@ class Worker:
         for part, segment in zip(parts, segments, strict=True):
             outputs += [first_row + row for row in part.scored_rows()]
             first_row += segment.rows
-        if self._taps:
-            logits, hidden = self.runner.run_tapped(segments, outputs, self._taps)
-        else:
-            logits = self.runner.run(segments, outputs)
+        kept = HiddenRows(self.readers, parts)
+        logits, hidden = self.runner.run(segments, outputs, kept.taps, kept.rows)
         scored = time.perf_counter()
 
         results = verify(parts, logits, self.runner)
         if logits.is_cuda:  # the pass was only queued, and it was sampling that waited for it
             scored = time.perf_counter()
-        if self._taps:
-            keep_hidden(parts, results, hidden)
+        if hidden is not None:
+            kept.deliver(hidden)
         if self.policy:
             if not prefilling:
                 load = [(segment.rows, segment.start) for segment in segments]

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from forerun.drafters.head.echoes import WINDOW
 from forerun.drafters.head.model import HeadModel
@@ -19,7 +20,7 @@ _ROUNDS = 3
 
 
 class HeadDrafter(Drafter):
-    """It has no state. A node's guesses depend only on the text and on the hidden states of the target's last pass,
+    """A node's guesses depend only on the text and on the target's hidden states in the row that wrote the last token,
     so there is nothing to catch up on after a long prompt, a hit in the prefix cache or a preemption.
     """
 
@@ -31,17 +32,26 @@ class HeadDrafter(Drafter):
         self._model = model
         self._ranking = ranking
         self._max_length = max_length
+        self._hidden: dict[SequenceState, Tensor] = {}
         self.cost = self._measure()
 
+    def first_wanted(self, sequence: SequenceState) -> int | None:
+        return len(sequence.tokens) - 1 if sequence.admission.params.speculate else None
+
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor) -> None:
+        self._hidden[sequence] = hidden[-1]
+
+    def release(self, sequence: SequenceState) -> None:
+        self._hidden.pop(sequence, None)
+
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
-        return 0 if sequence.hidden is not None and len(sequence.tokens) < self._max_length else None
+        return 0 if sequence in self._hidden and len(sequence.tokens) < self._max_length else None
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
         hidden, texts = [], []
         for sequence, paths in tips.items():
-            assert sequence.hidden is not None
             accepted = np.array(sequence.tokens[-WINDOW:], np.int64)
-            hidden += [sequence.hidden] * len(paths)
+            hidden += [self._hidden[sequence]] * len(paths)
             texts += [np.concatenate([accepted, np.array(path, np.int64)]) for path in paths]
         lags = [len(path) for paths in tips.values() for path in paths]
         return self._ranking.candidates(self._model.logits(torch.stack(hidden), lags, texts), tips)

@@ -12,8 +12,8 @@ from forerun.drafters.head.echoes import ECHOES, find_echoes
 from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import Clues, HeadSpec, predict, unit_scale
 from forerun.ops.types import Storage
+from forerun.runtime.model import Model
 from forerun.runtime.spec import matrix_bytes
-from forerun.runtime.transformer import Transformer
 
 _ROWS_AT_ONCE = 1024  # of the output layer, as it is copied: bounds the peak of memory
 
@@ -26,7 +26,7 @@ def head_bytes(spec: HeadSpec, storage: Storage) -> int:
 class HeadModel:
     """It shares the target's embeddings, and copies only the rows of its output layer that the head lists."""
 
-    def __init__(self, head: Head, target: Transformer, storage: Storage) -> None:
+    def __init__(self, head: Head, target: Model, storage: Storage) -> None:
         self.spec = spec = head.spec
         self.target = target
         ops = target.ops

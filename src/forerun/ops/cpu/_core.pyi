@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Indices: TypeAlias = NDArray[np.int64]
 _Bytes: TypeAlias = NDArray[np.uint8]
-_Norm: TypeAlias = tuple[_Floats, float, _Floats | None] | None  # weight, eps, bias
-_Batch: TypeAlias = tuple[_Indices, ...]  # positions, slots, prefixes, masks, starts, page table
+_Norm: TypeAlias = tuple[_Floats, _Floats, float]  # weight, bias, eps
+_Operand: TypeAlias = tuple[int, int, int, int]  # Columns in program.h
+_Slots: TypeAlias = tuple[int, int, int, int]
 
 GROUP: int
 PAGE_SLOTS: int
@@ -28,8 +29,17 @@ class Storage(enum.Enum):
 
 class Activation(enum.Enum):
     none = 0
-    swiglu = 1
-    gelu_tanh = 2
+    gelu_tanh = 1
+    swiglu = 2
+    geglu = 3
+    clamped_swiglu = 4
+
+class Function(enum.Enum):
+    identity = 0
+    silu = 1
+    sigmoid = 2
+    gelu_tanh = 3
+    tanh = 4
 
 class Weights:
     @property
@@ -37,27 +47,57 @@ class Weights:
     @property
     def nbytes(self) -> int: ...
 
-class Attention:
-    def __init__(
-        self,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        scale: float,
-        window: int | None,
-        frequencies: _Floats | None,
-        gain: float,
-        query_norm: _Norm,
-        key_norm: _Norm,
-    ) -> None: ...
-
 class Pages:
     def __init__(self, keys: _Bytes, values: _Bytes, storage: Storage) -> None: ...
 
-class Stack:
-    def __init__(
-        self, layers: Sequence[tuple[_Norm, Weights, Attention, Weights, _Norm, Weights, Weights]]
+class States:
+    def __init__(self, committed: _Floats, records: _Floats) -> None: ...
+
+class Program:
+    """Each method adds a step of program.h. An empty array, or an operand of zeros, is one that is absent."""
+
+    def __init__(self, core: Core, row_floats: int, /) -> None: ...
+    def skip(self) -> None: ...
+    def embed(self, out: _Operand, table: Weights, by_position: bool, first: int, whole: int, /) -> None: ...
+    def normalize(self, out: _Operand, x: _Operand, mean_square: _Operand, norm: _Norm, /) -> None: ...
+    def sum_squares(self, out: _Operand, x: _Operand, scale: float, /) -> None: ...
+    def product(self, out: _Operand, x: _Operand, residual: _Operand, weights: Weights, norm: _Norm, /) -> None: ...
+    def rotate(self, out: _Operand, x: _Operand, head_dim: int, frequencies: _Floats, gain: float, /) -> None: ...
+    def store(self, keys: _Operand, values: _Operand, storage: int, layer: int, sliding: bool, /) -> None: ...
+    def attend(
+        self, out: _Operand, queries: _Operand, storage: int, layer: int, window: int, scale: float, sinks: _Floats, /
     ) -> None: ...
+    def route(self, out: _Operand, logits: _Operand, renormalize: bool, scales: _Floats, /) -> None: ...
+    def experts(
+        self,
+        out: _Operand,
+        x: _Operand,
+        routing: _Operand,
+        residual: _Operand,
+        up: Sequence[Weights],
+        down: Sequence[Weights],
+        /,
+    ) -> None: ...
+    def convolve(
+        self, out: _Operand, x: _Operand, storage: int, layer: int, weight: _Floats, bias: _Floats, /
+    ) -> None: ...
+    def recur(
+        self,
+        out: _Operand,
+        queries: _Operand,
+        keys: _Operand,
+        values: _Operand,
+        beta: _Operand,
+        step: _Operand,
+        storage: int,
+        layer: int,
+        key_dim: int,
+        log_rate: _Floats,
+        step_bias: _Floats,
+        /,
+    ) -> None: ...
+    def map(self, out: _Operand, x: _Operand, function: Function, scale: float, weight: _Floats, /) -> None: ...
+    def combine(self, out: _Operand, first: _Operand, second: _Operand, multiply: bool, /) -> None: ...
 
 class Core:
     def __init__(self, isa: str, threads: int) -> None: ...
@@ -72,11 +112,25 @@ class Core:
     ) -> Weights:
         """Raises OverflowError if the storage cannot hold a weight."""
     def embed(self, table: Weights, tokens: _Indices, out: _Floats) -> None: ...
-    def linear(self, x: _Floats, weights: Weights, norm: _Norm, y: _Floats, add: bool) -> None: ...
-    def attend(
-        self, qkv: _Floats, attention: Attention, pages: Pages, layer: int, batch: _Batch, out: _Floats
+    def linear(self, x: _Floats, weights: Weights, y: _Floats) -> None: ...
+    def run(
+        self,
+        program: Program,
+        first: int,
+        end: int,
+        rows: int,
+        buffers: _Floats,
+        batch: tuple[_Indices, ...] | None,
+        pages: Sequence[Pages],
+        recurrent: Sequence[States],
+    ) -> None:
+        """`batch` has the fields of ops.types.Batch."""
+    def advance_convolution(
+        self, states: States, slots: _Slots, end: int, path: Sequence[int], kind: tuple[int, int], /
     ) -> None: ...
-    def run(self, stack: Stack, layers: Sequence[int], x: _Floats, pages: Pages, batch: _Batch) -> None: ...
+    def advance_recurrence(
+        self, states: States, slots: _Slots, end: int, path: Sequence[int], kind: tuple[int, int, int], /
+    ) -> None: ...
     def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
     def choose(
         self, logits: _Floats, draws: Sequence[tuple[float, int, float, float, int]], count: int

@@ -1,27 +1,18 @@
 // The Python face of the core; see _core.pyi. It checks that arrays have the shapes that the core will assume.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include "core.h"
-#include "dispatch.h"
+#include "../dispatch.h"
+#include "../program.h"
+#include "arrays.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace forerun {
 namespace {
 
-// A writable array is never converted, since the result would go to a copy: its arguments are marked noconvert.
-template <class T, size_t DIMS> using Array = nb::ndarray<T, nb::ndim<DIMS>, nb::c_contig, nb::device::cpu>;
-using Vector = Array<const float, 1>;
 using Indices = Array<const int64_t, 1>;
-using Rows = Array<float, 2>;
+using Table = Array<const int64_t, 2>;
+using Result = Array<float, 2>;
 using ConstRows = Array<const float, 2>;
 
 template <class A> bool has_shape(const A& array, long rows, long width) {
@@ -45,36 +36,6 @@ class WithoutGil {
 
 // These keep alive the arrays that the core's plain structs point into.
 
-using NormArrays = std::optional<std::tuple<Vector, float, std::optional<Vector>>>;
-
-Norm view_norm(const NormArrays& arrays, long width) {
-  if (!arrays) return {};
-  const auto& [weight, eps, bias] = *arrays;
-  require(long(weight.size()) == width && (!bias || long(bias->size()) == width),
-          "A norm is not as wide as its input.");
-  return {weight.data(), bias ? bias->data() : nullptr, eps};
-}
-
-struct OwnedAttention : Attention {
-  OwnedAttention(long heads, long kv_heads, long head_dim, float scale, std::optional<long> window,
-                 std::optional<Vector> frequencies, float gain, NormArrays query_norm, NormArrays key_norm)
-      : Attention{heads,
-                  kv_heads,
-                  head_dim,
-                  scale,
-                  window.value_or(0),
-                  frequencies ? frequencies->data() : nullptr,
-                  gain,
-                  view_norm(query_norm, head_dim),
-                  view_norm(key_norm, head_dim)},
-        arrays(frequencies, query_norm, key_norm) {
-    require(!window || *window > 0, "A window must hold at least one position.");
-    require(!frequencies || long(frequencies->size()) * 2 == head_dim,
-            "A head needs one frequency for each pair of elements.");
-  }
-  std::tuple<std::optional<Vector>, NormArrays, NormArrays> arrays;
-};
-
 struct OwnedPages : Pages {
   using Bytes = Array<uint8_t, 5>;
   OwnedPages(Bytes key_bytes, Bytes value_bytes, Storage type) : arrays(key_bytes, value_bytes) {
@@ -97,26 +58,30 @@ struct OwnedPages : Pages {
   std::pair<Bytes, Bytes> arrays;
 };
 
-struct Stack {
-  using Layer = std::tuple<NormArrays, Weights, OwnedAttention, Weights, NormArrays, Weights, Weights>;
-  explicit Stack(std::vector<Layer> given) : layers(std::move(given)) {
-    for (const auto& [attention_norm, qkv, attention, out, mlp_norm, up, down] : layers)
-      blocks.push_back(
-          {view_norm(attention_norm, qkv.inputs), qkv, attention, out, view_norm(mlp_norm, up.inputs), up, down});
+struct OwnedStates : States {
+  OwnedStates(Array<float, 3> committed_floats, Array<float, 4> record_floats)
+      : States{long(committed_floats.shape(0)), long(committed_floats.shape(1)), long(record_floats.shape(1)),
+               long(record_floats.shape(2)),    long(committed_floats.shape(2)), long(record_floats.shape(3)),
+               committed_floats.data(),         record_floats.data()},
+        arrays(committed_floats, record_floats) {
+    require(long(record_floats.shape(0)) == layers && running <= slots, "The states and their records do not match.");
   }
-  std::vector<Layer> layers;
-  std::vector<Block> blocks;
+  std::pair<Array<float, 3>, Array<float, 4>> arrays;
 };
 
-using BatchArrays = std::tuple<Indices, Indices, Indices, Indices, Indices, Array<const int64_t, 2>>;
+using BatchArrays = std::tuple<Indices, Indices, Indices, Indices, Indices, Indices, Table, Table, Table>;
 
-Batch view_batch(const BatchArrays& arrays, size_t rows) {
-  const auto& [positions, slots, prefixes, masks, starts, table] = arrays;
-  for (const Indices* column : {&positions, &slots, &prefixes, &masks})
-    require(column->size() == rows, "The batch and the activations differ in their number of rows.");
-  require(starts.size() == table.shape(0) + 1, "The batch needs one row of its page table for each sequence.");
-  return {long(rows),      long(table.shape(0)), long(table.shape(1)), positions.data(), slots.data(),
-          prefixes.data(), masks.data(),         starts.data(),        table.data()};
+Batch view_batch(const std::optional<BatchArrays>& arrays, long rows) {
+  if (!arrays) return {rows, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}};
+  const auto& [tokens, positions, slots, prefixes, masks, starts, table, window_table, states] = *arrays;
+  for (const Indices* column : {&tokens, &positions, &slots, &prefixes, &masks})
+    require(long(column->size()) == rows, "The batch and the activations differ in their number of rows.");
+  long sequences = long(table.shape(0)), width = long(table.shape(1));
+  require(long(starts.size()) == sequences + 1 && has_shape(window_table, sequences, width) &&
+              has_shape(states, sequences, 4),
+          "The batch needs one row of each of its tables for each sequence.");
+  return {rows,            sequences,    width,         tokens.data(), positions.data(),    slots.data(),
+          prefixes.data(), masks.data(), starts.data(), table.data(),  window_table.data(), states.data()};
 }
 
 std::vector<std::string> instruction_sets() {
@@ -146,33 +111,38 @@ Weights pack(const Core& core, const std::vector<std::pair<Array<const uint8_t, 
   return core.pack(parts, inputs, storage, bias ? bias->data() : nullptr, activation);
 }
 
-void embed(const Core& core, const Weights& table, const Indices& tokens, const Rows& out) {
+void embed(const Core& core, const Weights& table, const Indices& tokens, const Result& out) {
   require(has_shape(out, long(tokens.size()), table.inputs), "The result has the wrong shape.");
   WithoutGil released;
   core.embed(table, tokens.data(), long(tokens.size()), out.data());
 }
 
-void linear(const Core& core, const ConstRows& x, const Weights& weights, const NormArrays& norm, const Rows& y,
-            bool add) {
+void linear(const Core& core, const ConstRows& x, const Weights& weights, const Result& y) {
   require(long(x.shape(1)) == weights.inputs, "The rows are not as wide as the matrix's input.");
   require(has_shape(y, long(x.shape(0)), weights.outputs), "The result has the wrong shape.");
   WithoutGil released;
-  core.linear(x.data(), long(x.shape(0)), weights, view_norm(norm, weights.inputs), y.data(), add);
+  core.linear(x.data(), long(x.shape(0)), weights, y.data());
 }
 
-void attend(const Core& core, const Rows& qkv, const OwnedAttention& attention, const OwnedPages& pages, long layer,
-            const BatchArrays& batch, const Rows& out) {
-  require(long(qkv.shape(1)) == (attention.heads + 2 * attention.kv_heads) * attention.head_dim,
-          "The rows are not as wide as the queries, keys and values together.");
-  require(has_shape(out, long(qkv.shape(0)), attention.heads * attention.head_dim), "The result has the wrong shape.");
+void run(const Core& core, const Program& program, long first, long end, long rows, const Array<float, 1>& buffers,
+         const std::optional<BatchArrays>& batch, const std::vector<const OwnedPages*>& pages,
+         const std::vector<const OwnedStates*>& recurrent) {
+  require(rows >= 0 && long(buffers.size()) == rows * program.row_floats(), "The buffers have the wrong size.");
+  State state;
+  for (const Pages* each : pages) require(each, "A cache is missing."), state.pages.push_back(*each);
+  for (const States* each : recurrent) require(each, "A state is missing."), state.recurrent.push_back(*each);
   WithoutGil released;
-  core.attend(qkv.data(), attention, pages, layer, view_batch(batch, qkv.shape(0)), out.data());
+  core.run(program, first, end, buffers.data(), view_batch(batch, rows), state);
 }
 
-void run(const Core& core, const Stack& stack, const std::vector<long>& layers, const Rows& x, const OwnedPages& pages,
-         const BatchArrays& batch) {
+// The sizes are the fields of `Kind`.
+template <class Kind, class... Sizes> void advance(const Core& core, const OwnedStates& states,
+                                                   const std::tuple<long, long, long, long>& slots, long end,
+                                                   const std::vector<long>& path, const std::tuple<Sizes...>& sizes) {
+  const auto& [own, restore, save, save_at] = slots;
+  Kind kind = std::apply([](auto... fields) { return Kind{fields...}; }, sizes);
   WithoutGil released;
-  core.run(stack.blocks, layers, x.data(), long(x.shape(1)), pages, view_batch(batch, x.shape(0)));
+  core.advance(kind, states, {own, restore, save, save_at}, end, path);
 }
 
 void move(const Core& core, const OwnedPages& pages, const std::vector<long>& sources,
@@ -214,29 +184,35 @@ NB_MODULE(_core, module) {
       .value("int4", Storage::int4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
+      .value("gelu_tanh", Activation::gelu_tanh)
       .value("swiglu", Activation::swiglu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("geglu", Activation::geglu)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
+  nb::enum_<Function>(module, "Function")
+      .value("identity", Function::identity)
+      .value("silu", Function::silu)
+      .value("sigmoid", Function::sigmoid)
+      .value("gelu_tanh", Function::gelu_tanh)
+      .value("tanh", Function::tanh);
 
   nb::class_<Weights>(module, "Weights").def_ro("outputs", &Weights::outputs).def_ro("nbytes", &Weights::bytes);
-  nb::class_<OwnedAttention>(module, "Attention")
-      .def(nb::init<long, long, long, float, std::optional<long>, std::optional<Vector>, float, NormArrays,
-                    NormArrays>(),
-           "heads"_a, "kv_heads"_a, "head_dim"_a, "scale"_a, "window"_a.none(), "frequencies"_a.none(), "gain"_a,
-           "query_norm"_a.none(), "key_norm"_a.none());
   nb::class_<OwnedPages>(module, "Pages")
       .def(nb::init<OwnedPages::Bytes, OwnedPages::Bytes, Storage>(), "keys"_a.noconvert(), "values"_a.noconvert(),
            "storage"_a);
-  nb::class_<Stack>(module, "Stack").def(nb::init<std::vector<Stack::Layer>>(), "layers"_a);
+  nb::class_<OwnedStates>(module, "States")
+      .def(nb::init<Array<float, 3>, Array<float, 4>>(), "committed"_a.noconvert(), "records"_a.noconvert());
 
   nb::class_<Core>(module, "Core")
       .def("__init__", init_core, "isa"_a, "threads"_a)
       .def("value_dim", &Core::value_dim, "head_dim"_a)
       .def("pack", pack, "parts"_a, "inputs"_a, "storage"_a, "bias"_a.none(), "activation"_a)
       .def("embed", embed, "table"_a, "tokens"_a.noconvert(), "out"_a.noconvert())
-      .def("linear", linear, "x"_a.noconvert(), "weights"_a, "norm"_a.none(), "y"_a.noconvert(), "add"_a)
-      .def("attend", attend, "qkv"_a.noconvert(), "attention"_a, "pages"_a, "layer"_a, "batch"_a.noconvert(),
-           "out"_a.noconvert())
-      .def("run", run, "stack"_a, "layers"_a, "x"_a.noconvert(), "pages"_a, "batch"_a.noconvert())
+      .def("linear", linear, "x"_a.noconvert(), "weights"_a, "y"_a.noconvert())
+      .def("run", run, "program"_a, "first"_a, "end"_a, "rows"_a, "buffers"_a.noconvert(), "batch"_a.noconvert().none(),
+           "pages"_a, "recurrent"_a)
+      .def("advance_convolution", forerun::advance<Convolution, long, long>)
+      .def("advance_recurrence", forerun::advance<Recurrence, long, long, long>)
       .def("move", forerun::move, "pages"_a, "sources"_a, "destinations"_a)
       .def("choose", choose, "logits"_a.noconvert(), "draws"_a, "count"_a);
+  define_program(module);
 }

@@ -1,0 +1,137 @@
+#include "program.h"
+
+namespace forerun {
+namespace {
+
+constexpr const char* MISFIT = "The widths of an operation's operands and weights do not fit each other.";
+
+struct Checker {
+  const Program& program;
+
+  void operand(const Columns& value, long width) const {
+    require(value.offset >= 0 && value.start >= 0 && value.width > 0 && value.start + value.width <= value.stride &&
+                value.offset + value.stride <= program.row_floats(),
+            "An operand lies outside the buffers.");
+    require(value.width == width, MISFIT);
+  }
+  void optional(const Columns& value, long width) const {
+    if (value.width) operand(value, width);
+  }
+  void result(const Columns& out, long width) const {
+    operand(out, width);
+    require(out.stride == width, "A result must be a whole buffer.");
+  }
+  void same_width(const Columns& out, const Columns& x) const {
+    operand(x, x.width);
+    result(out, x.width);
+  }
+  void matrix(const Weights& weights, long inputs, long outputs) const {
+    require(weights.kernels == &program.kernels(), "The matrix was packed for another instruction set.");
+    require(weights.inputs == inputs && weights.outputs == outputs, MISFIT);
+  }
+  static void optional(const step::Floats& floats, long count) {
+    require(floats.empty() || long(floats.size()) == count, MISFIT);
+  }
+  static void divides(long part, long whole) { require(part > 0 && whole > 0 && whole % part == 0, MISFIT); }
+
+  void operator()(const step::Skip&) const {}
+  void operator()(const step::Embed& s) const {
+    result(s.out, s.out.width);
+    matrix(s.table, s.out.width, s.table.outputs);
+    require(s.table.activation < Activation::swiglu, "A gated matrix cannot serve as embeddings.");
+  }
+  void operator()(const step::Normalize& s) const {
+    same_width(s.out, s.x);
+    optional(s.mean_square, 1);
+    divides(long(s.norm.weight.size()), s.x.width);
+    optional(s.norm.bias, long(s.norm.weight.size()));
+  }
+  void operator()(const step::SumSquares& s) const {
+    operand(s.x, s.x.width);
+    result(s.out, 1);
+  }
+  void operator()(const step::Product& s) const {
+    operand(s.x, s.x.width);
+    result(s.out, s.out.width);
+    optional(s.residual, s.out.width);
+    matrix(s.weights, s.x.width, s.out.width);
+    optional(s.norm.weight, s.x.width);
+    optional(s.norm.bias, s.x.width);
+  }
+  void operator()(const step::Rotate& s) const {
+    same_width(s.out, s.x);
+    divides(s.head_dim, s.x.width);
+    require(2 * long(s.frequencies.size()) <= s.head_dim, "A head has more frequencies than pairs of elements.");
+  }
+  void operator()(const step::Store& s) const {
+    operand(s.keys, s.keys.width);
+    operand(s.values, s.keys.width);
+  }
+  void operator()(const step::Attend& s) const {
+    same_width(s.out, s.queries);
+    require(s.window >= 0, "A window cannot be negative.");
+  }
+  void operator()(const step::Route& s) const {
+    operand(s.logits, s.logits.width);
+    result(s.out, s.out.width / 2 * 2);
+    require(s.out.width / 2 <= s.logits.width, "A row cannot choose more experts than there are.");
+    optional(s.scales, s.logits.width);
+  }
+  void operator()(const step::Experts& s) const {
+    operand(s.x, s.x.width);
+    operand(s.routing, s.routing.width / 2 * 2);
+    result(s.out, s.out.width);
+    optional(s.residual, s.out.width);
+    require(!s.up.empty() && s.up.size() == s.down.size(), "Each expert needs two matrices.");
+    for (size_t expert = 0; expert < s.up.size(); expert++) {
+      const Weights &up = s.up[expert], &down = s.down[expert];
+      matrix(up, s.x.width, s.up[0].outputs);
+      matrix(down, s.up[0].outputs, s.out.width);
+      require(up.storage == s.up[0].storage && up.panels == s.up[0].panels && down.storage == s.down[0].storage &&
+                  down.panels == s.down[0].panels,
+              "The experts of a layer must be packed alike.");
+    }
+  }
+  void operator()(const step::Convolve& s) const {
+    same_width(s.out, s.x);
+    divides(s.x.width, long(s.weight.size()));
+    optional(s.bias, s.x.width);
+  }
+  void operator()(const step::Recur& s) const {
+    long heads = long(s.log_rate.size());
+    same_width(s.out, s.values);
+    operand(s.keys, s.keys.width);
+    operand(s.queries, s.keys.width);
+    operand(s.beta, heads);
+    operand(s.step, heads);
+    require(long(s.step_bias.size()) == heads, MISFIT);
+    divides(heads, s.values.width);
+    divides(s.key_dim, s.keys.width);
+    divides(s.keys.width / s.key_dim, heads);
+  }
+  void operator()(const step::Map& s) const {
+    same_width(s.out, s.x);
+    optional(s.weight, s.x.width);
+  }
+  void operator()(const step::Combine& s) const {
+    same_width(s.out, s.first);
+    operand(s.second, s.second.width == 1 ? 1 : s.first.width);
+  }
+};
+
+}  // namespace
+
+void Program::add(step::Any step) {
+  std::visit(Checker{*this}, step);
+  if (std::holds_alternative<step::Product>(step) || std::holds_alternative<step::Experts>(step))
+    next_products_.resize(steps_.size(), long(steps_.size()));
+  steps_.push_back(std::move(step));
+}
+
+const Weights* Program::matrix_after(long place) const {
+  if (place >= long(next_products_.size())) return nullptr;
+  const auto* product = std::get_if<step::Product>(&steps_[next_products_[place]]);
+  return product ? &product->weights : nullptr;
+}
+
+}  // namespace forerun

@@ -1,0 +1,133 @@
+// A program as the core replays it: a step for each operation of ops.operations, which says what they compute.
+#pragma once
+#include <variant>
+
+#include "core.h"
+
+namespace forerun {
+
+// Of a buffer [rows][stride] that begins `offset * rows` floats into a pass's memory. A width of 0 is no operand.
+struct Columns {
+  long offset = 0, stride = 0, start = 0, width = 0;
+};
+
+namespace step {
+
+using Floats = std::vector<float>;  // empty for none
+
+inline const float* optional(const Floats& floats) { return floats.empty() ? nullptr : floats.data(); }
+
+struct OwnedNorm {
+  Floats weight, bias;
+  float eps = 0;
+  Norm view() const { return {optional(weight), optional(bias), eps}; }
+};
+
+// A tap, or a sum across ranks: the caller's to do.
+struct Skip {};
+
+struct Embed {
+  Columns out;
+  Weights table;
+  bool by_position;
+  long first, whole;  // the number of its first row, among those of all ranks
+};
+
+struct Normalize {
+  Columns out, x, mean_square;
+  OwnedNorm norm;  // as wide as a run of columns
+};
+
+struct SumSquares {
+  Columns out, x;
+  float scale;
+};
+
+struct Product {
+  Columns out, x, residual;
+  Weights weights;
+  OwnedNorm norm;
+};
+
+struct Rotate {
+  Columns out, x;
+  long head_dim;
+  Floats frequencies;
+  float gain;
+};
+
+// Here and below, `storage` is a place in State.
+struct Store {
+  Columns keys, values;
+  long storage, layer;
+  bool sliding;
+};
+
+struct Attend {
+  Columns out, queries;
+  long storage, layer, window;
+  float scale;
+  Floats sinks;
+};
+
+struct Route {
+  Columns out, logits;
+  bool renormalize;
+  Floats scales;
+};
+
+struct Experts {
+  Columns out, x, routing, residual;
+  std::vector<Weights> up, down;
+};
+
+struct Convolve {
+  Columns out, x;
+  long storage, layer;
+  Floats weight, bias;  // the weight is [width][channels]
+};
+
+struct Recur {
+  Columns out, queries, keys, values, beta, step;
+  long storage, layer, key_dim;
+  Floats log_rate, step_bias;
+};
+
+struct Map {
+  Columns out, x;
+  Function function;
+  float scale;
+  Floats weight;
+};
+
+struct Combine {
+  Columns out, first, second;
+  bool multiply;
+};
+
+using Any = std::variant<Skip, Embed, Normalize, SumSquares, Product, Rotate, Store, Attend, Route, Experts, Convolve,
+                         Recur, Map, Combine>;
+
+}  // namespace step
+
+// Whatever does not depend on a pass's batch and state is checked once, as a step is added.
+class Program {
+ public:
+  Program(const Kernels& kernels, long row_floats) : kernels_(&kernels), row_floats_(row_floats) {}
+
+  void add(step::Any);
+
+  const Kernels& kernels() const { return *kernels_; }
+  long row_floats() const { return row_floats_; }
+  const std::vector<step::Any>& steps() const { return steps_; }
+  // The matrix that is multiplied next, or null if there is none or routing has yet to choose it.
+  const Weights* matrix_after(long place) const;
+
+ private:
+  const Kernels* kernels_;
+  long row_floats_;
+  std::vector<step::Any> steps_;
+  std::vector<long> next_products_;  // for the steps up to the last product, the place of the next
+};
+
+}  // namespace forerun

@@ -1,0 +1,46 @@
+"""Finds a tensor under the names, and in the fused or stacked forms, in which checkpoints of one family save it."""
+
+import re
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+_PREFIXES = re.compile(r"^(_orig_mod\.|module\.|model\.|language_model\.|transformer\.)+")
+_FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
+_PROJECTION = re.compile(r"(?P<module>.+)\.(?P<role>q|k|v|gate|up|down)_proj\.(?P<kind>weight|bias)")
+_EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<number>\d+)")
+_NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
+
+OTHER_PARTS = re.compile(r"(visual|vision_tower|multi_modal_projector|embed_vision|audio_tower|embed_audio)\.")
+"""Matches the short names of a multimodal model's tensors that text does not need."""
+
+
+class Location(NamedTuple):
+    name: str
+    """A short name. Projections that have one location lie in it after each other: q, k, v, or gate, up."""
+    expert: int | None = None
+    """The place along the first axis, in a tensor that stacks all experts."""
+
+
+def short_name(name: str) -> str:
+    """Without the prefixes by which a bare model, a multimodal one and a wrapped one differ."""
+    return _PREFIXES.sub("", name)
+
+
+def locate(name: str, stored: Container[str]) -> Location | None:
+    """`stored` has the short names of a checkpoint's tensors."""
+    return next((location for location in _candidates(short_name(name)) if location.name in stored), None)
+
+
+def _candidates(name: str) -> Iterator[Location]:
+    yield Location(name)
+    projection = _PROJECTION.fullmatch(name)
+    if not projection:
+        return
+    module, role, kind = projection.groups()
+    fused = _FUSED.get(role, role)
+    yield Location(f"{module}.{fused}_proj.{kind}")
+    if expert := _EXPERT.fullmatch(module):
+        block, number = expert["block"], int(expert["number"])
+        yield Location(f"{module}.{_NUMBERED[role]}.{kind}")
+        yield Location(f"{block}.experts.{fused}_proj{'_bias' if kind == 'bias' else ''}", number)
+        yield Location(f"{block}.{'output' if role == 'down' else 'input'}_linear.{kind}", number)

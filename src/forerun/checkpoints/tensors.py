@@ -1,0 +1,134 @@
+"""A checkpoint as a source of tensors: by name, and with its adapter merged in."""
+
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.lora import Adapter
+from forerun.checkpoints.names import OTHER_PARTS, Location, locate, short_name
+from forerun.checkpoints.safetensors import StoredTensor, list_tensors
+from forerun.errors import ModelError
+from forerun.ops.parameters import Part
+
+logger = logging.getLogger(__name__)
+
+_CONSTANTS = r"rotary_emb\.inv_freq$"  # older checkpoints save them
+_ROWS_AT_ONCE = 4096
+
+
+class TensorSource(ABC):
+    @abstractmethod
+    def read(self, parts: Sequence[Part]) -> list[Tensor]:
+        """The whole tensor of each part, outputs first. Parts that a checkpoint may have fused come together."""
+
+    def tie(self, embeddings: str, output: str) -> bool:
+        """Whether these two, which the config ties, are indeed one matrix. It is asked before either is read."""
+        return True
+
+
+class FileTensors(TensorSource):
+    """Tensors are mapped, not read, so only the part of each that is used comes into memory."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        self._name = checkpoint.name
+        self._dtype = dtype
+        paths = (checkpoint.source.folder / file for file in checkpoint.weight_files)
+        self._tensors = {short_name(tensor.name): tensor for path in paths for tensor in list_tensors(path)}
+        self._adapter = None if checkpoint.adapter is None else Adapter(checkpoint.adapter)
+        self._used: set[str] = set()
+
+    def read(self, parts: Sequence[Part]) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        for location, group in groupby(parts, self._locate):
+            together = list(group)
+            heights = [part.shape[0] for part in together]
+            fused = self._read(location, together[0], sum(heights))
+            if together[0].layout == "interleaved" and location.expert is not None:
+                tensors += [fused[place :: len(together)] for place in range(len(together))]
+            else:
+                tensors += fused.split(heights)
+        return tensors
+
+    def tie(self, embeddings: str, output: str) -> bool:
+        names = short_name(embeddings), short_name(output)
+        for name, other in (names, names[::-1]):  # either name may be the one that was saved
+            if other in self._tensors:
+                self._tensors.setdefault(name, self._tensors[other])
+        adapted = self._adapter is not None and not self._adapter.targets.isdisjoint(names)
+        if adapted or names[0] not in self._tensors or not _same(*(self._tensors[name] for name in names)):
+            return False
+        self._used.update(names)
+        return True
+
+    def check_all_used(self, unused: Sequence[str]) -> None:
+        """`unused` are patterns for tensors that may be left over."""
+        adapted = self._adapter.targets if self._adapter else set()
+        if stray := sorted(name for name in adapted - self._used if not OTHER_PARTS.match(name)):
+            raise ModelError(
+                f"The adapter {self._name} changes {stray[0]}, which its base does not have. "
+                "Check base_model_name_or_path in its adapter_config.json."
+            )
+        left = self._tensors.keys() - self._used
+        if others := {name for name in left if OTHER_PARTS.match(name)}:
+            size = sum(self._tensors[name].end - self._tensors[name].start for name in others)
+            logger.info(
+                "Only the text side of %s is loaded: its %.2f GB for images or sound are skipped.",
+                self._name,
+                size / 1e9,
+            )
+        expected = re.compile("|".join([_CONSTANTS, *unused]))
+        if names := sorted(name for name in left - others if not expected.search(name)):
+            logger.warning(
+                "%s holds %d tensors that its config has no use for, such as %s.", self._name, len(names), names[0]
+            )
+
+    def _locate(self, part: Part) -> Location:
+        location = locate(part.name, self._tensors)
+        if location is None and self._adapter is not None:
+            location = locate(part.name, self._adapter.replacements)
+        if location is None:
+            raise ModelError(
+                f"{self._name} lacks the tensor {part.name}, which its config calls for. "
+                "Check that config.json belongs to these weights, or download the model again."
+            )
+        return location
+
+    def _read(self, location: Location, part: Part, height: int) -> Tensor:
+        key, expert = location
+        replacement = None if self._adapter is None else self._adapter.replacements.get(key)
+        stored = replacement or self._tensors[key]
+        transposed = part.layout != "plain" and len(part.shape) == 2
+        expected = (height, *part.shape[1:])[:: -1 if transposed else 1]
+        if expert is not None:
+            expected = (max(expert + 1, *stored.shape[:1]), *expected)
+        if stored.shape != expected:
+            way_out = (
+                "If the adapter grew the vocabulary, merge it with PEFT's merge_and_unload() and load the result."
+                if replacement
+                else "Check that config.json belongs to these weights."
+            )
+            raise ModelError(
+                f"{stored.name} in {self._name} has the shape {list(stored.shape)}, "
+                f"but the config calls for {list(expected)}. {way_out}"
+            )
+        self._used.add(key)
+        tensor = stored.read() if expert is None else stored.read()[expert]
+        if transposed:
+            tensor = tensor.T.contiguous()
+        if tensor.dtype == torch.float64:
+            tensor = tensor.float()
+        return tensor if self._adapter is None else self._adapter.merge(key, tensor, self._dtype)
+
+
+def _same(first: StoredTensor, second: StoredTensor) -> bool:
+    """Some tied models save the matrix twice, and some fine-tunes untie it without saying so in their config."""
+    if first == second:
+        return True
+    pieces = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, first.shape[0], _ROWS_AT_ONCE))
+    return first.shape == second.shape and all(torch.equal(first.read()[rows], second.read()[rows]) for rows in pieces)

@@ -1,0 +1,253 @@
+"""The operations that models are made of. `ops.reference` defines their arithmetic.
+
+Each gives a row the same bits whatever the other rows of its pass are, and writes a new value that never changes.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from forerun.ops.parameters import Matrix, Vector
+from forerun.ops.state import Convolution, KeyValues, Recurrence
+
+Function = Literal["identity", "silu", "sigmoid", "gelu_tanh", "tanh"]
+
+
+class Columns(NamedTuple):
+    """Some columns of a numbered float32 buffer [rows, width]. An operation's `out` is a whole buffer."""
+
+    buffer: int
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm if it has a bias."""
+
+    weight: Vector | None
+    eps: float
+    bias: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Turns element i of a head with element i + n, by float32(position) * frequencies[i], where there are n of those.
+
+    The elements from 2n on stay as they are.
+    """
+
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+    """Multiplies the cosine and the sine."""
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Row `index - first` of the table, or zeros if it has no such row because another rank holds it."""
+
+    out: Columns
+    table: Matrix
+    index: Literal["tokens", "positions"] = "tokens"
+    first: int = 0
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """Normalizes each run of `size` columns by itself."""
+
+    out: Columns
+    x: Columns
+    norm: Norm
+    size: int
+    mean_square: Columns | None = None
+    """One column, which stands in for the mean square of a value that is split among ranks."""
+
+
+@dataclass(frozen=True)
+class SumSquares:
+    """One column: the sum of a row's squares, times `scale`."""
+
+    out: Columns
+    x: Columns
+    scale: float
+
+
+@dataclass(frozen=True)
+class Product:
+    """residual + activation(norm(x) @ matrix.T + bias)."""
+
+    out: Columns
+    x: Columns
+    matrix: Matrix
+    norm: Norm | None = None
+    residual: Columns | None = None
+
+
+@dataclass(frozen=True)
+class Rotate:
+    out: Columns
+    x: Columns
+    head_dim: int
+    rotary: Rotary
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes each row's keys and values to its slot. Here and below, `layer` counts the layers of this kind."""
+
+    keys: Columns
+    values: Columns
+    kind: KeyValues
+    layer: int
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Attention over what is stored. Consecutive heads of `queries` share a key head."""
+
+    out: Columns
+    queries: Columns
+    kind: KeyValues
+    layer: int
+    scale: float
+    sinks: Vector | None = None
+    """For each head, a score that joins the softmax but has no value."""
+
+    @property
+    def heads(self) -> int:
+        return self.queries.width // self.kind.head_dim
+
+
+@dataclass(frozen=True)
+class Route:
+    """The numbers of the `count` experts with the highest logits, best first, and then their weights.
+
+    Ties go to the lower number. The weights are a softmax over the chosen logits if `renormalize`, and else over all.
+    A row with NaN still names experts that exist.
+    """
+
+    out: Columns
+    logits: Columns
+    count: int
+    renormalize: bool
+    scales: Vector | None = None
+    """A further factor for each expert's weight."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """residual + the sum of weight * down(up(x)) over a row's chosen experts, best first."""
+
+    out: Columns
+    x: Columns
+    routing: Columns
+    up: Matrix
+    down: Matrix
+    residual: Columns | None = None
+
+    @property
+    def count(self) -> int:
+        return self.routing.width // 2
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """A causal convolution of each channel by itself, over a row's own input and those of the rows that it sees."""
+
+    out: Columns
+    x: Columns
+    kind: Convolution
+    layer: int
+    weight: Vector
+    """[channels, 1, width], the oldest input's first."""
+    bias: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Recur:
+    """The gated delta rule (arXiv 2412.06464), one token after another. Consecutive heads share a key head.
+
+    q and k are divided by sqrt(their sum of squares + 1e-6), and q also by sqrt(key_dim). Then each head does:
+
+        S *= exp(-exp(log_rate) * softplus(step + step_bias));  u = sigmoid(beta) * (v - k @ S);  S += outer(k, u)
+
+    and gives q @ S. Text changes the committed state. A guess leaves it alone, and writes a record.
+    """
+
+    out: Columns
+    queries: Columns
+    keys: Columns
+    values: Columns
+    beta: Columns
+    step: Columns
+    kind: Recurrence
+    layer: int
+    log_rate: Vector
+    step_bias: Vector
+
+
+@dataclass(frozen=True)
+class Map:
+    """function(x) * scale * weight."""
+
+    out: Columns
+    x: Columns
+    function: Function = "identity"
+    scale: float = 1.0
+    weight: Vector | None = None
+    """One number, or one for each column."""
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Column by column. If `second` has one column, that goes with each of the first's."""
+
+    out: Columns
+    first: Columns
+    second: Columns
+    operator: Literal["add", "multiply"]
+
+
+@dataclass(frozen=True)
+class SumRanks:
+    """residual + every rank's x, in rank order."""
+
+    out: Columns
+    x: Columns
+    residual: Columns | None = None
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Marks the hidden state after `layers` layers. A pass can read it there, or begin there."""
+
+    x: Columns
+    layers: int
+
+
+Kernel = (
+    Embed
+    | Normalize
+    | SumSquares
+    | Product
+    | Rotate
+    | Store
+    | Attend
+    | Route
+    | Experts
+    | Convolve
+    | Recur
+    | Map
+    | Combine
+)
+"""What a back end runs. The other two operations are the same on all."""
+
+Operation = Kernel | SumRanks | Tap
+
+
+def operands(operation: Operation) -> list[Columns]:
+    return [value for name, value in vars(operation).items() if isinstance(value, Columns) and name != "out"]
+
+
+def result(operation: Operation) -> Columns | None:
+    return None if isinstance(operation, Store | Tap) else operation.out

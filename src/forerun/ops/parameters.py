@@ -1,0 +1,82 @@
+"""How a program names the weights that it needs, before any is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from forerun.ops.types import Activation, Linear, is_gated
+
+EXPERT = "{expert}"
+"""Stands for an expert's number in the name of a tensor."""
+
+Layout = Literal["plain", "transposed", "interleaved"]
+"""A transposed matrix is stored as [inputs, outputs]. An interleaved one is too, and where it is fused with another,
+their outputs alternate."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A rank's share of one tensor of the checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole tensor, outputs first."""
+    rows: tuple[range, ...]
+    columns: range | None = None
+    layout: Layout = "plain"
+
+    @property
+    def height(self) -> int:
+        return sum(map(len, self.rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """The rows of its parts, one after another. With a gated activation, the first half of them are the gate's."""
+
+    parts: tuple[Part, ...]
+    inputs: int
+    biases: tuple[Part, ...] = ()
+    activation: Activation = "none"
+    role: Literal["layer", "table", "router"] = "layer"
+    """A table has a row for each token, and a storage of its own. A router is never quantized."""
+    experts: int = 0
+    """If not 0, there is one such matrix for each expert."""
+    tied_to: "Matrix | None" = None
+    """The embeddings, which the config says are this output layer's rows."""
+    adds_bias: bool = True
+    """Where the ranks' results are summed, only one of them does."""
+
+    @property
+    def rows(self) -> int:
+        return sum(part.height for part in self.parts)
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // 2 if is_gated(self.activation) else self.rows
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.inputs * max(self.experts, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """A small tensor that stays float32."""
+
+    part: Part
+    offset: float = 0.0
+    """Added to what is stored."""
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """What a program's matrices and vectors stand for, on one back end."""
+
+    matrices: Mapping[Matrix, Linear]
+    vectors: Mapping[Vector, Tensor]
+
+    def optional(self, vector: Vector | None) -> Tensor | None:
+        return None if vector is None else self.vectors[vector]

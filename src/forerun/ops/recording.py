@@ -1,0 +1,244 @@
+"""What a family is written with. Each call appends operations to a program; none reads a weight."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
+
+from forerun.ops import operations as op
+from forerun.ops.operations import Columns, Function, Rotary
+from forerun.ops.parameters import EXPERT, Layout, Matrix, Part, Vector
+from forerun.ops.program import Program, fused
+from forerun.ops.spans import Rank, Span
+from forerun.ops.state import Convolution, KeyValues, Kind, Recurrence
+from forerun.ops.types import Activation, Storage
+
+__all__ = ["Activation", "Function", "Rotary", "Span", "Storage", "Stored", "Value", "Weights"]
+
+
+@dataclass
+class Recording:
+    rank: Rank
+    operations: list[op.Operation] = field(default_factory=list)
+    embeddings: Matrix | None = None
+    """The first table that was read by token."""
+    taps: int = 0
+    layers: Counter[Kind] = field(default_factory=Counter)
+
+    def add(self, span: Span, operation: Callable[..., op.Operation], *fields: Any) -> "Value":
+        """A buffer has the number of the operation that writes it."""
+        out = Columns(len(self.operations), 0, span.width)
+        self.operations.append(operation(out, *fields))
+        return Value(self, out, span)
+
+    def new_layer(self, kind: Kind) -> int:
+        self.layers[kind] += 1
+        return self.layers[kind] - 1
+
+    def programs(self, output: "Value") -> tuple[Program, Program]:
+        """From the tokens to the last tap, and from there to `output`."""
+        end, last = max((place, tap.x) for place, tap in enumerate(self.operations, 1) if isinstance(tap, op.Tap))
+        return fused(self.operations[:end], last), fused(self.operations[end:], output.columns, (last,))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Activations [rows, width], of which this rank holds the columns in `span`."""
+
+    recording: Recording
+    columns: Columns
+    span: Span
+
+    def __add__(self, other: "Value") -> "Value":
+        return self._then(op.Combine, other.columns, "add")
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        if isinstance(other, Value):
+            return self._then(op.Combine, other.columns, "multiply")
+        return self if other == 1 else self.apply("identity", other)
+
+    def apply(self, function: Function, scale: float = 1.0) -> "Value":
+        """function(self) * scale."""
+        return self._then(op.Map, function, scale)
+
+    def split(self, *widths: Span | int) -> list["Value"]:
+        spans = [Span.of(width) for width in widths]
+        starts = list(accumulate((span.width for span in spans), initial=self.columns.start))
+        assert starts.pop() == self.columns.start + self.columns.width, "the widths must add up to the value's"
+        return [
+            Value(self.recording, Columns(self.columns.buffer, start, span.width), span)
+            for start, span in zip(starts, spans, strict=True)
+        ]
+
+    def rotate(self, rotary: Rotary | None, head_dim: int) -> "Value":
+        return self if rotary is None else self._then(op.Rotate, head_dim, rotary)
+
+    def tap(self) -> "Value":
+        """Mark this as the hidden state after the embeddings, or after one more layer."""
+        self.recording.operations.append(op.Tap(self.columns, self.recording.taps))
+        self.recording.taps += 1
+        return self
+
+    def _then(self, operation: Callable[..., op.Operation], *fields: Any) -> "Value":
+        return self.recording.add(self.span, operation, self.columns, *fields)
+
+
+class Stored(NamedTuple):
+    """One layer's keys and values in the cache. Later layers may attend to them too."""
+
+    kind: KeyValues
+    layer: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The checkpoint's tensors under one module, by their names in transformers. `weights["mlp"]` goes one deeper.
+
+    A width given as a `Span` from `rank` is split among the ranks, and a product over such inputs is summed over them.
+    """
+
+    recording: Recording
+    prefix: str = ""
+    layout: Layout = "plain"
+
+    def __getitem__(self, module: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{module}.")
+
+    @property
+    def rank(self) -> Rank:
+        return self.recording.rank
+
+    def stored_as(self, layout: Layout) -> "Weights":
+        return replace(self, layout=layout)
+
+    def embed(self, module: str, rows: int, width: int, index: Literal["tokens", "positions"] = "tokens") -> Value:
+        span = self.rank.share(rows) if index == "tokens" else Span.of(rows)
+        table = replace(self._matrix(Span.of(width), {module: span}), role="table")
+        if index == "tokens" and self.recording.embeddings is None:
+            self.recording.embeddings = table
+        return _summed(self.recording.add(Span.of(width), op.Embed, table, index, span.own[0].start), span)
+
+    def logits(self, x: Value, module: str, vocab_size: int, tied: bool) -> Value:
+        span = self.rank.share(vocab_size)
+        tied_to = self.recording.embeddings if tied else None
+        table = replace(self._matrix(x.span, {module: span}), role="table", tied_to=tied_to)
+        return self.recording.add(span, op.Product, x.columns, table)
+
+    def project(self, x: Value, modules: Mapping[str, Span | int], bias: bool = False) -> list[Value]:
+        """One product for several modules that read `x`, each given with its outputs."""
+        assert not x.span.held, "a split value goes through `linear`"
+        matrix = self._matrix(x.span, modules, bias)
+        return self.recording.add(Span.of(matrix.outputs), op.Product, x.columns, matrix).split(*modules.values())
+
+    def linear(self, x: Value, module: str, outputs: Span | int, bias: bool = False) -> Value:
+        matrix = self._matrix(x.span, {module: outputs}, bias)
+        return _summed(self.recording.add(Span.of(outputs), op.Product, x.columns, matrix), x.span)
+
+    def mlp(
+        self,
+        x: Value,
+        width: int,
+        activation: Activation,
+        bias: bool = False,
+        modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Value:
+        """An activation without a gate takes two modules."""
+        span = self.rank.share(width)
+        up = replace(self._matrix(x.span, dict.fromkeys(modules[:-1], span), bias), activation=activation)
+        return self.linear(self.recording.add(span, op.Product, x.columns, up), modules[-1], x.span, bias)
+
+    def norm(
+        self,
+        x: Value,
+        module: str | None,
+        eps: float,
+        head_dim: int | None = None,
+        offset: float = 0.0,
+        bias: bool = False,
+    ) -> Value:
+        """RMS norm times `offset` plus the module's weight, if there is a module. With a bias it is a layer norm.
+
+        With `head_dim`, each head is normalized by itself, and all share one weight.
+        """
+        span = Span.of(head_dim or x.span)
+        weight = None if module is None else self._vector(f"{module}.weight", span, offset=offset)
+        norm = op.Norm(weight, eps, self._vector(f"{module}.bias", span) if bias else None)
+        mean_square = None
+        if span.held:
+            assert not bias, "a layer norm cannot be split"
+            mean_square = _summed(self.recording.add(Span.of(1), op.SumSquares, x.columns, 1 / span.held), span).columns
+        return self.recording.add(x.span, op.Normalize, x.columns, norm, span.width, mean_square)
+
+    def scale(self, x: Value, tensor: str, width: Span | int, factor: float = 1.0) -> Value:
+        """x times a tensor, which has `x.span` for its width, or 1."""
+        return self.recording.add(x.span, op.Map, x.columns, "identity", factor, self._vector(tensor, Span.of(width)))
+
+    def store(self, keys: Value, values: Value, head_dim: int, window: int | None = None) -> Stored:
+        kind = KeyValues(keys.span.width // head_dim, head_dim, window)
+        stored = Stored(kind, self.recording.new_layer(kind))
+        self.recording.operations.append(op.Store(keys.columns, values.columns, *stored))
+        return stored
+
+    def attend(self, queries: Value, stored: Stored, scale: float, sinks: str | None = None) -> Value:
+        vector = self._vector(sinks, queries.span.per_head(stored.kind.head_dim)) if sinks else None
+        return self.recording.add(queries.span, op.Attend, queries.columns, *stored, scale, vector)
+
+    def route(
+        self,
+        x: Value,
+        module: str,
+        experts: int,
+        count: int,
+        renormalize: bool = True,
+        bias: bool = False,
+        scales: str | None = None,
+    ) -> "Routing":
+        """Choose `count` of the experts for each row, by the logits that the module gives."""
+        router = replace(self._matrix(x.span, {module: experts}, bias), role="router")
+        logits = self.recording.add(Span.of(experts), op.Product, x.columns, router)
+        vector = self._vector(scales, Span.of(experts)) if scales else None
+        chosen = self.recording.add(Span.of(2 * count), op.Route, logits.columns, count, renormalize, vector)
+        return Routing(chosen.columns, experts)
+
+    def experts(self, x: Value, routing: "Routing", width: int, activation: Activation, bias: bool = False) -> Value:
+        """Gated MLPs under `experts.N`, each split among the ranks as a dense one is."""
+        span, expert = self.rank.share(width), self[f"experts.{EXPERT}"]
+        up = expert._matrix(x.span, {"gate_proj": span, "up_proj": span}, bias)
+        down = expert._matrix(span, {"down_proj": x.span}, bias)
+        matrices = replace(up, activation=activation, experts=routing.experts), replace(down, experts=routing.experts)
+        return _summed(self.recording.add(x.span, op.Experts, x.columns, routing.chosen, *matrices), span)
+
+    def convolve(self, x: Value, module: str, width: int, bias: bool = False) -> Value:
+        kind = Convolution(x.span.width, width)
+        weight = self._vector(f"{module}.weight", x.span, (1, width))
+        biases = self._vector(f"{module}.bias", x.span) if bias else None
+        return self.recording.add(x.span, op.Convolve, x.columns, kind, self.recording.new_layer(kind), weight, biases)
+
+    def recur(
+        self, queries: Value, keys: Value, values: Value, beta: Value, step: Value, key_dim: int, rates: tuple[str, str]
+    ) -> Value:
+        """The gated delta rule. `beta` and `step` have a column for each head, and so have the tensors in `rates`."""
+        kind = Recurrence(beta.span.width, key_dim, values.span.width // beta.span.width)
+        inputs = (value.columns for value in (queries, keys, values, beta, step))
+        vectors = (self._vector(name, beta.span) for name in rates)
+        return self.recording.add(values.span, op.Recur, *inputs, kind, self.recording.new_layer(kind), *vectors)
+
+    def _matrix(self, inputs: Span, modules: Mapping[str, Span | int], bias: bool = False) -> Matrix:
+        (columns,) = inputs.own
+        spans = {self.prefix + module: Span.of(outputs) for module, outputs in modules.items()}
+        parts = (Part(f"{n}.weight", (s.whole, inputs.whole), s.own, columns, self.layout) for n, s in spans.items())
+        biases = (Part(f"{n}.bias", (s.whole,), s.own, None, self.layout) for n, s in spans.items() if bias)
+        return Matrix(tuple(parts), inputs.width, tuple(biases), adds_bias=not inputs.held or self.rank.index == 0)
+
+    def _vector(self, name: str, span: Span, rest: tuple[int, ...] = (), offset: float = 0.0) -> Vector:
+        return Vector(Part(self.prefix + name, (span.whole, *rest), span.own), offset)
+
+
+class Routing(NamedTuple):
+    chosen: Columns
+    experts: int
+
+
+def _summed(value: Value, over: Span) -> Value:
+    return value.recording.add(value.span, op.SumRanks, value.columns) if over.held else value

@@ -1,0 +1,64 @@
+"""Rotation, and attention over pages."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from forerun.ops.operations import Attend, Rotary, Store
+from forerun.ops.state import KeyValues
+from forerun.ops.types import Batch, Pages
+from forerun.step import PAGE_SLOTS
+
+
+def rotate(x: Tensor, head_dim: int, rotary: Rotary, positions: Tensor) -> Tensor:
+    angles = positions.float()[:, None, None] * x.new_tensor(rotary.frequencies)
+    cos, sin, pairs = angles.cos() * rotary.gain, angles.sin() * rotary.gain, len(rotary.frequencies)
+    first, second, rest = x.unflatten(1, (-1, head_dim)).split([pairs, pairs, head_dim - 2 * pairs], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).flatten(1)
+
+
+def store(operation: Store, keys: Tensor, values: Tensor, pages: Pages, batch: Batch) -> None:
+    for table, rows in _sequences(batch, operation.kind):
+        own = batch.slots[rows]
+        for stored, new in ((pages.keys[operation.layer], keys), (pages.values[operation.layer], values)):
+            heads = new[rows].unflatten(1, (-1, operation.kind.head_dim))
+            stored[table[own // PAGE_SLOTS], :, own % PAGE_SLOTS] = heads.to(stored.dtype)
+
+
+def attend(operation: Attend, queries: Tensor, sinks: Tensor | None, pages: Pages, batch: Batch) -> Tensor:
+    kind, results = operation.kind, []
+    for table, rows in _sequences(batch, kind):
+        slots = torch.arange(int(batch.slots[rows].max()) + 1, device=queries.device)
+        visible = _visible(slots, batch, rows, kind.window)
+        seen = visible.any(0)  # the other slots may hold NaN
+        slots, visible = slots[seen], visible[:, seen]
+        keys, values = (
+            stored[operation.layer, table[slots // PAGE_SLOTS], :, slots % PAGE_SLOTS].float()
+            for stored in (pages.keys, pages.values)
+        )
+        grouped = queries[rows].unflatten(1, (kind.kv_heads, -1, kind.head_dim))
+        scores = torch.einsum("rkgd,skd->kgrs", grouped, keys).mul_(operation.scale).masked_fill_(~visible, -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(kind.kv_heads, -1, 1, 1).expand(-1, -1, len(grouped), 1)], dim=3)
+        results.append(torch.einsum("kgrs,skd->rkgd", scores.softmax(3)[..., : len(slots)], values).flatten(1))
+    return torch.cat(results)
+
+
+def _sequences(batch: Batch, kind: KeyValues) -> Iterator[tuple[Tensor, slice]]:
+    starts = batch.starts.tolist()
+    for table, first, end in zip(
+        batch.window_table if kind.window else batch.page_table, starts, starts[1:], strict=False
+    ):
+        if first < end:
+            yield table, slice(first, end)
+
+
+def _visible(slots: Tensor, batch: Batch, rows: slice, window: int | None) -> Tensor:
+    """[rows, slots]: which slots each row sees."""
+    bit = slots - batch.prefixes[rows, None]
+    visible = (bit < 0) | ((batch.masks[rows, None] >> bit.clamp(0, 63)) & 1).bool()
+    if window is not None:
+        visible &= visible.cumsum(1) - 1 > batch.positions[rows, None] - window
+    return visible

@@ -1,0 +1,65 @@
+"""`Ops` on plain PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from forerun.ops.base import Executable, Ops
+from forerun.ops.parameters import Parameters
+from forerun.ops.program import Program
+from forerun.ops.quantize import quantize
+from forerun.ops.reference import matrix, recurrent
+from forerun.ops.reference.choose import choose
+from forerun.ops.reference.frame import ReferenceFrame
+from forerun.ops.state import KeyValues, Recurrent
+from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage, is_gated
+from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
+
+
+class ReferenceOps(Ops):
+    name = "reference"
+
+    def __init__(self, device: str | torch.device = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def pack(
+        self, parts: Sequence[Tensor], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
+    ) -> Linear:
+        whole = torch.cat(list(parts)).to(self.device)
+        if storage in ("int8", "int4"):
+            values, scales = quantize(whole, storage)
+        else:
+            values, scales = whole.to(getattr(torch, storage)), None
+        outputs = len(whole) // 2 if is_gated(activation) else len(whole)
+        nbytes = values.nbytes + (0 if scales is None else scales.nbytes)
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        return matrix.PlainMatrix(whole.shape[1], outputs, activation, storage, nbytes, values, scales, bias)
+
+    def bind(self, program: Program, parameters: Parameters) -> Executable:
+        return lambda rows, batch, state: ReferenceFrame(program, parameters, batch, state)
+
+    def embed(self, table: Linear, tokens: Tensor) -> Tensor:
+        return matrix.rows_of(table, tokens)
+
+    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+        return matrix.linear(x, weights)
+
+    def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
+        keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, kind.head_dim, dtype=dtype, device=self.device)
+        return Pages(keys, torch.empty_like(keys))
+
+    def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:
+        committed = torch.empty(layers, running + saved, kind.state_floats, dtype=torch.float32, device=self.device)
+        return States(committed, committed.new_empty(layers, running, MAX_GUESSES, kind.record_floats))
+
+    def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        for stored in (pages.keys, pages.values):
+            for old, new in zip(sources, destinations, strict=True):
+                stored[:, new // PAGE_SLOTS, :, new % PAGE_SLOTS] = stored[:, old // PAGE_SLOTS, :, old % PAGE_SLOTS]
+
+    def advance(self, kind: Recurrent, states: States, slots: StateSlots, end: int, path: Sequence[int]) -> None:
+        recurrent.advance(kind, states, slots, end, path)
+
+    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> list[list[tuple[int, float]]]:
+        return [choose(row, draw, count) for row, draw in zip(logits.cpu(), draws, strict=True)]

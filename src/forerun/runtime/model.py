@@ -1,0 +1,72 @@
+"""A loaded model of any family."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from forerun.ops.base import Ops
+from forerun.ops.operations import Map, Product
+from forerun.ops.parameters import Parameters
+from forerun.ops.replay import AddUp, Replay, Replayed, Taps
+from forerun.ops.state import State
+from forerun.ops.types import Batch, Linear
+from forerun.runtime.spec import ModelSpec
+
+
+class OutputNorm(NamedTuple):
+    """What turns a last hidden state with a mean square of 1 into a vector whose product with `output` is the logits.
+
+    It includes a factor on the logits, but not a cap on them. With a bias it is a layer norm.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Model:
+    def __init__(self, spec: ModelSpec, ops: Ops, parameters: Parameters, add_up: AddUp | None = None) -> None:
+        self.spec = spec
+        self.ops = ops
+        self.parameters = parameters
+        self.embeddings, self.output = parameters.matrices[spec.embeddings], parameters.matrices[spec.output]
+        self._body = Replay(ops, spec.body, parameters, add_up)
+        self._head = Replay(ops, spec.head, parameters, add_up)
+
+    @property
+    def nbytes(self) -> int:
+        """Memory of the matrices, tied ones counted once."""
+        return sum(matrix.nbytes for matrix in set(self.parameters.matrices.values()))
+
+    @property
+    def pass_bytes(self) -> int:
+        """Bytes of weights that a pass over one row reads."""
+        return self.layer_bytes() + self.output.nbytes
+
+    def layer_bytes(self, layers: range | None = None) -> int:
+        """The part of that which these layers read."""
+        multiplied = self.spec.body.multiplied(layers=layers)
+        return round(sum(self.parameters.matrices[matrix].nbytes * share for matrix, share in multiplied))
+
+    @property
+    def output_norm(self) -> OutputNorm:
+        operations, vectors = self.spec.head.operations, self.parameters.vectors
+        (norm,) = (operation.norm for operation in operations if isinstance(operation, Product))
+        assert norm and norm.weight
+        scale = math.prod(operation.scale for operation in operations if isinstance(operation, Map))
+        return OutputNorm(vectors[norm.weight] * scale, vectors[norm.bias] * scale if norm.bias else None)
+
+    def rows(self, table: Linear, tokens: Tensor) -> Tensor:
+        """These tokens' rows of `embeddings` or of `output`."""
+        return self.ops.embed(table, tokens)
+
+    def run(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
+        """Every row's hidden state after the last layer. The rows' keys, values and recurrent state are stored."""
+        return self._body.run((), batch, state, taps)
+
+    def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
+        """The same for some of the layers, from the hidden states before them."""
+        return self._body.run_layers(x, batch, state, layers)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._head.run([x]).output
