@@ -16,32 +16,35 @@ from forerun.errors import InputError, ModelError
 from forerun.ops import create_ops
 from forerun.ops.cpu import CpuOps, _core
 from forerun.ops.cpu.threads import cgroup_quotas, default_threads, keep_torch_serial
-from forerun.ops.types import QUANTIZATION_GROUP, Attention, Block, Draw, Norm
-from forerun.runtime.batch import Segment, build_batch
-from forerun.step import PAGE_SLOTS
+from forerun.ops.recording import Routing
+from forerun.ops.state import Convolution, KeyValues, State
+from forerun.ops.types import QUANTIZATION_GROUP, Draw
+from forerun.runtime.batch import Guess, Segment, build_batch
+from forerun.step import PAGE_SLOTS, StateSlots
+from tests.ops.programs import Bound, parameters_of, record
 
-ATTENTION = Attention(heads=4, kv_heads=2, head_dim=16, scale=0.25)
+KIND = KeyValues(kv_heads=2, head_dim=16)
 
 
-def make_block(ops):
-    generator = torch.Generator().manual_seed(0)
+def attend(weights, x):
+    q, k, v = x.split(64, 32, 32)
+    return weights.attend(q, weights.store(k, v, 16), 0.25)
 
-    def matrix(outputs, inputs):
-        return ops.pack([torch.randn(outputs, inputs, generator=generator) * 0.1], "bfloat16")
 
-    norm = Norm(torch.ones(64), 1e-5)
-    return Block(norm, matrix(128, 64), ATTENTION, matrix(64, 64), norm, matrix(300, 64), matrix(64, 300))
+def layer(weights, x):
+    """It has every operation that is shared among threads in a way of its own."""
+    x += attend(weights, weights.linear(weights.norm(x, "norm", 1e-5), "qkv", 128))
+    mixed = weights.convolve(x, "convolution", 3).split(12, 12, 32, 4, 4)
+    x += weights.linear(weights.recur(*mixed, 6, ("rate_bias", "step_bias")), "out", 64)
+    return x + weights.experts(x, weights.route(x, "router", 4, 2), 100, "swiglu")
 
 
 def make_pass(ops):
-    run, pages = ops.stack([make_block(ops)]), ops.new_pages(1, 9, 2, 16, torch.float16)
-    start, batch = torch.arange(130 * 64.0).sin().view(130, 64), build_batch([Segment(range(9), 0, [0] * 130)])
-
-    def one_pass():
-        run(x := start.clone(), pages, batch, range(1))
-        return x.numpy().tobytes()
-
-    return one_pass
+    bound, start = (
+        Bound(ops, record(layer, 64), "bfloat16", torch.float16),
+        torch.arange(130 * 64.0).sin().view(130, 64),
+    )
+    return lambda: bound(start, Segment(range(9), 0, [0] * 130, state=StateSlots(0))).numpy().tobytes()
 
 
 def test_the_core_shares_the_contracts_constants():
@@ -58,7 +61,7 @@ def test_the_thread_count_does_not_change_the_bits(threads):
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").is_dir(), reason="needs transparent huge pages")
 def test_the_cache_is_kept_out_of_huge_pages_whatever_the_hosts_setting():
-    pages = CpuOps().new_pages(2, 4096, 2, 16, torch.float16)
+    pages = CpuOps().new_pages(KIND, 2, 4096, torch.float16)
     mappings = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
     for address in (pages.keys.data_ptr(), pages.values.data_ptr()):
         [flags] = [flags for start, end, flags in mappings if int(start, 16) <= address < int(end, 16)]
@@ -67,7 +70,7 @@ def test_the_cache_is_kept_out_of_huge_pages_whatever_the_hosts_setting():
 
 def test_a_cache_that_the_system_will_not_reserve_is_refused():
     with pytest.raises(ModelError, match="gpu_memory_utilization"):
-        CpuOps().new_pages(2**10, 2**40, 1, 16, torch.float16)
+        CpuOps().new_pages(KeyValues(1, 16), 2**10, 2**40, torch.float16)
 
 
 def test_python_threads_may_call_at_once():
@@ -161,9 +164,8 @@ def test_a_weight_that_the_storage_cannot_hold_is_refused(storage, weight):
 
 
 def test_a_float16_cache_saturates():
-    ops = CpuOps()
-    pages, batch = ops.new_pages(1, 1, 2, 16, torch.float16), build_batch([Segment([0], 0, [0])])
-    assert ops.attend(torch.full((1, 128), 1e6), ATTENTION, pages, 0, batch).unique().tolist() == [65504]
+    bound = Bound(CpuOps(), record(attend, 128), dtype=torch.float16)
+    assert bound(torch.full((1, 128), 1e6), Segment([0], 0, [0])).unique().tolist() == [65504]
 
 
 def test_int4_keeps_each_groups_largest_weight_exact():
@@ -176,7 +178,7 @@ def test_int4_keeps_each_groups_largest_weight_exact():
 @pytest.mark.parametrize(
     "change",
     [
-        {"page_table": [[2]]},
+        {"page_table": [[12]]},
         {"page_table": [[-1]]},
         {"slots": [0, 16]},
         {"slots": [-1, 1]},
@@ -186,54 +188,71 @@ def test_int4_keeps_each_groups_largest_weight_exact():
         {"masks": [0, 1 << 20]},
         {"starts": [0, 3]},
         {"starts": [0, 1, 2]},
+        {"states": [[3, -1, -1, -1]]},
+        {"states": [[0, 5, -1, -1]]},
+        {"states": [[0, -1, 5, 1]]},
+        {"states": [[0, -1, -1, 1]]},
+        {"states": [[0]]},
+        {"masks": [1, 0]},
     ],
     ids=str,
 )
 def test_a_batch_that_points_outside_its_memory_is_refused(change):
-    ops = CpuOps()
-    pages, batch = ops.new_pages(1, 2, 2, 16, torch.float32), build_batch([Segment([1], 0, [0, 0])])
+    bound, x = Bound(CpuOps(), record(layer, 64)), [torch.zeros(2, 64)]
+    batch = build_batch([Segment([1], 0, [0, 0], state=StateSlots(0))])
+    bound.replay.run(x, batch, bound.state)
     batch = dataclasses.replace(batch, **{name: torch.tensor(value) for name, value in change.items()})
     with pytest.raises(ValueError):
-        ops.attend(torch.zeros(2, 128), ATTENTION, pages, 0, batch)
-    with pytest.raises(ValueError):
-        ops.stack([make_block(ops)])(torch.zeros(2, 64), pages, batch, range(1))
+        bound.replay.run(x, batch, bound.state)
 
 
 def test_wrong_shapes_indices_and_dtypes_are_refused():
-    ops = CpuOps()
-    block, x = make_block(ops), torch.zeros(1, 64)
-    pages, batch = ops.new_pages(1, 2, 2, 16, torch.float32), build_batch([Segment([1], 0, [0])])
+    ops, x, segment = CpuOps(), torch.zeros(1, 64), Segment([1], 0, [0], state=StateSlots(0))
+    matrix, bound, kind = ops.pack([torch.zeros(64, 64)], "float32"), Bound(ops, record(layer, 64)), Convolution(64, 3)
+    pages, states = bound.state.pages[KIND], bound.state.recurrent[kind]
+
+    def run_with(pages=pages, states=states):
+        bound.replay.run([x], build_batch([segment]), State({KIND: pages}, bound.state.recurrent | {kind: states}))
+
+    def bind_misfit():
+        program = record(lambda weights, x: weights.linear(x, "matrix", 8), 64)
+        parameters = parameters_of(program, ops)
+        ops.bind(program, dataclasses.replace(parameters, matrices=dict.fromkeys(parameters.matrices, matrix)))
+
+    experts = Bound(ops, record(lambda w, x, chosen: w.experts(x, Routing(chosen.columns, 2), 4, "swiglu"), 1, 2))
     calls = [
-        lambda: ops.embed(block.out, torch.tensor([64])),
-        lambda: ops.embed(block.out, torch.tensor([-1])),
-        lambda: ops.linear(torch.zeros(1, 63), block.out),
-        lambda: ops.linear(x, block.out, Norm(torch.ones(3), 1e-5)),
-        lambda: ops.linear(x, block.out, add_to=torch.zeros(2, 64)),
+        lambda: ops.embed(matrix, torch.tensor([64])),
+        lambda: ops.embed(matrix, torch.tensor([-1])),
+        lambda: Bound(ops, record(lambda w, x: w.embed("table", 5, 1), 1))(x[:, :1], Segment([0], 0, [5])),
+        lambda: ops.linear(torch.zeros(1, 63), matrix),
         lambda: ops.pack([torch.zeros(2, 8), torch.zeros(2, 9)], "int8"),
         lambda: ops.pack([torch.zeros(2, 8)], "int8", bias=torch.zeros(3)),
-        lambda: ops.attend(x, ATTENTION, pages, 0, batch),
-        lambda: ops.attend(torch.zeros(1, 128), ATTENTION, pages, 1, batch),
-        lambda: ops.attend(torch.zeros(1, 128), ATTENTION, ops.new_pages(1, 2, 1, 16, torch.float32), 0, batch),
-        lambda: ops.move(pages, [32], [0]),
+        bind_misfit,
+        lambda: bound(x),
+        lambda: bound(x, segment._replace(text=[], guesses=[Guess(0, -(1 << 63))])),
+        lambda: run_with(pages=ops.new_pages(KeyValues(1, 16), 1, 2, torch.float32)),
+        lambda: run_with(pages=ops.new_pages(KIND, 0, 2, torch.float32)),
+        lambda: run_with(states=ops.new_states(Convolution(64, 2), 1, 1, 0)),
+        lambda: experts(torch.tensor([[0, 2, 1.0]])),
+        lambda: ops.move(pages, [192], [0]),
         lambda: ops.move(pages, [0, 1], [2]),
+        lambda: ops.advance(kind, states, StateSlots(3), 0, [0]),
+        lambda: ops.advance(kind, states, StateSlots(0), 0, [63]),
         lambda: ops.choose(x, []),
         lambda: ops.choose(x, [Draw()], count=0),
         lambda: ops.choose(x, [Draw(torch.nan)]),
-        lambda: ops.stack([block])(x, pages, batch, range(2)),
-        lambda: ops.stack([block])(torch.zeros(1, 32), pages, batch, range(1)),
-        lambda: ops.stack([dataclasses.replace(block, down=block.out)])(x, pages, batch, range(1)),
     ]
+    run_with()
     for call in calls:
         with pytest.raises(ValueError):
             call()
     with pytest.raises(TypeError):
-        ops.linear(x, block.out, add_to=x.double())
+        ops.linear(x.double(), matrix)
 
 
 def test_strided_and_empty_rows_work():
     ops = CpuOps()
-    weights, x, total = make_block(ops).out, torch.randn(3, 128)[:, ::2], torch.zeros(3, 128)
-    ops.linear(x, weights, add_to=total[:, 64:])
-    assert torch.equal(total[:, 64:], ops.linear(x.clone(), weights))
+    weights, x = ops.pack([torch.randn(64, 64)], "float32"), torch.randn(3, 128)[:, ::2]
+    assert torch.equal(ops.linear(x, weights), ops.linear(x.contiguous(), weights))
     assert ops.linear(torch.zeros(0, 64), weights).shape == (0, 64)
     assert ops.choose(torch.zeros(0, 64), []) == []

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from forerun.ops.operations import Product
+from forerun.ops.recording import Span
 from forerun.ops.reference import ReferenceOps
-from forerun.ops.types import Norm
+from tests.ops.programs import Bound, parameters_of, record, tensor_of
 
 FLOATS = ["float32", "float16", "bfloat16"]
 STORAGES = [*FLOATS, "int8", "int4"]
@@ -23,8 +27,18 @@ def stored(ops, matrix, storage):
     return ops.embed(ops.pack([matrix], storage), torch.arange(len(matrix), device=ops.device)).cpu()
 
 
-def norm_on(device, norm):
-    return norm and Norm(norm.weight.to(device), norm.eps, None if norm.bias is None else norm.bias.to(device))
+def product(inputs, outputs, activation, norm=None):
+    """With a `norm`, "rms" or "layer", it also has a bias and a residual, which follows the inputs in one buffer."""
+
+    def forward(weights, wide):
+        x, residual = wide.split(inputs, width)
+        x = weights.norm(x, "norm", 1e-5, bias=norm == "layer") if norm else x
+        matrix = replace(weights._matrix(x.span, {"a": outputs, "b": outputs}, bool(norm)), activation=activation)
+        y = weights.recording.add(Span.of(width), Product, x.columns, matrix)
+        return y + residual if norm else y
+
+    width = 2 * outputs if activation in ("none", "gelu_tanh") else outputs
+    return record(forward, inputs + width)
 
 
 @pytest.mark.parametrize("source", FLOATS)
@@ -44,24 +58,19 @@ def test_quantized_weights_are_as_close_as_the_references(ops, storage):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("activation", ["none", "swiglu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["none", "swiglu", "gelu_tanh", "geglu", "clamped_swiglu"])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 32), (5, 75, 37), (7, 3, 1), (101, 160, 50)])
 def test_linear_matches_the_reference(ops, storage, activation, rows, inputs, outputs):
-    parts = [torch.randn(outputs, inputs) / inputs**0.5 for _ in range(2)]
-    x, bias, weight = torch.randn(rows, inputs) + 0.3, torch.randn(2 * outputs), torch.rand(inputs) + 0.5
-    for norm, with_bias in [(None, None), (Norm(weight, 1e-5), bias), (Norm(weight, 1e-5, torch.randn(inputs)), bias)]:
-        exact = reference.pack([stored(ops, part, storage) for part in parts], "float32", with_bias, activation)
-        expected = reference.linear(x, exact, norm)
-        packed = ops.pack(parts, storage, with_bias, activation)
-        assert (packed.inputs, packed.outputs) == (inputs, expected.shape[1])
-        result = ops.linear(x.to(ops.device), packed, norm_on(ops.device, norm))
-        tolerance = tolerance_of(ops, storage)
-        torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=tolerance * max(1, expected.std()))
+    def as_stored(part, _):
+        return stored(ops, tensor_of(part), storage) if len(part.shape) == 2 else tensor_of(part)
 
-        residual = torch.randn_like(result)
-        total = residual + result
-        assert ops.linear(x.to(ops.device), packed, norm_on(ops.device, norm), add_to=residual) is residual
-        torch.testing.assert_close(residual, total)
+    for norm in (None, "rms", "layer"):
+        program = product(inputs, outputs, activation, norm)
+        exact = Bound(reference, program, parameters=parameters_of(program, reference, tensor=as_stored))
+        x = exact.random_rows(rows) + 0.3
+        expected, tolerance = exact(x), tolerance_of(ops, storage)
+        atol = tolerance * max(1, expected.std() if expected.numel() > 1 else 1)
+        torch.testing.assert_close(Bound(ops, program, storage)(x), expected, rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize("storage", ["bfloat16", "int8", "int4"])
@@ -88,11 +97,11 @@ def test_integer_sums_do_not_overflow_at_the_extremes(ops, storage, sign):
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_rows_result_does_not_depend_on_the_other_rows(ops, storage):
-    packed = ops.pack([torch.randn(45, 100), torch.randn(45, 100)], storage, torch.randn(90), "swiglu")
-    x, norm = torch.randn(200, 100).to(ops.device), norm_on(ops.device, Norm(torch.rand(100), 1e-6))
-    alone = torch.cat([ops.linear(row[None], packed, norm) for row in x])
+    layer = Bound(ops, product(100, 45, "swiglu", "rms"), storage)
+    x = layer.random_rows(200)
+    alone = torch.cat([layer(row[None]) for row in x])
     for rows in [*range(2, 27), 97, 200]:
-        assert torch.equal(ops.linear(x[-rows:], packed, norm), alone[-rows:])
+        assert torch.equal(layer(x[-rows:]), alone[-rows:])
 
 
 @pytest.mark.parametrize("storage", STORAGES)

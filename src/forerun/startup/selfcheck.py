@@ -8,14 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from forerun.checkpoints.dummy import random_tensor
 from forerun.ops import Ops
 from forerun.ops.noise import noise_key
+from forerun.ops.operations import Norm
 from forerun.ops.reference import ReferenceOps
-from forerun.ops.types import Draw, Norm, Storage
+from forerun.ops.types import Draw, Storage
 from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.runtime.cache import Cache
-from forerun.runtime.dummy import random_tensor, stand_in
 from forerun.runtime.graphs import GraphRunner, Recorder, padding
+from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
