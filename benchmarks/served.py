@@ -58,8 +58,10 @@ def events(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
 
 
 @contextmanager
-def serving(model: str, flags: Sequence[str]) -> Iterator[Served]:
-    command = [sys.executable, "-c", "from forerun.cli import main; main()", "serve", model, "--port", "0", *flags]
+def serving(model: str, flags: Sequence[str], setup: str = "") -> Iterator[Served]:
+    """`setup` is Python code that the server's process runs first."""
+    program = f"{setup}\nfrom forerun.cli import main; main()"
+    command = [sys.executable, "-c", program, "serve", model, "--port", "0", *flags]
     environment = os.environ | {"FORERUN_API_KEY": "", "VLLM_API_KEY": ""}
     with (
         tempfile.NamedTemporaryFile(prefix="forerun-", suffix=".log") as sink,

@@ -1,8 +1,9 @@
-"""Sends a server mixed requests (disconnects and bad input too) over a cache small enough to preempt.
+"""Sends a server mixed requests over a cache small enough to preempt, and then large requests beside a stream.
 
-    python benchmarks/soak.py [--model MODEL] [--requests 2000] [flags of forerun serve]
+    python benchmarks/soak.py [--model MODEL] [--only mixed|large] [--requests 2000] [flags of forerun serve]
 
-It exits with status 1 on a wrong status, a hang, a seeded text that varies, a page not freed, or growing memory.
+It exits with status 1 on a wrong status, a hang, a seeded text that varies, a page not freed, growing memory, a stream
+that a large request held up, or a costly refusal.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from collections import Counter
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import large_requests
 import psutil
 from served import CHAT, COMPLETE, Served, events, serving
 
@@ -160,16 +162,8 @@ def _text(choice: dict[str, Any]) -> str:
     return (choice["message"]["content"] or "") + "".join(call["name"] + call["arguments"] for call in calls)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--pages", type=int, default=12)
-    arguments, flags = parser.parse_known_args()
-
+def run_mixed(arguments: argparse.Namespace, flags: list[str]) -> dict[str, bool]:
+    """Print what happened, and return the claims with whether they hold."""
     with serving(arguments.model, ["--num-gpu-blocks-override", str(arguments.pages), *flags]) as server:
         soak = Soak(server, arguments.requests)
         soak.run(arguments.clients)
@@ -200,10 +194,28 @@ def main() -> None:
         f"memory grew by under {MOST_GROWTH_MIB} MiB in the second half": quarters[3] - quarters[1] < MOST_GROWTH_MIB,
         "the log has no traceback, and SIGTERM gave status 0": "Traceback" not in log and status == 0,
     }
+    if not all(checks.values()):
+        print(*soak.faults[:20], log, sep="\n", file=sys.stderr)
+    return checks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", choices=["mixed", "large"])
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--pages", type=int, default=12)
+    arguments, flags = parser.parse_known_args()
+
+    checks = {} if arguments.only == "large" else run_mixed(arguments, flags)
+    if arguments.only != "mixed":
+        checks |= large_requests.run(arguments.model, flags)
     for claim, holds in checks.items():
         print(f"{'ok    ' if holds else 'FAILED'} {claim}")
-    if not all(checks.values()):
-        sys.exit("\n".join([*soak.faults[:20], log]))
+    sys.exit(not all(checks.values()))
 
 
 if __name__ == "__main__":
