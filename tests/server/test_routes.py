@@ -233,6 +233,7 @@ REFUSED = [
     (COMPLETE, {"prompt": [10**30], "echo": True}, 400, "vocabulary"),
     (COMPLETE, {"prompt": []}, 400, "empty"),
     (COMPLETE, {"prompt": ["a"] * (limits.MAX_SAMPLES + 1)}, 400, "limit"),
+    (COMPLETE, {"prompt": ["a"] * (limits.MAX_SAMPLES // 2 + 1), "n": 2}, 400, "samples"),
     (COMPLETE, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
     (COMPLETE, {"prompt": "a", "best_of": 3}, 400, "best_of"),
     (COMPLETE, {"prompt": "a", "max_tokens": 0}, 400, "echo"),

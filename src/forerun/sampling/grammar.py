@@ -76,7 +76,7 @@ class GrammarCompiler:
 
     def compile(self, schema: dict[str, Any]) -> CompiledSchema:
         """Raises InputError, with the cause, if `schema` cannot be enforced. A large one takes a second or two."""
-        _check_size(schema)
+        check_schema_size(schema)
         return _on_deep_stack(partial(self._compile, schema))
 
     def start(self, admission: Admission) -> Grammar | None:
@@ -206,13 +206,17 @@ class Grammar:
         return mask
 
 
-def _check_size(schema: dict[str, Any]) -> None:
+def check_schema_size(schema: dict[str, Any]) -> None:
+    """Raise InputError unless it is JSON within the limit. No more than that much of it is read."""
+    size = 0
     try:
-        size = len(json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode())
+        for piece in json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).iterencode(schema):
+            if (size := size + len(piece.encode())) > MAX_SCHEMA_BYTES:
+                break
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The JSON schema is not JSON: {error}.") from error
     if size > MAX_SCHEMA_BYTES:
-        raise InputError(f"The JSON schema has {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}. Shorten it.")
+        raise InputError(f"The JSON schema has more bytes than the limit of {MAX_SCHEMA_BYTES:,}. Shorten it.")
 
 
 def _matcher(trie: LLTokenizer, schema: dict[str, Any]) -> LLMatcher:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Coroutine
 from functools import partial
+from itertools import accumulate
 from typing import Any, get_type_hints
 
 from fastapi import Request, Response
@@ -17,6 +18,9 @@ from forerun.server.errors import ApiError
 
 _NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
 _JSON_TYPE = re.compile(r"application/([^;]*\+)?json *(;|$)", re.IGNORECASE)
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
+_OPENING = ord("[")
 _LONE_SURROGATE = re.compile(r"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F])")
 
 
@@ -40,22 +44,12 @@ class BoundedRoute(APIRoute):
 
 def parse_json(text: str | bytes | bytearray, subject: str = "The body") -> Any:
     """Strict JSON: finite numbers, valid Unicode, and bounded nesting and counts."""
-    too_deep = ApiError(400, f"{subject} nests deeper than the limit of {limits.MAX_NESTING} levels. Flatten it.")
     try:
         text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
         _check_spelling(text, subject)
-        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
-    except RecursionError:
-        raise too_deep from None
+        return json.loads(text, parse_constant=_finite, parse_float=_finite)
     except ValueError as error:
         raise ApiError(400, f"{subject} is not valid JSON: {error}.") from None
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(limits.MAX_NESTING):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for children in members for child in children if type(child) in (dict, list)]
-    if level:
-        raise too_deep
-    return value
 
 
 def _check_spelling(text: str, subject: str) -> None:
@@ -64,12 +58,17 @@ def _check_spelling(text: str, subject: str) -> None:
     parts = text.count('"') // 2
     if parts <= limits.MAX_PARTS:
         between_strings = "".join(text.split('"')[::2])
-        parts += between_strings.count("[") + between_strings.count("{")
+        brackets = between_strings.encode().translate(_AS_SQUARE, _NOT_BRACKETS)
+        parts += brackets.count(b"[")
     if parts > limits.MAX_PARTS:
         message = f"{subject} has more strings, arrays and objects than the limit of {limits.MAX_PARTS:,}. Send less."
         raise ApiError(400, message)
     if between_strings.count(",") >= limits.MAX_VALUES:
         raise ApiError(400, f"{subject} has more values than the limit of {limits.MAX_VALUES:,}. Send less.")
+    # The parser gives up at the first closing bracket too many, so those after it do not matter.
+    depths = accumulate(1 if bracket == _OPENING else -1 for bracket in brackets[: 2 * parts])
+    if max(depths, default=0) > limits.MAX_NESTING:
+        raise ApiError(400, f"{subject} nests deeper than the limit of {limits.MAX_NESTING} levels. Flatten it.")
     if _LONE_SURROGATE.search(text):
         raise ApiError(400, f"{subject} has a lone surrogate, which is not valid Unicode. Remove it.")
 

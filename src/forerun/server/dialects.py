@@ -6,6 +6,7 @@ One that would change the answer works under our name for it, or is refused by i
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from forerun.server.errors import ApiError
@@ -172,7 +173,7 @@ def judge(others: Mapping[str, Any]) -> None:
 
 
 def notice_unknown(names: Iterable[str]) -> None:
-    for name in names:
+    for name in islice(names, _MOST_NOTICES):
         if name not in _noticed and len(_noticed) < _MOST_NOTICES and re.fullmatch(r"[a-z0-9_]{1,40}", name):
             _noticed.add(name)
             logger.warning("Requests have the field %s, which this server does not know and ignores.", name)

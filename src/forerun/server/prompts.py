@@ -11,6 +11,7 @@ from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import next_turn
 from forerun.config import SamplingParams
 from forerun.errors import InputError, PromptTooLongError
+from forerun.sampling.grammar import check_schema_size
 from forerun.server import limits, protocol
 from forerun.server.bodies import parse_json
 from forerun.server.dialects import unsupported
@@ -174,8 +175,10 @@ class Prompter:
             if (size := len(given["prediction"].encode()) * samples) > (most := limits.MAX_PREDICTION_BYTES):
                 message = f"prediction times samples is {size:,} bytes, and the limit is {most:,}."
                 raise ApiError(400, f"{message} Shorten it, or ask for fewer samples.", param="prediction")
-        if "json_schema" in given and (request.ignore_eos or request.min_tokens):
-            raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
+        if "json_schema" in given:
+            if request.ignore_eos or request.min_tokens:
+                raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
+            check_schema_size(given["json_schema"])  # before SamplingParams copies it
         return SamplingParams(**fallbacks | self.defaults | given)
 
 

@@ -216,6 +216,13 @@ class CompletionRequest(GenerationRequest):
     logprobs: Count | None = None
     add_special_tokens: bool = True
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _few_enough(cls, prompt: Any) -> Any:
+        if isinstance(prompt, list) and len(prompt) > limits.MAX_SAMPLES and isinstance(prompt[0], list | str):
+            raise ValueError(f"There are {len(prompt):,} prompts, and the limit is {limits.MAX_SAMPLES}. Send fewer")
+        return prompt
+
     @property
     def prompts(self) -> list[Any]:
         """Each prompt, as text or as token ids."""

@@ -78,8 +78,9 @@ class Tokenizer:
                 f"The text has a lone surrogate ({text[error.start]!a}) at character {error.start:,}, "
                 "which is not valid Unicode. Remove it."
             ) from None
-        # The batch form lets other threads run meanwhile.
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        # The batch forms let other threads run meanwhile. The fast one gives no offsets.
+        encode = self._backend.encode_batch_fast if revise is None else self._backend.encode_batch
+        [encoding] = encode([text], add_special_tokens=add_special_tokens)
         tokens: list[int] = encoding.ids if revise is None else revise(encoding)
         if add_special_tokens and tokens[:2] == [self._bos_token] * 2 and encoding.special_tokens_mask[0]:
             return tokens[1:]
