@@ -7,8 +7,8 @@
 #include <numeric>
 #include <random>
 
-#include "../core.h"
 #include "../dispatch.h"
+#include "../program.h"
 
 using namespace forerun;
 using Floats = std::vector<float>;
@@ -53,6 +53,57 @@ Floats unpack(const Core& core, const Weights& weights) {
   return matrix;
 }
 
+// Buffers that follow one another, for a program that is run on them.
+class Buffers {
+ public:
+  explicit Buffers(long rows) : rows_(rows) {}
+
+  Columns add(long width, const float* values = nullptr) {
+    Columns columns{long(floats_.size()) / rows_, width, 0, width};
+    floats_.resize(floats_.size() + rows_ * width);
+    if (values) std::copy_n(values, rows_ * width, floats_.end() - rows_ * width);
+    return columns;
+  }
+
+  Floats run(const Core& core, const std::vector<step::Any>& steps, const Columns& out, Batch batch = {},
+             const State& state = {}) {
+    Program program(core.kernels(), long(floats_.size()) / rows_);
+    for (const step::Any& step : steps) program.add(step);
+    batch.rows = rows_;
+    core.run(program, 0, long(steps.size()), floats_.data(), batch, state);
+    return Floats(floats_.begin() + out.offset * rows_, floats_.begin() + (out.offset + out.width) * rows_);
+  }
+
+ private:
+  long rows_;
+  Floats floats_;
+};
+
+Columns some(Columns whole, long start, long width) { return {whole.offset, whole.stride, start, width}; }
+
+// One sequence's rows: text from slot `start` on, and then a guess for each mask.
+struct Layout {
+  static constexpr long PAGES = 5;
+  std::vector<int64_t> positions, slots, prefixes, masks;
+  int64_t starts[2] = {}, table[PAGES] = {3, 0, 4, 2, 1}, states[4] = {0, -1, -1, -1};
+
+  Layout(long start, long text, const std::vector<int64_t>& guesses) : masks(text) {
+    for (long slot = start; slot < start + text; slot++)
+      positions.push_back(slot), slots.push_back(slot), prefixes.push_back(slot + 1);
+    for (int64_t mask : guesses) {
+      positions.push_back(start + text + __builtin_popcountll(mask) - 1);
+      slots.push_back(start + text + 63 - __builtin_clzll(mask));
+      prefixes.push_back(start + text), masks.push_back(mask);
+    }
+    starts[1] = long(slots.size());
+  }
+
+  Batch batch() const {
+    return {starts[1],       1,            PAGES,  slots.data(), positions.data(), slots.data(),
+            prefixes.data(), masks.data(), starts, table,        table,            states};
+  }
+};
+
 void check_16_bit_sources(const Core& core) {
   std::vector<uint16_t> bits(40 * 70);
   for (size_t i = 0; i < bits.size(); i++) bits[i] = uint16_t((0x3000 + i) | (i % 3 == 0) << 15);
@@ -89,10 +140,15 @@ void check_linear(const Core& core, Storage storage, Activation activation, long
 
   Weights weights = pack(core, matrix, inputs, storage, bias.data(), activation);
   long outputs = weights.outputs;
-  Floats x = random_floats(ROWS * inputs), gains = random_floats(inputs), before = random_floats(ROWS * outputs),
-         y = before;
-  Norm norm{gains.data(), nullptr, 1e-5f};
-  core.linear(x.data(), ROWS, weights, norm, y.data(), true);
+  Floats x = random_floats(ROWS * inputs), gains = random_floats(inputs), before = random_floats(ROWS * outputs);
+  step::OwnedNorm norm{gains, {}, 1e-5f};
+  auto product = [&](long first) {
+    Buffers buffers(ROWS - first);
+    Columns in = buffers.add(inputs, &x[first * inputs]), residual = buffers.add(outputs, &before[first * outputs]);
+    Columns out = buffers.add(outputs);
+    return buffers.run(core, {step::Product{out, in, residual, weights, norm}}, out);
+  };
+  Floats y = product(0);
   for (long row = 0; row < ROWS; row++) {
     const float* in = &x[row * inputs];
     double scale = 1 / std::sqrt(std::inner_product(in, in + inputs, in, 0.0) / inputs + norm.eps);
@@ -104,23 +160,27 @@ void check_linear(const Core& core, Storage storage, Activation activation, long
     for (long output = 0; output < outputs; output++) {
       double z = sum(output);
       if (activation == Activation::swiglu) z = z / (1 + std::exp(-z)) * sum(outputs + output);
-      if (activation == Activation::gelu_tanh)
+      if (activation == Activation::gelu_tanh || activation == Activation::geglu)
         z *= (1 + std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z))) / 2;
+      if (activation == Activation::geglu) z *= sum(outputs + output);
       long at = row * outputs + output;
       expect(std::abs(y[at] - before[at] - z) < tolerance * (1 + std::abs(z)), "linear matches scalar maths");
     }
   }
   for (long first = 1; first < ROWS; first++) {
-    Floats fewer(before.begin() + first * outputs, before.end());
-    core.linear(&x[first * inputs], ROWS - first, weights, norm, fewer.data(), true);
+    Floats fewer = product(first);
     expect(same_bits(fewer.data(), &y[first * outputs], long(fewer.size())), "linear does not depend on the row count");
   }
 }
 
+struct RotaryAttention : Attention {
+  Floats frequencies;
+};
+
 // One sequence, over scattered pages that start out full of NaN.
 class Sequence {
  public:
-  Sequence(const Core& core, const Attention& attention, Storage storage) : core_(core), attention_(attention) {
+  Sequence(const Core& core, const RotaryAttention& attention, Storage storage) : core_(core), attention_(attention) {
     long dim = attention.head_dim, slots = attention.kv_heads * PAGES * PAGE_SLOTS,
          size = storage == Storage::float32 ? 4 : 2;
     keys_.assign(slots * dim * size, char(0xff));
@@ -128,34 +188,28 @@ class Sequence {
     pages_ = {storage, 1, attention.kv_heads, PAGES, dim, core.value_dim(dim), keys_.data(), values_.data()};
   }
 
-  // Text from slot `start` on, and then a guess for each mask.
-  Floats attend(Floats qkv, long start, long text, std::vector<int64_t> masks = {}) {
-    std::vector<int64_t> positions, slots, prefixes;
-    for (long slot = start; slot < start + text; slot++)
-      positions.push_back(slot), slots.push_back(slot), prefixes.push_back(slot + 1);
-    for (int64_t mask : masks) {
-      positions.push_back(start + text + __builtin_popcountll(mask) - 1);
-      slots.push_back(start + text + 63 - __builtin_clzll(mask));
-      prefixes.push_back(start + text);
-    }
-    masks.insert(masks.begin(), text, 0);
-    long rows = long(slots.size());
-    const int64_t starts[] = {0, rows}, table[PAGES] = {3, 0, 4, 2, 1};
-    Floats out(rows * attention_.heads * attention_.head_dim);
-    Batch batch{rows, 1, PAGES, positions.data(), slots.data(), prefixes.data(), masks.data(), starts, table};
-    core_.attend(qkv.data(), attention_, pages_, 0, batch, out.data());
-    return out;
+  Floats attend(const Floats& qkv, long start, long text, const std::vector<int64_t>& masks = {}) {
+    const RotaryAttention& a = attention_;
+    long queries = a.heads * a.head_dim, keys = a.kv_heads * a.head_dim;
+    Buffers buffers(text + long(masks.size()));
+    Columns in = buffers.add(queries + 2 * keys, qkv.data()), turned = buffers.add(queries + keys);
+    Columns out = buffers.add(queries);
+    std::vector<step::Any> steps = {
+        step::Rotate{turned, some(in, 0, queries + keys), a.head_dim, a.frequencies, 1},
+        step::Store{some(turned, queries, keys), some(in, queries + keys, keys), 0, 0, a.window > 0},
+        step::Attend{out, some(turned, 0, queries), 0, 0, a.window, a.scale, {}}};
+    return buffers.run(core_, steps, out, Layout(start, text, masks).batch(), {{pages_}, {}});
   }
 
  private:
-  static constexpr long PAGES = 5;
+  static constexpr long PAGES = Layout::PAGES;
   const Core& core_;
-  Attention attention_;
+  RotaryAttention attention_;
   std::vector<char> keys_, values_;
   Pages pages_;
 };
 
-std::vector<double> attend_scalar(const Floats& qkv, const Attention& a, Storage storage, long row, long head) {
+std::vector<double> attend_scalar(const Floats& qkv, const RotaryAttention& a, Storage storage, long row, long head) {
   long dim = a.head_dim, half = dim / 2, kv_head = head / (a.heads / a.kv_heads);
   auto vector = [&](long position, long index) { return &qkv[(position * (a.heads + 2 * a.kv_heads) + index) * dim]; };
   auto rotated = [&](long position, long index, long d) {
@@ -181,7 +235,7 @@ std::vector<double> attend_scalar(const Floats& qkv, const Attention& a, Storage
 void check_attention(const Core& core, Storage storage, long heads, long kv_heads, long dim, long window) {
   constexpr long ROWS = 53, GUESSED = 8, TEXT = ROWS - GUESSED;
   Floats frequencies = random_floats(dim / 2, 0.3f);
-  Attention attention{heads, kv_heads, dim, 1 / std::sqrt(float(dim)), window, frequencies.data(), 1, {}, {}};
+  RotaryAttention attention{{heads, kv_heads, dim, 1 / std::sqrt(float(dim)), window, nullptr}, frequencies};
   long width = (heads + 2 * kv_heads) * dim, out_width = heads * dim;
   Floats qkv = random_floats(ROWS * width), whole = Sequence(core, attention, storage).attend(qkv, 0, ROWS);
   double tolerance = storage == Storage::float32 ? 2e-5 : storage == Storage::float16 ? 1e-3 : 8e-3;
@@ -220,6 +274,38 @@ void check_attention(const Core& core, Storage storage, long heads, long kv_head
   for (long depth = 0; depth < GUESSED; depth++)
     expect(same_bits(&nodes[(TEXT + 2 * depth + 1) * out_width], &whole[(TEXT + depth) * out_width], out_width),
            "a tree's node has the bits of plain decoding");
+}
+
+// One head, over a text and then a chain of guesses, which are committed before the last row.
+void check_delta(const Core& core, long key_dim, long value_dim) {
+  constexpr long ROWS = 7;
+  const long width = 2 * key_dim + value_dim + 2, padded_dim = core.value_dim(value_dim);
+  Floats x = random_floats(ROWS * width), committed(key_dim * padded_dim), records(3 * (key_dim + padded_dim + 1));
+  State state{{}, {{1, 1, 1, 3, long(committed.size()), long(records.size()) / 3, committed.data(), records.data()}}};
+  auto recur = [&](long start, long text, const std::vector<int64_t>& masks) {
+    Buffers buffers(text + long(masks.size()));
+    Columns in = buffers.add(width, &x[start * width]), out = buffers.add(value_dim);
+    step::Recur step{out, some(in, 0, key_dim), some(in, key_dim, key_dim), some(in, 2 * key_dim, value_dim),
+                     some(in, width - 2, 1), some(in, width - 1, 1), 0, 0, key_dim, {0}, {0}};
+    return buffers.run(core, {step}, out, Layout(start, text, masks).batch(), state);
+  };
+  Floats whole = recur(0, ROWS, {});
+  std::vector<double> matrix(key_dim * value_dim);
+  for (long row = 0; row < ROWS; row++) {
+    const float *query = &x[row * width], *key = query + key_dim, *value = key + key_dim;
+    auto length = [&](const float* v) { return std::sqrt(std::inner_product(v, v + key_dim, v, 1e-6)); };
+    double beta = 1 / (1 + std::exp(-value[value_dim])), decay = 1 / (1 + std::exp(value[value_dim + 1]));
+    for (long j = 0; j < value_dim; j++) {
+      double *column = &matrix[j * key_dim], recalled = 0, result = 0;
+      for (long i = 0; i < key_dim; i++) recalled += (column[i] *= decay) * key[i] / length(key);
+      for (long i = 0; i < key_dim; i++)
+        result += (column[i] += key[i] / length(key) * beta * (value[j] - recalled)) * query[i] / length(query);
+      expect(std::abs(whole[row * value_dim + j] - result / std::sqrt(key_dim)) < 2e-5, "recur matches scalar maths");
+    }
+  }
+  expect(same_bits(recur(0, 3, {1, 3, 7}).data(), whole.data(), 6 * value_dim), "guesses have the bits of text");
+  core.advance(Recurrence{1, key_dim, value_dim}, state.recurrent[0], {0, -1, -1, -1}, 3, {0, 1, 2});
+  expect(same_bits(recur(6, 1, {}).data(), &whole[6 * value_dim], value_dim), "a commit has the bits of text");
 }
 
 double gumbel(uint64_t key, uint32_t token) {
@@ -262,7 +348,7 @@ int main() {
     checks = 0;
     check_16_bit_sources(core);
     for (Storage storage : {Storage::float32, Storage::float16, Storage::bfloat16, Storage::int8, Storage::int4}) {
-      for (Activation activation : {Activation::none, Activation::swiglu, Activation::gelu_tanh}) {
+      for (Activation activation : {Activation::none, Activation::gelu_tanh, Activation::swiglu, Activation::geglu}) {
         check_linear(core, storage, activation, 75, 86, linear_tolerance(*kernels, storage));
         check_linear(core, storage, activation, 128, 64, linear_tolerance(*kernels, storage));
       }
@@ -272,6 +358,8 @@ int main() {
       check_attention(core, storage, 2, 1, 80, 19);
       check_attention(core, storage, 1, 1, 6, 3);
     }
+    check_delta(core, 16, 64);
+    check_delta(core, 6, 11);
     constexpr uint64_t KEY = 0x9e3779b97f4a7c15;
     for (const Draw& draw : {Draw{0, 0, 1, 0, KEY},
                              {1, 0, 1, 0, KEY},
