@@ -116,7 +116,7 @@ def test_cache_that_lacks_only_a_spare_file_works_without_a_network(hub):
     hub.fault = unplugged
     checkpoint = Checkpoint.open(REPO)
     checkpoint.fetch_weights()
-    assert checkpoint.shards == ("model.safetensors",)
+    assert checkpoint.weight_files == ("model.safetensors",)
 
 
 @pytest.mark.parametrize(

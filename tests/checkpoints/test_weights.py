@@ -9,7 +9,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.errors import ModelError
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.spec import read_spec
-from tests.oracle import assert_close, load, load_oracle, new_pages, oracle_logits, our_logits
+from tests.oracle import assert_close, load, load_oracle, new_runner, oracle_logits, our_logits
 from tests.tiny import FAMILIES, write_tiny_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -30,7 +30,7 @@ def sharded(tiny_target, tmp_path):
 
 
 def test_shards_that_transformers_wrote_load_as_the_single_file_does(tiny_target, sharded):
-    assert len(Checkpoint.open(sharded).shards) > 2
+    assert len(Checkpoint.open(sharded).weight_files) > 2
     assert torch.equal(our_logits(load(sharded)), our_logits(load(tiny_target)))
 
 
@@ -106,7 +106,8 @@ def test_tied_embeddings_are_stored_once_unless_they_differ(tmp_path, edit, shar
 @pytest.mark.parametrize(("output_storage", "expected"), [(None, "int8"), ("int4", "int4"), ("float16", "float16")])
 def test_int4_keeps_the_output_layer_and_embeddings_in_int8_by_default(tiny_target, output_storage, expected):
     model = load(tiny_target, quantization="int4", output_storage=output_storage)
-    assert (model.blocks[0].up.storage, model.embeddings.storage, model.output.storage) == ("int4", expected, expected)
+    storages = {(matrix.role, packed.storage) for matrix, packed in model.parameters.matrices.items()}
+    assert storages == {("layer", "int4"), ("table", expected)}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -114,7 +115,7 @@ def test_int4_keeps_the_output_layer_and_embeddings_in_int8_by_default(tiny_targ
 def test_spec_foresees_the_memory_of_weights_and_pages(tmp_path, family, quantization):
     spec = read_spec(Checkpoint.open(write_tiny_model(tmp_path, family)))
     model = load(tmp_path, dtype="bfloat16", quantization=quantization)
-    pages = new_pages(model, 1)
+    [pages] = new_runner(model, 1).cache.state.pages.values()
     assert spec.weight_bytes(quantization or "bfloat16") == model.nbytes
     assert spec.page_bytes("float32") == pages.keys.nbytes + pages.values.nbytes
 
@@ -136,4 +137,4 @@ def test_only_the_matrix_being_packed_is_mapped(tmp_path):
             return super().pack(parts, *args)
 
     model = load(write_tiny_model(tmp_path), Watcher(), quantization="int8")
-    assert model.blocks and mappings() == 0
+    assert model.nbytes and mappings() == 0

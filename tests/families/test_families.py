@@ -126,7 +126,7 @@ def test_yarn_lengthens_the_context(tmp_path):
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ("llama", {"rope_scaling": {"type": "longrope"}}, "short_factor.*8 positive numbers"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor.*missing"),
         ("llama", {"rope_scaling": YARN, "rope_theta": 1}, "rope_theta.*other than 1.*it is 1"),
         ("llama", {"rope_parameters": YARN | {"rope_theta": 1.0}}, "rope_theta in rope_parameters.*it is 1.0"),

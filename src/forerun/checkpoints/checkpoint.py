@@ -109,7 +109,8 @@ def _eos_tokens(config: dict[str, Any], source: Source) -> frozenset[int]:
     tokens = value if isinstance(value, list) else [value]
     if any(type(token) is not int for token in tokens):
         raise fields.invalid("eos_token_id", "a token id or a list of them")
-    return frozenset(token for token in tokens if token >= 0)  # some configs write -1 for none
+    own = frozenset(token for token in tokens if token >= 0)  # some configs write -1 for none
+    return own | _eos_tokens(fields.section("text_config").values, source) if fields.get("text_config") else own
 
 
 def _list_weight_files(source: Source) -> tuple[str, ...]:

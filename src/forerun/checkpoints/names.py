@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 _PREFIXES = re.compile(r"^(_orig_mod\.|module\.|model\.|language_model\.|transformer\.)+")
+_RENAMED = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".router."}
 _FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
 _PROJECTION = re.compile(r"(?P<module>.+)\.(?P<role>q|k|v|gate|up|down)_proj\.(?P<kind>weight|bias)")
 _EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<number>\d+)")
@@ -22,7 +23,12 @@ class Location(NamedTuple):
 
 
 def short_name(name: str) -> str:
-    """Without the prefixes by which a bare model, a multimodal one and a wrapped one differ."""
+    """Without the prefixes by which a bare model, a multimodal one and a wrapped one differ.
+
+    A module that has two names gets one of them.
+    """
+    for old, new in _RENAMED.items():
+        name = name.replace(old, new)
     return _PREFIXES.sub("", name)
 
 

@@ -19,6 +19,7 @@ from forerun.ops.parameters import Part
 logger = logging.getLogger(__name__)
 
 _CONSTANTS = r"rotary_emb\.inv_freq$"  # older checkpoints save them
+_DRAFTING_MODULES = r"^mtp\."  # multi-token prediction
 _ROWS_AT_ONCE = 4096
 
 
@@ -82,7 +83,7 @@ class FileTensors(TensorSource):
                 self._name,
                 size / 1e9,
             )
-        expected = re.compile("|".join([_CONSTANTS, *unused]))
+        expected = re.compile("|".join([_CONSTANTS, _DRAFTING_MODULES, *unused]))
         if names := sorted(name for name in left - others if not expected.search(name)):
             logger.warning(
                 "%s holds %d tensors that its config has no use for, such as %s.", self._name, len(names), names[0]
@@ -103,7 +104,9 @@ class FileTensors(TensorSource):
         key, expert = location
         replacement = None if self._adapter is None else self._adapter.replacements.get(key)
         stored = replacement or self._tensors[key]
-        transposed = part.layout != "plain" and len(part.shape) == 2
+        # Experts that were taken out of an interleaved stack are ordinary modules.
+        interleaved = part.layout == "interleaved" and expert is not None
+        transposed = (part.layout == "transposed" or interleaved) and len(part.shape) == 2
         expected = (height, *part.shape[1:])[:: -1 if transposed else 1]
         if expert is not None:
             expected = (max(expert + 1, *stored.shape[:1]), *expected)

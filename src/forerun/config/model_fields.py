@@ -1,7 +1,7 @@
 """Reads a model's JSON files, so that a wrong value is named before it can become a wrong result."""
 
 import json
-import math
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,9 +39,28 @@ class Fields:
             raise self.invalid(key, f"a whole number, at least {least}")
         return value
 
+    def size(self, key: str, default: int | None = None, least: int = 1, most: int = 2**24) -> int:
+        """A whole number that memory or work grows with."""
+        value = self.integer(key, default, least)
+        if value > most:
+            raise ModelError(f"{key} in {self.origin} is {value:,}, but Forerun supports at most {most:,}.")
+        return value
+
+    def integers(self, key: str, default: list[int]) -> list[int]:
+        values = self.get(key, default)
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise self.invalid(key, "a list of whole numbers")
+        return values
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != count or not all(map(_is_positive, values)):
+            raise self.invalid(key, f"a list of {count} positive numbers")
+        return [float(value) for value in values]
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if not _is_positive(value):
             raise self.invalid(key, "a positive number")
         return float(value)
 
@@ -68,3 +87,7 @@ class Fields:
     def invalid(self, key: str, expected: str) -> ModelError:
         found = "it is missing" if self.get(key) is None else f"it is {json.dumps(self.values[key])}"
         return ModelError(f"{key} in {self.origin} must be {expected}, but {found}. Mend the file or fetch it again.")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value <= sys.float_info.max

@@ -5,21 +5,57 @@ from dataclasses import replace
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 from forerun.families.base import Family
+from forerun.families.gemma3 import Gemma3
+from forerun.families.gemma4 import Gemma4
 from forerun.families.gpt2 import Gpt2
+from forerun.families.gpt_oss import GptOss
+from forerun.families.granite import Granite
+from forerun.families.granitemoe import GraniteMoe
+from forerun.families.lfm2 import Lfm2
 from forerun.families.llama import Llama
 from forerun.families.mistral import Mistral
+from forerun.families.mixtral import Mixtral
+from forerun.families.olmo2 import Olmo2
+from forerun.families.olmo3 import Olmo3
+from forerun.families.phi3 import Phi3
 from forerun.families.qwen2 import Qwen2
 from forerun.families.qwen3 import Qwen3
+from forerun.families.qwen3_5 import Qwen35
+from forerun.families.qwen3_5_moe import Qwen35Moe
+from forerun.families.qwen3_moe import Qwen3Moe
+from forerun.families.smollm3 import SmolLm3
 
-__all__ = ["Family", "read_family"]
+__all__ = ["FAMILIES", "Family", "read_family"]
 
-_FAMILIES: dict[str, type[Family]] = {
+FAMILIES: dict[str, type[Family]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "gpt2": Gpt2,
+    "gpt_oss": GptOss,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "lfm2": Lfm2,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
+    "olmo2": Olmo2,
+    "olmo3": Olmo3,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_moe": Qwen3Moe,
+    "smollm3": SmolLm3,
 }
+_OTHER_TYPES = {
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "lfm2_vl": "lfm2",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5",
+}
+"""Where a family has a text-only type and a multimodal one, the one that is not its name."""
 
 
 def read_family(model: str, config: Fields, max_model_len: int | None = None) -> Family:
@@ -27,13 +63,24 @@ def read_family(model: str, config: Fields, max_model_len: int | None = None) ->
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise config.invalid("model_type", "the name of a family")
-    if model_type not in _FAMILIES:
+    name = _OTHER_TYPES.get(model_type, model_type)
+    if name not in FAMILIES:
         raise ModelError(
             f"{model} has the architecture {model_type!r}, which Forerun does not implement. "
-            f"Choose a model of one of these families: {', '.join(_FAMILIES)}."
+            f"Choose a model of one of these families: {', '.join(FAMILIES)}."
         )
-    family = _FAMILIES[model_type]
-    config.allow_only("architectures", [[], *([name] for name in family.architectures)])
-    config.allow_only("is_causal", [True])
-    config.allow_only("per_layer_config", [{}])
-    return family(replace(config, values=family.defaults | config.values), max_model_len)
+    family = FAMILIES[name]
+    config.allow_only("architectures", [[], *([architecture] for architecture in family.architectures)])
+    if name in _OTHER_TYPES.values() and config.get("text_config") is not None:
+        config = _text_side(config)
+        config.allow_only("model_type", [name, *(other for other in _OTHER_TYPES if _OTHER_TYPES[other] == name)])
+    return family(name, config, max_model_len)
+
+
+def _text_side(config: Fields) -> Fields:
+    """A multimodal config's `text_config`, with the fields that may stand outside it."""
+    text = config.section("text_config")
+    outer = {key: config.get(key) for key in ("dtype", "torch_dtype", "tie_word_embeddings")}
+    # A tie that either level claims is checked against the tensors.
+    taken = {key: value for key, value in outer.items() if value is not None and not text.get(key)}
+    return replace(text, values=text.values | taken)

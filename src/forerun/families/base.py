@@ -1,10 +1,17 @@
 """The contract of a family."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
 from forerun.ops.recording import Storage, Value, Weights
+
+# Far beyond any published model. They bound the work of recording a config that is wrong.
+MOST_LAYERS = 1024
+MOST_HEADS = 4096
+MOST_HEAD_DIM = 4096
+MOST_CONV_WIDTH = 64
 
 
 class Family(ABC):
@@ -13,7 +20,9 @@ class Family(ABC):
     architectures: ClassVar[tuple[str, ...]]
     """The classes of transformers that it computes."""
     defaults: ClassVar[dict[str, Any]] = {}
-    """What transformers assumes for a field that is absent, which for some is not the same as null."""
+    """What transformers assumes for a field that is absent, which except for a section is not the same as null."""
+    per_layer_fields: ClassVar[tuple[str, ...]] = ()
+    """What `per_layer_config` may set for single layers."""
     unused: tuple[str, ...] = ()
     """Regular expressions for tensors that its checkpoints may hold and its forward pass does not read."""
 
@@ -22,12 +31,17 @@ class Family(ABC):
     layers: int
     context: int
 
-    def __init__(self, config: Fields, max_model_len: int | None) -> None:
-        self.name: str = config.get("model_type")
+    def __init__(self, name: str, config: Fields, max_model_len: int | None) -> None:
+        sections = {key: value for key, value in self.defaults.items() if isinstance(value, dict)}
+        unset = {key: value for key, value in sections.items() if config.get(key) is None}
+        config = replace(config, values=self.defaults | config.values | unset)
+        config.allow_only("is_causal", [True])
+        self.name = name
         self.max_model_len = max_model_len
         """The length that was asked for, if any. Whatever depends on a text's length is fixed by it."""
         stored = config.get("dtype", config.get("torch_dtype"))
         self.dtype: Storage = stored if stored in ("float16", "bfloat16") else "float32"
+        self.per_layer = _read_per_layer(config.section("per_layer_config"), self.per_layer_fields)
         self.read(config)
 
     @abstractmethod
@@ -37,3 +51,13 @@ class Family(ABC):
     @abstractmethod
     def forward(self, weights: Weights) -> Value:
         """The logits. It taps the hidden state after the embeddings and after each layer."""
+
+
+def _read_per_layer(section: Fields, allowed: tuple[str, ...]) -> dict[int, dict[str, Any]]:
+    for key in section.values:
+        if not key.isdecimal() or len(key) > 9:
+            raise section.invalid(key, "left out, since it is not the number of a layer")
+        layer = section.section(key)
+        for field in layer.values.keys() - allowed:
+            layer.allow_only(field, [None])
+    return {int(key): section.section(key).values for key in section.values}

@@ -1,7 +1,7 @@
 """GPT-2: learned positions, layer norms, a GELU MLP, and matrices stored as [inputs, outputs]."""
 
 from forerun.config.model_fields import Fields
-from forerun.families.base import Family
+from forerun.families.base import MOST_HEADS, MOST_LAYERS, Family
 from forerun.ops.recording import Value, Weights
 
 
@@ -12,13 +12,13 @@ class Gpt2(Family):
     def read(self, config: Fields) -> None:
         config.allow_only("activation_function", ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"])
         config.allow_only("add_cross_attention", [False])
-        self.hidden_size, self.heads = config.integer("n_embd"), config.integer("n_head")
+        self.hidden_size, self.heads = config.size("n_embd"), config.size("n_head", most=MOST_HEADS)
         if self.hidden_size % self.heads:
             raise config.invalid("n_head", f"a divisor of n_embd ({self.hidden_size})")
         self.head_dim = self.hidden_size // self.heads
-        self.vocab_size, self.layers = config.integer("vocab_size"), config.integer("n_layer")
-        self.intermediate_size = config.integer("n_inner", 4 * self.hidden_size)
-        self.context = config.integer("n_positions", 1024)
+        self.vocab_size, self.layers = config.size("vocab_size"), config.size("n_layer", most=MOST_LAYERS)
+        self.intermediate_size = config.size("n_inner", 4 * self.hidden_size)
+        self.context = config.size("n_positions", 1024)
         self.tied = config.flag("tie_word_embeddings", True)
         self.eps = config.number("layer_norm_epsilon", 1e-5)
         self.scale = self.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0

@@ -3,75 +3,95 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
-from forerun.families.base import Family
-from forerun.families.rotary import read_rotary
-from forerun.ops.recording import Value, Weights
+from forerun.families.base import MOST_HEAD_DIM, MOST_HEADS, MOST_LAYERS, Family
+from forerun.families.layer_types import FULL, SLIDING
+from forerun.families.rotary import read_context, read_rotary
+from forerun.ops.recording import Rotary, Value, Weights
 
 
 class Llama(Family):
     architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM", "LLaMAForCausalLM")
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
+    norm_offset: ClassVar[float] = 0.0
+    """What its norms add to their weights."""
+    attention_output: ClassVar[str] = "o_proj"
 
     def read(self, config: Fields) -> None:
-        config.allow_only("hidden_act", ["silu", "swish"])
-        self.vocab_size, self.hidden_size = config.integer("vocab_size"), config.integer("hidden_size")
-        self.layers, self.intermediate_size = config.integer("num_hidden_layers"), config.integer("intermediate_size")
-        self.heads = config.integer("num_attention_heads")
-        self.kv_heads = config.integer("num_key_value_heads", self.heads)
-        self.head_dim = config.integer("head_dim", self.hidden_size // self.heads)
-        if self.heads % self.kv_heads:
-            raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({self.heads})")
-        if self.head_dim % 2:
-            raise config.invalid("head_dim", "even")
-        self.rotary, self.context = read_rotary(config, self.head_dim, config.integer("max_position_embeddings"))
+        self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")
+        self.layers = config.size("num_hidden_layers", most=MOST_LAYERS)
+        self.heads = config.size("num_attention_heads", most=MOST_HEADS)
+        self.kv_heads, self.head_dim = self.read_heads(config)
+        self.context = read_context(config)
         self.scale = self.head_dim**-0.5
         self.tied = config.flag("tie_word_embeddings")
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.qkv_bias, self.out_bias, self.mlp_bias = self.read_biases(config)
-        self.windows = self.read_windows(config)
+        self.layer_types = self.read_layer_types(config)
+        self.windows = [self.read_window(config) if each == SLIDING else None for each in self.layer_types]
+        self.rotaries = [self.read_rotary(config, index) for index in range(self.layers)]
+        self.read_mlp(config)
+
+    def read_heads(self, config: Fields) -> tuple[int, int]:
+        """The number of key heads, and the width of every head."""
+        kv_heads = config.integer("num_key_value_heads", self.heads)
+        head_dim = config.size("head_dim", self.hidden_size // self.heads, most=MOST_HEAD_DIM)
+        if self.heads % kv_heads:
+            raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({self.heads})")
+        if head_dim % 2:
+            raise config.invalid("head_dim", "even")
+        return kv_heads, head_dim
 
     def read_biases(self, config: Fields) -> tuple[bool, bool, bool]:
         """Whether there is a bias on the queries, keys and values; on attention's output; in the MLP."""
         return config.flag("attention_bias"), config.flag("attention_bias"), config.flag("mlp_bias")
 
-    def read_windows(self, config: Fields) -> list[int | None]:
-        """Each layer's sliding window."""
-        return [None] * self.layers
+    def read_layer_types(self, config: Fields) -> list[str]:
+        return [FULL] * self.layers
+
+    def read_window(self, config: Fields) -> int | None:
+        window = config.integer("sliding_window", self.context)
+        return window if window < self.context else None
+
+    def read_rotary(self, config: Fields, index: int) -> Rotary | None:
+        return read_rotary(config, self.head_dim, self.max_model_len)
+
+    def read_mlp(self, config: Fields) -> None:
+        config.allow_only("hidden_act", ["silu", "swish"])
+        self.intermediate_size = config.size("intermediate_size")
 
     def forward(self, weights: Weights) -> Value:
         model = weights["model"]
         x = self.embed(model).tap()
         for index in range(self.layers):
             x = self.layer(model[f"layers.{index}"], x, index).tap()
-        return weights.logits(model.norm(x, "norm", self.eps), "lm_head", self.vocab_size, self.tied)
+        return self.logits(weights, x)
 
     def embed(self, model: Weights) -> Value:
         return model.embed("embed_tokens", self.vocab_size, self.hidden_size)
 
     def layer(self, weights: Weights, x: Value, index: int) -> Value:
-        x += self.attention(weights["self_attn"], weights.norm(x, "input_layernorm", self.eps), index)
-        return x + self.mlp(weights, weights.norm(x, "post_attention_layernorm", self.eps), index)
+        x += self.attention(weights, self.norm(weights, x, "input_layernorm"), index)
+        return x + self.mlp(weights, self.norm(weights, x, "post_attention_layernorm"), index)
 
-    def attention(self, weights: Weights, x: Value, index: int) -> Value:
+    def attention(self, layer: Weights, x: Value, index: int) -> Value:
+        weights = layer["self_attn"]
         queries, keys = weights.rank.heads(self.heads, self.kv_heads, self.head_dim)
         q, k, v = weights.project(x, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, self.qkv_bias)
-        q, k = self.place(weights, q, "q", index), self.place(weights, k, "k", index)
-        attended = weights.attend(q, weights.store(k, v, self.head_dim, self.windows[index]), self.scale)
-        return weights.linear(attended, "o_proj", self.hidden_size, self.out_bias)
+        attended = self.attend(weights, q, k, v, index)
+        return weights.linear(attended, self.attention_output, self.hidden_size, self.out_bias)
 
-    def place(self, weights: Weights, heads: Value, name: str, index: int) -> Value:
-        """Give the queries (`name` is "q") or the keys ("k") their positions."""
-        return heads.rotate(self.rotary, self.head_dim)
+    def attend(self, weights: Weights, q: Value, k: Value, v: Value, index: int, sinks: str | None = None) -> Value:
+        q, k = (heads.rotate(self.rotaries[index], self.head_dim) for heads in self.norm_heads(weights, q, k))
+        return weights.attend(q, weights.store(k, v, self.head_dim, self.windows[index]), self.scale, sinks)
+
+    def norm_heads(self, weights: Weights, q: Value, k: Value) -> tuple[Value, Value]:
+        return q, k
 
     def mlp(self, layer: Weights, x: Value, index: int) -> Value:
         return layer["mlp"].mlp(x, self.intermediate_size, "swiglu", self.mlp_bias)
 
+    def logits(self, weights: Weights, x: Value) -> Value:
+        return weights.logits(self.norm(weights, x, "model.norm"), "lm_head", self.vocab_size, self.tied)
 
-def sliding_windows(config: Fields, layers: int, first: int = 0) -> list[int | None]:
-    """`sliding_window` for the layers that `layer_types` marks, or without that list for those from `first` on."""
-    window = None if config.get("sliding_window") is None else config.integer("sliding_window")
-    full, sliding = "full_attention", "sliding_attention"
-    kinds = config.get("layer_types", [sliding if index >= first else full for index in range(layers)])
-    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (full, sliding) for kind in kinds):
-        raise config.invalid("layer_types", f"a list with {full} or {sliding} for each of {layers} layers")
-    return [window if kind == sliding else None for kind in kinds]
+    def norm(self, weights: Weights, x: Value, module: str, head_dim: int | None = None) -> Value:
+        return weights.norm(x, module, self.eps, head_dim, self.norm_offset)

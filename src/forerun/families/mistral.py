@@ -3,7 +3,8 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
-from forerun.families.llama import Llama, sliding_windows
+from forerun.families.layer_types import SLIDING, layer_types
+from forerun.families.llama import Llama
 
 
 class Mistral(Llama):
@@ -17,5 +18,5 @@ class Mistral(Llama):
     def read_biases(self, config: Fields) -> tuple[bool, bool, bool]:
         return False, False, False
 
-    def read_windows(self, config: Fields) -> list[int | None]:
-        return sliding_windows(config, self.layers)
+    def read_layer_types(self, config: Fields) -> list[str]:
+        return layer_types(config, [SLIDING] * self.layers)

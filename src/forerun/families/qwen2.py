@@ -3,22 +3,27 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
-from forerun.families.llama import Llama, sliding_windows
+from forerun.families.layer_types import FULL, SLIDING, layer_types
+from forerun.families.llama import Llama
 
 
 class Qwen2(Llama):
-    architectures = ("Qwen2ForCausalLM",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen2ForCausalLM",)
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32_768,
         "num_key_value_heads": 32,
         "sliding_window": 4096,
     }
 
+    def read(self, config: Fields) -> None:
+        config.allow_only("dual_chunk_attention_config", [{}])
+        super().read(config)
+
     def read_biases(self, config: Fields) -> tuple[bool, bool, bool]:
         return True, False, False
 
-    def read_windows(self, config: Fields) -> list[int | None]:
-        config.allow_only("dual_chunk_attention_config", [{}])
+    def read_layer_types(self, config: Fields) -> list[str]:
         if not config.flag("use_sliding_window"):
-            return super().read_windows(config)
-        return sliding_windows(config, self.layers, first=config.integer("max_window_layers", 28, least=0))
+            return super().read_layer_types(config)
+        first = config.integer("max_window_layers", 28, least=0)
+        return layer_types(config, [SLIDING if index >= first else FULL for index in range(self.layers)])

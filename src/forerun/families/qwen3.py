@@ -8,11 +8,11 @@ from forerun.ops.recording import Value, Weights
 
 
 class Qwen3(Qwen2):
-    architectures = ("Qwen3ForCausalLM",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM",)
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
 
     def read_biases(self, config: Fields) -> tuple[bool, bool, bool]:
         return config.flag("attention_bias"), config.flag("attention_bias"), False
 
-    def place(self, weights: Weights, heads: Value, name: str, index: int) -> Value:
-        return super().place(weights, weights.norm(heads, f"{name}_norm", self.eps, self.head_dim), name, index)
+    def norm_heads(self, weights: Weights, q: Value, k: Value) -> tuple[Value, Value]:
+        return self.norm(weights, q, "q_norm", self.head_dim), self.norm(weights, k, "k_norm", self.head_dim)

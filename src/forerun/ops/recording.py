@@ -25,6 +25,8 @@ class Recording:
     """The first table that was read by token."""
     taps: int = 0
     layers: Counter[Kind] = field(default_factory=Counter)
+    stored: dict[int, "Stored"] = field(default_factory=dict)
+    """By the number of the model's layer that wrote them."""
 
     def add(self, span: Span, operation: Callable[..., op.Operation], *fields: Any) -> "Value":
         """A buffer has the number of the operation that writes it."""
@@ -178,7 +180,12 @@ class Weights:
         kind = KeyValues(keys.span.width // head_dim, head_dim, window)
         stored = Stored(kind, self.recording.new_layer(kind))
         self.recording.operations.append(op.Store(keys.columns, values.columns, *stored))
+        self.recording.stored[self.recording.taps - 1] = stored
         return stored
+
+    def stored_by(self, layer: int) -> Stored:
+        """The keys and values of an earlier layer, for one that has none of its own."""
+        return self.recording.stored[layer]
 
     def attend(self, queries: Value, stored: Stored, scale: float, sinks: str | None = None) -> Value:
         vector = self._vector(sinks, queries.span.per_head(stored.kind.head_dim)) if sinks else None

@@ -1,0 +1,27 @@
+"""Granite 3: Llama with constant factors on the embeddings, the scores, each branch and the logits."""
+
+from forerun.config.model_fields import Fields
+from forerun.families.llama import Llama
+from forerun.ops.recording import Value, Weights
+
+
+class Granite(Llama):
+    architectures = ("GraniteForCausalLM",)
+
+    def read(self, config: Fields) -> None:
+        super().read(config)
+        self.embedding_multiplier = config.number("embedding_multiplier", 1)
+        self.scale = config.number("attention_multiplier", 1)
+        self.residual_multiplier = config.number("residual_multiplier", 1)
+        self.logits_scaling = config.number("logits_scaling", 1)
+
+    def embed(self, model: Weights) -> Value:
+        return super().embed(model) * self.embedding_multiplier
+
+    def layer(self, weights: Weights, x: Value, index: int) -> Value:
+        x += self.attention(weights, self.norm(weights, x, "input_layernorm"), index) * self.residual_multiplier
+        fed = self.mlp(weights, self.norm(weights, x, "post_attention_layernorm"), index)
+        return x + fed * self.residual_multiplier
+
+    def logits(self, weights: Weights, x: Value) -> Value:
+        return super().logits(weights, x) * (1 / self.logits_scaling)

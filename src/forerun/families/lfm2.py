@@ -1,0 +1,66 @@
+"""LFM2 (arXiv 2511.23404): most layers mix tokens with a short gated convolution, and the rest with attention."""
+
+import math
+from typing import Any, ClassVar
+
+from forerun.config.model_fields import Fields
+from forerun.families.base import MOST_CONV_WIDTH
+from forerun.families.layer_types import FULL, layer_types
+from forerun.families.llama import Llama
+from forerun.ops.recording import Value, Weights
+
+_CONV = "conv"
+
+
+class Lfm2(Llama):
+    architectures = ("Lfm2ForCausalLM", "Lfm2VlForConditionalGeneration")
+    defaults: ClassVar[dict[str, Any]] = {
+        "block_ffn_dim_multiplier": 1.0,
+        "max_position_embeddings": 128_000,
+        "num_key_value_heads": 8,
+        "rope_theta": 1e6,
+    }
+    attention_output = "out_proj"
+
+    def read(self, config: Fields) -> None:
+        super().read(config)
+        self.eps = config.number("norm_eps", 1e-5)
+        self.tied = config.flag("tie_embedding", config.flag("tie_word_embeddings", True))
+        self.conv_width = config.size("conv_L_cache", 3, least=2, most=MOST_CONV_WIDTH)
+        self.conv_bias = config.flag("conv_bias")
+
+    def read_biases(self, config: Fields) -> tuple[bool, bool, bool]:
+        return False, False, False
+
+    def read_layer_types(self, config: Fields) -> list[str]:
+        attending = config.integers("full_attn_idxs", list(range(self.layers)))
+        return layer_types(config, [FULL if index in attending else _CONV for index in range(self.layers)], _CONV)
+
+    def read_mlp(self, config: Fields) -> None:
+        config.allow_only("block_use_swiglu", [True])
+        width = config.size("intermediate_size" if config.get("block_ff_dim") is None else "block_ff_dim")
+        if config.flag("block_auto_adjust_ff_dim", True):
+            width = 2 * width // 3
+            if config.get("block_ffn_dim_multiplier") is not None:
+                multiple = config.size("block_multiple_of", 256)
+                width = multiple * math.ceil(int(config.number("block_ffn_dim_multiplier") * width) / multiple)
+        self.intermediate_size = width
+
+    def layer(self, weights: Weights, x: Value, index: int) -> Value:
+        normed, convolves = self.norm(weights, x, "operator_norm"), self.layer_types[index] == _CONV
+        x += self.short_convolution(weights["conv"], normed) if convolves else self.attention(weights, normed, index)
+        normed = self.norm(weights, x, "ffn_norm")
+        return x + weights["feed_forward"].mlp(normed, self.intermediate_size, "swiglu", modules=("w1", "w3", "w2"))
+
+    def short_convolution(self, weights: Weights, x: Value) -> Value:
+        own = weights.rank.share(self.hidden_size)
+        before, after, x = weights.linear(x, "in_proj", own + own + own, self.conv_bias).split(own, own, own)
+        y = after * weights.convolve(before * x, "conv", self.conv_width, self.conv_bias)
+        return weights.linear(y, "out_proj", self.hidden_size, self.conv_bias)
+
+    def norm_heads(self, weights: Weights, q: Value, k: Value) -> tuple[Value, Value]:
+        return self.norm(weights, q, "q_layernorm", self.head_dim), self.norm(weights, k, "k_layernorm", self.head_dim)
+
+    def logits(self, weights: Weights, x: Value) -> Value:
+        """`embedding_norm` comes last, despite its name."""
+        return weights.logits(self.norm(weights, x, "model.embedding_norm"), "lm_head", self.vocab_size, self.tied)

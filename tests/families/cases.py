@@ -1,0 +1,146 @@
+"""Tiny random checkpoints of every family, which transformers' own classes build and save.
+
+Their sizes are uneven, their windows are shorter than the texts, and their configs use the keys of published ones.
+"""
+
+import copy
+import json
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from tests.tiny import CONTEXT, EOS, write_tiny_tokenizer
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+_TOKENS = {"vocab_size": 333, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
+_SIZES = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+_MIXED = {"layer_types": [SLIDING, FULL], "sliding_window": 9}
+_GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 44}
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_QWEN3_5 = {
+    "head_dim": 24,
+    "full_attention_interval": 2,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [1, 1, 1]},
+}
+_GEMMA4 = {"head_dim": 12, "global_head_dim": 24, "hidden_size_per_layer_input": 0, **_MIXED}
+
+CONFIGS = {
+    "llama": {},
+    "mistral": {"sliding_window": 9},
+    "qwen2": {},
+    "qwen3": {"head_dim": 20},
+    "gpt2": {"n_embd": 72, "n_inner": 100, "n_layer": 2, "n_head": 6, "n_positions": CONTEXT},
+    "smollm3": {"no_rope_layers": [1, 0], "sliding_window": None},
+    "olmo2": {"num_key_value_heads": 1},
+    "olmo3": {"rope_scaling": _YARN | {"attention_factor": 1.2}, "rope_theta": 5e5, **_MIXED},
+    "granite": {"attention_bias": True, "mlp_bias": True, **_GRANITE},
+    "granitemoe": {"tie_word_embeddings": True, **_GRANITE, **_EXPERTS},
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 9},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "head_dim": 20,
+        "query_pre_attn_scalar": 30,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "sliding_window": 9,
+        "sliding_window_pattern": 2,
+    },
+    "gemma4": {
+        "model_type": "gemma4_text",
+        **_GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": [SLIDING, FULL] * 2,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 333,
+        "final_logit_softcapping": 6.0,
+    },
+    "gemma4-experts": {
+        "model_type": "gemma4_text",
+        **_GEMMA4,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 44,
+    },
+    "mixtral": _EXPERTS,
+    "qwen3_moe": {"mlp_only_layers": [0], **_QWEN_EXPERTS},
+    "gpt_oss": {"head_dim": 20, "sliding_window": 9, "rope_scaling": _YARN | {"truncate": False}, **_EXPERTS},
+    "qwen3_5": {"model_type": "qwen3_5_text", **_QWEN3_5},
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": 52,
+        **_QWEN3_5,
+        **_QWEN_EXPERTS,
+    },
+    "lfm2": {"full_attn_idxs": [1], "conv_bias": True, "block_ff_dim": 160, "block_multiple_of": 12},
+}
+"""A name before its hyphen is the family's."""
+
+
+class Case(NamedTuple):
+    folder: Path
+    oracle: transformers.PreTrainedModel
+
+    @cache  # noqa: B019
+    def logits(self, tokens):
+        """transformers' logits for a tuple of tokens."""
+        with torch.no_grad():
+            return self.oracle(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def config_of(name, **changes):
+    sizes = {} if name == "gpt2" else _SIZES
+    return copy.deepcopy({"model_type": name} | _TOKENS | sizes | CONFIGS[name] | changes)
+
+
+def build(folder, config, auto=transformers.AutoModelForCausalLM):
+    """The folder holds `config` as it was given, without what transformers adds to it."""
+    oracle = auto.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config))).eval()
+    _randomize(oracle)
+    oracle.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": [type(oracle).__name__]}))
+    write_tiny_tokenizer(folder)
+    return Case(folder, oracle)
+
+
+def _randomize(model):
+    """transformers starts norms, biases and scalars at 0 or 1, where a mistake in their use would not show."""
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith(("lm_head.weight", "embed_tokens.weight", "wte.weight")):
+            tensor.copy_(noise * 2 / tensor.shape[-1] ** 0.5)
+        elif name.endswith(("model.norm.weight", "embedding_norm.weight", "ln_f.weight")):
+            tensor.add_(0.3 * noise).sub_(2 * (noise < 0))  # mixed signs keep a tied model from repeating its input
+        elif name.endswith("A_log"):
+            tensor.copy_(noise - 2)  # a slow decay, so that the state of distant tokens matters
+        elif name.endswith(("bias", "sinks")):
+            tensor.copy_(0.4 * noise)
+        elif tensor.ndim == 1:
+            tensor.add_(0.2 * noise)
+        else:
+            # Large gates reach gpt-oss's clamp.
+            gain = 4 if model.config.model_type == "gpt_oss" and name.endswith("gate_up_proj") else 1
+            tensor.copy_(noise * gain / tensor.shape[-1] ** 0.5)
