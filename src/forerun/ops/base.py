@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from forerun.ops.blocks import MatrixPart
 from forerun.ops.operations import Columns
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
@@ -42,9 +43,12 @@ class Ops(ABC):
 
     @abstractmethod
     def pack(
-        self, parts: Sequence[Tensor], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
+        self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
         """Copy, round and lay out a matrix whose rows are those of `parts`, each [outputs, inputs] on the host.
+
+        Floats are rounded to `storage`. A quantized part keeps its own values, and parts may differ in format; but the
+        CUDA back end widens it to 16 bits.
 
         A gated activation takes the gate's rows and then the up projection's. The result keeps no reference to `parts`.
         """

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forerun.ops.blocks import BlockFormat, QuantizedMatrix
 from forerun.ops.types import QUANTIZATION_GROUP, Storage
 
 _ROWS_AT_ONCE = 1024  # bounds the float32 copy
@@ -13,6 +14,15 @@ def quantize(matrix: Tensor, storage: Storage) -> tuple[Tensor, Tensor]:
     """Values and float16 scales [outputs, groups]. int4 values are offset by 8, with even inputs in the low bits."""
     values, scales = zip(*(_quantize_rows(rows, storage) for rows in matrix.split(_ROWS_AT_ONCE)), strict=True)
     return torch.cat(values), torch.cat(scales)
+
+
+def to_blocks(matrix: Tensor, storage: Storage) -> QuantizedMatrix:
+    values, scales = quantize(matrix, storage)
+    if storage == "int8":
+        form, codes = BlockFormat(8, QUANTIZATION_GROUP, zero=128), values.view(torch.uint8) ^ 128
+    else:
+        form, codes = BlockFormat(4, QUANTIZATION_GROUP, zero=8), torch.stack([values & 15, values >> 4], 2).flatten(1)
+    return QuantizedMatrix(form, codes[:, : matrix.shape[1]], scales)
 
 
 def _quantize_rows(rows: Tensor, storage: Storage) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from forerun.errors import InputError, ModelError
 from forerun.ops.base import Executable, Ops
+from forerun.ops.blocks import MatrixPart, widened
 from forerun.ops.cpu import _core
 from forerun.ops.cpu.program import CoreProgram
 from forerun.ops.cpu.storage import (
@@ -50,11 +51,11 @@ class CpuOps(Ops):
         self._core = _core.Core(self.isa, self.threads)
 
     def pack(
-        self, parts: Sequence[Tensor], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
+        self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
-        if not parts or any(part.ndim != 2 for part in parts):
+        if not parts or any(len(part.shape) != 2 for part in parts):
             raise ValueError("A matrix needs one or more parts, each [outputs, inputs].")
-        floats = [part if part.dtype in _FLOAT_STORAGE else part.float() for part in parts]
+        floats = [part if part.dtype in _FLOAT_STORAGE else part.float() for part in widened(parts, torch.float32)]
         sources = [(as_bytes(part.detach().contiguous()), _FLOAT_STORAGE[part.dtype]) for part in floats]
         inputs = parts[0].shape[1]
         biases = None if bias is None else bias.detach().float().contiguous().numpy()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun.ops.base import Ops, Stack
+from forerun.ops.blocks import MatrixPart, widened
 from forerun.ops.cuda.attention import attend, tile_rows
 from forerun.ops.cuda.cache import move, rotate_and_store
 from forerun.ops.cuda.choose import best_choices, read_choices
@@ -28,9 +29,9 @@ class CudaOps(Ops):
         self.device = torch.device(device)
 
     def pack(
-        self, parts: Sequence[Tensor], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
+        self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
-        return pack(parts, storage, bias, activation, self.device)
+        return pack(widened(parts, torch.float32), storage, bias, activation, self.device)
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         return _matrix(table).rows(tokens)

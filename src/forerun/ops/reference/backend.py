@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from forerun.ops.base import Executable, Ops
+from forerun.ops.blocks import MatrixPart
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
-from forerun.ops.quantize import quantize
 from forerun.ops.reference import matrix, recurrent
 from forerun.ops.reference.choose import choose
 from forerun.ops.reference.frame import ReferenceFrame
 from forerun.ops.state import KeyValues, Recurrent
-from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage, is_gated
+from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 
@@ -24,17 +24,9 @@ class ReferenceOps(Ops):
         self.device = torch.device(device)
 
     def pack(
-        self, parts: Sequence[Tensor], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
+        self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
-        whole = torch.cat(list(parts)).to(self.device)
-        if storage in ("int8", "int4"):
-            values, scales = quantize(whole, storage)
-        else:
-            values, scales = whole.to(getattr(torch, storage)), None
-        outputs = len(whole) // 2 if is_gated(activation) else len(whole)
-        nbytes = values.nbytes + (0 if scales is None else scales.nbytes)
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        return matrix.PlainMatrix(whole.shape[1], outputs, activation, storage, nbytes, values, scales, bias)
+        return matrix.pack(parts, storage, bias, activation, self.device)
 
     def bind(self, program: Program, parameters: Parameters) -> Executable:
         return lambda rows, batch, state: ReferenceFrame(program, parameters, batch, state)

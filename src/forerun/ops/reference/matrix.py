@@ -1,35 +1,58 @@
 """Products with one matrix, and with a layer's experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.ops.quantize import dequantize
-from forerun.ops.types import Activation, Linear, LinearStack
+from forerun.ops.blocks import MatrixPart, QuantizedMatrix
+from forerun.ops.quantize import to_blocks
+from forerun.ops.types import Activation, Linear, LinearStack, Storage, is_gated
 
 _ROWS_AT_ONCE = 1024  # of a matrix, widened to float32: bounds the memory of a matmul
 
 
 @dataclass(frozen=True, eq=False)
 class PlainMatrix(Linear):
-    values: Tensor
-    scales: Tensor | None
+    parts: tuple[MatrixPart, ...]
     bias: Tensor | None
 
 
-def rows_of(matrix: Linear, which: slice | Tensor) -> Tensor:
+def pack(
+    parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None, activation: Activation, device: torch.device
+) -> PlainMatrix:
+    def kept(part: MatrixPart) -> MatrixPart:
+        if isinstance(part, QuantizedMatrix):
+            return part.copy(device)
+        if storage in ("int8", "int4"):
+            return to_blocks(part.to(device), storage)
+        return part.to(device, getattr(torch, storage), copy=True)
+
+    own, rows = tuple(kept(part) for part in parts if len(part)), sum(map(len, parts))
+    outputs, nbytes = rows // 2 if is_gated(activation) else rows, sum(part.nbytes for part in own)
+    bias = None if bias is None else bias.to(device, torch.float32, copy=True)
+    return PlainMatrix(parts[0].shape[1], outputs, activation, storage, nbytes, own, bias)
+
+
+def rows_of(matrix: Linear, which: Tensor) -> Tensor:
     assert isinstance(matrix, PlainMatrix), "another back end packed this matrix"
-    if matrix.scales is None:
-        return matrix.values[which].float()
-    return dequantize(matrix.values[which], matrix.scales[which], matrix.storage)[:, : matrix.inputs]
+    first, *others = matrix.parts
+    if not others:
+        return _floats(first[which])
+    rows, start = torch.empty(len(which), matrix.inputs, dtype=torch.float32, device=which.device), 0
+    for part in matrix.parts:
+        inside = (which >= start) & (which < start + len(part))
+        rows[inside] = _floats(part[which[inside] - start])
+        start += len(part)
+    return rows
 
 
 def linear(x: Tensor, matrix: Linear) -> Tensor:
     assert isinstance(matrix, PlainMatrix), "another back end packed this matrix"
-    starts = range(0, len(matrix.values), _ROWS_AT_ONCE)
-    y = torch.cat([x @ rows_of(matrix, slice(start, start + _ROWS_AT_ONCE)).T for start in starts], dim=1)
+    pieces = (part[row : row + _ROWS_AT_ONCE] for part in matrix.parts for row in range(0, len(part), _ROWS_AT_ONCE))
+    y = torch.cat([x @ _floats(piece).T for piece in pieces], dim=1)
     return _activate(y if matrix.bias is None else y + matrix.bias, matrix.activation)
 
 
@@ -47,6 +70,10 @@ def experts(x: Tensor, routing: Tensor, up: Linear, down: Linear) -> Tensor:
         rows, places = (chosen == expert).nonzero(as_tuple=True)
         results[rows, places] = linear(linear(x[rows], up.experts[expert]), down.experts[expert])
     return (results * weights[..., None]).sum(1)
+
+
+def _floats(part: MatrixPart) -> Tensor:
+    return part.dequantize() if isinstance(part, QuantizedMatrix) else part.float()
 
 
 def _activate(y: Tensor, activation: Activation) -> Tensor:
