@@ -22,7 +22,7 @@ _SAMPLED = {
     "test_attention_matches_the_reference": r"grouped-dtype[12]|(queries|-window)-dtype0|^window-dtype1",
     "test_prefill_chunks_and_decoding_give_the_same_bits": r"short-window-dtype0|grouped-dtype2",
     "test_a_tree_node_has_the_bits_of_plain_decoding_before_and_after_it_is_moved": r"^window-dtype1|grouped-dtype2",
-    "test_a_fused_stack_gives_the_bits_of_its_ops_in_turn": r"int8|bfloat16",
+    "test_a_fused_program_gives_the_bits_of_its_operations_in_turn": r"int8|bfloat16",
     "test_linear_matches_the_reference": r"5-75-37-(swiglu|.*float32)|7-3-1-none-int8|101-160-50-none-int4",
     "test_a_rows_result_does_not_depend_on_the_other_rows": r"float16",
     "test_each_node_of_a_tree_gets_the_logits_of_its_own_path": r"^(llama-2|llama-3|mistral|qwen2|qwen3|gpt2)-cuda",

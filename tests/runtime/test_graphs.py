@@ -1,6 +1,5 @@
 """The graph runner without a GPU. A "graph" here is the captured work itself, which sees only the static buffers."""
 
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,12 +12,16 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.graphs import GraphRecorder, GraphRunner
-from forerun.runtime.loader import load_model
+from forerun.runtime.graphs import PADDING_PAGES, GraphRecorder, GraphRunner
+from forerun.runtime.loader import stand_in
 from forerun.runtime.runner import Runner
+from forerun.runtime.spec import Storages, read_spec
+from forerun.startup.check_model import WINDOW, check_spec, usual_branches
+from forerun.step import CacheSizes, StateSlots
 from tests.tiny import write_tiny_model
 
 PAGES = 9
+SIZES = CacheSizes(PAGES, WINDOW, PAGES, states=PAGES, saved_states=1)
 TREE = [Guess(5, 0b1), Guess(6, 0b10), Guess(7, 0b101)]
 
 
@@ -33,22 +36,43 @@ class Replays:
         return lambda: (self.replayed.append(index), work())
 
 
+def every_operation(dtype):
+    """A model with experts and with each kind of state."""
+    return check_spec([branch for some in usual_branches(16).values() for branch in some], dtype, 256)
+
+
+def build(spec, ops, quantization=None):
+    return stand_in(spec, ops, Storages.of(spec.dtype, quantization), ops.device)
+
+
 @pytest.fixture(scope="module")
-def model(tiny_target):
-    return load_model(Checkpoint.open(tiny_target), CpuOps(), "float32")
+def model():
+    return build(every_operation("float32"), CpuOps())
 
 
 def cache_of(model):
-    cache = Cache(model.ops, model.spec, PAGES + 1, model.spec.dtype)
-    cache.pages.keys.fill_(torch.nan), cache.pages.values.fill_(torch.nan)
+    cache = Cache(model.ops, model.spec, SIZES, model.spec.dtype, PADDING_PAGES)
+    for stored in held(cache):
+        stored.fill_(torch.nan)
     return cache
+
+
+def held(cache):
+    """The parts of the state that sequences can hold."""
+    pages = [stored[:, :PAGES] for each in cache.state.pages.values() for stored in (each.keys, each.values)]
+    states = cache.state.recurrent.values()
+    return pages + [stored[:, : PAGES + 1] for each in states for stored in (each.committed, each.records)]
+
+
+def with_state(segment):
+    return segment._replace(state=StateSlots(segment.pages[0]))
 
 
 def same_bits(first, second):
     return torch.equal(first.contiguous().view(torch.uint8), second.contiguous().view(torch.uint8))
 
 
-def test_padded_passes_give_the_bits_of_eager_ones_and_write_no_other_page(model):
+def test_padded_passes_give_the_bits_of_eager_ones_and_write_no_other_state(model):
     replays = Replays()
     graphs, eager = GraphRunner(model, cache_of(model), replays, 4, (1, 4, 32)), Runner(model, cache_of(model))
     replays.replayed.clear()
@@ -63,28 +87,44 @@ def test_padded_passes_give_the_bits_of_eager_ones_and_write_no_other_page(model
         ([Segment([3, 1, 5, 6, 7], 55, [1])], [0], None),  # too many pages
     ]
     for segments, outputs, _ in passes:
-        assert torch.equal(graphs.run(segments, outputs), eager.run([each for each in segments if each.rows], outputs))
-        assert same_bits(graphs.cache.pages.keys[:, :PAGES], eager.cache.pages.keys[:, :PAGES])
-        assert same_bits(graphs.cache.pages.values[:, :PAGES], eager.cache.pages.values[:, :PAGES])
+        segments = [with_state(segment) for segment in segments]
+        expected = eager.run([segment for segment in segments if segment.rows], outputs).logits
+        assert torch.equal(graphs.run(segments, outputs).logits, expected)
+        assert all(map(same_bits, held(graphs.cache), held(eager.cache)))
     assert replays.replayed == [graph for _, _, graph in passes if graph is not None]
 
 
 def test_logits_outlive_the_next_pass(model):
     runner = GraphRunner(model, cache_of(model), Replays(), 1, (1,))
-    logits = runner.run([Segment([0], 0, [3])], [0])
+    logits = runner.run([with_state(Segment([0], 0, [3]))], [0]).logits
     before = logits.clone()
-    runner.run([Segment([1], 0, [4])], [0])
+    runner.run([with_state(Segment([1], 0, [4]))], [0])
     assert torch.equal(logits, before)
 
 
-def test_costs_come_from_whole_replays_that_touch_no_sequences_page(model, monkeypatch):
+def test_costs_come_from_whole_replays_that_touch_no_sequences_state(model, monkeypatch):
     replays = Replays()
-    runner = GraphRunner(model, cache_of(model), replays, 1, (32, 64, 96, 128))
+    runner = GraphRunner(model, cache_of(model), replays, 4, (32, 64, 96, 128))
     clock = mock.Mock(perf_counter=lambda: sum(4 - graph for graph in replays.replayed))  # a second for each 32 rows
     monkeypatch.setattr("forerun.runtime.graphs.time", clock)
     cost = runner.measure()
     assert [cost.rows(rows) for rows in (1, 32, 33, 64, 128)] == pytest.approx([1, 1, 2, 2, 4])
-    assert runner.cache.pages.keys[:, :PAGES].isnan().all()
+    assert all(stored.isnan().all() for stored in held(runner.cache))
+
+
+def test_a_timed_pass_computes_what_a_request_for_the_sample_text_would(model, monkeypatch):
+    runner, passes = GraphRunner(model, cache_of(model), Replays(), PAGES, (64,)), {}
+    runner.sample_text = torch.randperm(64).tolist()
+
+    def time(segments):
+        rows = sum(segment.rows for segment in segments)
+        passes[rows] = runner.run(segments, range(rows)).logits
+        return 1.0
+
+    monkeypatch.setattr(runner, "time", time)
+    runner.measure()
+    request = with_state(Segment(range(4), 0, runner.sample_text))
+    assert torch.equal(passes[64], Runner(model, cache_of(model)).run([request], range(64)).logits)
 
 
 class OnlyOn(TorchDispatchMode):
@@ -103,7 +143,7 @@ class OnlyOn(TorchDispatchMode):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(("family", "quantization"), [("qwen3", None), ("gpt2", "int4")])
+@pytest.mark.parametrize(("family", "quantization"), [("qwen3", None), ("gpt2", "int4"), (None, None)])
 def test_captured_work_reads_nothing_back_and_stays_on_its_device(
     triton_ops, tmp_path, monkeypatch, family, quantization
 ):
@@ -132,22 +172,40 @@ def test_captured_work_reads_nothing_back_and_stays_on_its_device(
         return work
 
     monkeypatch.setattr(type(_multiply), "run", launch)
-    checkpoint, recorded = Checkpoint.open_dummy(str(write_tiny_model(tmp_path, family))), []
     monkeypatch.setattr(
-        "forerun.runtime.loader.random_tensor",
+        "forerun.checkpoints.dummy.random_tensor",
         lambda _, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
     )
+    ops, recorded = type(triton_ops)(device), []
+    spec = read_spec(Checkpoint.open(write_tiny_model(tmp_path, family))) if family else every_operation("bfloat16")
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = load_model(checkpoint, type(triton_ops)(device), "bfloat16", quantization)
-        GraphRunner(model, Cache(model.ops, model.spec, PAGES, "bfloat16"), record, 20, (1, 40))
+        model = build(spec, ops, quantization)
+        GraphRunner(model, Cache(ops, model.spec, SIZES, "bfloat16", 1), record, 20, (1, 40))
     assert len(recorded) == 2
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_layer_takes_nine_launches_and_its_pass_one_attention_plan(triton_ops, tmp_path, monkeypatch, family):
+    from forerun.ops.cuda import frame
+    from forerun.ops.cuda.multiply import _multiply
+
+    launches, plans = [], mock.Mock(wraps=frame.find_reach)
+    monkeypatch.setattr(type(_multiply), "run", lambda kernel, *_, **__: launches.append(kernel.__name__))
+    monkeypatch.setattr(frame, "find_reach", plans)
+    spec = read_spec(Checkpoint.open(write_tiny_model(tmp_path, family, dtype="float16")))
+    model = build(spec, triton_ops)
+    Runner(model, Cache(triton_ops, spec, SIZES, "float16")).run([Segment(range(PAGES), 130, [1], TREE)], [])
+    attention = ["_normalize", "_multiply", "_store", "_attend_far", "_attend_near", "_multiply"]
+    assert launches == [*attention, "_normalize", "_multiply", "_multiply"] * 2
+    assert plans.call_count == 1
+
+
 @pytest.mark.gpu
-def test_real_graphs_give_the_bits_of_eager_passes(triton_ops, tiny_target):
-    model = load_model(Checkpoint.open(tiny_target), triton_ops, "bfloat16")
-    model.spec = replace(model.spec, dtype="bfloat16")
+def test_real_graphs_give_the_bits_of_eager_passes(triton_ops):
+    model = build(every_operation("bfloat16"), triton_ops)
     graphs = GraphRunner(model, cache_of(model), GraphRecorder(triton_ops.device), PAGES)
     eager = Runner(model, cache_of(model))
-    for segment in [Segment(range(PAGES), 0, range(130)), Segment(range(PAGES), 130, [1], TREE)] * 2:
-        assert torch.equal(graphs.run([segment], range(segment.rows)), eager.run([segment], range(segment.rows)))
+    for segment in [Segment(range(PAGES), 0, [*range(64)] * 2), Segment(range(PAGES), 128, [1], TREE)] * 2:
+        ours, theirs = (runner.run([with_state(segment)], range(segment.rows)).logits for runner in (graphs, eager))
+        assert torch.equal(ours, theirs)

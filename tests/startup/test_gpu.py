@@ -9,11 +9,14 @@ from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
+from forerun.ops.operations import Attend
 from forerun.ops.reference import ReferenceOps
+from forerun.ops.reference.frame import ReferenceFrame
 from forerun.runtime.graphs import GraphRunner
 from forerun.runtime.spec import read_spec
 from forerun.startup import gpu
 from forerun.startup.budget import Memory
+from forerun.startup.check_model import Attention, Gate, Mlp, branches_of, check_spec, usual_branches
 from forerun.startup.selfcheck import Finding, self_check
 from forerun.worker.worker import most_guesses
 from tests.gpu import DEVICE, HAS_GPU
@@ -92,8 +95,16 @@ def test_two_gpus_write_one_text_with_and_without_speculation(tiny_target, tiny_
 
 @pytest.mark.triton
 def test_the_kernels_and_graphs_pass_the_self_check(triton_ops):
-    findings = list(self_check(triton_ops, recorder_for(triton_ops), "float16", "int8", head_dim=16))
-    assert [finding.fault for finding in findings] == [None] * 5
+    findings = list(self_check(triton_ops, recorder_for(triton_ops), "float16", "int8", usual_branches(16)))
+    assert [finding.fault for finding in findings] == [None] * 9
+
+
+def test_the_self_check_covers_each_kind_of_operation_in_a_model_once():
+    branches = usual_branches(48)
+    twice = [branch for some in branches.values() for branch in some * 2]
+    found = branches_of(check_spec(twice, "float32", 16).body)
+    assert found.pop("elementwise functions") == [Gate("identity"), *branches.pop("elementwise functions")]
+    assert found == branches
 
 
 class Faulty(ReferenceOps):
@@ -101,14 +112,24 @@ class Faulty(ReferenceOps):
 
 
 def faults(ops, record=None):
-    return {check: fault for check, fault in self_check(ops, record, "float32", "float32", head_dim=16) if fault}
+    branches = {"matrix products": [Mlp("gelu_tanh")], "attention": [Attention(16)]}
+    return {check: fault for check, fault in self_check(ops, record, "float32", "float32", branches) if fault}
+
+
+class FaultyAttention(Faulty):
+    def bind(self, program, parameters):
+        class Frame(ReferenceFrame):
+            def compute(self, operation):
+                result = super().compute(operation)
+                return 1.01 * result if isinstance(operation, Attend) else result
+
+        return lambda rows, batch, state: Frame(program, parameters, batch, state)
 
 
 def test_the_self_check_names_what_is_wrong():
-    ops = Faulty()
-    with mock.patch.object(ops, "attend", lambda *given: 1.01 * ReferenceOps().attend(*given)):
-        assert "differs from the reference by 0.01" in faults(ops)["attention"]
-        assert "matrix products" not in faults(ops)
+    ops, found = Faulty(), faults(FaultyAttention())
+    assert "differs from the reference by 0.01" in found["attention"]
+    assert "matrix products" not in found
     with mock.patch.object(ops, "choose", side_effect=RuntimeError("ptxas failed")):
         assert faults(ops)["sampling"] == "RuntimeError: ptxas failed"
 
@@ -132,7 +153,9 @@ def test_a_failed_self_check_falls_back_to_the_reference_on_the_same_gpu(tiny_ta
     check = mock.Mock(return_value=[Finding("sampling", None), Finding("attention", fault)])
     monkeypatch.setattr(gpu, "self_check", check)
     chosen = gpu.checked(ops, config, read_spec(Checkpoint.open(tiny_target)))
-    check.assert_called_once_with(ops, None, "float32", "int4", 16)
+    check.assert_called_once_with(
+        ops, None, "float32", "int4", {"attention": [Attention(16)], "matrix products": [Mlp("swiglu")]}
+    )
     assert (chosen.name, chosen.device) == ("reference" if fault else "cuda", ops.device)
     assert ("attention (it differs)" in caplog.text, "sampling" in caplog.text) == (bool(fault), False)
 
@@ -140,12 +163,12 @@ def test_a_failed_self_check_falls_back_to_the_reference_on_the_same_gpu(tiny_ta
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """The C++ core takes the GPU's path through loading. A pass peaks at a megabyte for each row."""
-    rows, states = [], GraphRunner.__base__.states
+    rows, states = [], GraphRunner.__base__._states
     monkeypatch.setattr(gpu, "on_gpu", lambda ops: True)
     monkeypatch.setattr(gpu, "_has_graphs", lambda ops, enforce_eager: not enforce_eager)
     monkeypatch.setattr(gpu, "GraphRecorder", lambda device: lambda work: work)
     monkeypatch.setattr(
-        GraphRunner.__base__, "states", lambda self, segments: rows.append(segments[0].rows) or states(self, segments)
+        GraphRunner.__base__, "_states", lambda self, *given: rows.append(given[0][0].rows) or states(self, *given)
     )
     memory = {"memory_reserved": lambda device: 0, "max_memory_reserved": lambda device: rows[-1] << 20}
     with mock.patch.multiple(torch.cuda, empty_cache=mock.Mock(), reset_peak_memory_stats=mock.Mock(), **memory):
@@ -215,7 +238,11 @@ def test_sampling_a_tree_copies_to_the_host_once(triton_ops, tiny_target, monkey
     def choose(_, logits, draws, count=1):
         return backend.CudaOps.choose(triton_ops, logits.to(triton_ops.device), draws, count)
 
-    monkeypatch.setattr(GraphRunner.__base__, "run", lambda *given: run(*given).as_subclass(Remote))
+    def run_remotely(*given):
+        scores = run(*given)
+        return scores._replace(logits=scores.logits.as_subclass(Remote))
+
+    monkeypatch.setattr(GraphRunner.__base__, "run", run_remotely)
     monkeypatch.setattr("forerun.ops.cpu.CpuOps.choose", choose)
     params = SamplingParams(top_p=0.9, repetition_penalty=1.1, seed=1, max_tokens=6, min_tokens=6)
     with LLM(tiny_target, device="cpu", speculative_config={"model": "[ngram]", "shape": [2, 1]}) as llm:

@@ -80,6 +80,7 @@ def _gpus() -> Iterator[str]:
 
 def _check(ops: "Ops", config: EngineConfig) -> bool:
     from forerun.ops.types import Storage
+    from forerun.startup.check_model import usual_branches
     from forerun.startup.gpu import on_gpu, recorder
     from forerun.startup.selfcheck import self_check
 
@@ -88,7 +89,7 @@ def _check(ops: "Ops", config: EngineConfig) -> bool:
     storage = config.quantization or dtype
     _show("Self-check", f"{storage} weights, {dtype} cache")
     passed = True
-    for check, fault in self_check(ops, recorder(ops, enforce_eager=False), dtype, storage):
+    for check, fault in self_check(ops, recorder(ops, enforce_eager=False), dtype, storage, usual_branches()):
         print(printable(f"  FAILED    {check}: {fault}" if fault else f"  ok        {check}"), flush=True)
         passed &= fault is None
     return passed

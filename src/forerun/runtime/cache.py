@@ -22,6 +22,7 @@ class Cache:
         self._ops = ops
         self.sizes = sizes
         self.dtype = dtype
+        self.padding = padding
         pages, window_pages = sizes.pages + padding, sizes.window_pages + padding
         self.state = _allocate(ops, spec, sizes._replace(pages=pages, window_pages=window_pages), dtype)
         self.scratch = _allocate(ops, spec, CacheSizes(SCRATCH_PAGES, spec.window, SCRATCH_PAGES, 1), dtype)

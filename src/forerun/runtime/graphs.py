@@ -25,10 +25,14 @@ from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 """The row counts that get a graph. A pass is padded to the next, or runs eagerly if it is larger than all."""
 
+PADDING_PAGES = 4
+"""Enough for a timed text that is as long as the largest tree."""
+
 _MEASURED_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128)
 _ROUNDS = 3
 _COLUMNS = 5  # of a batch: tokens, positions, slots, prefixes and masks
 _SLOTS = len(StateSlots._fields)
+_BORROWED = StateSlots(0)
 
 Work = Callable[[], None]
 Recorder = Callable[[Work], Work]
@@ -65,10 +69,9 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def padding(sizes: CacheSizes, rows: int, tokens: Sequence[int] = (0,)) -> Segment:
+def padding(sizes: CacheSizes, rows: int) -> Segment:
     """Rows that all write to the first slot of the page past each pool, see nothing else, and have no state."""
-    guesses = [Guess(token, 1) for token in islice(cycle(tokens), rows)]
-    return Segment([sizes.pages], 0, [], guesses, [sizes.window_pages] if sizes.window else None)
+    return Segment([sizes.pages], 0, [], [Guess(0, 1)] * rows, [sizes.window_pages] if sizes.window else None)
 
 
 class StaticBatch:
@@ -98,7 +101,7 @@ class StaticBatch:
 
 
 class GraphRunner(Runner):
-    """The cache needs a page of padding, for padding and for timing. It never waits for the device but to time it.
+    """The cache needs pages of padding, for padding and for timing. It never waits for the device but to time it.
 
     The output layer is launched while the graph runs, for just the rows that need it.
     """
@@ -113,7 +116,6 @@ class GraphRunner(Runner):
     ) -> None:
         """Without `record`, every pass runs eagerly. So does one with a sequence of more than `most_pages`."""
         super().__init__(model, cache)
-        self._scratch = partial(padding, cache.sizes)
         self._most_pages = most_pages
         self._graphs: dict[int, tuple[StaticBatch, Work]] = {}
         if record is None:
@@ -122,14 +124,16 @@ class GraphRunner(Runner):
         self._hidden = torch.empty(max(buckets), model.spec.hidden_size, dtype=torch.float32, device=device)
         tables = torch.zeros(2, max(buckets), most_pages, dtype=torch.int64, device=device)
         for rows in sorted(buckets, reverse=True):  # the smaller ones then find their memory in the largest's
-            static = StaticBatch(rows, tables, self._scratch)
+            static = StaticBatch(rows, tables, partial(padding, cache.sizes))
             static.fill([])
             self._graphs[rows] = static, record(partial(_pass, model, cache, static.batch, self._hidden[:rows]))
         # The kernels that stay outside the graphs compile now too, and not in the first request.
-        self.run([self._scratch(1)], [0])
+        self.run([padding(cache.sizes, 1)], [0])
         for pages in cache.state.pages.values():
             last = (pages.keys.shape[1] - 1) * PAGE_SLOTS
             model.ops.move(pages, [last + 1], [last])
+        for kind, states in cache.state.recurrent.items():
+            model.ops.advance(kind, states, _BORROWED, 0, [0])  # no sequence has the slot yet
 
     def _states(self, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
         """The next pass may overwrite the result."""
@@ -145,8 +149,9 @@ class GraphRunner(Runner):
     def measure(self) -> PassCost:
         """Time whole passes, as they really run. It may run between any two steps."""
         seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
-        for rows in _MEASURED_ROWS * _ROUNDS:
-            seconds[rows] = min(seconds[rows], self.time([self._scratch(rows, self.sample_text)]))
+        with self._borrowed_slot():
+            for rows in _MEASURED_ROWS * _ROUNDS:
+                seconds[rows] = min(seconds[rows], self.time(self._timed_texts(rows)))
         # Rows are free up to the end of their bucket, and the first past it pays for the whole of the next.
         steps = {fewer + 1: seconds[more] for fewer, more in pairwise(_MEASURED_ROWS[:-1])}
         return self._cost(steps | seconds)
@@ -158,6 +163,25 @@ class GraphRunner(Runner):
         self.run(segments, range(sum(segment.rows for segment in segments)))
         self._wait()
         return time.perf_counter() - began
+
+    def _timed_texts(self, rows: int) -> list[Segment]:
+        """Real text, so that its rows choose experts and update a state as a request's do."""
+        sizes, count = self.cache.sizes, min(self.cache.padding, self._most_pages)
+        pages, window_pages = (range(first, first + count) for first in (sizes.pages, sizes.window_pages))
+        text, length = list(islice(cycle(self.sample_text), rows)), min(count * PAGE_SLOTS, self.model.spec.context)
+        texts = (text[start : start + length] for start in range(0, rows, length))
+        return [Segment(pages, 0, tokens, (), window_pages if sizes.window else None, _BORROWED) for tokens in texts]
+
+    @contextmanager
+    def _borrowed_slot(self) -> Iterator[None]:
+        """A graph can only reach the cache's own slots, so one sequence's state is put aside for a while."""
+        slots = [states.committed[:, _BORROWED.own] for states in self.cache.state.recurrent.values()]
+        kept = [slot.clone() for slot in slots]
+        try:
+            yield
+        finally:
+            for slot, state in zip(slots, kept, strict=True):
+                slot.copy_(state)
 
     def _wait(self) -> None:
         device = self.model.ops.device

@@ -8,14 +8,14 @@ from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.reference import ReferenceOps
-from forerun.ops.state import KeyValues
 from forerun.ops.types import Draw, Storage
 from forerun.runtime.cache import Cache
-from forerun.runtime.graphs import BUCKETS, GraphRecorder, GraphRunner, Recorder, padding
+from forerun.runtime.graphs import BUCKETS, PADDING_PAGES, GraphRecorder, GraphRunner, Recorder, padding
 from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, Storages
+from forerun.startup.check_model import branches_of
 from forerun.startup.selfcheck import self_check
 from forerun.step import MAX_GUESSES, CacheSizes, pages_for
 from forerun.worker.worker import most_guesses
@@ -31,12 +31,12 @@ def recorder(ops: Ops, enforce_eager: bool) -> Recorder | None:
 
 
 def checked(ops: Ops, config: EngineConfig, spec: ModelSpec) -> Ops:
-    """The CUDA back end if it passes the self-check in this model's formats, and else the reference on its device."""
+    """The CUDA back end if this model's operations pass the self-check in its formats, and else the reference."""
     if ops.name != "cuda" or not on_gpu(ops):
         return ops
     dtype = config.dtype_for(spec.dtype)
-    head_dim = max((kind.head_dim for kind in spec.body.state if isinstance(kind, KeyValues)), default=128)
-    findings = self_check(ops, recorder(ops, config.enforce_eager), dtype, config.quantization or dtype, head_dim)
+    storage, branches = config.quantization or dtype, branches_of(spec.body)
+    findings = self_check(ops, recorder(ops, config.enforce_eager), dtype, storage, branches)
     if faults := [f"{check} ({fault})" for check, fault in findings if fault]:
         logger.warning(
             "The CUDA back end failed its self-check on %s: %s. Forerun runs on plain PyTorch there instead: much "
@@ -58,7 +58,7 @@ def create_runner(model: Model, config: EngineConfig, sizes: CacheSizes, dtype: 
     if not on_gpu(ops):
         return Runner(model, Cache(ops, model.spec, sizes, dtype))
     torch.cuda.empty_cache()  # of what packing the weights left behind
-    cache = Cache(ops, model.spec, sizes, dtype, padding=1)
+    cache = Cache(ops, model.spec, sizes, dtype, PADDING_PAGES)
     buckets = [rows for rows in BUCKETS if rows < 2 * _most_rows(config)]
     most_pages = min(_most_pages(config, model.spec), sizes.pages)
     return GraphRunner(model, cache, recorder(ops, config.enforce_eager), most_pages, buckets)
@@ -96,7 +96,8 @@ def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) ->
             ops.choose(logits.clone(), draws)
         return torch.cuda.max_memory_reserved(ops.device) - before
 
-    needed = peak(_most_rows(config), sampled=True)
+    # Timing puts one recurrent state aside, and the cache's scratch has a slot of its own.
+    needed = peak(_most_rows(config), sampled=True) + 2 * spec.state_bytes + spec.record_bytes
     if _has_graphs(ops, config.enforce_eager):
         # A runner's graphs keep their memory to themselves, and so do their static buffers.
         rows = min(2 * _most_rows(config), BUCKETS[-1])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -11,24 +11,26 @@ from torch import Tensor
 from forerun.checkpoints.dummy import random_tensor
 from forerun.ops import Ops
 from forerun.ops.noise import noise_key
-from forerun.ops.operations import Norm
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Draw, Storage
-from forerun.runtime.batch import Guess, Segment, build_batch
+from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import Cache
 from forerun.runtime.graphs import GraphRunner, Recorder, padding
 from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
-from forerun.runtime.spec import ModelSpec
-from forerun.step import PAGE_SLOTS
+from forerun.runtime.spec import Storages
+from forerun.startup.check_model import WINDOW, Branch, Branches, check_spec
+from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
 
 _HOST = torch.device("cpu")
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}  # of the norm of a row
 _FLOAT16_TOLERANCE = 8e-3
 _PAGES = [5, 11, 2, 8, 0, 13, 3, 9, 6, 12, 1, 10, 4]
 _LENGTH = 188  # of the text, so that the tree's positions lie on both sides of a boundary of attention
-_TREE = Segment(_PAGES, _LENGTH, [7], [Guess(3, 0b1), Guess(9, 0b10), Guess(4, 0b110)])
+_TREE = Segment(_PAGES, _LENGTH, [7], [Guess(3, 0b1), Guess(9, 0b10), Guess(4, 0b110)], state=StateSlots(0))
+_SIZES = CacheSizes(max(_PAGES) + 1, WINDOW, max(_PAGES) + 1, states=1)
+_CONTEXT = len(_PAGES) * PAGE_SLOTS
 _BUCKETS = (1, 4, 33)
 
 
@@ -42,13 +44,12 @@ class _Mismatch(Exception):
 
 
 def self_check(
-    ops: Ops, record: Recorder | None, dtype: Storage, storage: Storage, head_dim: int = 128
+    ops: Ops, record: Recorder | None, dtype: Storage, storage: Storage, branches: Branches
 ) -> Iterator[Finding]:
     """With a cache of `dtype` and weights of `storage`. Without `record`, graphs are not checked."""
-    trial = _Trial(ops, dtype, storage, head_dim)
+    trial = _Trial(ops, dtype, storage, [branch for some in branches.values() for branch in some])
     checks: dict[str, Callable[[], None]] = {
-        "matrix products": trial.products,
-        "attention": trial.attention,
+        **{name: partial(trial.operations, some) for name, some in branches.items()},
         "sampling": trial.sampling,
         "a tree's bits against plain decoding": trial.tree,
     }
@@ -67,43 +68,16 @@ def self_check(
 
 
 class _Trial:
-    def __init__(self, ops: Ops, dtype: Storage, storage: Storage, head_dim: int) -> None:
+    def __init__(self, ops: Ops, dtype: Storage, storage: Storage, branches: Sequence[Branch]) -> None:
         self._ops, self._reference = ops, ReferenceOps()
-        self._storage = storage
+        self._dtype, self._storage = dtype, storage
+        self._branches = branches
         self._tolerance = max(_TOLERANCES.get(kind, _FLOAT16_TOLERANCE) for kind in (dtype, storage))
-        self._spec = ModelSpec(
-            family="llama",
-            vocab_size=64,
-            hidden_size=64,
-            intermediate_size=64,
-            layers=1,
-            heads=4,
-            kv_heads=1,
-            head_dim=head_dim,
-            context=len(_PAGES) * PAGE_SLOTS,
-            tied=True,
-            dtype=dtype,
-        )
 
-    def products(self) -> None:
-        """With enough inputs to be split."""
-        weights, x, gain = _random("matrix", 64, 1024), _random("x", 3, 1024), _random("norm.weight", 1024)
-
-        def product(ops: Ops) -> Tensor:
-            matrix = ops.pack(weights.chunk(2), self._storage, _random("bias", 64), "swiglu")
-            return ops.linear(x.to(ops.device), matrix, Norm(gain.to(ops.device), 1e-5))
-
-        self._compare(product(self._ops), product(self._reference))
-
-    def attention(self) -> None:
-        qkv = _random("qkv", _TREE.rows, 6 * self._spec.head_dim) * (6 * self._spec.head_dim) ** 0.5
-
-        def attend(model: Model) -> Tensor:
-            ops, pages = model.ops, self._cache(model.ops).pages
-            batch = build_batch([_TREE], ops.device)
-            return ops.attend(qkv.to(ops.device, copy=True), model.blocks[0].attention, pages, 0, batch)
-
-        self._compare(attend(self._model), attend(self._reference_model))
+    def operations(self, branches: Sequence[Branch]) -> None:
+        for branch in branches:
+            models = (self._build(ops, [branch]) for ops in (self._ops, self._reference))
+            self._compare(*(_logits(self._runner(model), [_TREE]) for model in models))
 
     def sampling(self) -> None:
         draws = [Draw(), Draw(1.0, key=noise_key(0, 0, 0)), Draw(0.7, 40, 0.9, 0.01, noise_key(0, 0, 1)), Draw()]
@@ -118,44 +92,45 @@ class _Trial:
 
     def tree(self) -> None:
         """The deepest node is decoded again as text, after its parent has been committed."""
-        runner = Runner(self._model, self._cache(self._ops))
+        runner = self._runner(self._model)
         nodes = _logits(runner, [_TREE])
         self._compare(nodes, self._expected)
-        runner.cache.commit(_PAGES, _LENGTH + 1, [1])
-        _same_bits(_logits(runner, [Segment(_PAGES, _LENGTH + 2, [4])])[0], nodes[-1], "plain decoding")
+        runner.cache.commit(_TREE, [1])
+        _same_bits(_logits(runner, [_text(_LENGTH + 2, 4)])[0], nodes[-1], "plain decoding")
 
     def graphs(self, record: Recorder) -> None:
-        runner = GraphRunner(self._model, self._cache(self._ops), record, len(_PAGES), _BUCKETS)
+        eager = self._runner(self._model)
+        graphs = GraphRunner(eager.model, eager.cache, record, len(_PAGES), _BUCKETS)
+
+        def logits(runner: Runner, *segments: Segment) -> Tensor:
+            _fill(runner.cache)  # a pass changes the recurrent state
+            return _logits(runner, segments)
+
         root = _TREE._replace(guesses=[])
-        alone, nodes = _logits(runner, [root])[0], _logits(runner, [_TREE])
+        alone, nodes = logits(graphs, root)[0], logits(graphs, _TREE)
         self._compare(nodes, self._expected)
         _same_bits(nodes[0], alone, f"a bucket of {_BUCKETS[1]} rows")
         # Far from the start of a tile of rows, where it lies when alone.
-        _same_bits(_logits(runner, [padding(7, 29), root])[-1], alone, f"a bucket of {_BUCKETS[2]} rows")
-        _same_bits(_logits(Runner(runner.model, runner.cache), [root])[0], alone, "a pass without a graph")
+        _same_bits(logits(graphs, padding(_SIZES, 29), root)[-1], alone, f"a bucket of {_BUCKETS[2]} rows")
+        _same_bits(logits(eager, root)[0], alone, "a pass without a graph")
 
     @cached_property
     def _model(self) -> Model:
-        return stand_in(self._spec, self._ops, self._storage, _HOST)
-
-    @cached_property
-    def _reference_model(self) -> Model:
-        return stand_in(self._spec, self._reference, self._storage, _HOST)
+        return self._build(self._ops, self._branches)
 
     @cached_property
     def _expected(self) -> Tensor:
-        return _logits(Runner(self._reference_model, self._cache(self._reference)), [_TREE])
+        return _logits(self._runner(self._build(self._reference, self._branches)), [_TREE])
 
-    def _cache(self, ops: Ops) -> Cache:
-        """It holds a random text, then NaN. Both back ends lay a page out alike."""
-        spec = self._spec
-        cache = Cache(ops, spec, max(_PAGES) + 2, spec.dtype)
-        for name, stored in (("keys", cache.pages.keys), ("values", cache.pages.values)):
-            text = _random(name, spec.context, spec.head_dim) * spec.head_dim**0.5
-            text[_LENGTH:] = math.nan
-            stored.fill_(math.nan)
-            stored[0, _PAGES, 0] = text.view(len(_PAGES), PAGE_SLOTS, -1).to(stored)
-        return cache
+    def _build(self, ops: Ops, branches: Sequence[Branch]) -> Model:
+        """The embeddings are not quantized, so that the routers multiply them exactly."""
+        storages = Storages(self._storage, self._dtype, self._dtype)
+        return stand_in(check_spec(branches, self._dtype, _CONTEXT), ops, storages, _HOST)
+
+    def _runner(self, model: Model) -> Runner:
+        cache = Cache(model.ops, model.spec, _SIZES, self._dtype, padding=1)
+        _fill(cache)
+        return Runner(model, cache)
 
     def _compare(self, ours: Tensor, theirs: Tensor) -> None:
         error = float(((ours.cpu() - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
@@ -163,12 +138,29 @@ class _Trial:
             raise _Mismatch(f"it differs from the reference by {error:.2g}, where {self._tolerance:g} is allowed")
 
 
+def _fill(cache: Cache) -> None:
+    """Give it a random text, and NaN wherever no row looks. Both back ends lay their state out alike."""
+    for kind, pages in cache.state.pages.items():
+        for name, stored in (("keys", pages.keys), ("values", pages.values)):
+            text = _random(name, _CONTEXT, kind.head_dim) * kind.head_dim**0.5
+            text[_LENGTH:] = text[: _LENGTH - kind.window + 1 if kind.window else 0] = math.nan
+            stored.fill_(math.nan)
+            stored[:, _PAGES, 0] = text.view(len(_PAGES), PAGE_SLOTS, -1).to(stored)
+    for recurrent, states in cache.state.recurrent.items():
+        states.committed.copy_(_random("state", recurrent.state_floats, 1).flatten())
+        states.records.fill_(math.nan)
+
+
+def _text(start: int, token: int) -> Segment:
+    return _TREE._replace(start=start, text=[token], guesses=[])
+
+
 def _random(name: str, *shape: int) -> Tensor:
     return random_tensor(name, shape, torch.float32, _HOST)
 
 
 def _logits(runner: Runner, segments: Sequence[Segment]) -> Tensor:
-    return runner.run(segments, range(sum(segment.rows for segment in segments))).cpu()
+    return runner.run(segments, range(sum(segment.rows for segment in segments))).logits.cpu()
 
 
 def _same_bits(first: Tensor, second: Tensor, where: str) -> None:

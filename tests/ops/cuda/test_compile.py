@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,8 @@ SHARED_LIMIT = 99 << 10  # of one block on sm_86 and sm_89; sm_80 allows 163 KiB
 def compiled():
     """In a process of its own, because the interpreter changes Triton for good."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *ARCHITECTURES]
-    return json.loads(subprocess.check_output(command, env=environment))
+    command = [sys.executable, "-m", "tests.ops.cuda.compile_kernels", *ARCHITECTURES]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
 
 
 @pytest.fixture(params=ARCHITECTURES, ids="sm_{}".format)
@@ -24,9 +25,15 @@ def build(request, compiled):
     return compiled[request.param]
 
 
-def test_every_kernel_compiles_at_the_shapes_of_llama_3_within_shared_memory(build):
-    launched = {"_normalize", "_multiply", "_join_splits", "_rotate_and_store", "_attend_far", "_attend_near"}
-    assert {kernel["name"] for kernel in build["kernels"]} == {*launched, "_move", "_choose"}
+def test_every_kernel_that_the_back_end_launches_compiles(compiled):
+    sources = (Path(__file__).parents[3] / "src/forerun/ops/cuda").glob("*.py")
+    launched = {
+        name for source in sources for name in re.findall(r"^ +(_\w+)\[.+\]\(", source.read_text(), re.MULTILINE)
+    }
+    assert {kernel["name"] for build in compiled.values() for kernel in build["kernels"]} == launched
+
+
+def test_kernels_stay_within_shared_memory(build):
     assert [kernel for kernel in build["kernels"] if kernel["shared"] > SHARED_LIMIT] == []
 
 
@@ -40,7 +47,7 @@ def test_products_use_tensor_cores_and_pipelined_loads(build):
 
 
 def test_no_registers_spill(build):
-    allowed = {"_rotate_and_store": 32}  # the sine and cosine of a huge angle use a small array
+    allowed = {"_rotate": 32, "_store": 32}  # the sine and cosine of a huge angle use a small array
     assert [kernel for kernel in build["kernels"] if kernel["stack"] > allowed.get(kernel["name"], 0)] == []
 
 

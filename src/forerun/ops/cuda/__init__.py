@@ -6,7 +6,7 @@ Three rules keep a row's bits independent of its batch, and every kernel here fo
 - Whatever varies from pass to pass is listed in `do_not_specialize`, so every pass runs the same machine code.
 - The compiler may not fuse a product into a sum, since it need not do so alike for each row of a tile.
 
-No program reads what another program of the same launch writes. Offsets that can pass 2**31 are int64.
+No result depends on the order in which a launch's programs run. Offsets that can pass 2**31 are int64.
 """
 
 from forerun.ops.cuda.backend import CudaOps

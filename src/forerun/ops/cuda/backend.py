@@ -1,23 +1,29 @@
 """`Ops` on the Triton kernels."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.ops.base import Ops, Stack
+from forerun.ops.base import Executable, Ops
 from forerun.ops.blocks import MatrixPart, widened
-from forerun.ops.cuda.attention import attend, tile_rows
-from forerun.ops.cuda.cache import move, rotate_and_store
+from forerun.ops.cuda.cache import move
 from forerun.ops.cuda.choose import best_choices, read_choices
-from forerun.ops.cuda.matrix import Matrix, pack
+from forerun.ops.cuda.convolve import advance_convolution
+from forerun.ops.cuda.elementwise import rounded
+from forerun.ops.cuda.frame import CudaFrame, aligned, current
+from forerun.ops.cuda.fusion import find_fusion
+from forerun.ops.cuda.matrix import as_matrix, pack, stack
 from forerun.ops.cuda.multiply import multiply
-from forerun.ops.cuda.norm import normalize
-from forerun.ops.cuda.reach import Reach, find_reach
-from forerun.ops.types import Activation, Attention, Batch, Block, Draw, Linear, Norm, Pages, Storage
-from forerun.step import PAGE_SLOTS
+from forerun.ops.cuda.recur import advance_recurrence
+from forerun.ops.operations import Rotate
+from forerun.ops.parameters import Parameters
+from forerun.ops.program import Program
+from forerun.ops.state import Convolution, KeyValues, Recurrent
+from forerun.ops.transfer import upload
+from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage
+from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 
 class CudaOps(Ops):
@@ -33,72 +39,49 @@ class CudaOps(Ops):
     ) -> Linear:
         return pack(widened(parts, torch.float32), storage, bias, activation, self.device)
 
+    def stack(self, experts: Sequence[Linear]) -> Linear:
+        return stack([as_matrix(expert) for expert in experts])
+
+    def bind(self, program: Program, parameters: Parameters) -> Executable:
+        fusion = find_fusion(program, parameters)
+        rotaries = {operation.rotary for operation in program.operations if isinstance(operation, Rotate)}
+        frequencies = {each: torch.tensor(each.frequencies, dtype=torch.float32).to(self.device) for each in rotaries}
+        return lambda rows, batch, state: CudaFrame(program, parameters, fusion, frequencies, self.device, batch, state)
+
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
-        return _matrix(table).rows(tokens)
+        return as_matrix(table).rows(tokens)
 
-    def linear(self, x: Tensor, weights: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        with self._current():
-            if add_to is None:
-                return _linear(x, weights, norm)
-            if not add_to.is_contiguous():
-                return add_to.add_(_linear(x, weights, norm))
-            matrix = _matrix(weights)
-            return multiply(normalize(x, norm, matrix.operand), matrix, add_to, add=True)
+    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+        matrix = as_matrix(weights)
+        with current(self.device):
+            return multiply(rounded(aligned(x), matrix.operand), matrix, None, torch.float32)
 
-    def new_pages(self, layers: int, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Pages:
-        keys = torch.empty(layers, pages, kv_heads, PAGE_SLOTS, head_dim, dtype=dtype, device=self.device)
+    def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
+        keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, kind.head_dim, dtype=dtype, device=self.device)
         return Pages(keys, torch.empty_like(keys))
 
-    def attend(self, qkv: Tensor, attention: Attention, pages: Pages, layer: int, batch: Batch) -> Tensor:
-        with self._current():
-            reach = find_reach(batch, attention.kv_heads, tile_rows(attention))
-            return _attend(normalize(qkv, None, torch.float32), attention, pages, layer, batch, reach, torch.float32)
+    def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:
+        committed = torch.empty(layers, running + saved, kind.state_floats, dtype=torch.float32, device=self.device)
+        return States(committed, committed.new_empty(layers, running, MAX_GUESSES, kind.record_floats))
 
     def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None:
         if sources:
-            with self._current():
+            with current(self.device):
                 move(pages, sources, destinations)
+
+    def advance(self, kind: Recurrent, states: States, slots: StateSlots, end: int, path: Sequence[int]) -> None:
+        if not path:
+            return
+        guesses = upload(np.array(path, np.int64), self.device)
+        save_after = slots.save_at - end if end <= slots.save_at < end + len(path) else -1
+        with current(self.device):
+            if isinstance(kind, Convolution):
+                advance_convolution(kind, states, guesses, slots.own, slots.save, save_after)
+            else:
+                advance_recurrence(kind, states, guesses, slots.own, slots.save, save_after)
 
     def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> list[list[tuple[int, float]]]:
         if not draws:
             return []
-        with self._current():
+        with current(self.device):
             return read_choices(best_choices(logits, draws, count))
-
-    def stack(self, blocks: Sequence[Block]) -> Stack:
-        """Finds the keys once for all layers, and has each kernel round its result as the next product needs it."""
-
-        def run(x: Tensor, pages: Pages, batch: Batch, layers: range) -> None:
-            reach_of = cache(partial(find_reach, batch))
-            with self._current():
-                for layer in layers:
-                    block = blocks[layer]
-                    reach = reach_of(block.attention.kv_heads, tile_rows(block.attention))
-                    qkv = _linear(x, block.qkv, block.attention_norm)
-                    attended = _attend(qkv, block.attention, pages, layer, batch, reach, _matrix(block.out).operand)
-                    self.linear(attended, block.out, add_to=x)
-                    self.linear(_linear(x, block.up, block.mlp_norm, _matrix(block.down).operand), block.down, add_to=x)
-
-        return run
-
-    def _current(self) -> AbstractContextManager[object]:
-        """Triton launches on the calling thread's current GPU, wherever its arguments are."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-
-
-def _matrix(weights: Linear) -> Matrix:
-    assert isinstance(weights, Matrix)
-    return weights
-
-
-def _linear(x: Tensor, weights: Linear, norm: Norm | None, dtype: torch.dtype = torch.float32) -> Tensor:
-    matrix = _matrix(weights)
-    return multiply(normalize(x, norm, matrix.operand), matrix, x.new_empty((len(x), matrix.outputs), dtype=dtype))
-
-
-def _attend(
-    qkv: Tensor, attention: Attention, pages: Pages, layer: int, batch: Batch, reach: Reach, dtype: torch.dtype
-) -> Tensor:
-    keys, values = pages.keys[layer], pages.values[layer]
-    queries = rotate_and_store(qkv, attention, keys, values, batch.positions, reach.own)
-    return attend(queries, attention, keys, values, batch, reach, dtype)

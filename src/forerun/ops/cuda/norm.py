@@ -1,21 +1,13 @@
-"""Normalizes rows and rounds them to the type in which they will be multiplied."""
+"""Normalizes rows, or the heads in them, and sums their squares."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.ops.types import Norm
+from forerun.ops.cuda.elementwise import narrowed
 
-_ELEMENTS = 2048  # for one program, unless a row that it must normalize is longer
-
-
-@triton.jit
-def narrowed(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """float16 saturates, because a quantized bfloat16 model is multiplied in it too. NaN stays NaN."""
-    if dtype == tl.float16:
-        x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
-    return x.to(dtype)
+_ELEMENTS = 2048  # for one program, unless a row is longer
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -23,39 +15,85 @@ def _normalize(
     source: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    mean_squares: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    runs: tl.int32,
+    size: tl.int32,
+    stride: tl.int32,
+    mean_stride: tl.int32,
+    eps: tl.float32,
+    RUNS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row has `runs` runs of `size` columns."""
+    run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
+    row, column = run // runs, tl.arange(0, COLUMNS)[None, :]
+    inside = column < size
+    mask = (row < rows) & inside
+    x = tl.load(source + row * stride + run % runs * size + column, mask, other=0.0)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / size, 0.0)
+    if mean_squares is None:
+        mean_square = tl.sum(x * x, 1, keep_dims=True) / size
+    else:
+        mean_square = tl.load(mean_squares + row * mean_stride, row < rows, other=0.0)
+    x *= tl.rsqrt(mean_square + eps)
+    if weight is not None:
+        x *= tl.load(weight + column, inside, other=0.0)
+    if bias is not None:
+        x += tl.load(bias + column, inside, other=0.0)
+    tl.store(out + run * size + column, narrowed(x, out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _sum_squares(
+    source: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     width: tl.int32,
-    eps: tl.float32,
+    stride: tl.int32,
+    scale: tl.float32,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = column < width
-    mask, offset = (row < rows) & inside, row * width + column
-    x = tl.load(source + offset, mask, other=0.0)
-    if bias is not None:
-        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / width, 0.0)
-    if weight is not None:
-        x = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps) * tl.load(weight + column, inside, other=0.0)
-    if bias is not None:
-        x += tl.load(bias + column, inside, other=0.0)
-    tl.store(out + offset, narrowed(x, out.dtype.element_ty), mask)
+    column = tl.arange(0, COLUMNS)[None, :]
+    x = tl.load(source + row * stride + column, (row < rows) & (column < width), other=0.0)
+    tl.store(out + row, tl.sum(x * x, 1, keep_dims=True) * scale, row < rows)
 
 
-def normalize(x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
-    # Triton compiles other code for a pointer that is not a multiple of 16 bytes, and that may sum in another order.
-    if not x.is_contiguous() or x.storage_offset() * x.itemsize % 16:
-        x = x.clone(memory_format=torch.contiguous_format)
-    if norm is None and x.dtype == dtype:
-        return x
+def normalize(
+    x: Tensor,
+    size: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    mean_square: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
     rows, width = x.shape
-    columns = triton.next_power_of_2(width) if norm else min(triton.next_power_of_2(width), _ELEMENTS)
-    together = max(_ELEMENTS // columns, 1)
-    weight, bias, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
-    out = torch.empty_like(x, dtype=dtype)
-    _normalize[triton.cdiv(rows, together), triton.cdiv(width, columns)](
-        x, weight, bias, out, rows, width, eps, together, columns, num_warps=8, enable_fp_fusion=False
+    together, columns = _tile(size)
+    out = x.new_empty((rows, width), dtype=dtype)
+    _normalize[(triton.cdiv(rows * (width // size), together),)](
+        *(x, weight, bias, mean_square, out, rows, width // size, size, x.stride(0)),
+        *(0 if mean_square is None else mean_square.stride(0), float(eps), together, columns),
+        num_warps=8,
+        enable_fp_fusion=False,
     )
     return out
+
+
+def sum_squares(x: Tensor, scale: float) -> Tensor:
+    rows, width = x.shape
+    together, columns = _tile(width)
+    out = x.new_empty((rows, 1))
+    _sum_squares[(triton.cdiv(rows, together),)](
+        x, out, rows, width, x.stride(0), float(scale), together, columns, num_warps=8, enable_fp_fusion=False
+    )
+    return out
+
+
+def _tile(width: int) -> tuple[int, int]:
+    columns = triton.next_power_of_2(width)
+    return max(_ELEMENTS // columns, 1), columns

@@ -1,4 +1,4 @@
-"""Where each row of a pass finds its keys. It is worked out on the device, once for all the layers.
+"""Where each row of a pass finds its keys. It is worked out on the device, once for all the layers of a kind.
 
 A row's keys fall in two parts, at a boundary that depends on its position alone. The far keys lie so far back that
 they are text whatever tree the row hangs in, so rows read them together. The near keys may be the row's ancestors,
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from forerun.ops.state import KeyValues
 from forerun.ops.types import Batch
 from forerun.step import PAGE_SLOTS
 
@@ -24,6 +25,8 @@ NEAR_KEYS = 128
 class Reach:
     """All int64. A place is where head 0 of a slot lies in one layer of the cache, counted in heads."""
 
+    table: Tensor
+    """The batch's page table for this kind of layer."""
     sequences: Tensor
     """[rows]: the sequence of each row."""
     own: Tensor
@@ -32,20 +35,29 @@ class Reach:
     """[rows]: the position of each row's first near key."""
     near: Tensor
     """[rows, NEAR_KEYS]: the places of the near keys in order of position, then -1."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """The rows that read their far keys together. Those of a tile belong to one sequence."""
+
+    rows: int
+    """The most that a tile has."""
     leaders: Tensor
-    """[rows]: the first row of each tile, which is up to `tile_rows` rows of one sequence. The rest is unused."""
-    tiles: Tensor
-    """[1]: how many tiles there are."""
+    """int64 [rows of the pass]: the first row of each tile. The rest is unused."""
+    number: Tensor
+    """int64 [1]: how many tiles there are."""
 
 
-def find_reach(batch: Batch, kv_heads: int, tile_rows: int) -> Reach:
-    """No shape here depends on a value, so a graph can capture it."""
+def find_reach(batch: Batch, kind: KeyValues) -> Reach:
+    """No shape here or in `find_tiles` depends on a value, so a graph can capture them."""
+    table = batch.window_table if kind.window else batch.page_table
     device = batch.positions.device
     row = torch.arange(len(batch.positions), device=device)
     sequences = torch.searchsorted(batch.starts, row, right=True) - 1
 
     def places(slots: Tensor) -> Tensor:
-        return batch.page_table[sequences[:, None], slots // PAGE_SLOTS] * (kv_heads * PAGE_SLOTS) + slots % PAGE_SLOTS
+        return table[sequences[:, None], slots // PAGE_SLOTS] * (kind.kv_heads * PAGE_SLOTS) + slots % PAGE_SLOTS
 
     boundaries = (batch.positions - (MASK_BITS - 1)).clamp(min=0) // FAR_BLOCK * FAR_BLOCK
     positions = boundaries[:, None] + torch.arange(NEAR_KEYS, device=device)
@@ -53,13 +65,11 @@ def find_reach(batch: Batch, kv_heads: int, tile_rows: int) -> Reach:
     ancestors = ((batch.masks[:, None] >> torch.arange(MASK_BITS, device=device)) & 1).cumsum(1)
     in_tree = prefixes + torch.searchsorted(ancestors, positions - prefixes, right=True)
     slots = torch.where(positions < prefixes, positions, in_tree).masked_fill(unseen, 0)
+    own = places(batch.slots[:, None]).flatten()
+    return Reach(table, sequences, own, boundaries, places(slots).masked_fill(unseen, -1))
 
-    tiles_so_far = ((row - batch.starts[sequences]) % tile_rows == 0).cumsum(0)
-    return Reach(
-        sequences,
-        places(batch.slots[:, None]).flatten(),
-        boundaries,
-        places(slots).masked_fill(unseen, -1),
-        torch.searchsorted(tiles_so_far, row, right=True),
-        tiles_so_far[-1:],
-    )
+
+def find_tiles(batch: Batch, sequences: Tensor, rows: int) -> Tiles:
+    row = torch.arange(len(sequences), device=sequences.device)
+    so_far = ((row - batch.starts[sequences]) % rows == 0).cumsum(0)
+    return Tiles(rows, torch.searchsorted(so_far, row, right=True), so_far[-1:])

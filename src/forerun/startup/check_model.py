@@ -1,0 +1,143 @@
+"""The tiny models that the self-check runs. They have a branch for each kind of operation in a program."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from forerun.config.model_fields import Fields
+from forerun.families.base import Family
+from forerun.ops import operations as op
+from forerun.ops.program import Program
+from forerun.ops.recording import Activation, Function, Rotary, Storage, Value, Weights
+from forerun.runtime.spec import ModelSpec
+
+WINDOW = 100
+_WIDTH = 64
+_EPS = 1e-5
+
+Branch = Callable[[Weights, Value], Value]
+Branches = dict[str, list[Branch]]
+"""By the name of their check."""
+
+
+@dataclass(frozen=True)
+class Mlp:
+    activation: Activation
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        """Its second product has enough inputs to be split."""
+        gated = ("gate",) if self.activation != "gelu_tanh" else ()
+        normed = weights.norm(x, "norm", _EPS)
+        return weights.mlp(normed, 1024, self.activation, bias=True, modules=(*gated, "up", "down"))
+
+
+@dataclass(frozen=True)
+class Attention:
+    head_dim: int
+    sliding: bool = False
+    sinks: bool = False
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        dim, pairs = self.head_dim, self.head_dim // 2
+        rotary = Rotary(tuple(1e4 ** (-pair / pairs) for pair in range(pairs)))
+        q, k, v = weights.project(x, {"q": 4 * dim, "k": dim, "v": dim})
+        q, k = (weights.norm(heads, "norm", _EPS, dim).rotate(rotary, dim) for heads in (q, k))
+        stored = weights.store(k, v, dim, WINDOW if self.sliding else None)
+        return weights.linear(weights.attend(q, stored, dim**-0.5, "sinks" if self.sinks else None), "out", _WIDTH)
+
+
+@dataclass(frozen=True)
+class Experts:
+    activation: Activation
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        return weights.experts(x, weights.route(x, "router", 4, 2), _WIDTH, self.activation, bias=True)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    width: int
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        return weights.convolve(x, "convolution", self.width)
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    key_dim: int
+    value_dim: int
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        widths = {"q": self.key_dim, "k": self.key_dim, "v": 2 * self.value_dim, "beta": 2, "step": 2}
+        q, k, v, beta, step = weights.project(x, widths)
+        # The names make both vectors small, so that the state fades slowly.
+        y = weights.recur(q, k, v, beta, step, self.key_dim, ("rate_bias", "step_bias"))
+        return weights.linear(y, "out", _WIDTH)
+
+
+@dataclass(frozen=True)
+class Gate:
+    function: Function
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        return x * weights.norm(x, None, _EPS).apply(self.function, 0.5)
+
+
+def branches_of(program: Program) -> Branches:
+    branches: Branches = {}
+    for operation in program.operations:
+        if found := _branch_of(operation):
+            name, branch = found
+            if branch not in branches.setdefault(name, []):
+                branches[name].append(branch)
+    return branches
+
+
+def usual_branches(head_dim: int = 128) -> Branches:
+    """For a check without a model: every kind of operation."""
+    return {
+        "matrix products": [Mlp("swiglu")],
+        "attention": [Attention(head_dim), Attention(head_dim, sliding=True, sinks=True)],
+        "experts": [Experts("swiglu")],
+        "convolutions": [Convolution(4)],
+        "recurrences": [Recurrence(head_dim, head_dim)],
+        "elementwise functions": [Gate("sigmoid")],
+    }
+
+
+def check_spec(branches: Sequence[Branch], dtype: Storage, context: int) -> ModelSpec:
+    return ModelSpec(_Branches(branches, dtype, context))
+
+
+def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
+    match operation:
+        case op.Product(matrix=matrix) if matrix.activation != "none":
+            return "matrix products", Mlp(matrix.activation)
+        case op.Attend(kind=kind, sinks=sinks):
+            return "attention", Attention(kind.head_dim, kind.window is not None, sinks is not None)
+        case op.Experts(up=up):
+            return "experts", Experts(up.activation)
+        case op.Convolve():
+            return "convolutions", Convolution(operation.kind.width)
+        case op.Recur():
+            return "recurrences", Recurrence(operation.kind.key_dim, operation.kind.value_dim)
+        case op.Map(function=function):
+            return "elementwise functions", Gate(function)
+    return None
+
+
+class _Branches(Family):
+    """One layer, which sums its branches. They all read the embeddings, so no rounding can change a row's experts."""
+
+    architectures = ()
+
+    def __init__(self, branches: Sequence[Branch], dtype: Storage, context: int) -> None:
+        self._branches = branches
+        super().__init__("self-check", Fields({"dtype": dtype, "context": context}, "the self-check"), None)
+
+    def read(self, config: Fields) -> None:
+        self.vocab_size, self.hidden_size, self.layers, self.context = _WIDTH, _WIDTH, 1, config.integer("context")
+
+    def forward(self, weights: Weights) -> Value:
+        x = (weights.embed("embeddings", _WIDTH, _WIDTH) * _WIDTH**0.5).tap()
+        first, *others = (branch(weights[f"branches.{index}"], x) for index, branch in enumerate(self._branches))
+        return weights.logits(sum(others, first).tap(), "output", _WIDTH, tied=True)
