@@ -59,9 +59,9 @@ def writing(**fields: Any) -> Json:
     return {"prompt": "Fill in the form.", "max_tokens": 12, **fields}
 
 
-def scored(tokens: int, **fields: Any) -> Json:
+def scored(tokens: int) -> Json:
     prompt = [100 + place * 7 % 1000 for place in range(tokens)]
-    return {"prompt": prompt, "echo": True, "logprobs": 20, "max_tokens": 1, **fields}
+    return {"prompt": prompt, "echo": True, "logprobs": 20, "max_tokens": 1}
 
 
 def tools(count: int, properties: int) -> list[Json]:
@@ -83,8 +83,10 @@ def past_the_limits(context: int) -> list[Case]:
         Case("a prompt of 4 MB", {"prompt": prose(nearly_all)}, 400),
         Case("a message of 4 MB", chat(1, prose(nearly_all)), 400, CHAT),
         Case("a message of 4 MB of control tokens", chat(1, "<|im_end|>" * (nearly_all // 10)), 400, CHAT),
+        Case("a message of 390 kB of control tokens", chat(1, "<|im_end|>" * 39_000), 400, CHAT),
         Case("4,096 messages of four parts", chat(limits.MAX_MESSAGES, parts), 400, CHAT),
         Case("128 tools of 150 properties", chat(1, "Hi", tools=tools(limits.MAX_TOOLS, 150)), 400, CHAT),
+        Case("128 tools of 100 properties", chat(1, "Hi", tools=tools(limits.MAX_TOOLS, 100)), 400, CHAT),
         Case("digits up to the limit of a prompt's bytes", {"prompt": "7" * text}, 400),
         Case("128 prompts that are each too long", {"prompt": ["7 " * 16_000] * limits.MAX_SAMPLES}, 400),
         Case("1,300,000 empty prompts", {"prompt": [[]] * 1_300_000}, 400),
@@ -92,6 +94,7 @@ def past_the_limits(context: int) -> list[Case]:
         Case("a prompt of 499,000 token ids", {"prompt": [1000] * 499_000, "echo": True}, 400),
         Case("99,000 stop strings", writing(stop=["a"] * 99_000), 400),
         Case("a schema of 19,000 properties", writing(guided_json=wide(19_000)), 400),
+        Case("a schema of 2,000 properties, n=2", writing(guided_json=wide(2000), n=2), 400),
         Case("a schema of 499,000 constants", writing(guided_json={"enum": list(range(499_000))}), 400),
         Case("an allOf of ten anyOf of three", writing(guided_json=combinations(10, 3)), 400),
         Case("a schema that requires 10^9 items", writing(guided_json={"items": {"const": 1}, "minItems": 10**9}), 400),
@@ -108,7 +111,7 @@ def at_ten_times_the_usual() -> list[Case]:
         Case("a forced call of one of 40 tools", chat(1, "Hi", **forced), path=CHAT),
         Case("a schema of 200 properties", writing(guided_json=wide(size["properties"]))),
         Case("a prediction of 40 kB", writing(prediction={"content": prose(size["prediction"])})),
-        Case("2,000 tokens scored with 20 logprobs, n=16", scored(size["scored"], n=limits.MAX_N)),
+        Case("2,000 tokens scored with 20 logprobs", scored(size["scored"])),
     ]
 
 
@@ -128,7 +131,8 @@ def at_the_limits(context: int) -> list[Case]:
     return [
         Case("128 prompts of 32 kB", {"prompt": [prose(32_000)] * many, "stream": True}),
         Case("128 prompts of 3,900 token ids", {"prompt": [[1000] * 3900] * many, "stream": True}),
-        Case("a schema of 2,000 properties, n=16", writing(guided_json=wide(2000), n=limits.MAX_N)),
+        Case("a schema of 2,000 properties", writing(guided_json=wide(2000))),
+        Case("a schema of 512 properties, n=16", writing(guided_json=wide(512), n=limits.MAX_N)),
         Case("an allOf of ten anyOf of two", writing(guided_json=combinations(10, 2))),
         Case(
             "a schema that dictates 8,000 characters, n=16",

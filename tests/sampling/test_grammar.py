@@ -148,17 +148,35 @@ def test_a_long_forced_text_is_the_same_guessed_or_not(compiler, tokenizer, stop
     assert np.flatnonzero(grammar.allowed()).tolist() == [stop]
 
 
+def only_text(tokenizer, text):
+    """What is written under a schema that allows one string."""
+    grammar = GrammarCompiler(tokenizer, len(tokenizer.hf)).compile({"enum": [text]})
+    grammar, tokens = grammar.start(frozenset({tokenizer.eos_token})), []
+    while (token := int(grammar.allowed().argmax())) != tokenizer.eos_token:
+        grammar.advance(token)
+        tokens.append(token)
+    return json.loads(tokenizer.decode(tokens))
+
+
 @pytest.mark.parametrize("text", ["cat <|im_end|>", "<|im_start|>", "a <tag> b", "e\u0301 <th>"])
-def test_any_text_can_be_written_whatever_tokens_spell_it(tiny_target, tmp_path, stop, text):
+def test_any_text_can_be_written_whatever_tokens_spell_it(tiny_target, tmp_path, text):
     folder = shutil.copytree(tiny_target, tmp_path / "model")
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.add_tokens(["<tag>", "<th>"])
     backend.normalizer = tokenizers.normalizers.NFC()
     backend.save(str(folder / "tokenizer.json"))
-    tokenizer = Tokenizer(folder)
-    grammar = GrammarCompiler(tokenizer, len(tokenizer.hf)).compile({"enum": [text]}).start(frozenset({stop}))
-    tokens = []
-    while (token := int(grammar.allowed().argmax())) != stop:
-        grammar.advance(token)
-        tokens.append(token)
-    assert json.loads(tokenizer.decode(tokens)) == text
+    assert only_text(Tokenizer(folder), text) == text
+
+
+def test_a_sentencepiece_vocabulary_spells_a_control_token_that_its_merges_reach(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *'▁"<>s', "s>"]
+    vocabulary = {piece: place for place, piece in enumerate(pieces)}
+    model = tokenizers.models.BPE(vocabulary, [("s", ">"), ("<", "s>")], unk_token="<unk>", byte_fallback=True)
+    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_special_tokens(pieces[:3])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert only_text(Tokenizer(tmp_path), "é <s> <unk>") == "é <s> <unk>"

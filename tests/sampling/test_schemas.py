@@ -143,7 +143,10 @@ SCHEMAS = {
     ),
     "an anchor": ({"$ref": "#flag", "$defs": {"flag": {"$anchor": "flag", **BOOLEAN}}}, True),
     "keywords as names": (closed(format=BOOLEAN, title={"const": {"not": {}}}), {"format": True, "title": {"not": {}}}),
-    "many optional properties": (closed(**{f"p{i}": BOOLEAN for i in range(700)}) | {"required": []}, {"p9": True}),
+    "many optional properties": (
+        {"properties": {f"p{i}": BOOLEAN for i in range(520)}, "required": ["z"]},
+        {"p9": True, "z": 1},
+    ),
 }
 
 

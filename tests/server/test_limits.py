@@ -90,6 +90,7 @@ def test_a_prompt_just_past_the_context_gets_the_code_and_both_lengths(served):
         ("/tokenize", {"prompt": "a" * (limits.MAX_TOKENIZED_BYTES + 1)}),
         ("/detokenize", {"tokens": [5] * (limits.MAX_DETOKENIZED_TOKENS + 1)}),
         (COMPLETE, {"prompt": "a", "n": 16, "guided_json": {"items": {"const": 1}, "minItems": 10_000}}),
+        (COMPLETE, {"prompt": "a", "n": 16, "guided_json": {"properties": {f"p{i}": {} for i in range(513)}}}),
     ],
 )
 def test_a_request_past_a_limit_is_told_the_limit(served, path, body):

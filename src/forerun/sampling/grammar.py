@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import GenerationError, InputError
-from forerun.sampling.schemas import required_length, rewritten, unenforceable
+from forerun.sampling.schemas import Sizes, measure, rewritten, unenforceable
 from forerun.sampling.trie import build_trie
 
 if TYPE_CHECKING:
@@ -36,12 +36,15 @@ _stack_size_lock = threading.Lock()
 _Result = TypeVar("_Result")
 
 
+def measure_schema(schema: dict[str, Any]) -> Sizes:
+    """Its sizes, for a front with limits of its own, at a small part of the cost of compiling it."""
+    return _on_deep_stack(partial(_rewritten_and_measured, schema))[1]
+
+
 class CompiledSchema:
     """A parser that has read nothing, which all the samples of a request copy."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, parser_stops: Sequence[int], length: int) -> None:
-        self.required_length = length
-        """A bound on the characters that it can dictate at a stretch, which each sample's parser works through."""
+    def __init__(self, matcher: LLMatcher, vocab_size: int, parser_stops: Sequence[int]) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
         self._parser_stops = parser_stops
@@ -76,7 +79,6 @@ class GrammarCompiler:
 
     def compile(self, schema: dict[str, Any]) -> CompiledSchema:
         """Raises InputError, with the cause, if `schema` cannot be enforced. A large one takes a second or two."""
-        check_schema_size(schema)
         return _on_deep_stack(partial(self._compile, schema))
 
     def start(self, admission: Admission) -> Grammar | None:
@@ -90,15 +92,11 @@ class GrammarCompiler:
         return compiled.start(admission.stop_tokens)
 
     def _compile(self, schema: dict[str, Any]) -> CompiledSchema:
-        try:
-            enforceable = rewritten(schema, _can_begin)
-        except RecursionError:
-            raise unenforceable("it nests too deeply") from None
-        length = required_length(enforceable)
+        enforceable, _ = _rewritten_and_measured(schema)
         self.index_vocabulary()
         if self._trie is None or isinstance(self._trie, str):
             raise InputError(f"Structured output does not work with this model's tokenizer: {self._trie}.")
-        return CompiledSchema(_matcher(self._trie, enforceable), self._vocab_size, self._trie.eos_tokens, length)
+        return CompiledSchema(_matcher(self._trie, enforceable), self._vocab_size, self._trie.eos_tokens)
 
 
 class Grammar:
@@ -206,7 +204,16 @@ class Grammar:
         return mask
 
 
-def check_schema_size(schema: dict[str, Any]) -> None:
+def _rewritten_and_measured(schema: dict[str, Any]) -> tuple[dict[str, Any], Sizes]:
+    _check_bytes(schema)
+    try:
+        enforceable = rewritten(schema, _can_begin)
+    except RecursionError:
+        raise unenforceable("it nests too deeply") from None
+    return enforceable, measure(enforceable)
+
+
+def _check_bytes(schema: dict[str, Any]) -> None:
     """Raise InputError unless it is JSON within the limit. No more than that much of it is read."""
     size = 0
     try:

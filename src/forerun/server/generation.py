@@ -140,13 +140,6 @@ class Generation:
         for place, prompt in enumerate(job.prompts):
             with naming_prompt(place, len(job.prompts)):
                 requests.append(self._owner.engine.prepare(prompt, job.params, partial(self._hand_over, job, place)))
-        compiled = requests[0].admissions[0].compiled_schema
-        if compiled and compiled.required_length * len(self._meters) > limits.MAX_DICTATED_CHARACTERS:
-            raise ApiError(
-                400,
-                f"The schema requires {compiled.required_length:,} characters, and the limit for all samples together "
-                f"is {limits.MAX_DICTATED_CHARACTERS:,}. Shorten it, or ask for fewer samples.",
-            )
         return job, requests
 
     def _hand_over(self, job: Job, place: int, update: Update) -> None:

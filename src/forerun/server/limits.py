@@ -27,6 +27,8 @@ MAX_PREDICTION_BYTES = 256 * 1024
 """For all of a request's samples together, since each has its own copy of the prediction."""
 MAX_DICTATED_CHARACTERS = 128 * 1024
 """The text that a schema requires, for all the samples together: the engine's thread works through it for each."""
+MAX_OPTIONAL_PROPERTIES = 2048
+"""Of one object, for one sample. The work grows with their square, so four samples may have half as many."""
 MAX_UNSENT_TOKENS = 8192
 """How far a reader may fall behind before its request is dropped."""
 MAX_STALL_SECONDS = 60.0

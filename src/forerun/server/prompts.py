@@ -1,5 +1,6 @@
 """Turns a request into what the engine takes. It renders and tokenizes, so it runs off the event loop."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import next_turn
 from forerun.config import SamplingParams
 from forerun.errors import InputError, PromptTooLongError
-from forerun.sampling.grammar import check_schema_size
+from forerun.sampling.grammar import measure_schema
 from forerun.server import limits, protocol
 from forerun.server.bodies import parse_json
 from forerun.server.dialects import unsupported
@@ -169,16 +170,16 @@ class Prompter:
                 given["logit_bias"] = {int(token): bias for token, bias in request.logit_bias.items()}
             except ValueError:
                 raise ApiError(400, "The keys of logit_bias must be token ids.", param="logit_bias") from None
+        samples = request.n * (len(request.prompts) if isinstance(request, CompletionRequest) else 1)
         if request.prediction is not None:
             given["prediction"] = text_of(request.prediction.content, separator="")
-            samples = request.n * (len(request.prompts) if isinstance(request, CompletionRequest) else 1)
             if (size := len(given["prediction"].encode()) * samples) > (most := limits.MAX_PREDICTION_BYTES):
                 message = f"prediction times samples is {size:,} bytes, and the limit is {most:,}."
                 raise ApiError(400, f"{message} Shorten it, or ask for fewer samples.", param="prediction")
         if "json_schema" in given:
             if request.ignore_eos or request.min_tokens:
                 raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
-            check_schema_size(given["json_schema"])  # before SamplingParams copies it
+            _check_schema(given["json_schema"], samples)  # before SamplingParams copies it
         return SamplingParams(**fallbacks | self.defaults | given)
 
 
@@ -195,6 +196,18 @@ def _unrendered_size(request: protocol.Conversation) -> int:
     """The characters of all that the template is given, as JSON. A large image is refused as an image, first."""
     Conversation.read([{"role": message.role, "content": message.content or ""} for message in request.messages])
     return len(request.model_dump_json(include={"messages", "tools", "chat_template_kwargs"}, exclude_unset=True))
+
+
+def _check_schema(schema: Json, samples: int) -> None:
+    """The engine's thread computes the masks of every sample in one step."""
+    sizes = measure_schema(schema)
+    for size, most, counted in (
+        (sizes.required_length, limits.MAX_DICTATED_CHARACTERS // samples, "characters of required text"),
+        (sizes.optional_properties, int(limits.MAX_OPTIONAL_PROPERTIES / math.sqrt(samples)), "optional properties"),
+    ):
+        if size > most:
+            message = f"A part of the schema has {size:,} {counted}, and the limit for this request is {most:,}."
+            raise ApiError(400, f"{message} Shorten the schema, or ask for fewer samples.")
 
 
 def _offered_tools(request: ChatRequest) -> list[Tool]:

@@ -25,6 +25,11 @@ def entries(schema: Json, keyword: str) -> Json:
     return found if isinstance(found, dict) else {}
 
 
+def optional_properties(schema: Json) -> int:
+    """llguidance's work for each token grows with the square of this count."""
+    return len(entries(schema, "properties").keys() - set(map(str, members(schema, "required"))))
+
+
 def is_pointer(reference: Any) -> bool:
     return isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
 

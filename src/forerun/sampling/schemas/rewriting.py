@@ -4,13 +4,22 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from forerun.sampling.schemas.document import Document, Json, entries, is_pointer, members, unenforceable
+from forerun.sampling.schemas.document import (
+    Document,
+    Json,
+    entries,
+    is_pointer,
+    members,
+    optional_properties,
+    unenforceable,
+)
 from forerun.sampling.schemas.scalars import FORMAT_PATTERNS, rewrite_number, rewrite_string, without_decimal_strings
 from forerun.sampling.schemas.unions import deciding_properties
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "discriminator", "$comment"}
 _KEYWORDS_OF_NAMES = {"type", "pattern", "format", "minLength", "maxLength", "const", "enum"}
 _PROBE_STEPS = 500
+_WIDE = 250  # optional properties, beyond which an object gets no unlisted ones: those cost four times as much
 
 Probe = Callable[[Json, str], bool]
 """Whether JSON that fits a schema can begin with a text."""
@@ -71,6 +80,9 @@ class _Rewriter:
         self._rewrite_combinations(schema, tags)
         if "propertyNames" in schema:
             self._rewrite_names(schema, given.get("additionalProperties", True))
+        if optional_properties(schema) > _WIDE and schema.get("additionalProperties", True) is True:
+            unlisted = {name: True for name in _listed(schema) if name not in schema["properties"]}
+            schema |= {"properties": schema["properties"] | unlisted, "additionalProperties": False}
         self._close_if_exhausted(schema)
         return schema
 

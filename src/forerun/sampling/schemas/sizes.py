@@ -1,10 +1,19 @@
-"""How much text a schema can dictate. llguidance works out all the text that must come next before it gives a mask."""
+"""The sizes of a schema that decide how long llguidance takes to give a mask."""
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from forerun.sampling.schemas.document import Document, Json, entries, is_pointer, members, unenforceable
+from forerun.sampling.schemas.document import (
+    Document,
+    Json,
+    entries,
+    is_pointer,
+    members,
+    optional_properties,
+    unenforceable,
+)
 
 MAX_REQUIRED_CHARACTERS = 64 * 1024
 """Longest text that the shortest value of any part of a schema may have."""
@@ -14,33 +23,43 @@ MAX_REQUIRED_STRING = 4096
 _PATTERN_PIECES = re.compile(r"\\[pPxu]\{[^}]{0,40}\}|\\.|\[(?:\\.|[^\]\\])*\]?|\{ *(\d{1,12})[, \d]*\}|.", re.DOTALL)
 
 
-def required_length(schema: Json) -> int:
-    """About the most characters that a part of `schema` requires. Raises InputError beyond the limits."""
-    return _Lengths(schema).longest()
+@dataclass(frozen=True)
+class Sizes:
+    required_length: int
+    """About the most characters that any part requires. llguidance works out all forced text before a mask."""
+    optional_properties: int
+    """Of the object that has the most."""
 
 
-class _Lengths:
+def measure(schema: Json) -> Sizes:
+    """Raises InputError if counts or references multiply into more required text than the limits allow."""
+    return _Measure(schema).sizes()
+
+
+class _Measure:
     def __init__(self, root: Json) -> None:
         self._document = Document(root)
         self._known: dict[int, int] = {}
 
-    def longest(self) -> int:
+    def sizes(self) -> Sizes:
         # A stack of its own, since a chain of references can be longer than Python's. A cycle adds nothing.
         pending: list[tuple[Any, bool]] = [(self._document.root, False)]
+        widest = 0
         while pending:
             schema, parts_are_known = pending.pop()
             if parts_are_known:
-                self._known[id(schema)] = _within(self._measure(schema), MAX_REQUIRED_CHARACTERS, "a value")
+                self._known[id(schema)] = _within(self._length(schema), MAX_REQUIRED_CHARACTERS, "a value")
             elif isinstance(schema, dict) and id(schema) not in self._known:
                 self._known[id(schema)] = 1
+                widest = max(widest, optional_properties(schema))
                 properties = [*entries(schema, "properties").values(), *entries(schema, "patternProperties").values()]
                 others = [schema.get(keyword) for keyword in ("items", "additionalItems", "additionalProperties")]
                 lists = members(schema, "items", "prefixItems", "anyOf", "oneOf")
                 pending.append((schema, True))
                 pending += [(part, False) for part in (*properties, *others, *lists, *self._conjuncts(schema))]
-        return max(self._known.values())
+        return Sizes(max(self._known.values()), widest)
 
-    def _measure(self, schema: Json) -> int:
+    def _length(self, schema: Json) -> int:
         properties = entries(schema, "properties")
         required = [name for name in members(schema, "required") if isinstance(name, str)]
         item = max(self._of(schema.get("items")), self._of(schema.get("additionalItems")))
