@@ -169,6 +169,8 @@ class WorkerInfo:
     """Bytes of weights that one pass of the target reads."""
     pass_flops: int
     """Arithmetic of the target's layers for one row, without attention over the context or the output layer."""
+    attention_flops: int = 0
+    """Arithmetic of one row on one token of its context."""
 
     @property
     def pages(self) -> int:

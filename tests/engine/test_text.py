@@ -1,8 +1,11 @@
 """What a sample's text, tokens and counts are, however passes group its tokens. Each letter here is one token."""
 
+from queue import SimpleQueue
+
 import pytest
 
 from forerun import SamplingParams
+from forerun.step import SequenceResult, StepResult
 from tests.tiny import EOS, write_tiny_model
 
 DEPTHS = [0, 1, 2, 3, 5, 20]
@@ -105,6 +108,47 @@ def test_a_prompt_as_long_as_the_context_can_be_scored_in_chunks(simulate):
     assert (output.outputs[0].token_ids, output.outputs[0].finish_reason) == ([], "length")
     assert output.prompt_logprobs[0] is None
     assert [output.prompt_logprobs[at][at].logprob for at in range(1, 40)] == [-0.1 * at for at in range(1, 40)]
+
+
+def sample_updates(llm, prompt, **params):
+    updates = list(llm.stream(prompt, SamplingParams(**params)))
+    return [[update for update in updates if update.index == index] for index in range(params["n"])]
+
+
+@pytest.mark.parametrize(("max_tokens", "rows"), [(0, 100), (3, 100 + 15 * 4 + 16 * 2)])
+def test_a_prompt_is_scored_once_for_all_its_samples(simulate, max_tokens, rows):
+    llm, executor = simulate()
+    params = {"n": 16, "max_tokens": max_tokens, "seed": 1, "ignore_eos": True}
+    samples = sample_updates(llm, list(range(100)), prompt_logprobs=0, **params)
+    assert executor.rows == rows
+    for first, *later in samples:
+        assert [first.prompt_logprobs[at][at].logprob for at in range(1, 100)] == [-0.1 * at for at in range(1, 100)]
+        assert all(update.prompt_logprobs is None for update in later)
+    assert {updates[-1].finish_reason for updates in samples} == {"length"}
+    if max_tokens:
+        unscored = sample_updates(llm, list(range(100)), **params)
+        assert [[each.token_ids for each in updates] for updates in samples] == [
+            [each.token_ids for each in updates] for updates in unscored
+        ]
+
+
+def test_all_samples_fail_with_the_one_that_scores_their_prompt(simulate):
+    llm, executor = simulate()
+    executor.run = lambda plan: StepResult([SequenceResult(each.sequence_id, error="NaN") for each in plan.chunks])
+    updates = SimpleQueue()
+    llm.engine.submit(range(100), SamplingParams(n=3, prompt_logprobs=0), updates.put)
+    ends = [updates.get(timeout=10) for _ in range(3)]
+    assert [(each.index, each.finish_reason, each.error) for each in ends] == [(n, "error", "NaN") for n in range(3)]
+
+
+def test_an_abort_reaches_the_samples_that_await_scores(simulate):
+    llm, executor = simulate(max_num_batched_tokens=10)
+    updates, waiting = SimpleQueue(), []
+    request = llm.engine.prepare(range(100), SamplingParams(n=3, prompt_logprobs=0), updates.put)
+    executor.before_step = lambda plan: (waiting.append(llm.engine.stats().waiting), request.abort())
+    llm.engine.start([request])
+    assert [updates.get(timeout=10).finish_reason for _ in range(3)] == ["abort"] * 3
+    assert (waiting[0], llm.engine.stats().waiting) == (2, 0)
 
 
 def test_a_prompt_that_is_preempted_while_scored_has_each_score_once(simulate):

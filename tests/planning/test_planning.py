@@ -41,7 +41,7 @@ def test_a_queue_of_one_server_waits_as_pollaczek_and_khinchine_say():
     assert simulate(replica, False, arrivals).first_token.p99 == approx(0.1 + 1.04, rel=0.2)
 
 
-@pytest.mark.parametrize(("backend", "steps"), [("cpu", 8), ("cuda", 2)])
+@pytest.mark.parametrize(("backend", "steps"), [("cpu", 11), ("cuda", 2)])
 def test_beside_a_stream_a_gpu_reads_a_prompt_in_larger_chunks(backend, steps):
     replica = replace(REPLICA, backend=backend, costs=StepCosts([256], [1]))
     outcome = simulate(replica, False, [Arrival(0, [1], 50), Arrival(1, [2] * 500, 1)])

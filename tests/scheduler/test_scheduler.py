@@ -123,15 +123,31 @@ def test_random_loads_write_the_plain_text_within_budget_and_free_every_pool(sli
     assert sum(scheduler.prefix_cache_hits > 0 for scheduler in schedulers) >= 15
 
 
-def test_a_long_prompt_goes_in_chunks_that_shrink_while_another_decodes():
-    simulation = Simulation(max_num_batched_tokens=100)
-    simulation.add([1] * 120, new_tokens=3)
-    simulation.add([2] * 300)
-    assert simulation.spans() == [(0, 0, 100)]
-    assert simulation.spans() == [(0, 100, 20), (1, 0, 80)]
-    assert simulation.spans() == [(0, 120, 1), (1, 80, 64)]
-    assert simulation.spans() == [(0, 121, 1), (1, 144, 64)]
-    assert simulation.spans() == [(1, 208, 92)]
+def test_prompts_share_a_budget_that_shrinks_while_another_decodes():
+    simulation = Simulation(max_num_batched_tokens=200)
+    simulation.add([1] * 190)
+    simulation.add([2] * 180, new_tokens=3)
+    assert simulation.spans() == [(1, 0, 180), (0, 0, 20)]
+    assert simulation.spans() == [(1, 180, 1), (0, 20, 64)]
+    assert simulation.spans() == [(1, 181, 1), (0, 84, 64)]
+    assert simulation.spans() == [(0, 148, 42)]
+
+
+def test_the_worker_hears_of_a_sequence_only_with_its_first_chunk():
+    simulation = Simulation(max_num_batched_tokens=20)
+    for number in range(3):
+        simulation.add([number] * 20)
+    assert [admission.sequence_id for admission in simulation.step().admitted] == [0]
+    simulation.scheduler.remove(2)
+    assert simulation.step().released == []
+
+
+def test_a_sequence_that_awaits_a_prefix_is_not_held_up_by_a_later_one_that_does_not_fit():
+    simulation = Simulation(pages=10)
+    for prompt in range(40), range(41), [7] * 140:
+        simulation.add(prompt)
+    assert simulation.spans() == [(0, 0, 40)]
+    assert simulation.spans() == [(0, 40, 1), (1, 32, 9)]
 
 
 @pytest.mark.parametrize(("length", "start"), [(16, 0), (17, 16), (32, 16), (33, 32)])

@@ -6,6 +6,7 @@ import logging
 import random
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from forerun.config import EngineConfig, SamplingParams
@@ -94,13 +95,16 @@ class Engine:
         ngram_table = self._preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         stop_tokens = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_tokens)
+        # Only the first sample scores the prompt. If none is to write a token, the others do not run at all.
+        shares_scores = params.n > 1 and params.prompt_logprobs is not None and params.max_tokens != 0
+        later_params = replace(params, prompt_logprobs=None) if shares_scores else params
         admissions = [
             Admission(
                 sequence_id=next(self._sequence_ids),
                 tokens=prompt,
                 prompt_length=len(prompt),
                 max_length=self.limits.max_length(len(prompt), params),
-                params=params,
+                params=later_params if index else params,
                 seed=seed,
                 sample_index=index,
                 stop_tokens=stop_tokens,

@@ -14,7 +14,7 @@ from forerun.engine.executor import Executor
 from forerun.engine.request import Request
 from forerun.engine.sample import Sample
 from forerun.errors import GenerationError
-from forerun.outputs import FinishReason
+from forerun.outputs import FinishReason, Update
 from forerun.scheduler import Scheduler
 from forerun.text.tokenizer import Tokenizer
 
@@ -51,6 +51,8 @@ class Loop:
         self._tokenizer = tokenizer
         self._eos = eos
         self._samples: dict[int, Sample] = {}
+        # Samples whose prompt the first of their request is scoring. They start when it has, with its scores.
+        self._awaiting_scores: set[int] = set()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._posting = threading.Lock()  # So that nothing enters the inbox after it was read for the last time.
         self._open = True
@@ -86,7 +88,7 @@ class Loop:
         pool = scheduler.pools.fullest
         return EngineStats(
             running=scheduler.running,
-            waiting=scheduler.waiting + self._posted - self._taken,
+            waiting=scheduler.waiting + len(self._awaiting_scores) + self._posted - self._taken,
             pages_used=pool.used,
             pages_total=pool.count,
             preemptions=scheduler.preemptions,
@@ -132,6 +134,7 @@ class Loop:
                 self._scheduler.stop(sequence_id)
             if update.finish_reason is not None:
                 self._forget(sequence_id)
+        deliveries += [each for request, update in deliveries for each in self._share_scores(request, update)]
         if plan.chunks:
             self._steps += 1
             self._draft_seconds += result.draft_seconds
@@ -155,8 +158,28 @@ class Loop:
         for request in requests:
             for admission in request.admissions:
                 self._samples[admission.sequence_id] = Sample(request, admission, self._tokenizer, self._eos)
-                self._scheduler.add(admission)
+                if admission.sample_index and request.admissions[0].params.prompt_logprobs is not None:
+                    self._awaiting_scores.add(admission.sequence_id)
+                else:
+                    self._scheduler.add(admission)
                 self._taken += 1
+
+    def _share_scores(self, request: Request, first: Update) -> list[tuple[Request, Update]]:
+        """If an update brings the scores that other samples await, start those. Returns the updates of any that end."""
+        scores, ended = first.prompt_logprobs, []
+        if scores is None or first.index:
+            return []
+        for admission in request.admissions[1:]:
+            sequence_id = admission.sequence_id
+            self._awaiting_scores.remove(sequence_id)
+            self._samples[sequence_id].take_scores(scores)
+            if len(scores) < admission.prompt_length:
+                ended.append(self._forget(sequence_id).end("error", first.error))
+            elif admission.max_length == admission.prompt_length:
+                ended.append(self._forget(sequence_id).end("length"))
+            else:
+                self._scheduler.add(admission)
+        return [(request, update) for update in ended]
 
     def _abort(self, request: Request) -> None:
         self._end([admission.sequence_id for admission in request.admissions], "abort")
@@ -168,6 +191,7 @@ class Loop:
 
     def _forget(self, sequence_id: int) -> Sample:
         self._scheduler.remove(sequence_id)
+        self._awaiting_scores.discard(sequence_id)
         return self._samples.pop(sequence_id)
 
     def _reset_prefix_cache(self, done: Future[None]) -> None:

@@ -56,9 +56,16 @@ class Sample:
         update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         return update
 
+    def take_scores(self, scores: list[PositionLogprobs | None]) -> None:
+        """Report the prompt's log-probabilities as another sample found them."""
+        self._prompt_logprobs = list(scores)
+
     def end(self, reason: FinishReason, error: str | None = None) -> Update:
         """The last update of a sample that is ended from outside."""
-        return replace(self._new_update(), text=self._stops.flush(), finish_reason=reason, error=error)
+        update = replace(self._new_update(), text=self._stops.flush(), finish_reason=reason, error=error)
+        if reason == "length":  # It had only to score its prompt, and another sample did.
+            update.prompt_logprobs = self._prompt_logprobs
+        return update
 
     def _new_update(self) -> Update:
         logprobs: list[PositionLogprobs] | None = None if self._params.logprobs is None else []

@@ -59,11 +59,15 @@ class Allocation:
         }
 
     def shared_prefix(self, other: "Allocation") -> int:
-        """How many of its tokens it could take from the cache, were all of `other`'s there."""
-        most = min(self._reusable_pages, len(other._tokens) // PAGE_SLOTS)
-        if not most or self._digests[0] != other._digests[0]:
-            return 0
-        return PAGE_SLOTS * bisect_left(range(most), True, key=lambda page: self._digests[page] != other._digests[page])
+        """How many of its tokens it would have from the cache, had that all of `other`'s too."""
+        pages = range(self.computed // PAGE_SLOTS, min(self._reusable_pages, len(other._tokens) // PAGE_SLOTS))
+
+        def differs(page: int) -> bool:
+            return self._digests[page] != other._digests[page]
+
+        if not pages or differs(pages[0]):  # The usual case, for which the rest need not be hashed.
+            return self.computed
+        return self.computed + PAGE_SLOTS * bisect_left(pages, True, key=differs)
 
     @property
     def missing_pages(self) -> int:

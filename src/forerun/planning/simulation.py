@@ -66,9 +66,7 @@ def simulate(replica: Replica, speculate: bool, arrivals: list[Arrival]) -> Outc
         max_num_batched_tokens=replica.max_num_batched_tokens,
         enable_prefix_caching=replica.prefix_caching,
     )
-    drafters = ("simulated",) if speculate else ()
-    info = WorkerInfo(CacheSizes(replica.pages), 0, replica.max_model_len, drafters, replica.backend, 0, 0, 0, 0)
-    scheduler = Scheduler(config, info)
+    scheduler = Scheduler(config, _info(replica, speculate))
     worker = _Worker(replica, speculate)
     coming = deque(enumerate(arrivals))
     firsts: dict[int, float] = {}
@@ -93,6 +91,15 @@ def simulate(replica: Replica, speculate: bool, arrivals: list[Arrival]) -> Outc
     later = [(lasts[n] - firsts[n]) / (each.answer_tokens - 1) for n, each in numbered if each.answer_tokens > 1]
     assert first_token is not None
     return Outcome(seconds, sum(each.answer_tokens for each in arrivals) / seconds, first_token, Latency.of(later))
+
+
+def _info(replica: Replica, speculate: bool) -> WorkerInfo:
+    """The scheduler weighs attention against the weights only by their ratio, which the costs give."""
+    drafters = ("simulated",) if speculate else ()
+    costs, row_flops = replica.costs, 10**9
+    attention_flops = round(row_flops * costs.key_use * costs.rows[-1] / costs.seconds[-1])
+    sizes = CacheSizes(replica.pages)
+    return WorkerInfo(sizes, 0, replica.max_model_len, drafters, replica.backend, 0, 0, 0, row_flops, attention_flops)
 
 
 class _Worker:

@@ -4,15 +4,19 @@ from collections import OrderedDict
 
 from forerun.config import EngineConfig
 from forerun.paging import Pools
-from forerun.scheduler.sequence import Sequence
+from forerun.scheduler.prefill import PrefillPolicy
+from forerun.scheduler.sequence import Prefix, Sequence
 from forerun.step import MAX_GUESSES, Admission, Chunk, StepPlan, StepResult, WorkerInfo, pages_for
 
-PREFILL_BESIDE_DECODING = 64
-"""On a CPU, which prefills slowly, the most prompt tokens in a step in which others decode: their streams wait."""
+_LOOKUP_TOKENS = 1 << 15
+"""A step looks no further prompt up in the prefix cache after this many tokens, since every stream waits for that."""
 
 
 class Scheduler:
-    """First come, first served. Each `schedule` is followed by its `update`; other calls come between steps."""
+    """Pages go to the first that came, and `PrefillPolicy` shares a step's tokens among those that have pages.
+
+    Each `schedule` is followed by its `update`; other calls come between steps.
+    """
 
     def __init__(self, config: EngineConfig, info: WorkerInfo) -> None:
         self.pools = Pools(info.cache, config.enable_prefix_caching)
@@ -20,16 +24,17 @@ class Scheduler:
         self.prefix_cache_queries = 0
         """Prompt tokens that were looked up in the prefix cache."""
         self.prefix_cache_hits = 0
-        self._budget = config.max_num_batched_tokens
-        self._beside_decoding = self._budget if info.backend == "cuda" else PREFILL_BESIDE_DECODING
-        self._max_running = min(config.max_num_seqs, self._budget, info.cache.states or self._budget)
+        budget = config.max_num_batched_tokens
+        self._prefill = PrefillPolicy(budget, info)
+        self._max_running = min(config.max_num_seqs, budget, info.cache.states or budget)
         self._speculating = bool(info.drafters)
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # Oldest first.
         self._released: list[int] = []
         self._stopped: list[int] = []
         self._chunks: list[Chunk] = []
-        self._short_of_pages = False  # Then nothing is admitted, or even looked up, until a sequence leaves.
+        self._short_of_pages: Sequence | None = None
+        """Neither it nor any behind it is admitted, or even looked up, until a sequence leaves."""
 
     @property
     def running(self) -> int:
@@ -55,7 +60,7 @@ class Scheduler:
         self._waiting.pop(sequence_id, None)
         if sequence_id in self._running:
             self._evict(self._running[sequence_id])
-        self._short_of_pages = False
+        self._short_of_pages = None
 
     def stop(self, sequence_id: int) -> None:
         """End a sequence whose answer is complete. If it still runs, a stop string ended it."""
@@ -69,12 +74,12 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         self._make_room()
+        self._admit_waiting()
         decoding = [sequence for sequence in self._running.values() if sequence.decoding]
-        budget = self._budget - len(decoding)
-        if decoding:
-            budget = min(budget, self._beside_decoding)
-        prefills, admitted = self._plan_prefills(budget)
+        prefills = self._plan_prefills(len(decoding))
         self._chunks = self._plan_decodes(decoding) + prefills
+        scheduled = [self._running[chunk.sequence_id] for chunk in self._chunks]
+        admitted = [sequence.introduce() for sequence in scheduled if not sequence.introduced]
         released, self._released = self._released, []
         stopped, self._stopped = self._stopped, []
         return StepPlan(self._chunks, admitted, released, stopped)
@@ -109,18 +114,15 @@ class Scheduler:
             if sequence.id in self._running:
                 sequence.allocation.cover(sequence.computed + 1)
 
-    def _plan_prefills(self, budget: int) -> tuple[list[Chunk], list[Admission]]:
-        admitted: list[Admission] = []
-        prefilling = [sequence for sequence in self._running.values() if not sequence.decoding]
-        while sum(sequence.unread for sequence in prefilling) < budget and (newcomer := self._admit(prefilling)):
-            prefilling.append(newcomer)
-            admitted.append(newcomer.introduction())
-        chunks: list[Chunk] = []
-        for sequence in prefilling:
-            if count := min(budget, sequence.unread, sequence.allocation.capacity() - sequence.computed):
-                chunks.append(sequence.chunk(count))
-                budget -= count
-        return chunks, admitted
+    def _prefilling(self) -> list[Sequence]:
+        return [sequence for sequence in self._running.values() if not sequence.decoding]
+
+    def _plan_prefills(self, decoding: int) -> list[Chunk]:
+        """A chunk is cut short where the window's pool has too few pages for it."""
+        return [
+            sequence.chunk(min(count, sequence.allocation.capacity() - sequence.computed))
+            for sequence, count in self._prefill.share(self._prefilling(), decoding)
+        ]
 
     def _plan_decodes(self, decoding: list[Sequence]) -> list[Chunk]:
         """Trees share the pages that every real need has left, so they never cause a preemption."""
@@ -132,18 +134,44 @@ class Scheduler:
             chunks.append(sequence.chunk(1, spare))
         return chunks
 
-    def _admit(self, prefilling: list[Sequence]) -> Sequence | None:
-        """Start the first waiting sequence, with pages for all its tokens, if it should start now."""
-        if not self._waiting or len(self._running) >= self._max_running or self._short_of_pages:
-            return None
-        sequence = next(iter(self._waiting.values()))
+    def _admit_waiting(self) -> None:
+        """Start waiting sequences in order, for as long as they fit. One that awaits a prefix lets others pass."""
+        prefilling = self._prefilling()
+        for sequence in prefilling:
+            sequence.shortest_follower = len(sequence.tokens)
+        admitted: list[Sequence] = []
+        looked_up = 0
+        previous = None
+        for sequence in self._waiting.values():
+            full = sequence is self._short_of_pages or len(self._running) >= self._max_running
+            if full or looked_up >= _LOOKUP_TOKENS:
+                break
+            if previous and sequence.has_same_text(previous):
+                sequence.awaited = previous.awaited
+            if not self._is_coming(sequence.awaited):
+                looked_up += len(sequence.tokens)
+                if self._admit(sequence, prefilling):
+                    admitted.append(sequence)
+                    prefilling.append(sequence)
+                elif not sequence.awaited:
+                    self._short_of_pages = sequence
+                    break
+            if sequence.awaited:
+                reader = sequence.awaited.reader
+                reader.shortest_follower = min(reader.shortest_follower, len(sequence.tokens))
+            previous = sequence
+        for sequence in admitted:
+            del self._waiting[sequence.id]
+
+    def _admit(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
+        """Give a sequence pages for all its tokens, if it should start now."""
         allocation = sequence.allocation
         may_reuse = self.pools.caching and not sequence.needs_whole_prompt
         allocation.open(may_reuse)
-        self._short_of_pages = not self._fits(sequence, prefilling)
-        if self._short_of_pages or (may_reuse and self._prefix_is_coming(sequence, prefilling)):
+        sequence.awaited = self._prefix_to_await(sequence, prefilling) if may_reuse else None
+        if sequence.awaited or not self._fits(sequence, prefilling):
             allocation.close()
-            return None
+            return False
         allocation.reserve_text()
         allocation.cover(sequence.computed + 1)
         if sequence.cached_tokens is None:
@@ -151,8 +179,8 @@ class Scheduler:
             if may_reuse:
                 self.prefix_cache_queries += len(sequence.tokens)
                 self.prefix_cache_hits += sequence.computed
-        self._running[sequence.id] = self._waiting.pop(sequence.id)
-        return sequence
+        self._running[sequence.id] = sequence
+        return True
 
     def _fits(self, newcomer: Sequence, prefilling: list[Sequence]) -> bool:
         """A page of headroom for each running sequence keeps a newcomer from being preempted at once."""
@@ -162,24 +190,31 @@ class Scheduler:
         missing = sum(sequence.allocation.missing_window_pages for sequence in (newcomer, *prefilling))
         return self.pools.sizes.window is None or missing + headroom <= self.pools.window_pages.free
 
-    def _prefix_is_coming(self, newcomer: Sequence, prefilling: list[Sequence]) -> bool:
-        """Whether another sequence is still reading a prefix that `newcomer` lacks. It is worth the wait."""
+    def _prefix_to_await(self, newcomer: Sequence, prefilling: list[Sequence]) -> Prefix | None:
+        """A prefix that `newcomer` lacks and another sequence is still reading. It is worth the wait."""
         lag = 1 if self.pools.sizes.states else 0  # A state is saved only with the token after it.
         for other in prefilling:
             shared = newcomer.allocation.shared_prefix(other.allocation)
-            if shared > newcomer.computed and other.computed < shared + lag:
-                return True
-        return False
+            if shared > newcomer.computed and self._is_coming(prefix := Prefix(other, shared + lag)):
+                return prefix
+        return None
+
+    def _is_coming(self, prefix: Prefix | None) -> bool:
+        if prefix is None or prefix.reader.id not in self._running:
+            return False
+        return prefix.reader.computed < prefix.length and not prefix.reader.decoding
 
     def _preempt_youngest(self) -> None:
         sequence = next(reversed(self._running.values()))
         self._evict(sequence)
         self._waiting[sequence.id] = sequence
         self._waiting.move_to_end(sequence.id, last=False)
-        self._short_of_pages = bool(self._running)
+        self._short_of_pages = sequence if self._running else None
         self.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
         sequence.allocation.close()
-        self._released.append(sequence.id)
+        if sequence.introduced:
+            sequence.introduced = False
+            self._released.append(sequence.id)

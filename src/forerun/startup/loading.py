@@ -68,6 +68,7 @@ def load_worker(
         draft_weight_bytes=footprint.weights,
         pass_bytes=model.pass_bytes,
         pass_flops=spec.pass_flops,
+        attention_flops=spec.attention_flops,
     )
     max_depth = config.speculation.num_speculative_tokens or MAX_GUESSES
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)
