@@ -72,7 +72,7 @@ def test_json_from_a_data_frame_has_nulls_and_whole_floats(read):
     assert (str(row.id), row.params(SamplingParams(seed=1))) == ("3", SamplingParams(seed=1, max_tokens=8, top_p=0.5))
 
 
-@pytest.mark.parametrize("cell", ["1,000", "1.000", "nan", "many"])
+@pytest.mark.parametrize("cell", ["1,000", "1.000", "nan", "NaN", "many"])
 def test_an_unclear_number_is_not_guessed_at(read, cell):
     [row] = read("rows.csv", f"prompt;max_tokens\na;{cell}")
     with pytest.raises(InputError, match="max_tokens"):
@@ -108,7 +108,7 @@ def test_a_misspelt_field_gets_one_warning(read, caplog):
         ("a.csv", "prompt,Prompt\na,b\n", "line 2: prompt is given twice"),
         ("a.csv", "prompt\n", "holds no prompts"),
         ("a.txt", "Say “café”.\n".encode() * 30 + b"caf\xe9 noir\n", "line 31: This is not UTF-8"),
-        ("a.txt", b"fine\nA zero \0 is no text", "line 2: This is not UTF-8"),
+        ("a.txt", b"fine\nA zero \0 is no text", "line 2: It holds a zero byte"),
         ("a.txt", "id,prompt\n1,fine\n2,Yes, no\n", "line 3: .*double quotes"),
         ("a.txt", '{"prompt": "a"\n{"prompt": "b"}', "line 1: .*not valid JSON"),
         ("a.txt", "é\n".encode() + b"\xe9", "line 2: This is not UTF-8"),

@@ -22,9 +22,10 @@ def decode(data: bytes, name: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise _not_text(name, data[: error.start].decode(encoding, "replace"), found["mime_type"]) from None
+        before = data[: error.start].decode(encoding, "replace")
+        raise _refusal(name, found, before, f"This is not {encoding.removesuffix('-sig').upper()} text") from None
     if "\0" in text:
-        raise _not_text(name, text[: text.index("\0")], found["mime_type"])
+        raise _refusal(name, found, text[: text.index("\0")], "It holds a zero byte, so this is not text")
     if encoding == "cp1252" and (example := re.search(r"\w{0,20}[^\0-\x7f]\S{0,20}", text)):
         logger.warning(
             "%s is not UTF-8, so it is read as Windows-1252: %r. If that is wrong, save it as UTF-8.", name, example[0]
@@ -34,8 +35,8 @@ def decode(data: bytes, name: str) -> str:
     return re.sub("(?m)^\ufeff+", "", text)
 
 
-def _not_text(name: str, before_the_fault: str, mime_type: str | None) -> InputError:
-    if mime_type and not mime_type.startswith("text/") and mime_type != "application/octet-stream":
-        return InputError(f"{name} is not text, but {mime_type}. Unpack it, or save it as CSV or JSON Lines.")
+def _refusal(name: str, found: chardet.DetectionDict, before_the_fault: str, fault: str) -> InputError:
+    if found["mime_type"] not in (None, "application/octet-stream") and found["encoding"] is None:
+        return InputError(f"{name} is not text, but {found['mime_type']}. Unpack it, or save it as CSV or JSON Lines.")
     line = before_the_fault.count("\n") + 1
-    return InputError(f"{name}, line {line}: This is not UTF-8 text. Save the file as text in UTF-8.")
+    return InputError(f"{name}, line {line}: {fault}. Save the file as UTF-8.")

@@ -78,9 +78,9 @@ def in_our_terms(settings: Mapping[str, Any]) -> dict[str, Any]:
                 raise InputError(f"A row cannot set {name}, which would change the answer. Remove or rename it.")
             continue
         field, value = _ALIASES.get(name, name), _value(name, given)
-        if ours.setdefault(field, value) != value:
+        if field in ours and ours[field] != value:
             raise InputError(f"The row has both {spellings[field]} and {name}, and they differ. Keep one of them.")
-        spellings[field] = name
+        ours[field], spellings[field] = value, name
     return ours
 
 
