@@ -223,3 +223,9 @@ def test_a_setting_that_cannot_be_obeyed_is_refused_by_name(read, fields, messag
     [row] = read("a.jsonl", json.dumps({"prompt": "Hi"} | fields))
     with pytest.raises(InputError, match=message):
         row.params(SamplingParams())
+
+
+def test_a_data_sets_column_that_a_server_would_refuse_is_skipped_with_a_warning(read, caplog):
+    [row] = read("a.csv", "prompt,context,system,prompt_logprobs\nWhy?,A passage,Be brief,1")
+    assert row.params(SamplingParams()) == SamplingParams(prompt_logprobs=1)
+    assert "context is not used" in caplog.text

@@ -1,20 +1,16 @@
-"""A row's settings as the APIs of OpenAI, vLLM, llama.cpp, Ollama and transformers spell them."""
+"""A row's settings as the APIs of OpenAI, other servers and transformers spell them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from forerun.config.fields import shown
+from forerun.config.foreign import LACKED, SYNONYMS
 from forerun.errors import InputError
 
-_ALIASES = {
+_ALIASES = SYNONYMS | {
     "max_completion_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
-    "max_new_tokens": "max_tokens",
-    "n_predict": "max_tokens",
-    "num_predict": "max_tokens",
-    "min_new_tokens": "min_tokens",
     "num_return_sequences": "n",
-    "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
     "top_logprobs": "logprobs",
     "guided_json": "json_schema",
@@ -22,44 +18,21 @@ _ALIASES = {
     "structured_outputs": "json_schema",
 }
 
-_LACKED: dict[str, tuple[Any, ...]] = {
+_OURS = ("prompt_logprobs", "system")
+_DATA = ("audio", "context", "documents", "images", "input_ids", "raw", "reasoning", "template", "thinking")
+"""In a file these are more often a data set's columns than settings, so they are skipped with a warning."""
+_LACKED = {name: idle for name, idle in LACKED.items() if name not in _OURS + _DATA} | {
     "add_generation_prompt": (True,),
     "add_special_tokens": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
     "best_of": (1,),
-    "chat_template": (),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
     "do_sample": (True,),
-    "dry_multiplier": (0,),
-    "dynatemp_range": (0,),
     "echo": (False,),
-    "function_call": ("none",),
-    "functions": ([],),
-    "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_regex": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "mirostat": (0,),
-    "modalities": (["text"],),
-    "n_probs": (0,),
-    "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
-    "reasoning_effort": (),
-    "repeat_last_n": (),
-    "structural_tag": (),
-    "suffix": ("",),
+    "repeat_last_n": (-1,),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    "xtc_probability": (0,),
 }
 """Settings that would change the answer and that a row cannot have, with the values at which they change nothing."""
 

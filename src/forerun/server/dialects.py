@@ -9,106 +9,12 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
+from forerun.config.foreign import LACKED, SYNONYMS
 from forerun.server.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
-_SYNONYMS = {
-    "format": "guided_json",
-    "json_schema": "guided_json",
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "n_cmpl": "n",
-    "n_predict": "max_tokens",
-    "no_stop_trim": "include_stop_str_in_output",
-    "num_predict": "max_tokens",
-    "repeat_penalty": "repetition_penalty",
-}
-
-_LACKED: dict[str, tuple[Any, ...]] = {
-    # OpenAI
-    "audio": (),
-    "function_call": ("none",),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "moderation": (),
-    "reasoning": (),
-    "reasoning_effort": (),
-    "suffix": ("",),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    # vLLM
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "cache_salt": (),
-    "chat_template": (),
-    "documents": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_regex": (),
-    "guided_whitespace_pattern": (),
-    "include_reasoning": (True,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprob_token_ids": (),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "repetition_detection": (),
-    "return_prompt_text": (False,),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
-    "structural_tag": (),
-    "thinking_token_budget": (-1,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
-    "watermarking": (False,),
-    # SGLang
-    "custom_logit_processor": (),
-    "custom_params": ({},),
-    "ebnf": ("",),
-    "input_ids": (),
-    "lora_path": ("",),
-    "regex": ("",),
-    "return_hidden_states": (False,),
-    "return_prompt_token_ids": (False,),
-    "return_routed_experts": (False,),
-    "session_params": ({},),
-    "stop_regex": ("", []),
-    "watermark": ({"enabled": False},),
-    # llama.cpp
-    "dry_multiplier": (0,),
-    "dynatemp_range": (0,),
-    "grammar": ("",),
-    "lora": ([],),
-    "min_keep": (0, 1),
-    "mirostat": (0,),
-    "n_indent": (0,),
-    "n_probs": (0,),
-    "post_sampling_probs": (False,),
-    "reasoning_budget": (-1,),
-    "return_tokens": (False,),
-    "samplers": (),
-    "t_max_predict_ms": (0, -1),
-    "tfs_z": (1,),
-    "top_n_sigma": (0, -1),
-    "typical_p": (1,),
-    "xtc_probability": (0,),
-    # Ollama
-    "context": ([],),
-    "images": ([],),
-    "raw": (False,),
-    "system": ("",),
-    "template": ("",),
-    "think": (),
-    # Several
-    "enable_thinking": (),
-    "no_repeat_ngram_size": (0,),
-    "thinking": (),
-    "top_a": (0,),
-}
-"""Fields that would change the answer and that this server lacks, with the values at which they change nothing."""
+_SYNONYMS = SYNONYMS | {"format": "guided_json", "json_schema": "guided_json"}
 
 _OF_ONE_ROUTE: dict[str, tuple[Any, ...]] = {
     "chat_template_kwargs": ({},),
@@ -119,7 +25,7 @@ _OF_ONE_ROUTE: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "top_logprobs": (0,),
 }
-"""The same for fields that only chat has, or only completions."""
+"""Fields that only chat has, or only completions, with the values at which they change nothing."""
 
 _INSTEAD = {
     "functions": "tools",
@@ -166,10 +72,10 @@ def refuse_other_routes_fields(others: Mapping[str, Any]) -> None:
 
 def judge(others: Mapping[str, Any]) -> None:
     """Refuse or let pass the fields of a request that its route does not read."""
-    for name, idle in _LACKED.items():
+    for name, idle in LACKED.items():
         if name in others and others[name] not in idle:
             raise unsupported(name)
-    notice_unknown(name for name in others if name not in _LACKED and name not in _BOOKKEEPING)
+    notice_unknown(name for name in others if name not in LACKED and name not in _BOOKKEEPING)
 
 
 def notice_unknown(names: Iterable[str]) -> None:
