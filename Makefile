@@ -13,7 +13,7 @@ CORE := CMakeLists.txt $(shell find csrc)
 export PROMPT
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test gpu-check lint setup clean
+.PHONY: demo test test-versions test-lowest test-newest gpu-check lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
 demo: .venv/.installed
@@ -21,6 +21,16 @@ demo: .venv/.installed
 
 test: setup
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+# Tests the wheel in two new environments: at the lower bounds of pyproject.toml, and at the newest releases.
+test-versions: test-lowest test-newest
+
+test-lowest: build/lowest.txt
+test-lowest: PINS := --constraint build/lowest.txt
+test-lowest test-newest: test-%: build/wheel/.built
+	$(PYTHON) -m venv --clear build/$*
+	build/$*/bin/python -m pip install --disable-pip-version-check $(PINS) "$$(echo build/wheel/*.whl)[cuda,dev]"
+	PATH="$(CURDIR)/build/$*/bin:$$PATH" build/$*/bin/python -m pytest $(PYTEST_ARGS)
 
 # On a machine with an NVIDIA GPU: the kernels' tests, the self-check, and the timing of an 8B shape. No model is fetched.
 gpu-check: setup
@@ -47,3 +57,12 @@ clean:
 .venv/.installed: .venv/.tools pyproject.toml $(CORE)
 	$(INSTALL) --no-build-isolation --editable ".[cuda,dev]"
 	touch $@
+
+build/wheel/.built: .venv/.tools pyproject.toml $(CORE) $(shell find src -type f ! -name '*.pyc')
+	rm -rf $(@D)
+	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --no-build-isolation --wheel-dir $(@D) .
+	touch $@
+
+build/lowest.txt: pyproject.toml
+	mkdir -p $(@D)
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' > $@
