@@ -112,7 +112,7 @@ def test_a_misspelt_field_gets_one_warning(read, caplog):
         ("a.txt", "id,prompt\n1,fine\n2,Yes, no\n", "line 3: .*double quotes"),
         ("a.txt", '{"prompt": "a"\n{"prompt": "b"}', "line 1: .*not valid JSON"),
         ("a.txt", "é\n".encode() + b"\xe9", "line 2: This is not UTF-8"),
-        ("a.txt", gzip.compress(b"a"), "gzip"),
+        ("a.txt", gzip.compress(CLEAN["rows.txt"].encode(), mtime=0), "gzip"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )

@@ -11,10 +11,20 @@ logger = logging.getLogger("forerun.files")
 
 # Given more code pages to choose from, chardet takes short Western texts for Polish or Russian ones.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Refused by their signatures, since chardet can take a short archive for UTF-16.
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"PAR1\x15": "a Parquet file. Convert it to JSON Lines",
+}
 
 
 def decode(data: bytes, name: str) -> str:
     """The text of the file `name`, with every line ending as a newline."""
+    for signature, advice in _NOT_TEXT.items():
+        if data.startswith(signature):
+            raise InputError(f"{name} is {advice}.")
     found = chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
     )
@@ -23,9 +33,9 @@ def decode(data: bytes, name: str) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         before = data[: error.start].decode(encoding, "replace")
-        raise _refusal(name, found, before, f"This is not {encoding.removesuffix('-sig').upper()} text") from None
+        raise _refusal(name, before, f"This is not {encoding.removesuffix('-sig').upper()} text") from None
     if "\0" in text:
-        raise _refusal(name, found, text[: text.index("\0")], "It holds a zero byte, so this is not text")
+        raise _refusal(name, text[: text.index("\0")], "It holds a zero byte, so this is not text")
     if encoding == "cp1252" and (example := re.search(r"\w{0,20}[^\0-\x7f]\S{0,20}", text)):
         logger.warning(
             "%s is not UTF-8, so it is read as Windows-1252: %r. If that is wrong, save it as UTF-8.", name, example[0]
@@ -35,8 +45,6 @@ def decode(data: bytes, name: str) -> str:
     return re.sub("(?m)^\ufeff+", "", text)
 
 
-def _refusal(name: str, found: chardet.DetectionDict, before_the_fault: str, fault: str) -> InputError:
-    if found["mime_type"] not in (None, "application/octet-stream") and found["encoding"] is None:
-        return InputError(f"{name} is not text, but {found['mime_type']}. Unpack it, or save it as CSV or JSON Lines.")
+def _refusal(name: str, before_the_fault: str, fault: str) -> InputError:
     line = before_the_fault.count("\n") + 1
     return InputError(f"{name}, line {line}: {fault}. Save the file as UTF-8.")
