@@ -1,15 +1,13 @@
 """Which drafter is chosen, and what happens when memory is short."""
 
-import dataclasses
 import logging
+from types import SimpleNamespace
 
 import pytest
 
 from forerun import LLM
-from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.drafters.siblings import sibling_of
 from forerun.errors import InputError, ModelError
-from forerun.runtime.spec import read_spec
 from forerun.startup import budget
 from tests.tiny import CONTEXT, write_tiny_model
 
@@ -78,11 +76,8 @@ def test_a_target_that_does_not_fit_is_refused_but_loads_quantized(large_drafter
         ("qwen3", 151936, 4096, "Qwen/Qwen3-0.6B"),
     ],
 )
-def test_siblings_are_matched_by_shape(tiny_target, family, vocab_size, hidden_size, expected):
-    spec = read_spec(Checkpoint.open(tiny_target))
-    assert (
-        sibling_of(dataclasses.replace(spec, family=family, vocab_size=vocab_size, hidden_size=hidden_size)) == expected
-    )
+def test_siblings_are_matched_by_shape(family, vocab_size, hidden_size, expected):
+    assert sibling_of(SimpleNamespace(family=family, vocab_size=vocab_size, hidden_size=hidden_size)) == expected
 
 
 def test_auto_goes_on_with_lookup_if_the_sibling_is_damaged(tiny_target, tmp_path, sibling, caplog):

@@ -88,9 +88,7 @@ class Budget:
 
     def shortfall(self, drafter: Footprint) -> str | None:
         """Why the target and this drafter cannot both be loaded, if they cannot."""
-        config, both = self._config, self._target + drafter
-        least = _USUAL_CONTEXT if drafter.weights and config.speculation.model == "auto" else _LEAST_CONTEXT
-        pages = config.num_gpu_blocks_override or pages_for(config.max_model_len or min(self._context, least))
+        both, pages = self._target + drafter, self._least_pages(drafter)
         needed = both.weights + both.cache_bytes(self._for_one_text(pages, 1)) + self._workspace
         if needed <= self._bytes:
             return None
@@ -104,7 +102,9 @@ class Budget:
         config, both = self._config, self._target + drafter
         usable = self._bytes - both.weights - self._workspace
         state_bytes = both.cache_bytes(self._for_one_text(0, 1))
-        states = min(max(int(usable * _STATES_SHARE / state_bytes), 1), config.max_num_seqs) if state_bytes else 0
+        for_states = usable - both.cache_bytes(self._for_one_text(self._least_pages(drafter), 0))
+        for_states = min(for_states, int(usable * _STATES_SHARE))
+        states = min(max(for_states // state_bytes, 1), config.max_num_seqs) if state_bytes else 0
 
         # First one text gets as long as it can, and then both pools of pages grow alike.
         longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
@@ -128,6 +128,11 @@ class Budget:
             )
         logger.info("The cache holds %s tokens, so that is the longest a text can be.", f"{pages * PAGE_SLOTS:,}")
         return sizes, pages * PAGE_SLOTS
+
+    def _least_pages(self, drafter: Footprint) -> int:
+        config = self._config
+        least = _USUAL_CONTEXT if drafter.weights and config.speculation.model == "auto" else _LEAST_CONTEXT
+        return config.num_gpu_blocks_override or pages_for(config.max_model_len or min(self._context, least))
 
     def _for_one_text(self, pages: int, states: int) -> CacheSizes:
         config, window = self._config, self._window

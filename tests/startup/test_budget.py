@@ -1,0 +1,120 @@
+"""How memory is divided among full pages, window pages and slots of state, against what is then allocated."""
+
+import json
+
+import pytest
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config import EngineConfig
+from forerun.errors import ModelError
+from forerun.ops import create_ops
+from forerun.ops.reference import ReferenceOps
+from forerun.runtime.cache import Cache
+from forerun.runtime.loader import load_model
+from forerun.runtime.spec import read_spec
+from forerun.startup import budget
+from forerun.startup.budget import Budget, Footprint, Memory
+from forerun.step import MAX_GUESSES, PAGE_SLOTS
+from tests.families.cases import config_of
+
+LONG = 100_000
+WINDOW = 64
+MODELS = {
+    "full": config_of("llama"),
+    "sliding": config_of("mistral", sliding_window=WINDOW),
+    "mixed": config_of("qwen2", use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1),
+    "recurrent": config_of("qwen3_5"),
+}
+WIDTHS = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
+EVEN = {  # sizes that the back ends hardly pad; only the loaded sizes count the biases
+    "llama": WIDTHS,
+    "gpt2": {"n_embd": 128, "n_inner": 256, "n_head": 4},
+    "granitemoe": WIDTHS | {"num_local_experts": 32},
+    "qwen3_5": WIDTHS | {"head_dim": 32, "linear_value_head_dim": 64, "linear_key_head_dim": 32},
+}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    def with_random_weights(config):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+        return Checkpoint.open_dummy(str(tmp_path))
+
+    return with_random_weights
+
+
+@pytest.fixture
+def divide(checkpoint):
+    """Gives the sizes for `free` bytes beside the weights, the longest text, and the bytes of such a cache."""
+
+    def divided(model, free, context=LONG, **settings):
+        spec = read_spec(checkpoint(MODELS[model] | {"max_position_embeddings": context}))
+        memory = Memory(1 << 50, budget._WORKSPACE + spec.weight_bytes("float32") + free)
+        sizes, longest = Budget(EngineConfig(model=model, **settings), spec, "float32", memory).cache(Footprint())
+        state = Cache(ReferenceOps(), spec, sizes, "float32").state
+        stores = *state.pages.values(), *state.recurrent.values()
+        return sizes, longest, sum(tensor.nbytes for store in stores for tensor in vars(store).values())
+
+    return divided
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("free", [300_000, 1_000_000, 25_000_000])
+def test_the_cache_fills_the_memory_and_no_more(divide, model, free):
+    sizes, longest, allocated = divide(model, free)
+    assert 0.97 * free < allocated <= free
+    assert sizes.pages * PAGE_SLOTS >= longest
+
+
+def test_sliding_layers_reach_a_longer_text_in_the_same_memory(divide):
+    full, mixed, sliding = (divide(model, 4_000_000)[1] for model in ("full", "mixed", "sliding"))
+    assert full == pytest.approx(4_000_000 / (2 * 2 * 2 * 12 * 4), abs=PAGE_SLOTS)  # layers, keys and values, heads
+    assert mixed == pytest.approx(2 * full, rel=0.03)
+    assert sliding == LONG
+
+
+def test_window_pages_hold_one_pass_until_a_whole_text_fits_and_then_grow_with_the_others(divide):
+    short, _, _ = divide("mixed", 4_000_000)
+    assert 0 <= short.window_pages * PAGE_SLOTS - (WINDOW + 256 + MAX_GUESSES) < 3 * PAGE_SLOTS
+    some, more = (divide("mixed", free, context=2048)[0] for free in (2_000_000, 4_000_000))
+    assert more.pages - some.pages == more.window_pages - some.window_pages > 300
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_ample_memory_is_not_taken_for_more_than_the_running_texts_could_use(divide, model):
+    sizes, longest, _ = divide(model, 10**9, context=512, max_num_seqs=3)
+    assert longest == 512 and 3 * 512 <= sizes.pages * PAGE_SLOTS <= 3 * (512 + MAX_GUESSES + PAGE_SLOTS)
+    assert sizes.window_pages == (sizes.pages if model in ("sliding", "mixed") else 0)
+    assert sizes.states == (3 if model == "recurrent" else 0)
+
+
+def test_recurrent_state_takes_a_third_at_most_and_saves_none_without_a_prefix_cache(divide):
+    cached, _, _ = divide("recurrent", 3_000_000)
+    assert 1 < cached.states < cached.saved_states and cached.states < 64
+    assert cached.pages * PAGE_SLOTS * (2 * 2 * 24 * 4) > 0.66 * 3_000_000
+    uncached, _, _ = divide("recurrent", 3_000_000, enable_prefix_caching=False)
+    assert uncached.states > cached.states and uncached.saved_states == 0
+
+
+def test_slots_of_state_give_way_to_the_length_that_was_asked_for(divide):
+    sizes, longest, allocated = divide("recurrent", 3_000_000, max_model_len=7000)
+    assert longest == 7000 and sizes.states >= 1 and allocated <= 3_000_000
+    with pytest.raises(ModelError, match="does not fit"):
+        divide("recurrent", 3_000_000, max_model_len=7800)
+
+
+@pytest.mark.parametrize("family", EVEN)
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_sizes_that_are_counted_before_loading_are_those_of_the_loaded_matrices(checkpoint, family, quantization):
+    model = load_model(
+        checkpoint(config_of(family, vocab_size=512, **EVEN[family])), create_ops(device="cpu"), "float32", quantization
+    )
+    assert model.spec.weight_bytes(quantization or "float32") == pytest.approx(model.nbytes, rel=0.03)
+    assert model.spec.pass_bytes(quantization or "float32") == pytest.approx(model.pass_bytes, rel=0.03)
+
+
+def test_a_pass_is_charged_for_the_experts_that_its_rows_choose(checkpoint):
+    spec = read_spec(checkpoint(config_of("granitemoe")))
+    experts = 2 * 5 * 3 * 72 * 44 * 4  # layers, experts, matrices and their float32 weights
+    assert spec.pass_bytes("float32", rows=1000) == spec.weight_bytes("float32")
+    assert spec.pass_bytes("float32") == spec.weight_bytes("float32") - experts * 3 // 5
