@@ -12,6 +12,7 @@ from forerun.runtime.cache import Cache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
+from forerun.step import CacheSizes
 from forerun.training.run import train
 from forerun.training.settings import TrainingSettings
 from tests.tiny import write_tiny_model
@@ -49,4 +50,5 @@ def write_exact_model(folder):
 def load_runner(folder, pages=32):
     ops = create_ops(device="cpu")
     model = load_model(Checkpoint.open(folder), ops, "float32")
-    return Runner(model, Cache(ops, model.spec, pages, "float32"))
+    sizes = CacheSizes(pages, model.spec.window, pages, states=1)
+    return Runner(model, Cache(ops, model.spec, sizes, "float32"))

@@ -1,5 +1,6 @@
 """Drafting with a head: what it is given, what it changes, and how it is found or refused."""
 
+import dataclasses
 import json
 import logging
 import shutil
@@ -14,13 +15,17 @@ from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.drafters.head.drafter import HeadDrafter
-from forerun.drafters.head.folder import heads_folder, read_head
+from forerun.drafters.head.folder import VOCABULARY, Head, heads_folder, read_head
 from forerun.drafters.head.model import HeadModel
+from forerun.drafters.head.network import unit_scale
 from forerun.errors import InputError, ModelError
 from forerun.runtime.batch import Segment
 from forerun.startup import budget
+from forerun.training.run import head_spec
+from forerun.training.student import Tables
 from tests.checkpoints.test_source import REPO, unplugged
 from tests.checkpoints.test_source import hub as hub
+from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_exact_model, write_random_head
 from tests.tiny import write_tiny_model
 
@@ -66,7 +71,7 @@ def test_it_gets_the_states_of_the_last_token_read_after_any_path_cache_hit_or_p
     given, grow = {}, HeadDrafter.grow
 
     def recording(self, tips):
-        given.update({tuple(sequence.tokens): sequence.hidden for sequence in tips})
+        given.update({tuple(sequence.tokens): self._hidden[sequence] for sequence in tips})
         return grow(self, tips)
 
     monkeypatch.setattr(HeadDrafter, "grow", recording)
@@ -78,7 +83,7 @@ def test_it_gets_the_states_of_the_last_token_read_after_any_path_cache_hit_or_p
     assert sum(output.speculation.accepted for output in outputs) > 20
     runner = load_runner(tiny_target)
     for tokens, hidden in given.items():
-        _, (expected,) = runner.run_tapped([Segment(range(32), 0, tokens[:-1])], [len(tokens) - 2], (1, 2))
+        _, (expected,) = runner.run([Segment(range(32), 0, tokens[:-1])], [], (1, 2), [len(tokens) - 2])
         torch.testing.assert_close(hidden, expected, atol=1e-3, rtol=1e-3)
 
 
@@ -188,6 +193,20 @@ def test_a_damaged_head_is_refused_with_the_cause(tiny_target, cached, change, c
         config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ModelError, match=cause):
         LLM(tiny_target, speculative_model=cached)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "granitemoe", "gemma4"])
+def test_the_feature_that_training_aims_at_gives_the_targets_logits_with_any_scale_or_cap(cases, family):
+    case, text = cases(family), [4, 5, 9, 200, 4]
+    runner = load_runner(case.folder)
+    spec, vocabulary = head_spec(runner.model.spec), [token for token in range(333) if token != 5]  # 5 is an echo
+    spec = dataclasses.replace(spec, vocabulary=len(vocabulary))
+    hidden = runner.run([Segment([0], 0, text)], [], spec.taps, [4]).hidden
+    tensors = {name: torch.zeros(shape) for name, shape in (spec.matrices | spec.vectors).items()}
+    tensors["feature.mean"] = Tables.of(runner.model).feature(unit_scale(hidden[:, -1]))[0]
+    head = HeadModel(Head(spec, tensors | {VOCABULARY: torch.tensor(vocabulary)}), runner.model, "float32")
+    logits = head.logits(hidden, [0], [np.array(text)])
+    torch.testing.assert_close(logits[0], case.logits(tuple(text))[-1], atol=0.01, rtol=0)
 
 
 def test_a_head_saved_in_version_1_still_loads_and_gives_the_logits_that_it_gave(tmp_path):

@@ -58,4 +58,4 @@ def test_ranks_in_one_memory_share_one_budget(tiny_target):
     memory = budget.Memory(1 << 40, budget._WORKSPACE + spec.weight_bytes("float32") * 3 // 4)
     budget.Budget(config, spec, "float32", memory)
     with pytest.raises(ModelError, match="does not fit"):
-        budget.Budget(config, spec, "float32", memory._replace(shards=2))
+        budget.Budget(config, spec, "float32", memory._replace(ranks=2))

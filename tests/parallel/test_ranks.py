@@ -16,9 +16,13 @@ from forerun.parallel.loader import ParallelLoader
 from forerun.parallel.local import LocalRanks
 from forerun.parallel.placement import Placement
 from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
+from forerun.step import CacheSizes, StateSlots
 from tests.heads import train_head
+from tests.oracle import load_oracle
+from tests.readers import assert_each_got_its_rows, trees_and_readers, two_readers
 from tests.tiny import FAMILIES, write_tiny_model
 
 OPS = create_ops(threads=1)
@@ -48,7 +52,9 @@ def both(ranks, folder, quantization=None):
     """The model on one rank, and on all."""
     config = EngineConfig(model=str(folder))
     loaders = ModelLoader(config, OPS), ParallelLoader(config, OPS, ranks)
-    return [loader.load(Checkpoint.open(folder), "float32", quantization, 8) for loader in loaders]
+    checkpoint = Checkpoint.open(folder)
+    sizes = CacheSizes(8, read_spec(checkpoint).window, 8, states=1)
+    return [loader.load(checkpoint, "float32", quantization, sizes) for loader in loaders]
 
 
 def llm_on(ranks, folder, monkeypatch, **arguments):
@@ -69,9 +75,10 @@ def speculates_as_plain(llm):
 def tree_then_text(runner):
     """The logits of a text with two rival guesses, and of a row after the second one is accepted."""
     text = [5, 300, 161, 159, 80, 79, 240, 0, 318, 9, 44, 17, 200, 201, 202]
-    first = runner.run([Segment([3, 1], 0, text, [Guess(7, 0b01), Guess(8, 0b10)])], range(17))
-    runner.cache.commit([3, 1], len(text), [1])
-    return torch.cat([first, runner.run([Segment([3, 1], len(text) + 1, [99])], [0])])
+    segment = Segment([3, 1], 0, text, state=StateSlots(0))
+    first = runner.run([segment._replace(guesses=[Guess(7, 0b01), Guess(8, 0b10)])], range(17)).logits
+    runner.cache.commit(segment, [1])
+    return torch.cat([first, runner.run([segment._replace(start=len(text) + 1, text=[99])], [0]).logits])
 
 
 @pytest.mark.parametrize(
@@ -97,27 +104,27 @@ def test_each_rank_holds_only_its_share(ranks, tmp_path):
     alone, spread = both(ranks, folder)
     size = len(ranks.addresses)
     assert [held for held, _ in spread.model.sizes] == pytest.approx([alone.model.nbytes / size] * size, rel=0.1)
-    assert spread.cache.page_bytes == alone.cache.page_bytes // size
+    assert spread.model.spec.page_bytes("float32") == alone.model.spec.page_bytes("float32") // size
 
 
 @pytest.mark.skipif(OPS.name != "cpu", reason="the reference back end does not promise the same bits")
 def test_a_rows_bits_do_not_depend_on_the_rows_beside_it(ranks, tiny_target):
     _, spread = both(ranks, tiny_target)
     text = list(range(100, 200))  # long enough that its announcement takes two frames
-    together = spread.run([Segment(range(7), 0, text)], range(100))
+    together = spread.run([Segment(range(7), 0, text)], range(100)).logits
     for start, end in itertools.pairwise([0, 1, 2, 9, 100]):
-        apart = spread.run([Segment(range(7), start, text[start:end])], range(end - start))
+        apart = spread.run([Segment(range(7), start, text[start:end])], range(end - start)).logits
         assert torch.equal(apart, together[start:end])
 
 
-@pytest.mark.parametrize("drafter", ["auto", "lookup", "model", "sharded model"])
+@pytest.mark.parametrize("drafter", ["auto", "lookup", "model", "split model"])
 def test_speculation_changes_no_token(ranks, tiny_target, tiny_drafter, monkeypatch, drafter):
     tree = {"model": str(tiny_drafter), "shape": [2, 2, 1]}
     settings = {
         "auto": {"model": str(tiny_drafter)},
         "lookup": {"model": "[ngram]", "shape": [2, 1]},
         "model": tree,
-        "sharded model": tree | {"draft_tensor_parallel_size": len(ranks.addresses)},
+        "split model": tree | {"draft_tensor_parallel_size": len(ranks.addresses)},
     }[drafter]
     with llm_on(ranks, tiny_target, monkeypatch, speculative_config=settings) as llm:
         stats = speculates_as_plain(llm)
@@ -131,6 +138,15 @@ def test_a_trained_head_changes_no_token(ranks, tiny_target, head, monkeypatch):
     settings = {"model": str(head), "shape": [3, 2], "lookup": False}
     with llm_on(ranks, tiny_target, monkeypatch, speculative_config=settings) as llm:
         assert speculates_as_plain(llm).accepted_by_drafter["head"] > 3
+
+
+def test_readers_get_their_hidden_states_from_a_split_target(ranks, tiny_target, monkeypatch):
+    readers = two_readers()
+    with llm_on(ranks, tiny_target, monkeypatch, speculative_model=None) as plain:
+        policy = trees_and_readers(plain, *readers)
+    monkeypatch.setattr("forerun.startup.loading.create_policy", lambda *_: policy)
+    with llm_on(ranks, tiny_target, monkeypatch, max_num_batched_tokens=16) as llm:
+        assert_each_got_its_rows(llm, *readers, load_oracle(tiny_target))
 
 
 def test_ranks_use_loopback_only(ranks):

@@ -4,14 +4,16 @@ import json
 import logging
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
 
-from forerun import LLM
+from forerun import LLM, SamplingParams
 from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
@@ -28,9 +30,11 @@ from forerun.training.examples import Examples
 from forerun.training.run import head_spec, train
 from forerun.training.settings import TrainingSettings
 from forerun.training.student import Tables
-from tests.heads import load_runner, train_head
+from tests.families.conftest import cases as cases
+from tests.heads import load_runner, train_head, write_exact_model
 from tests.tiny import write_tiny_model
 
+PINNED = Path(__file__).with_name("run_v1")
 KILLED_RUN = """
 import os, signal, sys
 from pathlib import Path
@@ -57,6 +61,13 @@ def lessons_in(folder, target):
     return [lesson for shard in corpus.shards for lesson in corpus.lessons(shard)]
 
 
+def assert_is_the_targets(lesson, runner):
+    rows = range(len(lesson.tokens))[-len(lesson.hidden) :]
+    logits, hidden = runner.run([Segment(range(32), 0, lesson.tokens)], rows, (1, 2), rows)
+    torch.testing.assert_close(lesson.logprobs.float(), logits.log_softmax(1).topk(32).values, atol=0.02, rtol=0)
+    assert torch.cosine_similarity(lesson.hidden.float(), hidden, dim=2).min() > 0.999
+
+
 def notes_of(folder):
     return json.loads((folder / "config.json").read_text())["training"]
 
@@ -78,15 +89,37 @@ def test_held_out_acceptance_rises_and_the_saved_head_drafts_as_it_was_scored(fa
     assert float(right) == pytest.approx(notes_of(folder)["held_out"]["first"], abs=0.02)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe"])
+def test_a_head_drafts_for_a_target_with_windows_a_cap_experts_or_recurrent_state(cases, family, tmp_path):
+    target = cases(family).folder
+    settings = {"model": str(train_head(target, tmp_path, tokens=6000)), "shape": [4, 2], "lookup": False}
+    params = [SamplingParams(temperature=0, max_tokens=60, ignore_eos=True, speculate=flag) for flag in (True, False)]
+    with LLM(target, speculative_config=settings) as llm:
+        drafted, plain = llm.generate(["what is that"] * 2, params)
+    assert drafted.outputs == plain.outputs and drafted.speculation.accepted > 8  # by chance it would be 1
+
+
+def test_a_run_of_version_1_is_taken_as_finished_and_can_be_resumed(tmp_path, caplog):
+    """The first release wrote `run_v1`. If this fails, a format has changed under users' folders: raise its version."""
+    target, folder = write_exact_model(tmp_path / "target"), shutil.copytree(PINNED, tmp_path / "head")
+    assert "head" in LLM(target, speculative_model=folder).engine.info.drafters
+    stored, runner = lessons_in(folder, target), load_runner(target)
+    for lesson in stored:
+        assert_is_the_targets(lesson, runner)
+    train_head(target, folder, tokens=120, epochs=2)
+    assert "Resuming the fit at 100%" in caplog.text
+    assert (folder / "model.safetensors").read_bytes() == (PINNED / "model.safetensors").read_bytes()
+    train_head(target, folder, tokens=1000, epochs=2)
+    lessons = lessons_in(folder, target)
+    assert [x.tokens for x in lessons[:3]] == [x.tokens for x in stored] and notes_of(folder)["tokens"] >= 1000
+
+
 def test_lessons_hold_what_the_target_gives_each_text_alone(tiny_target, tmp_path):
     runner = load_runner(tiny_target)
     lessons = lessons_in(train_head(tiny_target, tmp_path, epochs=1), tiny_target)
     assert any(len(lesson.hidden) < len(lesson.tokens) for lesson in lessons)  # some shared an opening
     for lesson in lessons:
-        rows = range(len(lesson.tokens))[-len(lesson.hidden) :]
-        logits, hidden = runner.run_tapped([Segment(range(32), 0, lesson.tokens)], rows, (1, 2))
-        torch.testing.assert_close(lesson.logprobs.float(), logits.log_softmax(1).topk(32).values, atol=0.02, rtol=0)
-        assert torch.cosine_similarity(lesson.hidden.float(), hidden, dim=2).min() > 0.999
+        assert_is_the_targets(lesson, runner)
 
 
 @pytest.mark.parametrize("stage", ["The target", "Fitting"])

@@ -25,6 +25,7 @@ class GuardedDrafter(Drafter):
         self.cost = drafter.cost
         self.runs_ahead = drafter.runs_ahead
         self.taps = drafter.taps
+        self.wants_logits = drafter.wants_logits
         self._drafter = drafter
         self._vocab_size = vocab_size
         self._abandoned: set[SequenceState] = set()
@@ -37,9 +38,9 @@ class GuardedDrafter(Drafter):
     def first_wanted(self, sequence: SequenceState) -> int | None:
         return None if sequence in self._abandoned else self._drafter.first_wanted(sequence)
 
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor) -> None:
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
         with self._guard([sequence]):
-            self._drafter.read_hidden(sequence, start, hidden)
+            self._drafter.read_hidden(sequence, start, hidden, logits)
 
     def ready(self, sequence: SequenceState, path: Path) -> bool:
         return self._drafter.ready(sequence, path)

@@ -56,6 +56,12 @@ class Model:
         scale = math.prod(operation.scale for operation in operations if isinstance(operation, Map))
         return OutputNorm(vectors[norm.weight] * scale, vectors[norm.bias] * scale if norm.bias else None)
 
+    @property
+    def logit_cap(self) -> float | None:
+        """The bound of the logits, if they end as cap * tanh(logits / cap)."""
+        last = self.spec.head.operations[-1]
+        return last.scale if isinstance(last, Map) and last.function == "tanh" else None
+
     def rows(self, table: Linear, tokens: Tensor) -> Tensor:
         """These tokens' rows of `embeddings` or of `output`."""
         return self.ops.embed(table, tokens)

@@ -18,9 +18,9 @@ class PrefillPolicy:
     for the step that is under way, so on a CPU a long prompt, one that is past the budget, goes in short steps.
     """
 
-    def __init__(self, budget: int, info: WorkerInfo) -> None:
+    def __init__(self, budget: int, info: WorkerInfo, streaming: bool) -> None:
         self._budget = budget
-        self._on_cpu = info.backend != "cuda"
+        self._short_steps = streaming and info.backend != "cuda"
         self._attention = _ATTENTION_SLOWNESS * info.attention_flops / max(info.pass_flops, 1)
         # Each expert sees only a part of the rows, so it takes that many more of them to repay reading the weights.
         sparsity = max(info.weight_bytes // max(info.pass_bytes, 1), 1)
@@ -29,13 +29,13 @@ class PrefillPolicy:
     def share(self, prefilling: list[Sequence], decoding: int) -> list[tuple[Sequence, int]]:
         """Who reads, and at most how many tokens, beside `decoding` other sequences. `prefilling` is oldest first."""
         budget = self._budget - decoding
-        if decoding and self._on_cpu:
+        if decoding and self._short_steps:
             budget = min(budget, PREFILL_BESIDE_DECODING)
         shares: list[tuple[Sequence, int]] = []
         work = 0.0
         for sequence in self._in_order(prefilling):
             count = min(budget, sequence.unread)
-            if self._on_cpu and len(sequence.tokens) > self._budget:
+            if self._short_steps and len(sequence.tokens) > self._budget:
                 if shares and work + self._work(sequence, sequence.unread) > self._long_step:
                     break
                 count = min(count, self._long_chunk(sequence))

@@ -18,14 +18,15 @@ class Scheduler:
     Each `schedule` is followed by its `update`; other calls come between steps.
     """
 
-    def __init__(self, config: EngineConfig, info: WorkerInfo) -> None:
+    def __init__(self, config: EngineConfig, info: WorkerInfo, streaming: bool = True) -> None:
+        """Without `streaming` nobody waits for a token, so prompts may fill any step."""
         self.pools = Pools(info.cache, config.enable_prefix_caching)
         self.preemptions = 0
         self.prefix_cache_queries = 0
         """Prompt tokens that were looked up in the prefix cache."""
         self.prefix_cache_hits = 0
         budget = config.max_num_batched_tokens
-        self._prefill = PrefillPolicy(budget, info)
+        self._prefill = PrefillPolicy(budget, info, streaming)
         self._max_running = min(config.max_num_seqs, budget, info.cache.states or budget)
         self._speculating = bool(info.drafters)
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()

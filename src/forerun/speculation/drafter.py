@@ -27,15 +27,18 @@ class HiddenReader:
 
     taps: tuple[int, ...] = ()
     """After how many of the target's layers it reads them, in ascending order."""
+    wants_logits = False
+    """Whether it reads the target's logits at the same positions too, which costs the output layer for each."""
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
         """The earliest position whose states it asks for, or None if it wants none. It is asked before each pass."""
         return None
 
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor) -> None:
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
         """`hidden` is [positions from `start` on, taps, width]: the text that a step read, then the accepted guesses.
 
-        What the prefix cache gave is never computed, and after a preemption the sequence is a new one.
+        `logits` has those positions' raw logits, if it wants them. What the prefix cache gave is never computed, and
+        after a preemption the sequence is a new one.
         """
 
 

@@ -58,7 +58,8 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
     checkpoint = Checkpoint.open(config.model, config.revision)
     target = read_spec(checkpoint)
     spec = head_spec(target)
-    template = ChatTemplate(Tokenizer(checkpoint.folder, config.chat_template), config.allow_control_tokens)
+    tokenizer = Tokenizer(checkpoint.folder, config.chat_template)
+    template = ChatTemplate(tokenizer, config.allow_control_tokens)
     length = min(target.context, _TEXT_TOKENS)
     scripts = _scripts(user_scripts(settings.samples, template, length), Seeds(template))
     identity = fingerprint(checkpoint)
@@ -72,7 +73,7 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
         known = {number for shard in corpus.shards for number in shard.numbers}
         threads = torch.get_num_threads()
         scripts = (numbered for numbered in scripts if numbered[0] not in known)
-        teacher = load_teacher(config, checkpoint, settings.teacher_quantization, scripts, spec.taps, length)
+        teacher = load_teacher(config, checkpoint, tokenizer, settings.teacher_quantization, scripts, spec.taps, length)
         _teach(teacher, corpus, settings, progress)
         tables = Tables.of(teacher.model)
         del teacher
@@ -146,7 +147,7 @@ def _teach(teacher: Teacher, corpus: Corpus, settings: TrainingSettings, progres
                 corpus.add(full, now - saved)
                 saved = now
     finally:  # Ctrl-C, too, keeps the texts that were being written.
-        if lessons := lessons + teacher.stop():
+        if lessons := lessons + teacher.unfinished():
             corpus.add(lessons, time.monotonic() - saved)
 
 

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from forerun.drafters.head.echoes import KINDS
 from forerun.drafters.head.folder import VOCABULARY, Head
-from forerun.drafters.head.network import Clues, HeadSpec, Prediction, predict
+from forerun.drafters.head.network import Clues, HeadSpec, Prediction, capped, predict
 from forerun.ops.types import Linear
-from forerun.runtime.model import OutputNorm
+from forerun.runtime.model import Model, OutputNorm
 from forerun.training.examples import Examples
 
 _TEMPERATURE = 0.7  # sharpens both distributions: only the likeliest tokens are ever guessed
@@ -33,6 +33,7 @@ class Tables:
     embeddings: Tensor
     output: Tensor
     norm: OutputNorm
+    logit_cap: float | None
 
     @classmethod
     def of(cls, target: Model) -> "Tables":
@@ -41,9 +42,8 @@ class Tables:
             return torch.cat([target.rows(table, tokens).half() for tokens in pieces])
 
         embeddings = dense(target.embeddings)
-        return cls(
-            embeddings, embeddings if target.output is target.embeddings else dense(target.output), target.output_norm
-        )
+        output = embeddings if target.output is target.embeddings else dense(target.output)
+        return cls(embeddings, output, target.output_norm, target.logit_cap)
 
     def feature(self, last_hidden: Tensor) -> Tensor:
         """What the output layer is given."""
@@ -137,13 +137,15 @@ class Student:
 
     def _own_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
         """Of other tokens for each row."""
-        logits = (self._tables.output[tokens].float() @ prediction.feature[:, :, None])[:, :, 0]
+        products = (self._tables.output[tokens].float() @ prediction.feature[:, :, None])[:, :, 0]
+        logits = capped(products, self._tables.logit_cap)
         return logits + prediction.bonuses.gather(1, standing.gather(1, tokens).to(self._device, torch.int64))
 
     def _shared_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
         """Of the same tokens for all rows. A standing of KINDS rules one out."""
         bonuses = functional.pad(prediction.bonuses, (0, 1), value=_IMPOSSIBLE)
-        logits = functional.linear(prediction.feature, self._tables.output[tokens].float())
+        products = functional.linear(prediction.feature, self._tables.output[tokens].float())
+        logits = capped(products, self._tables.logit_cap)
         return logits + bonuses.gather(1, standing[:, tokens].to(self._device, torch.int64))
 
     def _initial(self, examples: Examples) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
-"""Runs the frozen target over many scripts at once, and records what a head learns from."""
+"""Runs many scripts at once through the engine's scheduler and worker, and records what a head learns from."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,146 +8,188 @@ import torch
 from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.config import EngineConfig
+from forerun.config import EngineConfig, SamplingParams
 from forerun.drafters.head.network import unit_scale
 from forerun.ops import create_ops
-from forerun.ops.noise import noise_key
-from forerun.ops.types import Draw
-from forerun.runtime.batch import Segment
-from forerun.runtime.cache import Cache
-from forerun.runtime.loader import load_model
+from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
-from forerun.startup.budget import Budget, Footprint, memory_of
-from forerun.step import pages_for
+from forerun.scheduler import Scheduler
+from forerun.speculation.drafter import HiddenReader
+from forerun.speculation.sequence import SequenceState
+from forerun.startup import load_worker
+from forerun.startup.gpu import checked, on_gpu
+from forerun.startup.loader import ModelLoader
+from forerun.step import Admission, CacheSizes, pages_for
+from forerun.text.tokenizer import Tokenizer
 from forerun.training.corpus import Lesson
 from forerun.training.scripts import Part, Script
 from forerun.training.settings import TeacherQuantization
+from forerun.worker import Worker
 
 _ALTERNATIVES = 32  # of the target's distribution at each token, the likeliest that are kept
-_CHUNK = 32  # tokens of one text in one pass
 _MIN_P = 0.03
-_LANES = 32
+_CPU_BATCH = 32, 256  # texts at once, and tokens in a pass
+_GPU_BATCH = 64, 1024
+_USUAL_LENGTH = 384  # the tokens of cache for each text of a batch; of longer texts, fewer run at once
 
 
 @dataclass
-class _Lane:
-    """A run of pages, and the text that is being written in them."""
+class _Text:
+    """A script under way. Each of its parts is a sequence, whose prompt is all that came before."""
 
-    pages: range
-    number: int = 0
-    tokens: list[int] = field(default_factory=list)
-    cached: int = 0
-    parts: list[Part] = field(default_factory=list)
+    number: int
+    parts: list[Part]
     """What is left of the script. The first part's given tokens are already in `tokens`."""
+    tokens: list[int] = field(default_factory=list)
     answer: int = 0
     """Where the tokens that the current part writes begin."""
+    max_length: int = 0
+    """Where they end, at the latest."""
     rows: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    scored: range = range(0)
+    """The positions that `rows` are for."""
+
+    def lesson(self) -> Lesson:
+        hidden, alternatives, logprobs = (torch.cat(rows)[: len(self.scored)] for rows in zip(*self.rows, strict=True))
+        end = self.scored.stop
+        answer = end if len(self.parts) > 1 else self.answer if self.parts[0].written else 0
+        return Lesson(self.number, self.tokens[:end], answer, hidden, alternatives, logprobs)
+
+
+class _Scorer(HiddenReader):
+    """Keeps each row of a text once, although a later part or a preemption has some computed again."""
+
+    wants_logits = True
+
+    def __init__(self, taps: Sequence[int], texts: dict[int, _Text]) -> None:
+        self.taps = tuple(taps)
+        self._texts = texts
+
+    def first_wanted(self, sequence: SequenceState) -> int:
+        return self._texts[sequence.admission.sequence_id].scored.stop
+
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
+        assert logits is not None
+        text = self._texts[sequence.admission.sequence_id]
+        if start > text.scored.stop:  # the prefix cache gave the rest, so another text has all the rows up to here
+            text.scored, text.rows = range(start, start), []
+        best = logits.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1]))
+        text.rows.append((unit_scale(hidden).half().cpu(), best.indices.int().cpu(), best.values.half().cpu()))
+        text.scored = range(text.scored.start, start + len(hidden))
 
 
 class Teacher:
-    """Writing in a large batch costs about as much a token as reading, so it keeps every lane busy."""
+    """Writing in a large batch costs about as much a token as reading, so it keeps the batch full."""
 
     def __init__(
         self,
-        runner: Runner,
+        config: EngineConfig,
+        worker: Worker,
         scripts: Iterator[tuple[int, Script]],
         taps: Sequence[int],
         stop_tokens: Collection[int],
-        lanes: int,
-        length: int,
     ) -> None:
-        """The runner's cache must hold `lanes` texts of `length` tokens. The scripts are numbered, and endless."""
-        self.model = runner.model
-        self._runner = runner
+        """The scripts are numbered, and endless."""
+        self.model = worker.runner.model
+        self._worker = worker
+        self._scheduler = Scheduler(config, worker.info, streaming=False)
+        self._batch = config.max_num_seqs
         self._scripts = scripts
-        self._taps = taps
-        self._stop_tokens = stop_tokens
-        self._length = length
-        pages = pages_for(length)
-        self._lanes = [_Lane(range(lane * pages, (lane + 1) * pages)) for lane in range(lanes)]
-        self.tokens = 0
+        self._stop_tokens = frozenset(stop_tokens)
+        self._sequence_ids = itertools.count()
+        self._texts: dict[int, _Text] = {}
+        self._finished_tokens = 0
+        worker.readers.append(_Scorer(taps, self._texts))
+
+    @property
+    def tokens(self) -> int:
         """How many it has scored."""
+        return self._finished_tokens + sum(len(text.scored) for text in self._texts.values())
 
     def step(self) -> list[Lesson]:
         """One pass. Returns the texts that it finished."""
-        lanes = self._lanes
-        for lane in lanes:
-            if not lane.parts:
-                self._begin(lane)
-        segments = [Segment(lane.pages, lane.cached, lane.tokens[lane.cached :][:_CHUNK]) for lane in lanes]
-        counts = [segment.rows for segment in segments]
-        logits, hidden = self._runner.run(segments, range(sum(counts)), self._taps, range(sum(counts)))
-        assert hidden is not None
-        best = logits.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1]))
-        hidden = unit_scale(hidden)
-        columns = hidden.half().cpu(), best.indices.int().cpu(), best.values.half().cpu()
-        self.tokens += sum(counts)
+        while len(self._texts) < self._batch:
+            number, script = next(self._scripts)
+            self._begin_part(_Text(number, list(script)))
+        plan = self._scheduler.schedule()
+        result = self._worker.run(plan)
+        self._scheduler.update(result)
 
         finished = []
-        end = 0
-        for lane, count in zip(lanes, counts, strict=True):
-            end += count
-            states, tokens, logprobs = (column[end - count : end].clone() for column in columns)
-            lane.rows.append((states, tokens, logprobs))
-            lane.cached += count
-            if lane.cached == len(lane.tokens) and not self._write(lane, logits[end - 1 : end]):
-                finished.append(self._end(lane))
+        for chunk, outcome in zip(plan.chunks, result.sequences, strict=True):
+            text = self._texts[chunk.sequence_id]
+            written = [token for token in outcome.tokens if token not in self._stop_tokens]
+            text.tokens += written
+            is_full = chunk.start + chunk.count + len(written) == text.max_length
+            if not (is_full or outcome.error or written != outcome.tokens):
+                continue
+            del self._texts[chunk.sequence_id]
+            if len(text.parts) > 1 and len(text.tokens) < self._worker.info.max_model_len and not outcome.error:
+                del text.parts[0]
+                self._begin_part(text)
+            else:
+                self._finished_tokens += len(text.scored)
+                finished.append(text.lesson())
         return finished
 
-    def stop(self) -> list[Lesson]:
-        """The unfinished texts, as far as they got."""
-        return [self._end(lane) for lane in self._lanes if lane.rows]
+    def unfinished(self) -> list[Lesson]:
+        """The texts under way, as far as they got."""
+        return [text.lesson() for text in self._texts.values() if text.scored]
 
-    def _begin(self, lane: _Lane) -> None:
-        lane.number, script = next(self._scripts)
-        tokens = list(script[0].given[: self._length])
-        # Texts tend to open alike, with a system message. The lane's last text has left that in the cache.
-        most = min(lane.cached, len(tokens) - 1)
-        lane.cached = next((at for at in range(most) if lane.tokens[at] != tokens[at]), most)
-        lane.tokens, lane.parts, lane.answer = tokens, list(script), len(tokens)
+    def _begin_part(self, text: _Text) -> None:
+        part, longest = text.parts[0], self._worker.info.max_model_len
+        text.tokens = [*text.tokens, *part.given][:longest]
+        text.answer = len(text.tokens)
+        text.max_length = min(text.answer + part.written, longest)
+        admission = Admission(
+            sequence_id=next(self._sequence_ids),
+            tokens=list(text.tokens),
+            prompt_length=text.answer,
+            max_length=text.max_length,
+            params=SamplingParams(temperature=part.temperature, min_p=_MIN_P),
+            seed=text.number,
+            sample_index=0,
+            stop_tokens=self._stop_tokens,
+        )
+        self._texts[admission.sequence_id] = text
+        self._scheduler.add(admission)
 
-    def _write(self, lane: _Lane, logits: Tensor) -> bool:
-        """Add what comes next, the target's token or the next part's. False if the text is over."""
-        part, room = lane.parts[0], self._length - len(lane.tokens)
-        if room and len(lane.tokens) - lane.answer < part.written:
-            draw = Draw(part.temperature, min_p=_MIN_P, key=noise_key(lane.number, 0, len(lane.tokens)))
-            (best,) = self.model.ops.choose(logits, [draw])
-            if best and best[0][0] not in self._stop_tokens:
-                lane.tokens.append(best[0][0])
-                return True
-        if len(lane.parts) == 1 or not room:
-            return False
-        del lane.parts[0]
-        lane.tokens += lane.parts[0].given[:room]
-        lane.answer = len(lane.tokens)
-        return len(lane.tokens) > lane.cached
 
-    def _end(self, lane: _Lane) -> Lesson:
-        hidden, alternatives, logprobs = map(torch.cat, zip(*lane.rows, strict=True))
-        answer = lane.cached if len(lane.parts) > 1 else lane.answer if lane.parts[0].written else 0
-        lane.parts, lane.rows = [], []
-        return Lesson(lane.number, lane.tokens[: lane.cached], answer, hidden, alternatives, logprobs)
+class _SmallCacheLoader(ModelLoader):
+    """Finished texts stay in the prefix cache, where they would come to fill a cache of any size for no gain."""
+
+    def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
+        pages = min(sizes.pages, self.config.max_num_seqs * pages_for(_USUAL_LENGTH))
+        window_pages, saved_states = min(sizes.window_pages, pages), min(sizes.saved_states, sizes.states + 1)
+        sizes = sizes._replace(pages=pages, window_pages=window_pages, saved_states=saved_states)
+        return super().load(checkpoint, dtype, quantization, sizes)
 
 
 def load_teacher(
     config: EngineConfig,
     checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
     quantization: TeacherQuantization,
     scripts: Iterator[tuple[int, Script]],
     taps: Sequence[int],
     length: int,
 ) -> Teacher:
-    """With as many lanes as memory has room for. On a CPU integers are faster, and teach nearly the same."""
-    spec, ops = read_spec(checkpoint), create_ops(config.backend, config.device)
-    on_cpu = ops.device.type == "cpu"
+    """For texts of up to `length` tokens. On a CPU integers are faster, and teach nearly the same."""
+    ops = create_ops(config.backend, config.device)
     if quantization == "auto":
-        config = replace(config, quantization=config.quantization or ("int8" if on_cpu else None))
+        config = replace(config, quantization=config.quantization or (None if on_gpu(ops) else "int8"))
     else:
         config = replace(config, quantization=None if quantization == "none" else quantization)
-    dtype = config.dtype_for(spec.dtype)
-    sizes, _ = Budget(replace(config, max_model_len=length), spec, dtype, memory_of(ops)).cache(Footprint())
-    lanes = min(sizes.pages // pages_for(length), _LANES if on_cpu else 2 * _LANES)
-    model = load_model(checkpoint, ops, dtype, config.quantization)
-    runner = Runner(model, Cache(ops, spec, sizes, dtype))
-    return Teacher(runner, scripts, taps, checkpoint.eos_tokens, lanes, length)
+    sequences, tokens = _GPU_BATCH if on_gpu(ops) else _CPU_BATCH
+    config = replace(
+        config,
+        max_model_len=length,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=tokens,
+        speculative_model=None,
+        enforce_eager=True,  # a pass with taps replays no graph
+    )
+    loader = _SmallCacheLoader(config, checked(ops, config, read_spec(checkpoint)))
+    stop_tokens = [token for token in (*checkpoint.eos_tokens, tokenizer.eos_token) if token is not None]
+    return Teacher(config, load_worker(config, checkpoint, tokenizer, loader), scripts, taps, stop_tokens)

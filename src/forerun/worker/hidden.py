@@ -1,10 +1,12 @@
 """Which hidden states a pass keeps, and who gets them once it is known which rows became text."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from forerun.runtime.runner import Scores
 from forerun.speculation.drafter import HiddenReader
 from forerun.worker.verification import Rows
 
@@ -13,35 +15,42 @@ class _Wanted(NamedTuple):
     reader: HiddenReader
     part: Rows
     start: int
-    place: int
-    """Of position `start`, among the rows that are kept."""
+    rows: range
+    """Those of the text from position `start` on, then all the guesses."""
 
 
 class HiddenRows:
-    """For one step."""
+    """For one step. Rows are numbered within its pass."""
 
     def __init__(self, readers: Sequence[HiddenReader], parts: Sequence[Rows]) -> None:
-        self.taps = sorted({tap for reader in readers for tap in reader.taps})
-        self.rows: list[int] = []
-        """Numbered within the pass."""
         self._wanted: list[_Wanted] = []
         first_row = 0
         for part in parts if readers else ():
-            chunk, sequence = part.chunk, part.draft.sequence
+            chunk = part.chunk
             end_row = first_row + chunk.count + len(part.draft.tree) - 1
-            asked = ((reader, reader.first_wanted(sequence)) for reader in readers)
-            starts = {reader: max(at, chunk.start) for reader, at in asked if at is not None and at < part.end}
-            if starts:
-                earliest = min(starts.values())
-                self._wanted += [_Wanted(r, part, at, len(self.rows) + at - earliest) for r, at in starts.items()]
-                self.rows += range(first_row + earliest - chunk.start, end_row)
+            for reader in readers:
+                if (start := reader.first_wanted(part.draft.sequence)) is not None and start < part.end:
+                    start = max(start, chunk.start)
+                    self._wanted.append(_Wanted(reader, part, start, range(first_row + start - chunk.start, end_row)))
             first_row = end_row
+        self.taps = sorted({tap for wanted in self._wanted for tap in wanted.reader.taps})
+        self.rows = sorted({row for wanted in self._wanted for row in wanted.rows})
+        self.scored = {row for wanted in self._wanted if wanted.reader.wants_logits for row in wanted.rows}
+        """Those whose logits are wanted too."""
 
-    def deliver(self, hidden: Tensor) -> None:
-        """After verification. `hidden` is [rows, taps, width]."""
-        for reader, part, start, place in self._wanted:
-            guesses = place + part.end - start
-            own = hidden[[*range(place, guesses), *(guesses + guess for guess in part.accepted)]]
+    def deliver(self, scores: Scores, outputs: Sequence[int]) -> None:
+        """After verification. `outputs` are the rows that the logits are for, in ascending order."""
+        for reader, part, start, rows in self._wanted:
+            assert scores.hidden is not None
+            text = part.end - start
+            kept = [*range(text), *(text + guess for guess in part.accepted)]
+            hidden = _take(scores.hidden, bisect_left(self.rows, rows.start), kept)
             if len(reader.taps) < len(self.taps):
-                own = own[:, [self.taps.index(tap) for tap in reader.taps]]
-            reader.read_hidden(part.draft.sequence, start, own)
+                hidden = hidden[:, [self.taps.index(tap) for tap in reader.taps]]
+            logits = _take(scores.logits, bisect_left(outputs, rows.start), kept) if reader.wants_logits else None
+            reader.read_hidden(part.draft.sequence, start, hidden, logits)
+
+
+def _take(tensor: Tensor, first: int, offsets: Sequence[int]) -> Tensor:
+    """A copy, so that what a reader keeps does not hold on to the whole pass."""
+    return tensor[[first + offset for offset in offsets]]

@@ -1,6 +1,7 @@
 """A step: draft, one pass of the target, verify, commit. Plain decoding is the same step with bare roots."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from forerun.errors import GenerationError
@@ -68,20 +69,22 @@ class Worker:
         drafted = time.perf_counter()
 
         segments = [part.segment() for part in parts]
-        outputs: list[int] = []
+        sampled: list[int] = []
         first_row = 0
         for part, segment in zip(parts, segments, strict=True):
-            outputs += [first_row + row for row in part.scored_rows()]
+            sampled += [first_row + row for row in part.scored_rows()]
             first_row += segment.rows
         kept = HiddenRows(self.readers, parts)
-        logits, hidden = self.runner.run(segments, outputs, kept.taps, kept.rows)
+        outputs = sorted(kept.scored.union(sampled)) if kept.scored else sampled
+        scores = self.runner.run(segments, outputs, kept.taps, kept.rows)
+        # Sampling changes its logits in place, so it gets a copy of any that a reader shares.
+        logits = scores.logits[[bisect_left(outputs, row) for row in sampled]] if kept.scored else scores.logits
         scored = time.perf_counter()
 
         results = verify(parts, logits, self.runner)
         if logits.is_cuda:  # the pass was only queued, and it was sampling that waited for it
             scored = time.perf_counter()
-        if hidden is not None:
-            kept.deliver(hidden)
+        kept.deliver(scores, outputs)
         if self.policy:
             if not prefilling:
                 load = [(segment.rows, segment.start) for segment in segments]

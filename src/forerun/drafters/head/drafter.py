@@ -38,7 +38,7 @@ class HeadDrafter(Drafter):
     def first_wanted(self, sequence: SequenceState) -> int | None:
         return len(sequence.tokens) - 1 if sequence.admission.params.speculate else None
 
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor) -> None:
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
         self._hidden[sequence] = hidden[-1]
 
     def release(self, sequence: SequenceState) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.drafters.head.echoes import ECHOES, find_echoes
 from forerun.drafters.head.folder import VOCABULARY, Head
-from forerun.drafters.head.network import Clues, HeadSpec, predict, unit_scale
+from forerun.drafters.head.network import Clues, HeadSpec, capped, predict, unit_scale
 from forerun.ops.types import Storage
 from forerun.runtime.model import Model
 from forerun.runtime.spec import matrix_bytes
@@ -54,13 +54,13 @@ class HeadModel:
         feature, bonuses = predict(self.spec, lambda name, x: ops.linear(x, self._matrices[name]), self._vectors, clues)
 
         logits = feature.new_full((count, target.spec.vocab_size), -math.inf)
-        logits.index_copy_(1, self._vocabulary, ops.linear(feature, self._output))
+        logits.index_copy_(1, self._vocabulary, capped(ops.linear(feature, self._output), target.logit_cap))
         for row, text in enumerate(texts):
             logits[row, self._on_device(text)] += bonuses[row, 1]  # once for a token, however often it occurs
         rows, places = kinds.nonzero(as_tuple=True)
         if len(rows):
             echoed = echoes[rows, places]
-            scores = (target.rows(target.output, echoed) * feature[rows]).sum(1)
+            scores = capped((target.rows(target.output, echoed) * feature[rows]).sum(1), target.logit_cap)
             logits[rows, echoed] = scores + bonuses[rows, kinds[rows, places]]
         return logits
 

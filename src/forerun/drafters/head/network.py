@@ -95,5 +95,10 @@ def predict(
     return Prediction(vectors["feature.mean"] + y * vectors["feature.spread"], bonuses - bonuses[:, :1])
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """What a target with this `logit_cap` makes of the products of a feature with its output layer."""
+    return logits if cap is None else cap * torch.tanh(logits / cap)
+
+
 def unit_scale(x: Tensor) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], eps=1e-6)
