@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from pytest import approx
 
 from forerun.bench.costs import Gains, StepCosts, fit_costs, fit_gains
@@ -13,9 +15,15 @@ def decode(sequences, seconds, tokens_each=1):
 
 def test_costs_follow_the_steps_and_drop_a_stalled_one():
     steps = [decode(1, 0.1), decode(1, 0.1), decode(1, 60), decode(8, 0.1), decode(32, 0.4)]
-    costs = fit_costs(steps, INFO, attention_flops=0)
+    costs = fit_costs(steps, INFO, full=(1, 0))
     assert [costs.step([(rows, 0)]) for rows in (1, 4, 20, 64)] == approx([0.1, 0.1, 0.25, 0.8])
     assert costs.step([(1, 1000)]) == approx(0.2)  # as many bytes of keys as of weights
+
+
+def test_keys_past_the_window_cost_only_the_full_layers():
+    info = replace(INFO, cache=CacheSizes(64, window=100, window_pages=64))
+    costs = fit_costs([decode(1, 0.1)], info, full=(1, 0), sliding=(5, 0))
+    assert [costs.step([(1, context)]) for context in (100, 1000)] == approx([0.1 + 0.01 + 0.05, 0.1 + 0.1 + 0.05])
 
 
 def test_gains_are_against_the_plain_steps_that_ran_beside_them():

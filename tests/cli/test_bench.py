@@ -14,7 +14,9 @@ from forerun.bench import EngineMode, Mode, Reply, suite
 from forerun.bench.lineup import Lineup
 from forerun.bench.report import read_report
 from forerun.errors import GenerationError
+from forerun.runtime.runner import Runner
 from forerun.startup import loader
+from tests.families.conftest import cases as cases
 
 BRIEF = ("--no-memory", "--temperatures", "none", "--clients", "none", "--repeats", 1)
 MARKUP = '</td><script>alert("&amp;")</script>$x^$'
@@ -67,6 +69,30 @@ def test_it_reports_each_drafter_task_and_sweep_and_a_plan_reads_that(
         "plan", saved, "--tokens-per-day", "1M", "--price-per-hour", 1, "--prompt-tokens", 9, "--answer-tokens", 4
     )
     assert (planned.status, planned.out.split()[0]) == (0, "Measured:")
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_a_model_with_windows_experts_or_recurrent_state_is_measured_and_planned_for(
+    forerun, cases, tmp_path, monkeypatch, family
+):
+    passes, run = [], Runner.run
+
+    def recording(runner, segments, *rest):
+        passes.append([token for segment in segments for token in segment.text])
+        return run(runner, segments, *rest)
+
+    monkeypatch.setattr(Runner, "run", recording)
+    target, rows, saved = cases(family).folder, tmp_path / "rows.txt", tmp_path / "out.json"
+    rows.write_text("Hello")
+    flags = "--input", rows, "--output", saved, "--max-tokens", 8, "--max-num-seqs", 6, "--speculative-model", target
+    assert forerun("bench", target, *flags, *BRIEF).status == 0
+    assert len(set(max(passes, key=len))) > 20  # rows that are alike would all choose the same experts
+    cache = read_report(saved).replica.cache
+    assert (cache.window, cache.states) == ((9, 0) if family == "gemma3" else (None, 6))
+    load = "--tokens-per-day", "1M", "--price-per-hour", 1, "--prompt-tokens", 9, "--answer-tokens", 4
+    planned = forerun("plan", saved, *load, "--max-num-seqs", 8)
+    assert planned.status == 0
+    assert ("recurrent state of 6 requests" in " ".join(planned.out.split())) == bool(cache.states)
 
 
 def test_markup_in_a_prompt_or_a_task_stays_text_in_the_page(forerun, tiny_target, tmp_path):

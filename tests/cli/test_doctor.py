@@ -1,3 +1,4 @@
+import json
 import re
 from unittest import mock
 
@@ -6,6 +7,7 @@ import torch
 
 from forerun.bench import shapes
 from forerun.startup.selfcheck import Finding
+from tests.families.cases import config_of
 from tests.gpu import DEVICE
 
 
@@ -30,6 +32,13 @@ def test_doctor_times_a_shape_and_quotes_no_acceptance(forerun, tiny_target):
     assert ended.status == 0
     assert re.search(r"Plain: +[\d.]+ tokens/s.*\nTree: +32 nodes take [\d.]+ ms and one row", ended.out)
     assert "accept" not in ended.out and "target" not in ended.out.partition("Plain:")[2]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_doctor_times_windows_experts_and_recurrent_state(forerun, tmp_path, family):
+    (tmp_path / "config.json").write_text(json.dumps(config_of(family)))
+    ended = forerun("doctor", "--time", tmp_path)
+    assert ended.status == 0 and "32 nodes take" in ended.out
 
 
 def test_on_a_gpu_the_times_are_held_against_the_targets(forerun, monkeypatch):

@@ -37,6 +37,7 @@ def test_an_estimate_for_the_measured_model_keeps_its_quantization(forerun, tmp_
         (lambda report: report.pop("format"), "not a benchmark"),
         (lambda report: report["replica"].pop("pages"), "replica.pages"),
         (lambda report: report["replica"].update(pages=0), "replica"),
+        (lambda report: report["replica"]["costs"].update(window=64), "window pages"),
         (lambda report: report["replica"]["costs"].update(seconds=[]), "replica.costs"),
         (lambda report: report["replica"]["gains"].update(stretch=[float("nan")]), "replica.gains"),
     ],

@@ -1,3 +1,4 @@
+import json
 import math
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from forerun.planning.capacity import Demand, size_fleet
 from forerun.planning.roofline import Guessing, Hardware, estimate
 from forerun.planning.simulation import Arrival, Lengths, simulate
 from forerun.runtime.spec import read_spec
+from tests.families.cases import config_of
 
 # Ten rows are free, and each takes 10 ms after that.
 REPLICA = Replica(
@@ -54,6 +56,19 @@ def test_a_shared_opening_is_read_once():
     assert (cached, cold) == (approx(12, rel=0.1), approx(200, rel=0.05))
 
 
+def test_no_more_requests_run_at_once_than_there_are_slots_of_state():
+    arrivals = [Arrival(0, [number], 10) for number in range(8)]
+    assert simulate(REPLICA, False, arrivals).seconds == approx(1)
+    assert simulate(replace(REPLICA, states=2, saved_states=6), False, arrivals).seconds == approx(4)
+
+
+def test_sliding_layers_give_their_pages_back():
+    arrivals = [Arrival(0, [number], 400) for number in range(4)]
+    sliding = replace(REPLICA, costs=StepCosts([10], [0.1], window=32), window_pages=20)
+    assert simulate(sliding, False, arrivals).seconds == approx(40)
+    assert simulate(replace(sliding, window_pages=6), False, arrivals).seconds > 70
+
+
 def test_the_fleet_is_the_smallest_that_keeps_the_limit():
     fleet = size_fleet(REPLICA, False, DEMAND)
     assert fleet.yearly_cost == fleet.replicas * 2 * 24 * 365
@@ -91,3 +106,37 @@ def test_weights_that_do_not_fit_are_named_with_the_way_out():
     with pytest.raises(ModelError, match=r"141\.1 GB.*72\.0 GB.*at least 2"):
         llama_70b()
     assert llama_70b(quantization="int4").pages > 0
+
+
+@pytest.fixture
+def estimated(tmp_path):
+    """On a device that reads a byte a second, and whose arithmetic is all but free."""
+
+    def replica(family, memory=1e9, **changes):
+        (tmp_path / "config.json").write_text(json.dumps(config_of(family, dtype="float32", **changes)))
+        spec, config = read_spec(Checkpoint.open_dummy(str(tmp_path))), EngineConfig(model=family)
+        return estimate(config, spec, Hardware("device", memory, 1, 1e6), Guessing(), 100)
+
+    return replica
+
+
+def test_the_roofline_charges_more_rows_for_more_experts(estimated):
+    costs = estimated("granitemoe").costs
+    expert = 2 * 3 * 72 * 44 * 4  # in both layers; each row chooses two of five
+    assert costs.step([(2, 0)]) - costs.step([(1, 0)]) == approx(expert * 2 * 3 / 5, rel=1e-3)
+    assert costs.step([(64, 0)]) - costs.step([(1, 0)]) == approx(expert * 3, rel=1e-3)
+
+
+def test_the_roofline_reads_only_the_keys_in_a_window(estimated):
+    costs = estimated("mistral", sliding_window=50).costs
+    token = 2 * 2 * 2 * 12 * 4  # layers, keys and values, heads
+    assert [costs.step([(1, n)]) - costs.step([(1, 0)]) for n in (20, 400)] == approx(
+        [20 * token, 50 * token], rel=1e-3
+    )
+
+
+def test_the_roofline_counts_the_memory_and_the_traffic_of_recurrent_state(estimated):
+    replica = estimated("qwen3_5", linear_key_head_dim=512, linear_value_head_dim=512)
+    state = 4 * 6 * 512 * 512
+    assert 1 < replica.most_running == replica.states < 1e9 / (4 * state) < replica.max_num_seqs
+    assert replica.costs.step([(1, 0)] * 2) - replica.costs.step([(2, 0)]) == approx(2 * state, rel=0.02)

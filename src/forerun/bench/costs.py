@@ -9,7 +9,7 @@ from statistics import median
 import numpy as np
 
 from forerun.bench.steps import Step
-from forerun.step import PAGE_SLOTS, WorkerInfo
+from forerun.step import WorkerInfo
 
 _LEAST_STEPS = 4  # fewer say more of luck than of a drafter
 
@@ -24,18 +24,30 @@ class StepCosts:
     key_read: float = 0.0
     """Seconds for each token in a sequence's cache, and for each row that attends to one."""
     key_use: float = 0.0
+    window: int | None = None
+    window_read: float = 0.0
+    """The same two for the sliding layers, which see `window` tokens at most."""
+    window_use: float = 0.0
+    state: float = 0.0
+    """Seconds for each sequence's recurrent state, where `seconds` do not include them."""
 
     def __post_init__(self) -> None:
         _check_curves(self.rows, self.seconds)
-        if not (0 <= self.key_read < math.inf and 0 <= self.key_use < math.inf):
-            raise ValueError("the costs of keys must be finite and not negative")
+        costs = self.key_read, self.key_use, self.window or 0, self.window_read, self.window_use, self.state
+        if not all(0 <= cost < math.inf for cost in costs):
+            raise ValueError("the costs of keys and states must be finite and not negative")
 
     def step(self, load: Sequence[tuple[int, int]]) -> float:
         rows = sum(rows for rows, _ in load)
-        return float(np.interp(rows, self.rows, self.seconds)) * max(rows / self.rows[-1], 1) + self.keys(load)
+        weights = float(np.interp(rows, self.rows, self.seconds)) * max(rows / self.rows[-1], 1)
+        return weights + self.keys(load) + len(load) * self.state
 
     def keys(self, load: Sequence[tuple[int, int]]) -> float:
-        return sum(context * self.key_read + rows * (context + rows / 2) * self.key_use for rows, context in load)
+        seconds = sum(context * self.key_read + rows * (context + rows / 2) * self.key_use for rows, context in load)
+        if window := self.window:
+            seconds += sum(min(context, window) for _, context in load) * self.window_read
+            seconds += sum(rows * min(context + rows / 2, window) for rows, context in load) * self.window_use
+        return seconds
 
 
 @dataclass(frozen=True)
@@ -60,16 +72,25 @@ class Gains:
         return float(tokens), float(stretch)
 
 
-def fit_costs(steps: Sequence[Step], info: WorkerInfo, attention_flops: int) -> StepCosts:
-    """From plain steps of many sizes. `attention_flops` is one row's arithmetic on one token of its context.
+def fit_costs(
+    steps: Sequence[Step], info: WorkerInfo, full: tuple[float, int], sliding: tuple[float, int] = (0, 0)
+) -> StepCosts:
+    """From plain steps of many sizes. `full` and `sliding` are the `ModelSpec.attention_cost` of each kind of layer.
 
     Attention is too small a part of these steps to be told from noise, so it is priced by its share of the bytes and
     of the arithmetic.
     """
     rough = _by_rows(steps, StepCosts([1], [1]))
-    key_read = rough.seconds[0] * info.page_bytes / PAGE_SLOTS / info.pass_bytes
-    key_use = rough.seconds[-1] / rough.rows[-1] * attention_flops / info.pass_flops
-    return _by_rows(steps, replace(rough, key_read=key_read, key_use=key_use))
+    byte, flop = rough.seconds[0] / info.pass_bytes, rough.seconds[-1] / rough.rows[-1] / info.pass_flops
+    attention = replace(
+        rough,
+        key_read=full[0] * byte,
+        key_use=full[1] * flop,
+        window=info.cache.window,
+        window_read=sliding[0] * byte,
+        window_use=sliding[1] * flop,
+    )
+    return _by_rows(steps, attention)
 
 
 def fit_gains(steps: Sequence[Step], plain: Sequence[Step], costs: StepCosts) -> Gains | None:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import cycle, islice
 
 from forerun.bench.local import EngineMode
 from forerun.bench.steps import Recorder, Step
@@ -19,6 +20,7 @@ from forerun.startup import load_worker
 from forerun.startup.budget import Footprint, Memory
 from forerun.startup.gpu import checked
 from forerun.startup.loader import ModelLoader
+from forerun.startup.sample_text import sample_tokens
 from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
@@ -61,7 +63,8 @@ class Lineup(ExitStack):
         """Plain steps of all sizes: a whole chunk of a prompt, then a full batch that dwindles to one sequence."""
         llm = self.modes[name].llm
         config, info = llm.engine.config, llm.engine.info
-        most = min(config.max_num_seqs, config.max_num_batched_tokens, max(info.pages // 4, 1))
+        pages = info.cache.window_pages or info.pages
+        most = min(info.cache.states or config.max_num_seqs, config.max_num_batched_tokens, max(pages // 4, 1))
         sizes = [*(size for size in _BATCHES if size < most), most]
         lengths = [1 + _STEPS_EACH * sum(size > place for size in sizes) for place in range(most)]
 
@@ -70,9 +73,12 @@ class Lineup(ExitStack):
             params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True, speculate=False) for n in lengths]
             llm.generate(prompts, params, use_tqdm=False)
 
+        # Rows that are alike would choose the same experts, and a step would seem cheaper than it is.
+        text = sample_tokens(llm.engine.tokenizer, llm.engine.vocab_size)
+        openings = dict.fromkeys([*text, *range(min(most, llm.engine.vocab_size))])
         self.take_steps(name)
-        run([[0] * min(config.max_num_batched_tokens, info.max_model_len - 1)], [1])
-        run([[place % llm.engine.vocab_size] for place in range(most)], lengths)
+        run([list(islice(cycle(text or openings), min(config.max_num_batched_tokens, info.max_model_len - 1)))], [1])
+        run([[token] for token in islice(cycle(openings), most)], lengths)
         return self.take_steps(name)
 
     def _start(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Executor:

@@ -12,6 +12,7 @@ from forerun.bench.runs import Run
 from forerun.bench.summary import Summary
 from forerun.errors import InputError
 from forerun.files.encoding import decode
+from forerun.step import CacheSizes, pages_for
 
 FORMAT = "forerun.bench"
 VERSION = 1
@@ -91,10 +92,27 @@ class Replica:
     prefix_caching: bool
     costs: StepCosts
     gains: Gains | None
+    window_pages: int = 0
+    states: int = 0
+    saved_states: int = 0
+    """As in `CacheSizes`. The window is that of the `costs`."""
 
     def __post_init__(self) -> None:
         if min(self.pages, self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens) < 1:
             raise ValueError("its sizes must be at least 1")
+        window = self.costs.window
+        if self.window_pages < (min(self.pages, pages_for(window) + 2) if window else 0):
+            raise ValueError("its window pages must hold a window")
+        if min(self.states, self.saved_states) < 0:
+            raise ValueError("its counts of states must not be negative")
+
+    @property
+    def cache(self) -> CacheSizes:
+        return CacheSizes(self.pages, self.costs.window or None, self.window_pages, self.states, self.saved_states)
+
+    @property
+    def most_running(self) -> int:
+        return min(self.max_num_seqs, self.states or self.max_num_seqs)
 
 
 @dataclass(frozen=True, kw_only=True)

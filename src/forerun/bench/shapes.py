@@ -1,11 +1,13 @@
 """Times a model's shape with random weights: plain decoding against the memory's bandwidth, and a tree against a row.
 
-Neither figure depends on the weights' values. How often guesses are accepted does, so nothing here speculates.
+The figures depend on the weights' values only through the choice of experts. How often guesses are accepted depends
+on nothing else, so nothing here speculates.
 """
 
 import statistics
 import time
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from queue import SimpleQueue
 
 import torch
@@ -18,7 +20,7 @@ from forerun.outputs import Update
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.runner import Runner
 from forerun.startup import load_worker
-from forerun.step import pages_for
+from forerun.step import StateSlots, pages_for
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker import Worker
 
@@ -83,19 +85,22 @@ def _decode(engine: Engine, prompt: list[int]) -> float:
 
 
 def _passes(runner: Runner, context: int) -> tuple[float, float]:
-    """Medians, with the two taking turns."""
+    """Medians, with the two taking turns. Each row has another token, so that it chooses experts of its own."""
+    sizes, tokens = runner.cache.sizes, cycle(range(runner.model.spec.vocab_size))
     pages = range(pages_for(context + TREE_NODES))
-    runner.run([Segment(pages, 0, [0] * context)], [])
+    window_pages = [page % sizes.window_pages for page in pages] if sizes.window else None
+    text = Segment(pages, 0, list(islice(tokens, context)), (), window_pages, StateSlots(0) if sizes.states else None)
+    runner.run([text], [])
     ancestries = [0]  # of a binary tree, whose root is text
     for node in range(1, TREE_NODES):
         ancestries.append(ancestries[(node - 1) // 2] | 1 << node - 1)
-    row = Segment(pages, context, [0])
-    tree = row._replace(guesses=[Guess(0, ancestry) for ancestry in ancestries[1:]])
 
-    def seconds(segment: Segment) -> float:
+    def seconds(nodes: int) -> float:
+        guesses = [Guess(next(tokens), ancestry) for ancestry in ancestries[1:nodes]]
+        segment = text._replace(start=context, text=[next(tokens)], guesses=guesses)
         began = time.perf_counter()
         runner.run([segment], range(segment.rows)).logits[0, 0].item()  # reading a logit waits for the device
         return time.perf_counter() - began
 
-    rows, trees = zip(*((seconds(row), seconds(tree)) for _ in range(_ROUNDS)), strict=True)
+    rows, trees = zip(*((seconds(1), seconds(TREE_NODES)) for _ in range(_ROUNDS)), strict=True)
     return statistics.median(rows), statistics.median(trees)

@@ -28,7 +28,7 @@ from forerun.drafters.head.folder import cached_head
 from forerun.drafters.siblings import sibling_of
 from forerun.engine import Engine
 from forerun.ops import create_ops
-from forerun.runtime.spec import read_spec
+from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.startup.budget import memory_of
 from forerun.text.tokenizer import Tokenizer, read_chat_template
 
@@ -80,7 +80,7 @@ def run_benchmark(
         main=trials.main,
         temperatures=trials.temperatures,
         clients=trials.clients,
-        replica=_replica(engine, trials, read_spec(checkpoint).attention_flops),
+        replica=_replica(engine, trials, read_spec(checkpoint)),
         gaps=trials.gaps,
     )
 
@@ -110,8 +110,10 @@ def _load(lineup: Lineup, configs: Mapping[str, EngineConfig], baselines: list[s
     return lineup.modes[PLAIN].llm.engine
 
 
-def _replica(engine: Engine, trials: Trials, attention_flops: int) -> Replica:
-    costs = fit_costs(trials.steps[PLAIN] + trials.every_size, engine.info, attention_flops)
+def _replica(engine: Engine, trials: Trials, spec: ModelSpec) -> Replica:
+    dtype, cache = engine.config.dtype_for(spec.dtype), engine.info.cache
+    full, sliding = (spec.attention_cost(dtype, sliding) for sliding in (False, True))
+    costs = fit_costs(trials.steps[PLAIN] + trials.every_size, engine.info, full, sliding)
     return Replica(
         backend=engine.info.backend,
         pages=engine.info.pages,
@@ -121,6 +123,9 @@ def _replica(engine: Engine, trials: Trials, attention_flops: int) -> Replica:
         prefix_caching=engine.config.enable_prefix_caching,
         costs=costs,
         gains=fit_gains(trials.steps[trials.best], trials.steps[PLAIN], costs),
+        window_pages=cache.window_pages,
+        states=cache.states,
+        saved_states=cache.saved_states,
     )
 
 

@@ -20,11 +20,11 @@ def measured(report: Report, max_num_seqs: int | None) -> Basis:
     words = f"Measured: {report.model} with the drafter {report.best}, on {where}."
     if replica.gains is None:
         words += " The benchmark was too short to show what speculation gains, so none is counted."
-    elif (largest := round(replica.gains.sequences[-1])) < replica.max_num_seqs:
+    elif (largest := round(replica.gains.sequences[-1])) < replica.most_running:
         words += f" Speculation was timed on batches up to {largest}, and is taken to gain nothing from {2 * largest}."
     if report.gaps:
         words += f" The benchmark is incomplete. {' '.join(report.gaps)}"
-    return Basis(replica, words, is_estimate=False)
+    return Basis(replica, words + _state_limit(replica), is_estimate=False)
 
 
 def estimated(config: EngineConfig, machine: str | Report, assumed: dict[str, float], lengths: Lengths) -> Basis:
@@ -46,4 +46,10 @@ def estimated(config: EngineConfig, machine: str | Report, assumed: dict[str, fl
         f"{guessing.cost:.0%} of a step for each level."
     )
     replica = estimate(config, spec, hardware, guessing, lengths.prompt + lengths.answer // 2)
-    return Basis(replica, words, is_estimate=True)
+    return Basis(replica, words + _state_limit(replica), is_estimate=True)
+
+
+def _state_limit(replica: Replica) -> str:
+    if replica.most_running == replica.max_num_seqs:
+        return ""
+    return f" A replica has slots for the recurrent state of {replica.states:,} requests, so no more run at once."

@@ -9,7 +9,7 @@ from forerun.bench.report import Replica, Report
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.runtime.spec import ModelSpec, check_split
-from forerun.step import PAGE_SLOTS
+from forerun.startup.budget import Budget, Footprint, Memory
 
 BANDWIDTH_SHARE = 0.75
 ARITHMETIC_SHARE = 0.5
@@ -75,40 +75,46 @@ def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing
     check_split(config.model, spec, ranks, "--tensor-parallel-size")
     part, storage = spec.part(0, ranks), config.quantization or dtype
     usable = hardware.memory * config.gpu_memory_utilization
-    free = usable - part.weight_bytes(storage)
-    states = min(config.max_num_seqs * (part.state_bytes + part.record_bytes), max(free, 0) / 3)
-    pages = int((free - states) // max(part.page_bytes(dtype), 1))
-    if pages < 1:
+    if part.weight_bytes(storage) >= usable:
         weights = spec.weight_bytes(storage)
         raise ModelError(
             f"The weights of {config.model} do not fit: they take {weights / 1e9:,.1f} GB in {storage}, and "
             f"{ranks} x {hardware.name} may use {ranks * usable / 1e9:,.1f} GB. They need at least "
             f"{max(math.ceil(weights / usable), ranks + 1)} (--tensor-parallel-size), or --quantization."
         )
+    memory = Memory(int(hardware.memory), int(hardware.memory))
+    sizes, max_model_len = Budget(config, spec, dtype, memory).cache(Footprint())
+
     row = (part.pass_flops + 2 * part.output.size) / hardware.arithmetic
     # The weights that a pass reads grow with its rows only where those choose experts.
     knee = max(part.pass_bytes(storage, _EVERY_EXPERT) / hardware.bandwidth / row, 1)
     counts = [2**power for power in range(math.ceil(math.log2(knee)))] if spec.has_experts else []
     seconds = [max(part.pass_bytes(storage, count) / hardware.bandwidth, count * row) for count in counts]
-    seen = min((spec.window or context) / context, 1)
     (read, use), (sliding_read, sliding_use) = (part.attention_cost(dtype, sliding) for sliding in (False, True))
     costs = StepCosts(
         rows=[*counts, knee],
         seconds=[*seconds, knee * row],
-        key_read=(read + seen * sliding_read) / hardware.bandwidth,
-        key_use=(use + seen * sliding_use) / hardware.arithmetic,
+        key_read=read / hardware.bandwidth,
+        key_use=use / hardware.arithmetic,
+        window=spec.window,
+        window_read=sliding_read / hardware.bandwidth,
+        window_use=sliding_use / hardware.arithmetic,
+        state=2 * part.state_bytes / hardware.bandwidth,  # it is read, and written back
     )
     replica = Replica(
         backend=hardware.backend,
-        pages=min(pages, config.max_num_seqs * math.ceil(spec.context / PAGE_SLOTS)),
-        max_model_len=spec.context,
+        pages=sizes.pages,
+        max_model_len=max_model_len,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         prefix_caching=config.enable_prefix_caching,
         costs=costs,
         gains=None,
+        window_pages=sizes.window_pages,
+        states=sizes.states,
+        saved_states=sizes.saved_states,
     )
-    return replace(replica, gains=_gains(costs, guessing, context, config.max_num_seqs))
+    return replace(replica, gains=_gains(costs, guessing, context, replica.most_running))
 
 
 def _gains(costs: StepCosts, guessing: Guessing, context: int, most: int) -> Gains:

@@ -9,7 +9,7 @@ from forerun.bench.report import Replica
 from forerun.bench.summary import Latency
 from forerun.config import EngineConfig, SamplingParams
 from forerun.scheduler import Scheduler
-from forerun.step import Admission, CacheSizes, SequenceResult, StepPlan, StepResult, WorkerInfo
+from forerun.step import Admission, SequenceResult, StepPlan, StepResult, WorkerInfo
 
 _SPREAD = 0.5
 _PARAMS = SamplingParams()
@@ -98,8 +98,8 @@ def _info(replica: Replica, speculate: bool) -> WorkerInfo:
     drafters = ("simulated",) if speculate else ()
     costs, row_flops = replica.costs, 10**9
     attention_flops = round(row_flops * costs.key_use * costs.rows[-1] / costs.seconds[-1])
-    sizes = CacheSizes(replica.pages)
-    return WorkerInfo(sizes, 0, replica.max_model_len, drafters, replica.backend, 0, 0, 0, row_flops, attention_flops)
+    sizes, longest = replica.cache, replica.max_model_len
+    return WorkerInfo(sizes, 0, longest, drafters, replica.backend, 0, 0, 0, row_flops, attention_flops)
 
 
 class _Worker:

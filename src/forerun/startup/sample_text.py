@@ -9,6 +9,9 @@ _TEXT = (
 )
 
 
+def sample_tokens(tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+    return [token for token in tokenizer.encode(_TEXT, add_special_tokens=False) if token < vocab_size]
+
+
 def use_sample_text(runner: Runner, tokenizer: Tokenizer) -> None:
-    tokens = tokenizer.encode(_TEXT, add_special_tokens=False)
-    runner.sample_text = [token for token in tokens if token < runner.model.spec.vocab_size] or runner.sample_text
+    runner.sample_text = sample_tokens(tokenizer, runner.model.spec.vocab_size) or runner.sample_text
