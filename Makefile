@@ -13,7 +13,7 @@ CORE := CMakeLists.txt $(shell find csrc)
 export PROMPT
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-versions test-lowest test-newest gpu-check lint setup clean
+.PHONY: demo test weights-check test-versions test-lowest test-newest gpu-check lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
 demo: .venv/.installed
@@ -31,6 +31,10 @@ test-lowest test-newest: test-%: build/wheel/.built
 	$(PYTHON) -m venv --clear build/$*
 	build/$*/bin/python -m pip install --disable-pip-version-check $(PINS) "$$(echo build/wheel/*.whl)[cuda,dev]"
 	PATH="$(CURDIR)/build/$*/bin:$$PATH" build/$*/bin/python -m pytest $(PYTEST_ARGS)
+
+# Compares the logits of SmolLM3, OLMo 2 and Granite with transformers'. It downloads 12 GB.
+weights-check: setup
+	$(BIN)/pytest -m large tests/families $(PYTEST_ARGS)
 
 # On a machine with an NVIDIA GPU: the kernels' tests, the self-check, and the timing of an 8B shape. No model is fetched.
 gpu-check: setup

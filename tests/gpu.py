@@ -25,8 +25,10 @@ _SAMPLED = {
     "test_a_fused_program_gives_the_bits_of_its_operations_in_turn": r"int8|bfloat16",
     "test_linear_matches_the_reference": r"5-75-37-(swiglu|.*float32)|7-3-1-none-int8|101-160-50-none-int4",
     "test_a_rows_result_does_not_depend_on_the_other_rows": r"float16",
-    "test_each_node_of_a_tree_gets_the_logits_of_its_own_path": r"^(llama-2|llama-3|mistral|qwen2|qwen3|gpt2)-cuda",
-    "test_two_texts_fed_in_chunks_over_scattered_pages_match_transformers": r"^yarn-cuda",
+    "test_each_node_of_a_tree_and_the_text_after_its_commit_match_transformers": (
+        r"^(gpt2|olmo2|phi3|granitemoe|gemma4|gpt_oss|qwen3_5|lfm2)$"
+    ),
+    "test_a_short_run_under_preemption_and_on_a_cached_prefix_matches_transformers": r"^(gemma3|lfm2)$",
     "test_choices_match_the_references": r"-(1|13|1000)$",
 }
 

@@ -64,8 +64,11 @@ def write_perturbed_copy(source, folder, noise=0.07, seed=1):
     """Copy a tiny model and add noise to each tensor, in proportion to its spread."""
     folder = Path(shutil.copytree(source, folder, dirs_exist_ok=True))
     random = _Weights(seed).random
-    tensors = sorted(load_file(folder / "model.safetensors").items())
-    _save({name: (old + noise * old.std() * random(*old.shape)).to(old.dtype) for name, old in tensors}, folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name, old in sorted(tensors.items()):
+        if old.numel() > 1:
+            tensors[name] = (old + noise * old.std() * random(*old.shape)).to(old.dtype)
+    _save({name: tensor.clone() for name, tensor in tensors.items()}, folder)
     return folder
 
 

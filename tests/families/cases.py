@@ -3,7 +3,6 @@
 Their sizes are uneven, their windows are shorter than the texts, and their configs use the keys of published ones.
 """
 
-import copy
 import json
 from functools import cache
 from pathlib import Path
@@ -15,6 +14,7 @@ import transformers
 from tests.tiny import CONTEXT, EOS, write_tiny_tokenizer
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+ABSENT = object()
 
 _TOKENS = {"vocab_size": 333, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
 _SIZES = {
@@ -111,18 +111,23 @@ class Case(NamedTuple):
 
 
 def config_of(name, **changes):
+    """A change to `ABSENT` leaves a field out."""
     sizes = {} if name == "gpt2" else _SIZES
-    return copy.deepcopy({"model_type": name} | _TOKENS | sizes | CONFIGS[name] | changes)
+    config = {"model_type": name} | _TOKENS | sizes | CONFIGS[name] | changes
+    return {key: value for key, value in config.items() if value is not ABSENT}
 
 
 def build(folder, config, auto=transformers.AutoModelForCausalLM):
     """The folder holds `config` as it was given, without what transformers adds to it."""
-    oracle = auto.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config))).eval()
+    folder.mkdir(exist_ok=True)
+    path = folder / "config.json"
+    path.write_text(json.dumps(config))
+    oracle = auto.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
     _randomize(oracle)
     oracle.save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(config | {"architectures": [type(oracle).__name__]}))
+    path.write_text(json.dumps(config))
     write_tiny_tokenizer(folder)
-    return Case(folder, oracle)
+    return Case(folder, oracle.float())
 
 
 def _randomize(model):
@@ -138,7 +143,7 @@ def _randomize(model):
             tensor.copy_(noise - 2)  # a slow decay, so that the state of distant tokens matters
         elif name.endswith(("bias", "sinks")):
             tensor.copy_(0.4 * noise)
-        elif tensor.ndim == 1:
+        elif tensor.ndim < 2:
             tensor.add_(0.2 * noise)
         else:
             # Large gates reach gpt-oss's clamp.

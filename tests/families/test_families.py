@@ -1,172 +1,141 @@
-import json
+"""Every family against transformers: pass by pass, and through the whole engine."""
+
+from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
 
+from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.errors import ModelError
+from forerun.config import EngineConfig
+from forerun.engine import Engine
 from forerun.ops import create_ops
-from forerun.runtime.batch import Guess, Segment, build_batch
+from forerun.parallel.loader import ParallelLoader
+from forerun.parallel.local import LocalRanks
+from forerun.parallel.placement import Placement
+from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.cost import PassCost
+from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
-from tests.oracle import TEXT, assert_close, load, load_oracle, new_runner, oracle_logits, our_logits, run_pass
-from tests.tiny import FAMILIES, write_tiny_model
+from forerun.startup import load_worker
+from forerun.startup.loader import ModelLoader
+from forerun.step import CacheSizes, StateSlots
+from tests.families.cases import CONFIGS
+from tests.oracle import TEXT, assert_close, run_pass
+from tests.tiny import write_perturbed_copy
 
-ORIGINAL = {"original_max_position_embeddings": 128}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
-YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
-WINDOW = {"use_sliding_window": True, "sliding_window": 9}
-VARIANTS = {
-    **{family: (family, {}) for family in FAMILIES},
-    "llama-2": ("llama", {"num_key_value_heads": None, "dtype": "float16"}),
-    "llama-3": ("llama", {"rope_scaling": LLAMA3, "rope_theta": 5e5, "tie_word_embeddings": True, "dtype": "bfloat16"}),
-    "rope-parameters": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
-    "linear-rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
-    "dynamic-rope": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
-    "yarn": ("qwen2", {"rope_scaling": YARN}),
-    "yarn-tuned": ("llama", {"rope_scaling": YARN | {"beta_fast": 8, "truncate": False, "attention_factor": 1.3}}),
-    "yarn-mscale": ("llama", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
-    "head-dim": ("llama", {"head_dim": 48, "num_key_value_heads": 1}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "odd-sizes": ("llama", {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 200, "vocab_size": 333}),
-    "mistral-no-window": ("mistral", {"sliding_window": None}),
-    "mistral-layer-types": ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 16}),
-    "qwen2-window-off": ("qwen2", {"sliding_window": 9, "max_window_layers": 0}),
-    "qwen2-late-window": ("qwen2", {**WINDOW, "max_window_layers": 1}),
-    "qwen3-layer-types": ("qwen3", {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
-    "qwen3-bias-tied": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
-    "gpt2-untied": ("gpt2", {"tie_word_embeddings": False, "n_inner": 96, "scale_attn_by_inverse_layer_idx": True}),
-    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False}),
-}
+BACK_ENDS = ["reference", "cpu", "two ranks"]
+CUDA = pytest.param("cuda", marks=pytest.mark.triton)
+PATHS = [(10,), (11,), (10, 12), (11, 13), (10, 14), (11, 13, 15)]
+PROMPTS = [TEXT[:30], TEXT[39:70]]
+SEEDED = SamplingParams(temperature=0.9, seed=1, max_tokens=22, ignore_eos=True, logprobs=0)
+
+pytestmark = pytest.mark.parametrize("name", CONFIGS)
 
 
-@pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.triton)])
-def ops(request):
-    return request.getfixturevalue("triton_ops") if request.param == "cuda" else create_ops(request.param)
+@pytest.fixture(scope="module")
+def pair():
+    with ExitStack() as cleanup:
+        ops = create_ops("cpu", threads=1)
+        ranks = LocalRanks(2, [Placement("cpu")] * 2, cleanup)
+        ranks.connect(ops, "auto")
+        yield ops, ranks
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
-def variant(request, tmp_path_factory):
-    family, overrides = VARIANTS[request.param]
-    folder = write_tiny_model(tmp_path_factory.mktemp("variant"), family, **overrides)
-    return folder, load_oracle(folder)
+@pytest.fixture
+def new_loader(request, backend):
+    """Gives the back end's loader for an engine's config."""
+    if backend == "two ranks":
+        ops, ranks = request.getfixturevalue("pair")
+        return lambda config: ParallelLoader(config, ops, ranks)
+    ops = request.getfixturevalue("triton_ops") if backend == "cuda" else create_ops(backend, threads=1)
+    return lambda config: ModelLoader(config, ops)
 
 
-def test_two_texts_fed_in_chunks_over_scattered_pages_match_transformers(variant, ops):
-    folder, oracle = variant
-    model = load(folder, ops)
-    runner, other = new_runner(model), TEXT[::-1]
-    first, second = [], []
+@pytest.fixture
+def runner(case, new_loader):
+    checkpoint = Checkpoint.open(case.folder)
+    window = read_spec(checkpoint).window
+    loader = new_loader(EngineConfig(model=str(case.folder), enforce_eager=True))
+    return loader.load(checkpoint, "float32", None, CacheSizes(16, window, 16 if window else 0, 2, 2))
+
+
+@pytest.fixture
+def new_llm(case, backend, new_loader, monkeypatch):
+    """Gives an engine whose pages hold the two prompts of a test, but not their answers too."""
+    if backend != "cpu":  # a fixed shape has no use for timings
+        monkeypatch.setattr(Runner, "measure", lambda runner: PassCost({1: 1.0, 32: 1.0}))
+
+    def start(config, checkpoint, tokenizer):
+        return load_worker(config, checkpoint, tokenizer, new_loader(config))
+
+    monkeypatch.setattr("forerun.llm.Engine", lambda config: Engine(config, start))
+    settings = {"tensor_parallel_size": 2 if backend == "two ranks" else 1, "enforce_eager": True}
+    return lambda pages, **drafting: LLM(
+        case.folder, num_gpu_blocks_override=pages, speculative_config=drafting, **settings
+    )
+
+
+def generate_crowded(llm, prompts, params):
+    """The first text begins in the prefix cache, and the second is preempted."""
+    llm.generate(prompts[:1], SamplingParams(max_tokens=1))
+    preemptions = llm.engine.stats().preemptions
+    outputs = llm.generate(prompts, params)
+    assert outputs[0].num_cached_tokens and llm.engine.stats().preemptions > preemptions
+    return outputs
+
+
+def assert_scored_as_by_transformers(case, output):
+    prompt, (answer,) = output.prompt_token_ids, output.outputs
+    expected = case.logits((*prompt, *answer.token_ids))[len(prompt) - 1 : -1].log_softmax(1)
+    ours = [scores[token].logprob for scores, token in zip(answer.logprobs, answer.token_ids, strict=True)]
+    assert_close(torch.tensor(ours), expected[range(len(ours)), answer.token_ids])
+
+
+@pytest.mark.parametrize("backend", BACK_ENDS)
+def test_two_texts_fed_in_chunks_over_scattered_pages_match_transformers(case, runner):
+    first, second, other = [], [], TEXT[::-1]
     for start, end in [(0, 21), (21, 22), (22, 64), (64, 70)]:
         segments = Segment([9, 2, 14, 0, 5], start, TEXT[start:end]), Segment([1, 8, 3, 15, 7], start, other[start:end])
         logits = run_pass(runner, *segments)
         first.append(logits[: end - start])
         second.append(logits[end - start :])
-    assert_close(torch.cat(first), oracle_logits(oracle, TEXT))
-    assert_close(torch.cat(second), oracle_logits(oracle, other))
+    assert_close(torch.cat(first), case.logits(tuple(TEXT)))
+    assert_close(torch.cat(second), case.logits(tuple(other)))
 
 
-def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(variant, ops):
-    folder, oracle = variant
-    model = load(folder, ops)
-    runner, table, text = new_runner(model), [4, 1, 6], TEXT[:30]
-    paths = [(10,), (11,), (10, 12), (11, 13), (10, 14), (11, 13, 15)]
-    guesses = [Guess(path[-1], sum(1 << paths.index(path[: n + 1]) for n in range(len(path)))) for path in paths]
-    run_pass(runner, Segment(table, 0, text[:-1]))
-    logits = run_pass(runner, Segment(table, len(text) - 1, text[-1:], guesses))
-    assert_close(logits, torch.stack([oracle_logits(oracle, [*text, *path])[-1] for path in [(), *paths]]))
+@pytest.mark.parametrize("backend", [*BACK_ENDS, CUDA])
+def test_each_node_of_a_tree_and_the_text_after_its_commit_match_transformers(case, runner):
+    table, text = [4, 1], TEXT[:13]  # the tree crosses the border of a page
+    guesses = [Guess(path[-1], sum(1 << PATHS.index(path[: n + 1]) for n in range(len(path)))) for path in PATHS]
+    segment = Segment(table, 0, text, guesses, state=StateSlots(0))
+    expected = [case.logits(tuple(text)), *(case.logits((*text, *path))[-1:] for path in PATHS)]
+    assert_close(run_pass(runner, segment), torch.cat(expected))
+    runner.cache.commit(segment, [1, 3, 5])
+    assert_close(run_pass(runner, Segment(table, 16, [20]))[0], case.logits((*text, 11, 13, 15, 20))[-1])
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_layers_run_in_two_ranges_give_the_same_bits_as_in_one(tiny_target, backend):
-    model = load(tiny_target, create_ops(backend))
-    state, batch = new_runner(model).cache.state, build_batch([Segment(range(5), 0, TEXT)])
-    x = model.run_layers(model.rows(model.embeddings, batch.tokens), batch, state, range(1))
-    assert not torch.equal(model.logits(x), our_logits(model))
-    assert torch.equal(model.logits(model.run_layers(x, batch, state, range(1, 2))), our_logits(model))
+@pytest.mark.parametrize(("backend", "drafter"), [*((each, "model") for each in BACK_ENDS), ("cpu", "lookup")])
+def test_speculation_preemption_and_a_cached_prefix_change_no_text(case, new_llm, drafter, tmp_path):
+    model = "[ngram]" if drafter == "lookup" else str(write_perturbed_copy(case.folder, tmp_path, noise=0.02))
+    params = [SEEDED, replace(SEEDED, logit_bias={5: 100, 6: 100})]  # lookup can foresee a text of two tokens
+    with new_llm(6, model=model, shape=[2, 1, 1]) as llm:
+        guessed = generate_crowded(llm, PROMPTS, params)
+        plain = generate_crowded(llm, PROMPTS, [replace(each, speculate=False) for each in params])
+    assert [output.outputs[0].token_ids for output in guessed] == [output.outputs[0].token_ids for output in plain]
+    stats = sum(output.speculation for output in guessed)
+    assert 3 < stats.accepted_by_drafter[drafter] < stats.drafted
+    for output in (*plain, *guessed):
+        assert_scored_as_by_transformers(case, output)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize(
-    ("dtype", "quantization", "error"),
-    [("float16", None, 0.003), ("bfloat16", None, 0.02), ("float32", "int8", 0.05), ("float32", "int4", 0.3)],
-)
-def test_smaller_storage_stays_near_the_float32_logits(tmp_path, backend, family, dtype, quantization, error):
-    folder = write_tiny_model(tmp_path, family)
-    expected = oracle_logits(load_oracle(folder))
-    logits = our_logits(load(folder, create_ops(backend), dtype, quantization=quantization))
-    assert 1e-5 < (logits - expected).norm() / expected.norm() < error
-
-
-def test_gpt2_loads_without_the_transformer_prefix_and_with_saved_masks(tmp_path, caplog):
-    folder = write_tiny_model(tmp_path, "gpt2")
-    expected = oracle_logits(load_oracle(folder))
-    path = folder / "model.safetensors"
-    tensors = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(path).items()}
-    save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool)}, path)
-    caplog.clear()
-    assert_close(our_logits(load(folder)), expected)
-    assert not caplog.records
-
-
-def test_yarn_lengthens_the_context(tmp_path):
-    folder = write_tiny_model(tmp_path, "qwen2", max_position_embeddings=128, rope_scaling=YARN)
-    assert read_spec(Checkpoint.open(folder)).context == 512
-
-
-@pytest.mark.parametrize(
-    ("family", "change", "message"),
-    [
-        ("llama", {"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral"),
-        ("llama", {"model_type": None}, "model_type.*missing"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ("llama", {"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
-        ("llama", {"is_causal": False}, "is_causal"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "short_factor.*8 positive numbers"),
-        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor.*missing"),
-        ("llama", {"rope_scaling": YARN, "rope_theta": 1}, "rope_theta.*other than 1.*it is 1"),
-        ("llama", {"rope_parameters": YARN | {"rope_theta": 1.0}}, "rope_theta in rope_parameters.*it is 1.0"),
-        ("llama", {"rope_scaling": "linear"}, "rope_scaling.*an object"),
-        ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
-        ("llama", {"hidden_size": None}, "hidden_size.*missing"),
-        ("llama", {"num_hidden_layers": "2"}, "num_hidden_layers.*whole number"),
-        ("llama", {"num_attention_heads": 0}, "num_attention_heads.*at least 1"),
-        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads.*divisor"),
-        ("llama", {"head_dim": 15}, "head_dim.*even"),
-        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps.*positive"),
-        ("llama", {"tie_word_embeddings": "no"}, "tie_word_embeddings.*true or false"),
-        ("mistral", {"sliding_window": -1}, "sliding_window"),
-        ("qwen3", {**WINDOW, "layer_types": ["linear_attention"] * 2}, "layer_types"),
-        ("gpt2", {"activation_function": "relu"}, "activation_function"),
-        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        ("gpt2", {"n_head": 5}, "n_head.*divisor"),
-    ],
-)
-def test_config_that_cannot_run_is_refused_without_reading_weights(tmp_path, family, change, message):
-    folder = write_tiny_model(tmp_path, family)
-    (folder / "model.safetensors").write_bytes(b"")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
-    with pytest.raises(ModelError, match=message):
-        read_spec(Checkpoint.open(folder))
-
-
-@pytest.mark.weights
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-def test_real_weights_match_transformers(name):
-    checkpoint = Checkpoint.open(name)
-    checkpoint.fetch_weights()
-    tokens = AutoTokenizer.from_pretrained(checkpoint.folder).encode(
-        "A pass of the target reads every weight once, however many tokens it scores, so a few more are free."
-    )
-    expected = oracle_logits(load_oracle(checkpoint.folder), tokens)
-    for backend in ("reference", "cpu"):
-        assert_close(our_logits(load(name, create_ops(backend), "float32"), tokens), expected, tolerance=2e-3)
-
-    # Some instruction sets round the activations to bfloat16, as transformers does with all of them.
-    ours = our_logits(load(name, create_ops("cpu"), "bfloat16"), tokens)
-    theirs = oracle_logits(load_oracle(checkpoint.folder).bfloat16(), tokens).float()
-    assert (ours - expected).norm() < (theirs - expected).norm()
+@pytest.mark.parametrize("backend", [CUDA])
+def test_a_short_run_under_preemption_and_on_a_cached_prefix_matches_transformers(case, new_llm):
+    """The interpreter takes long for a pass, so the answers repeat one token, which lookup guesses far ahead."""
+    params = replace(SEEDED, max_tokens=20, logit_bias={5: 100})
+    with new_llm(5, model="[ngram]", shape=[1] * 10) as llm:
+        outputs = generate_crowded(llm, [[*TEXT[:18], *[5] * 13], [5] * 15], params)
+    for output in outputs:
+        assert output.speculation.accepted
+        assert_scored_as_by_transformers(case, output)

@@ -1,12 +1,10 @@
 """Which drafter is chosen, and what happens when memory is short."""
 
 import logging
-from types import SimpleNamespace
 
 import pytest
 
 from forerun import LLM
-from forerun.drafters.siblings import sibling_of
 from forerun.errors import InputError, ModelError
 from forerun.startup import budget
 from tests.tiny import CONTEXT, write_tiny_model
@@ -61,23 +59,6 @@ def test_a_target_that_does_not_fit_is_refused_but_loads_quantized(large_drafter
     with pytest.raises(ModelError, match=r"does not fit.*Quantize"):
         LLM(large_drafter)
     assert LLM(large_drafter, quantization="int8").engine.info.weight_bytes < 5_000_000
-
-
-@pytest.mark.parametrize(
-    ("family", "vocab_size", "hidden_size", "expected"),
-    [
-        ("llama", 49152, 2048, "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("llama", 49160, 2048, "HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("llama", 49152, 576, None),
-        ("llama", 128256, 8192, "meta-llama/Llama-3.2-1B-Instruct"),
-        ("llama", 128256, 2048, None),
-        ("llama", 32000, 4096, None),
-        ("qwen2", 152064, 3584, "Qwen/Qwen2.5-0.5B-Instruct"),
-        ("qwen3", 151936, 4096, "Qwen/Qwen3-0.6B"),
-    ],
-)
-def test_siblings_are_matched_by_shape(family, vocab_size, hidden_size, expected):
-    assert sibling_of(SimpleNamespace(family=family, vocab_size=vocab_size, hidden_size=hidden_size)) == expected
 
 
 def test_auto_goes_on_with_lookup_if_the_sibling_is_damaged(tiny_target, tmp_path, sibling, caplog):

@@ -9,6 +9,8 @@ from typing import Any
 
 from forerun.errors import ModelError
 
+MOST_WIDTH = 2**24
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -39,7 +41,7 @@ class Fields:
             raise self.invalid(key, f"a whole number, at least {least}")
         return value
 
-    def size(self, key: str, default: int | None = None, least: int = 1, most: int = 2**24) -> int:
+    def size(self, key: str, default: int | None = None, least: int = 1, most: int = MOST_WIDTH) -> int:
         """A whole number that memory or work grows with."""
         value = self.integer(key, default, least)
         if value > most:

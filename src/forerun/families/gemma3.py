@@ -1,4 +1,4 @@
-"""Gemma 3 (arXiv 2503.19786): a norm before and after each branch, and five sliding layers to each full one."""
+"""Gemma 3: a norm before and after each branch, and five sliding layers to each full one."""
 
 from typing import Any, ClassVar
 

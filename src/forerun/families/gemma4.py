@@ -37,6 +37,8 @@ class Gemma4(Gemma3):
         self.last_stored = {self.layer_types[index]: index for index in range(self.unshared)}
         if self.last_stored.keys() != set(self.layer_types):
             raise config.invalid("num_kv_shared_layers", "small enough that a layer of each type keeps its own keys")
+        if len(set(zip(self.layer_types, self.layer_heads, strict=True))) > len(self.last_stored):
+            raise config.invalid("per_layer_config", "such that layers of one type have the same heads")
         self.unused = tuple(rf"layers\.{index}\.self_attn\.[kv]_" for index in range(self.unshared, self.layers))
         self.double_wide = config.flag("use_double_wide_mlp")
         sparse = config.flag("enable_moe_block")

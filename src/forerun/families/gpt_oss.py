@@ -1,4 +1,4 @@
-"""gpt-oss (arXiv 2508.10925): experts with a clamped activation, attention sinks, and a window in every other layer."""
+"""gpt-oss: experts with a clamped activation, attention sinks, and a window in every other layer."""
 
 from typing import Any, ClassVar
 

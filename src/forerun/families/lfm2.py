@@ -1,21 +1,22 @@
-"""LFM2 (arXiv 2511.23404): most layers mix tokens with a short gated convolution, and the rest with attention."""
+"""LFM2: most layers mix tokens with a short gated convolution, and the rest with attention."""
 
 import math
 from typing import Any, ClassVar
 
-from forerun.config.model_fields import Fields
+from forerun.config.model_fields import MOST_WIDTH, Fields
 from forerun.families.base import MOST_CONV_WIDTH
 from forerun.families.layer_types import FULL, layer_types
 from forerun.families.llama import Llama
 from forerun.ops.recording import Value, Weights
 
 _CONV = "conv"
+_MULTIPLIER = "block_ffn_dim_multiplier"
 
 
 class Lfm2(Llama):
     architectures = ("Lfm2ForCausalLM", "Lfm2VlForConditionalGeneration")
     defaults: ClassVar[dict[str, Any]] = {
-        "block_ffn_dim_multiplier": 1.0,
+        _MULTIPLIER: 1.0,
         "max_position_embeddings": 128_000,
         "num_key_value_heads": 8,
         "rope_theta": 1e6,
@@ -38,12 +39,14 @@ class Lfm2(Llama):
 
     def read_mlp(self, config: Fields) -> None:
         config.allow_only("block_use_swiglu", [True])
-        width = config.size("intermediate_size" if config.get("block_ff_dim") is None else "block_ff_dim")
+        width = config.size("intermediate_size" if config.get("block_ff_dim") is None else "block_ff_dim", least=2)
         if config.flag("block_auto_adjust_ff_dim", True):
             width = 2 * width // 3
-            if config.get("block_ffn_dim_multiplier") is not None:
-                multiple = config.size("block_multiple_of", 256)
-                width = multiple * math.ceil(int(config.number("block_ffn_dim_multiplier") * width) / multiple)
+            if config.get(_MULTIPLIER) is not None:
+                multiple, scaled = config.size("block_multiple_of", 256), config.number(_MULTIPLIER) * width
+                if not 1 <= scaled <= MOST_WIDTH:
+                    raise config.invalid(_MULTIPLIER, f"such that the MLP's width is from 1 to {MOST_WIDTH:,}")
+                width = multiple * math.ceil(int(scaled) / multiple)
         self.intermediate_size = width
 
     def layer(self, weights: Weights, x: Value, index: int) -> Value:

@@ -1,4 +1,4 @@
-"""Mixtral (arXiv 2401.04088): Mistral with experts in place of each MLP."""
+"""Mixtral: Mistral with experts in place of each MLP."""
 
 from typing import Any, ClassVar
 

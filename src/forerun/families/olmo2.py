@@ -1,4 +1,4 @@
-"""OLMo 2 (arXiv 2501.00656): a norm after each branch, not before it, and one over all of the queries or keys."""
+"""OLMo 2: a norm after each branch, not before it, and one over all of the queries or keys."""
 
 from typing import Any, ClassVar
 

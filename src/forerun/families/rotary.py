@@ -115,7 +115,7 @@ def _llama3(frequencies: Tensor, rope: Fields, original: int) -> Tensor:
 
 
 def _longrope(frequencies: Tensor, rope: Fields, original: int, context: int, length: int) -> Rotary:
-    """arXiv 2402.13753. The longest text that is allowed chooses the factors, so that no cached key goes stale."""
+    """The longest text that is allowed chooses the factors, so that no cached key goes stale."""
     short, long = (rope.numbers(key, len(frequencies)) for key in ("short_factor", "long_factor"))
     stretch = max(rope.number("factor", context / original), 1)
     gain = rope.number("attention_factor", math.sqrt(1 + math.log(stretch, max(original, 2))))

@@ -1,4 +1,4 @@
-"""SmolLM3: Llama in which every fourth layer has no rotary positions (NoPE, arXiv 2501.18795)."""
+"""SmolLM3: Llama in which every fourth layer has no rotary positions (NoPE)."""
 
 from typing import Any, ClassVar
 
