@@ -29,6 +29,12 @@ _SAMPLED = {
         r"^(gpt2|olmo2|phi3|granitemoe|gemma4|gpt_oss|qwen3_5|lfm2)$"
     ),
     "test_a_short_run_under_preemption_and_on_a_cached_prefix_matches_transformers": r"^(gemma3|lfm2)$",
+    "test_experts_match_the_reference": r"geglu|clamped",
+    "test_a_rows_mixture_does_not_depend_on_who_else_chose_its_experts": r"int4|bfloat16",
+    "test_recurrent_layers_match_the_reference": r"^convolution|delta",
+    "test_recurrent_text_has_the_same_bits_however_it_is_cut": r"^(convolution|delta)",
+    "test_a_recurrent_node_has_the_bits_of_text_before_and_after_its_commit": r"^(convolution|delta)",
+    "test_a_state_that_is_saved_in_a_text_or_in_a_commit_goes_on_with_the_same_bits": r"^(convolution|delta)",
     "test_choices_match_the_references": r"-(1|13|1000)$",
 }
 
