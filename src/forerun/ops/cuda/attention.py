@@ -218,6 +218,7 @@ def attend(
         *(sinks, out, batch.positions, reach.boundaries, reach.near),
         *(*sizes, _side(group), far_keys * NEAR_KEYS // FAR_BLOCK),
         num_warps=8 if wide else 4,
+        maxnreg=255 if wide else None,  # left to itself, the assembler may spill in order to stay at 128
         enable_fp_fusion=False,
     )
     return out
