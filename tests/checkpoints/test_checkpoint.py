@@ -62,7 +62,7 @@ def test_quantized_checkpoint_is_refused_by_name_with_a_way_out(tmp_path, fields
     [
         ([], "no config.json"),
         (["config.json", "training_args.bin"], "no model.safetensors"),
-        (["model.Q4_0.gguf"], "GGUF"),
+        (["mmproj-F16.gguf"], "no config.json.*GGUF"),
         (["config.json", "pytorch_model.bin"], "pickle.*save_pretrained"),
         (["params.json", "consolidated.00.pth"], "pickle"),
     ],

@@ -13,6 +13,7 @@ from huggingface_hub.utils._http import default_client_factory
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.errors import ModelError
+from tests.checkpoints.gguf.writing import write_gguf
 
 REPO, COMMIT = "owner/tiny", "c0ffee" + "0" * 34
 SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -179,12 +180,65 @@ def test_full_disk_names_the_cache(hub, monkeypatch):
         checkpoint.fetch_weights()
 
 
-@pytest.mark.parametrize(("file", "message"), [("tiny.Q4_0.gguf", "GGUF"), ("pytorch_model.bin", "pickle")])
-def test_repo_in_another_format_is_refused_before_its_weights_download(hub, file, message):
-    hub.files[file] = hub.files.pop("model.safetensors")
-    with pytest.raises(ModelError, match=message):
+def test_repo_of_pickles_is_refused_before_its_weights_download(hub):
+    hub.files["pytorch_model.bin"] = hub.files.pop("model.safetensors")
+    with pytest.raises(ModelError, match="pickle"):
         Checkpoint.open(REPO)
-    assert file not in hub.downloads
+    assert "pytorch_model.bin" not in hub.downloads
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_target, tmp_path):
+    """A repository with only GGUF files, of which Q8_0 is split."""
+    whole = write_gguf(tmp_path / "whole.gguf", tiny_target).read_bytes()
+    hub.files = {f"{name}.gguf": whole for name in ("tiny.Q4_K_M", "tiny-UD-Q4_K_M", "tiny.BF16", "mmproj-F16")}
+    write_gguf(tmp_path / "tiny-q8_0.gguf", tiny_target, parts=2)
+    hub.files |= {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("tiny-q8_0-*")}
+    hub.files[".gitattributes"] = b"*.gguf filter=lfs"
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("label", "files"),
+    [
+        ("", ["tiny.Q4_K_M.gguf"]),
+        (":q4_k_m", ["tiny.Q4_K_M.gguf"]),
+        (":UD-Q4_K_M", ["tiny-UD-Q4_K_M.gguf"]),
+        (":tiny.BF16.gguf", ["tiny.BF16.gguf"]),
+        (":Q8_0", ["Q8_0/tiny-q8_0-00001-of-00002.gguf", "Q8_0/tiny-q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_label_fetches_only_its_own_gguf_files(gguf_hub, label, files, caplog):
+    assert Checkpoint.open(REPO + label).config["hidden_size"] == 64
+    assert gguf_hub.downloads == {".gitattributes", *files}
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_cached_label_needs_no_request_and_another_label_is_still_fetched(gguf_hub):
+    first = Checkpoint.open(f"{REPO}:Q8_0").gguf
+    gguf_hub.requests.clear()
+    assert (Checkpoint.open(f"{REPO}:Q8_0").gguf, gguf_hub.requests) == (first, [])
+    assert Checkpoint.open(f"{REPO}:Q8_0", COMMIT).gguf == first
+    assert Checkpoint.open(f"{REPO}:BF16").weight_files == ("tiny.BF16.gguf",)
+
+
+def test_cached_gguf_is_found_without_a_label_or_a_network(gguf_hub):
+    first = Checkpoint.open(REPO)
+    gguf_hub.fault = unplugged
+    assert Checkpoint.open(REPO).weight_files == first.weight_files
+
+
+def test_unknown_label_is_refused_with_the_files_that_there_are(gguf_hub):
+    with pytest.raises(ModelError, match=r"no GGUF file with the label F16.*tiny\.BF16\.gguf, tiny\.Q4_K_M"):
+        Checkpoint.open(f"{REPO}:F16")
+    assert gguf_hub.downloads == {".gitattributes"}
+
+
+def test_gguf_of_another_architecture_is_refused_from_its_first_bytes(gguf_hub):
+    gguf_hub.files["tiny.Q4_K_M.gguf"] = gguf_hub.files["tiny.Q4_K_M.gguf"].replace(b"llama", b"mamba", 1)
+    with pytest.raises(ModelError, match="architecture 'mamba'"):
+        Checkpoint.open(REPO)
+    assert all("range" in request.headers for request in gguf_hub.requests if request.url.path.endswith(".gguf"))
 
 
 @pytest.mark.parametrize(
@@ -194,7 +248,7 @@ def test_repo_in_another_format_is_refused_before_its_weights_download(hub, file
         ("/no/such", "no folder"),
         ("~models/tiny", "no folder"),
         ("", "empty"),
-        ("tiny.Q4_0.gguf", "GGUF"),
+        ("tiny.Q4_0.gguf", "no file tiny.Q4_0.gguf"),
     ],
 )
 def test_name_that_cannot_be_a_hub_id_fails_without_a_request(hub, name, message):

@@ -30,7 +30,7 @@ from forerun.engine import Engine
 from forerun.ops import create_ops
 from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.startup.budget import memory_of
-from forerun.text.tokenizer import Tokenizer, read_chat_template
+from forerun.text.tokenizer import read_chat_template
 
 logger = logging.getLogger("forerun.bench")
 
@@ -89,7 +89,7 @@ def _checked(
     settings: BenchSettings, config: EngineConfig, checkpoint: Checkpoint, servers: Mapping[str, ServerMode]
 ) -> BenchSettings:
     """Refuse, before any weights load, a prompt that cannot run. Without a chat template every prompt is raw."""
-    tokenizer = Tokenizer(checkpoint.folder, config.chat_template and read_chat_template(config.chat_template))
+    tokenizer = checkpoint.load_tokenizer(config.chat_template and read_chat_template(config.chat_template))
     template = ChatTemplate(tokenizer, config.allow_control_tokens)
     fits = partial(fitting_prompt, template, config.max_model_len or read_spec(checkpoint).context)
     settings.check_prompts([fits])

@@ -1,15 +1,17 @@
-"""A model's files in Hugging Face's layout, and the refusal of the formats that we cannot read."""
+"""A model's files, in Hugging Face's layout or as GGUF, and the refusal of the formats that we cannot read."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from forerun.checkpoints.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS, Source, gguf_refusal
+from forerun.checkpoints.gguf import files as gguf_files
+from forerun.checkpoints.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS, Source
 from forerun.config.model_fields import Fields, read_json
 from forerun.errors import ModelError
-from forerun.text.tokenizer import VOCABULARIES
+from forerun.text.tokenizer import VOCABULARIES, Tokenizer
 
 if TYPE_CHECKING:
+    from forerun.checkpoints.gguf.model import GgufModel
     from forerun.checkpoints.lora import LoraConfig
 
 _SHAPES = Path(__file__).with_name("shapes")
@@ -22,7 +24,7 @@ class Checkpoint:
 
     name: str
     folder: Path
-    """Holds the tokenizer and the chat template."""
+    """Holds the tokenizer and the chat template, unless a GGUF file does."""
     config: dict[str, Any]
     generation_config: dict[str, Any]
     eos_tokens: frozenset[int]
@@ -33,19 +35,31 @@ class Checkpoint:
     """Its weights are random numbers, and it has no files for them."""
     max_model_len: int | None = None
     """The length that was asked for. Some families turn their keys by other frequencies for a long one."""
+    gguf: "GgufModel | None" = None
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, patience: float | None = None) -> "Checkpoint":
-        """Resolve a hub id or a folder, fetching only small files. Gives a silent hub `patience` seconds."""
+        """Resolve a hub id, a folder or a GGUF file. Gives a silent hub `patience` seconds.
+
+        It fetches only small files, except that a GGUF file holds its own config.
+        """
+        if named := gguf_files.find_named(str(model), revision, patience):
+            return cls._open_gguf(str(model), *named)
         source = Source.find(str(model), revision, patience)
-        if ADAPTER_CONFIG in source.files and not source.files & {WEIGHTS, INDEX}:
+        if source.files & {WEIGHTS, INDEX}:
+            return cls._open_model(source)
+        if ADAPTER_CONFIG in source.files:
             return cls._open_adapter(source)
+        if gguf_files.models_in(source.files):
+            return cls._open_gguf(source.name, source, gguf_files.choose(source, None))
         return cls._open_model(source)
 
     @classmethod
     def open_dummy(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """A model's config alone, or a built-in shape. Without a tokenizer of its own, its tokens are bytes."""
         built_in = model in (path.parent.name for path in _SHAPES.glob(f"*/{CONFIG}"))
+        if gguf_files.find_named(model, revision, None):
+            raise ModelError(f"Random weights and estimates take their shape from a {CONFIG}, which {model} lacks.")
         source = Source.find(str(_SHAPES / model) if built_in else model, revision)
         if CONFIG not in source.files:
             raise ModelError(f"{model} has no {CONFIG}, from which load_format 'dummy' takes the shape.")
@@ -53,6 +67,19 @@ class Checkpoint:
         config = read_json(source.folder / CONFIG)
         _refuse_quantized(Fields(config, f"the {CONFIG} of {model}"), model)
         return cls(model, folder, config, {}, _eos_tokens(config, source), source, (), dummy=True)
+
+    @property
+    def config_origin(self) -> str:
+        """Names the config in messages."""
+        return f"the config that {self.name} gives" if self.gguf else f"the {CONFIG} of {self.source.name}"
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether another program made it from a model that was trained, by quantizing or rewriting its tensors."""
+        return self.gguf is not None
+
+    def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
+        return Tokenizer(self.gguf.load_tokenizer if self.gguf else self.folder, chat_template)
 
     def fetch_weights(self) -> None:
         """Download, with progress, the weights that are not here yet."""
@@ -71,6 +98,13 @@ class Checkpoint:
         return cls(
             source.name, source.folder, config, generation_config, eos_tokens, source, _list_weight_files(source)
         )
+
+    @classmethod
+    def _open_gguf(cls, name: str, source: Source, files: tuple[str, ...]) -> "Checkpoint":
+        from forerun.checkpoints.gguf.model import GgufModel  # other starts should not wait for the gguf package
+
+        gguf = GgufModel.open(name, source, files)
+        return cls(name, source.folder, gguf.config, gguf.generation_config, gguf.eos_tokens, source, files, gguf=gguf)
 
     @classmethod
     def _open_adapter(cls, source: Source) -> "Checkpoint":
@@ -148,7 +182,7 @@ def _refuse_quantized(config: Fields, name: str) -> None:
 def _format_refusal(source: Source, needed: str) -> ModelError:
     suffixes = {PurePosixPath(file).suffix.lower() for file in source.files - {"training_args.bin"}}
     if ".gguf" in suffixes and ".safetensors" not in suffixes:
-        return gguf_refusal(source.name)
+        return ModelError(f"{source.name} has no {needed}, and its GGUF files cannot stand in for that.")
     if suffixes & {".bin", ".pt", ".pth", ".ckpt"} and ".safetensors" not in suffixes:
         return ModelError(
             f"{source.name} has only pickle weights, which Forerun does not load because they can run code. "

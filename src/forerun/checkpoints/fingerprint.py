@@ -22,7 +22,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
         paths.append(checkpoint.adapter.source.folder / ADAPTER_WEIGHTS)
     samples = []
     for path in paths:
-        tensors = list(list_tensors(path))
+        gguf = checkpoint.gguf
+        tensors = [each for each in gguf.tensors.values() if each.path == path] if gguf else list(list_tensors(path))
         with open(path, "rb") as file:
             for tensor in tensors:
                 file.seek(middle := (tensor.start + tensor.end) // 2)

@@ -4,13 +4,22 @@ import errno
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, errors, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    get_session,
+    hf_hub_url,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import build_hf_headers
 
 from forerun.errors import ModelError
 from forerun.text.tokenizer import VOCABULARIES
@@ -34,6 +43,7 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _DEFAULT_PATIENCE = 30.0
+_PEEKED_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -46,13 +56,20 @@ class Source:
     patience: float = _DEFAULT_PATIENCE
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None, patience: float | None = None) -> "Source":
-        """Find a model and fetch its small files. One that is whole in the cache is used without asking the hub."""
+    def find(
+        cls,
+        name: str,
+        revision: str | None = None,
+        patience: float | None = None,
+        suffice: Callable[[frozenset[str]], bool] | None = None,
+    ) -> "Source":
+        """Find a model and fetch its small files. One that is whole in the cache is used without asking the hub.
+
+        `suffice` says whether the cached files do, for a model that is not in Hugging Face's layout.
+        """
         path = Path(os.path.expanduser(name))  # unlike Path's, it leaves an unknown ~user as it is
         if not name.strip():
             raise ModelError("The model's name is empty. Give a folder, or a hub id such as 'owner/name'.")
-        if name.lower().endswith(".gguf"):
-            raise gguf_refusal(name)
         if path.is_dir():
             if revision is not None:
                 raise ModelError(f"{name} is a folder, which has no revisions. Leave out revision={revision!r}.")
@@ -63,7 +80,7 @@ class Source:
         patience = _DEFAULT_PATIENCE if patience is None else patience
         with _explained(name, revision):
             cached = _cached_folder(name, revision)
-            if cached is not None and _has_small_files(name, revision, cached):
+            if cached and (suffice(_files_in(cached)) if suffice else _has_small_files(name, revision, cached)):
                 return cls(name, cached, _files_in(cached), True, patience)
             try:
                 files = _list_hub_files(name, revision, patience)
@@ -72,7 +89,9 @@ class Source:
                     raise
                 logger.warning("The hub did not answer for %s; using the files that are in the cache.", name)
                 return cls(name, cached, _files_in(cached), True, patience)
-            folder = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES)
+            # The client complains if it is to fetch nothing, so a repository of GGUF files gives up one that all have.
+            small = _SMALL_FILES if files.intersection(_SMALL_FILES) else [".gitattributes"]
+            folder = snapshot_download(name, revision=revision, allow_patterns=small)
             return cls(name, Path(folder), files, True, patience)
 
     def fetch(self, files: Sequence[str]) -> None:
@@ -87,17 +106,21 @@ class Source:
             if not (self.folder / file).is_file():
                 raise ModelError(f"{self.name} is incomplete: {file} is missing. Download or copy the model again.")
 
-
-def gguf_refusal(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is in GGUF format, which Forerun cannot read. Use the safetensors model that it was made from, "
-        "with quantization 'int8' or 'int4' if it must be small."
-    )
+    def peek(self, file: str) -> bytes:
+        """The first bytes of a file on the hub. There are none if that fails, and the download will say why."""
+        url = hf_hub_url(self.name, file, revision=self.folder.name)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{_PEEKED_BYTES - 1}"}
+        try:
+            with get_session().stream("GET", url, headers=headers, timeout=self.patience) as response:
+                return next(response.iter_bytes(_PEEKED_BYTES), b"") if response.is_success else b""
+        except Exception:
+            return b""
 
 
 def _files_in(folder: Path) -> frozenset[str]:
     try:
-        return frozenset(path.name for path in folder.iterdir() if path.is_file())
+        paths = *folder.iterdir(), *folder.glob("*/*.gguf")  # the parts of a split file often have a folder
+        return frozenset(path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path))
     except OSError as error:
         raise ModelError(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
@@ -106,7 +129,11 @@ def _cached_folder(name: str, revision: str | None) -> Path | None:
     for config in (CONFIG, ADAPTER_CONFIG):
         if isinstance(path := try_to_load_from_cache(name, config, revision=revision), str):
             return Path(path).parent
-    return None
+    try:
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+    except errors.LocalEntryNotFoundError:
+        return None
+    return folder if any(file.endswith(".gguf") for file in _files_in(folder)) else None
 
 
 def _has_small_files(name: str, revision: str | None, folder: Path) -> bool:

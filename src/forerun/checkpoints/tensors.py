@@ -14,6 +14,7 @@ from forerun.checkpoints.lora import Adapter
 from forerun.checkpoints.names import OTHER_PARTS, Location, locate, short_name
 from forerun.checkpoints.safetensors import StoredTensor, list_tensors
 from forerun.errors import ModelError
+from forerun.ops.blocks import MatrixPart
 from forerun.ops.parameters import Part
 
 logger = logging.getLogger(__name__)
@@ -25,12 +26,15 @@ _ROWS_AT_ONCE = 4096
 
 class TensorSource(ABC):
     @abstractmethod
-    def read(self, parts: Sequence[Part]) -> list[Tensor]:
+    def read(self, parts: Sequence[Part]) -> Sequence[MatrixPart]:
         """The whole tensor of each part, outputs first. Parts that a checkpoint may have fused come together."""
 
     def tie(self, embeddings: str, output: str) -> bool:
         """Whether these two, which the config ties, are indeed one matrix. It is asked before either is read."""
         return True
+
+    def check_all_used(self, unused: Sequence[str]) -> None:  # noqa: B027
+        """It is called after the last read. `unused` are patterns for tensors that may be left over."""
 
 
 class FileTensors(TensorSource):
@@ -68,7 +72,6 @@ class FileTensors(TensorSource):
         return True
 
     def check_all_used(self, unused: Sequence[str]) -> None:
-        """`unused` are patterns for tensors that may be left over."""
         adapted = self._adapter.targets if self._adapter else set()
         if stray := sorted(name for name in adapted - self._used if not OTHER_PARTS.match(name)):
             raise ModelError(

@@ -41,7 +41,7 @@ class Fingerprints:
 def _settings(config: EngineConfig, params: SamplingParams, of_the_engine: Collection[str]) -> dict[str, Any]:
     """Defaults are left out, so that a release with a new setting can resume an old job."""
     folder = Path(config.model)
-    settings = {"model": str(folder.resolve()) if folder.is_dir() else config.model}
+    settings = {"model": str(folder.resolve()) if folder.exists() else config.model}
     unset = EngineConfig(model=config.model), SamplingParams()
     sampling = [field.name for field in dataclasses.fields(params) if field.name not in _SPEED_ONLY]
     for given, default, names in zip((config, params), unset, (of_the_engine, sampling), strict=True):

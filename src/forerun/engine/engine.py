@@ -20,7 +20,7 @@ from forerun.errors import InputError
 from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.step import Admission
-from forerun.text.tokenizer import Tokenizer, read_chat_template
+from forerun.text.tokenizer import read_chat_template
 
 logger = logging.getLogger("forerun.engine")
 
@@ -49,7 +49,7 @@ class Engine:
         self.config = config
         self.generation_config: dict[str, Any] = checkpoint.generation_config
         self.vocab_size: int = spec.vocab_size
-        self.tokenizer = Tokenizer(checkpoint.folder, template)
+        self.tokenizer = checkpoint.load_tokenizer(template)
         ends = {*checkpoint.eos_tokens, self.tokenizer.eos_token}
         self.eos_tokens = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
 

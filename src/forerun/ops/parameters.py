@@ -1,7 +1,7 @@
 """How a program names the weights that it needs, before any is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
@@ -60,6 +60,11 @@ class Matrix:
     @property
     def size(self) -> int:
         return self.rows * self.inputs * max(self.experts, 1)
+
+    def parts_of(self, expert: int, biases: bool = False) -> list[Part]:
+        """Under the names that one expert's have. A matrix without experts is its own expert 0."""
+        parts = self.biases if biases else self.parts
+        return [replace(part, name=part.name.replace(EXPERT, str(expert))) for part in parts]
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,10 +4,10 @@ import os
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.foresight import Foresight, Report
 from forerun.drafters.guarded import GuardedDrafter
@@ -20,16 +20,15 @@ from forerun.speculation.sequence import SequenceState
 from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
 from forerun.step import Admission, CacheSizes
-from forerun.text.tokenizer import Tokenizer
 
 
 class DraftingProcess:
     connection: Connection
 
-    def prepare(self, config: EngineConfig, placement: Placement, tokenizer_folder: Path) -> None:
+    def prepare(self, config: EngineConfig, placement: Placement, target: Checkpoint) -> None:
         """What can be done while the target loads."""
         self._loader = ModelLoader(config, placement.occupy(config.backend))
-        self._tokenizer = Tokenizer(tokenizer_folder)
+        self._tokenizer = target.load_tokenizer()
 
     def load(
         self, draft: DraftModel, vocab_size: int, sizes: CacheSizes, max_model_len: int

@@ -39,7 +39,7 @@ class ParallelExecutor:
             if config.speculation.asynchronous:
                 drafting = Child(DraftingProcess)
                 cleanup.callback(drafting.stop)
-                drafting.start("prepare", config, ranks.placements[-1], checkpoint.folder)
+                drafting.start("prepare", config, ranks.placements[-1], checkpoint)
             with self._placement.pinned():
                 if ranks.followers:
                     ranks.connect(ops, config.backend)

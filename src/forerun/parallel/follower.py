@@ -109,4 +109,4 @@ def _on_this_machine(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     if not source.on_hub and not source.folder.is_dir():
         raise ModelError(f"{source.folder} is not on every machine. Put it at that path on each, or give a hub id.")
-    return Checkpoint.open(source.name, source.folder.name) if source.on_hub else Checkpoint.open(source.folder)
+    return Checkpoint.open(checkpoint.name, source.folder.name) if source.on_hub else Checkpoint.open(source.folder)

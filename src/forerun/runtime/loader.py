@@ -1,16 +1,17 @@
 """Gives a program's parameters their weights, holding one matrix of the checkpoint at a time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.dummy import RandomTensors
-from forerun.checkpoints.tensors import FileTensors, TensorSource
+from forerun.checkpoints.readers import open_tensors
+from forerun.checkpoints.tensors import TensorSource
 from forerun.ops.base import Ops
-from forerun.ops.parameters import EXPERT, Matrix, Parameters, Part, Vector
+from forerun.ops.blocks import MatrixPart, QuantizedMatrix, widened
+from forerun.ops.parameters import Matrix, Parameters, Part, Vector
 from forerun.ops.types import Linear, Storage
 from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
@@ -33,8 +34,7 @@ def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages:
     dtype = getattr(torch, storages.router)
     if checkpoint.dummy:
         return _Packer(RandomTensors(dtype, ops.device), ops, storages).load(spec)
-    checkpoint.fetch_weights()
-    source = FileTensors(checkpoint, dtype)
+    source = open_tensors(checkpoint, dtype)
     parameters = _Packer(source, ops, storages).load(spec)
     source.check_all_used(spec.unused)
     return parameters
@@ -60,7 +60,7 @@ class _Packer:
         vectors = {}
         for parameter in (*spec.body.parameters, *spec.head.parameters):
             if isinstance(parameter, Vector):
-                vector = torch.cat(self._read([parameter.part])).float() + parameter.offset
+                vector = self._vector([parameter.part]) + parameter.offset
                 vectors[parameter] = vector.to(self._ops.device)
             elif parameter not in matrices:
                 matrices[parameter] = self._matrix(parameter)
@@ -68,23 +68,31 @@ class _Packer:
 
     def _matrix(self, matrix: Matrix) -> Linear:
         if not matrix.experts:
-            return self._pack(matrix, "")
-        return self._ops.stack([self._pack(matrix, str(expert)) for expert in range(matrix.experts)])
+            return self._pack(matrix, 0)
+        return self._ops.stack([self._pack(matrix, expert) for expert in range(matrix.experts)])
 
-    def _pack(self, matrix: Matrix, expert: str) -> Linear:
-        parts, biases = (
-            self._read([replace(part, name=part.name.replace(EXPERT, expert)) for part in named])
-            for named in (matrix.parts, matrix.biases)
-        )
-        bias = torch.cat(biases).float() if biases and matrix.adds_bias else None
-        return self._ops.pack(parts, self._storages.of_matrix(matrix), bias, matrix.activation)
-
-    def _read(self, parts: Sequence[Part]) -> list[Tensor]:
-        pieces = []
-        for part, tensor in zip(parts, self._source.read(parts), strict=True):
-            own = tensor if part.columns is None else tensor[:, part.columns.start : part.columns.stop]
+    def _pack(self, matrix: Matrix, expert: int) -> Linear:
+        parts = matrix.parts_of(expert)
+        pieces: list[MatrixPart] = []
+        for part, whole in zip(parts, self._source.read(parts), strict=True):
+            own = self._own_columns(whole, matrix, part)
             pieces += [own[rows.start : rows.stop] for rows in part.rows]
-        return pieces
+        bias = self._vector(matrix.parts_of(expert, biases=True)) if matrix.biases else None
+        storage = self._storages.of_matrix(matrix)
+        return self._ops.pack(pieces, storage, bias if matrix.adds_bias else None, matrix.activation)
+
+    def _own_columns(self, whole: MatrixPart, matrix: Matrix, part: Part) -> MatrixPart:
+        columns = part.columns or range(whole.shape[1])
+        if isinstance(whole, QuantizedMatrix):
+            is_cut = len(columns) < whole.shape[1]
+            if self._storages.keeps(whole.format, matrix, part) and (not is_cut or whole.can_cut(columns.start)):
+                return whole.columns(columns.start, columns.stop)
+            whole = whole.dequantize()
+        return whole[:, columns.start : columns.stop]
+
+    def _vector(self, parts: Sequence[Part]) -> Tensor:
+        wholes = zip(parts, widened(self._source.read(parts), torch.float32), strict=True)
+        return torch.cat([whole[rows.start : rows.stop] for part, whole in wholes for rows in part.rows]).float()
 
 
 class _SharingPacker(_Packer):

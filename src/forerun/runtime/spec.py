@@ -1,14 +1,17 @@
 """A model before its weights are read: its programs, and the sizes that are counted from them."""
 
+import copy
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.readers import StoredFormats, stored_formats
 from forerun.config.model_fields import Fields
 from forerun.errors import InputError, ModelError
 from forerun.families import Family, read_family
+from forerun.ops.blocks import BlockFormat
 from forerun.ops.operations import Attend, Recur
-from forerun.ops.parameters import Matrix
+from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
 from forerun.ops.state import KeyValues, Recurrent
@@ -23,6 +26,7 @@ _BYTES: dict[Storage, float] = {
     "int8": 1 + _SCALE_BYTES,
     "int4": 0.5 + _SCALE_BYTES,
 }
+_BITS: dict[Storage, int] = {"int8": 8, "int4": 4}
 _MOST_RANKS = 128  # that a refusal suggests
 
 
@@ -42,12 +46,18 @@ class Storages(NamedTuple):
     def of_matrix(self, matrix: Matrix) -> Storage:
         return getattr(self, matrix.role)
 
+    def keeps(self, form: BlockFormat, matrix: Matrix, part: Part) -> bool:
+        """A quantized part stays as it is, unless it has more bits than were asked for or a rank cuts a group."""
+        start = part.columns.start if part.columns else 0
+        return form.bits <= _BITS.get(self.of_matrix(matrix), form.bits) and start % QUANTIZATION_GROUP == 0
+
 
 class ModelSpec:
     """One rank's part, which by default is the whole. The four sizes are always the whole model's."""
 
-    def __init__(self, family: Family, rank: Rank = Rank()) -> None:  # noqa: B008
+    def __init__(self, family: Family, rank: Rank = Rank(), formats: StoredFormats | None = None) -> None:  # noqa: B008
         self._family = family
+        self._formats = formats
         self.rank = rank
         self.family = family.name
         self.vocab_size, self.hidden_size = family.vocab_size, family.hidden_size
@@ -67,7 +77,13 @@ class ModelSpec:
         self.window = windows.pop() if windows else None
 
     def part(self, index: int, ranks: int) -> "ModelSpec":
-        return self if Rank(index, ranks) == self.rank else ModelSpec(self._family, Rank(index, ranks))
+        return self if Rank(index, ranks) == self.rank else ModelSpec(self._family, Rank(index, ranks), self._formats)
+
+    def on_device(self, gpu: bool) -> "ModelSpec":
+        """For counting memory: on a GPU, matrices that are quantized already are stored as if they were floats."""
+        spec = copy.copy(self)
+        spec._formats = None if gpu else self._formats
+        return spec
 
     @property
     def has_experts(self) -> bool:
@@ -93,12 +109,12 @@ class ModelSpec:
         """Memory for the matrices. Norms, biases and a back end's padding add a little."""
         storages = Storages.of(self.dtype, storage, output_storage)
         matrices = (each for each in (*self.body.parameters, *self.head.parameters) if isinstance(each, Matrix))
-        return sum(matrix_bytes(matrix.size, storages.of_matrix(matrix)) for matrix in matrices if not matrix.tied_to)
+        return sum(self._bytes(matrix, storages) for matrix in matrices if not matrix.tied_to)
 
     def pass_bytes(self, storage: Storage, rows: int = 1) -> int:
         """The weights that a pass reads, if its rows choose their experts independently."""
         storages, multiplied = Storages.of(self.dtype, storage), self.body.multiplied(rows) + self.head.multiplied()
-        return round(sum(matrix_bytes(matrix.size, storages.of_matrix(matrix)) * share for matrix, share in multiplied))
+        return round(sum(self._bytes(matrix, storages) * share for matrix, share in multiplied))
 
     def page_bytes(self, dtype: Storage, sliding: bool | None = None) -> int:
         """Memory for one page of keys and values: in all layers, in the sliding ones, or in the others."""
@@ -116,14 +132,23 @@ class ModelSpec:
         """What a running sequence needs beside that, for the guesses of a tree."""
         return sum(4 * layers * MAX_GUESSES * kind.record_floats for kind, layers in self._recurrent())
 
+    def _bytes(self, matrix: Matrix, storages: Storages) -> int:
+        forms = self._formats(matrix.tied_to or matrix) if self._formats else [None] * len(matrix.parts)
+        rounded = _BYTES[storages.of_matrix(matrix)]
+        sizes = (
+            part.height * (form.weight_bytes if form and storages.keeps(form, matrix, part) else rounded)
+            for part, form in zip(matrix.parts, forms, strict=True)
+        )
+        return round(sum(sizes) * matrix.inputs * max(matrix.experts, 1))
+
     def _recurrent(self) -> Iterator[tuple[Recurrent, int]]:
         return ((kind, layers) for kind, layers in self.body.state.items() if not isinstance(kind, KeyValues))
 
 
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
     """Needs no weights. Refuses a config that we cannot run."""
-    config = Fields(checkpoint.config, f"the config.json of {checkpoint.source.name}")
-    return ModelSpec(read_family(checkpoint.name, config, checkpoint.max_model_len))
+    family = read_family(checkpoint.name, Fields(checkpoint.config, checkpoint.config_origin), checkpoint.max_model_len)
+    return ModelSpec(family, formats=stored_formats(checkpoint))
 
 
 def check_split(name: str, spec: ModelSpec, ranks: int, setting: str) -> None:

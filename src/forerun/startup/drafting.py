@@ -65,13 +65,13 @@ def choose_drafter(
         source = Checkpoint.open(settings.model, settings.revision)
         if is_head(source.config):
             return open_head(source, config, target, spec, budget)
-        return _open_model(source, config, budget)
+        return _open_model(source, config, budget, on_gpu)
     also = " and lookup" if settings.lookup and not settings.shape else ""
     without = "Speculating with lookup alone" if settings.lookup else "Decoding plainly"
     cause = "no small sibling of this model is known."
     if settings.model == "auto" and (sibling := sibling_of(spec)):
         try:
-            draft = _open_model(Checkpoint.open(sibling, settings.revision, _PATIENCE), config, budget)
+            draft = _open_model(Checkpoint.open(sibling, settings.revision, _PATIENCE), config, budget, on_gpu)
         except ModelError as error:
             cause = str(error)
         else:
@@ -113,9 +113,9 @@ def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
     )
 
 
-def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) -> DraftModel:
+def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget, on_gpu: bool) -> DraftModel:
     settings, name = config.speculation, checkpoint.name
-    spec = read_spec(checkpoint)
+    spec = read_spec(checkpoint).on_device(on_gpu)
     check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
     dtype = config.dtype_for(spec.dtype)
     storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
@@ -140,7 +140,7 @@ def load_model_drafter(
     """`runner` is the draft model's; `tokenizer` and `vocab_size` are the target's."""
     settings, ops = config.speculation, runner.model.ops
     sizes = vocab_size, draft.spec.vocab_size
-    draft_tokenizer = Tokenizer(draft.checkpoint.folder)
+    draft_tokenizer = draft.checkpoint.load_tokenizer()
     use_sample_text(runner, draft_tokenizer)
     vocabulary: Vocabulary = SharedVocabulary(*sizes)
     if not share_tokens(tokenizer, draft_tokenizer):

@@ -8,7 +8,8 @@ from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.ops import create_ops
 from forerun.ops.torch_threads import restoring_torch_threads
-from forerun.runtime.spec import read_spec
+from forerun.ops.types import Storage
+from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget, Footprint, draft_sizes, own_sizes
@@ -32,8 +33,10 @@ def load_worker(
     dtype = config.dtype_for(spec.dtype)
     loader = loader or ModelLoader(config, checked(create_ops(config.backend, config.device), config, spec))
     working = working_memory(loader.ops, config, spec, dtype)
-    budget = Budget(config, spec, dtype, loader.memory(), working)
-    draft = choose_drafter(config, checkpoint, spec, budget, on_gpu=loader.ops.device.type == "cuda")
+    on_gpu = loader.ops.device.type == "cuda"
+    _report_formats(config, checkpoint, spec, dtype, on_gpu)
+    budget = Budget(config, spec.on_device(on_gpu), dtype, loader.memory(), working)
+    draft = choose_drafter(config, checkpoint, spec, budget, on_gpu)
     if config.speculation.asynchronous and not draft:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
     footprint = draft.footprint if draft else Footprint()
@@ -72,3 +75,23 @@ def load_worker(
     )
     max_depth = config.speculation.num_speculative_tokens or MAX_GUESSES
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)
+
+
+def _report_formats(
+    config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, dtype: Storage, on_gpu: bool
+) -> None:
+    """Says what becomes of weights that are quantized already, unless they simply stay as they are."""
+    storage = config.quantization or dtype
+    own, widened = spec.weight_bytes(dtype), spec.on_device(gpu=True).weight_bytes(dtype)
+    if own == widened:
+        return
+    if on_gpu:
+        logger.warning(
+            "On a GPU, the quantized weights of %s are rounded to %s: they take %.2f GB, not %.2f.",
+            *(checkpoint.name, storage, spec.on_device(gpu=True).weight_bytes(storage) / 1e9, own / 1e9),
+        )
+    elif config.quantization:
+        logger.info(
+            "%s is quantized already. Only its matrices with more bits than %s are rounded: %.2f GB become %.2f.",
+            *(checkpoint.name, storage, own / 1e9, spec.weight_bytes(storage) / 1e9),
+        )

@@ -43,9 +43,10 @@ def read_chat_template(template: str) -> str:
 class Tokenizer:
     """Turns text into tokens and back. Several threads may use one, since no call changes it."""
 
-    def __init__(self, folder: str | os.PathLike[str], chat_template: str | None = None) -> None:
+    def __init__(self, origin: str | os.PathLike[str] | Callable[[], Any], chat_template: str | None = None) -> None:
+        """`origin` is a model's folder, or builds a transformers tokenizer."""
         template = None if chat_template is None else read_chat_template(chat_template)
-        self.hf = _load(Path(folder))
+        self.hf = origin() if callable(origin) else _load(Path(origin))
         if template is not None:
             self.hf.chat_template = template
         self._backend = self.hf.backend_tokenizer

@@ -21,7 +21,6 @@ from forerun.drafters.head.folder import heads_folder, is_head, write_head
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ForerunError, InputError
 from forerun.runtime.spec import ModelSpec, read_spec
-from forerun.text.tokenizer import Tokenizer
 from forerun.training.corpus import Corpus, Lesson
 from forerun.training.fit import Acceptance, Fit
 from forerun.training.scripts import Script, Seeds, user_scripts
@@ -58,7 +57,7 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
     checkpoint = Checkpoint.open(config.model, config.revision)
     target = read_spec(checkpoint)
     spec = head_spec(target)
-    tokenizer = Tokenizer(checkpoint.folder, config.chat_template)
+    tokenizer = checkpoint.load_tokenizer(config.chat_template)
     template = ChatTemplate(tokenizer, config.allow_control_tokens)
     length = min(target.context, _TEXT_TOKENS)
     scripts = _scripts(user_scripts(settings.samples, template, length), Seeds(template))

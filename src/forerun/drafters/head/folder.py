@@ -3,8 +3,10 @@
 import dataclasses
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,14 @@ from torch import Tensor
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG, WEIGHTS
-from forerun.config.model_fields import Fields
+from forerun.config.model_fields import Fields, read_json
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ModelError
 from forerun.files.atomic import write_atomically
+from forerun.runtime.lineage import lineage
 from forerun.runtime.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
 
 MODEL_TYPE = "forerun_head"
 VERSION = 1
@@ -49,10 +54,19 @@ def heads_folder() -> Path:
 
 
 def cached_head(target: Checkpoint) -> Path | None:
+    """The target's own head, or else one for the model that it was made from."""
     if not os.path.isdir(heads_folder()):  # spares those who never trained one the fingerprint
         return None
     folder = heads_folder() / fingerprint(target)
-    return folder if os.path.isfile(folder / CONFIG) else None
+    if os.path.isfile(folder / CONFIG):
+        return folder
+    if target.is_converted:
+        wanted = lineage(target)
+        for path in sorted(heads_folder().glob(f"*/{CONFIG}")):
+            with suppress(ModelError):  # another model's head may be damaged
+                if Fields(read_json(path), str(path)).section("target").get("lineage") == wanted:
+                    return path.parent
+    return None
 
 
 def write_head(folder: Path, head: Head, target: Checkpoint, training: Mapping[str, Any]) -> None:
@@ -61,7 +75,7 @@ def write_head(folder: Path, head: Head, target: Checkpoint, training: Mapping[s
     config = {
         "model_type": MODEL_TYPE,
         "version": VERSION,
-        "target": {"name": target.name, "fingerprint": fingerprint(target)},
+        "target": {"name": target.name, "fingerprint": fingerprint(target), "lineage": lineage(target)},
         **dataclasses.asdict(head.spec),
         "training": training,
     }
@@ -78,12 +92,7 @@ def read_head(source: Checkpoint, target: Checkpoint, target_spec: ModelSpec) ->
             f"{name} is in version {version} of the format, but this Forerun reads {VERSION}. "
             "Upgrade Forerun, or make a new head with `forerun train`."
         )
-    trained_for = config.section("target")
-    if trained_for.get("fingerprint") != fingerprint(target):
-        raise ModelError(
-            f"{name} was trained for {trained_for.get('name')!r}, whose weights are not those of {target.name}. "
-            "Make one for this model with `forerun train`."
-        )
+    _check_target(name, config.section("target"), target)
     spec = _read_spec(config, target_spec)
     source.fetch_weights()
     try:
@@ -100,6 +109,22 @@ def read_head(source: Checkpoint, target: Checkpoint, target_spec: ModelSpec) ->
     if not 0 <= tensors[VOCABULARY].min() <= tensors[VOCABULARY].max() < target_spec.vocab_size:
         raise ModelError(f"{name} is damaged: it lists tokens that {target.name} lacks. {_WAY_OUT}")
     return Head(spec, tensors)
+
+
+def _check_target(name: str, trained_for: Fields, target: Checkpoint) -> None:
+    if trained_for.get("fingerprint") == fingerprint(target):
+        return
+    original = trained_for.get("name")
+    if target.is_converted and trained_for.get("lineage") is None:
+        logger.warning(
+            "%s is too old to tell whether %s was made from %r. If it was not, the head will gain no speed.",
+            *(name, target.name, original),
+        )
+    elif not target.is_converted or trained_for.get("lineage") != lineage(target):
+        raise ModelError(
+            f"{name} was trained for {original!r}, whose weights are not those of {target.name}. "
+            "Make one for this model with `forerun train`."
+        )
 
 
 def _read_spec(config: Fields, target: ModelSpec) -> HeadSpec:

@@ -1,0 +1,96 @@
+"""A model in one GGUF file or in several, before its weights are read."""
+
+import logging
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.checkpoints.gguf import blocks, config, tokenizer
+from forerun.checkpoints.gguf.header import ARCHITECTURE, GgufTensor, Header, damaged, peek_architecture, read_header
+from forerun.checkpoints.source import Source
+from forerun.config.model_fields import Fields
+from forerun.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    name: str
+    path: Path
+    """The first file, which holds the metadata."""
+    architecture: str
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    eos_tokens: frozenset[int]
+    tensors: dict[str, GgufTensor]
+
+    @classmethod
+    def open(cls, name: str, source: Source, files: Sequence[str]) -> "GgufModel":
+        """Fetch the files if need be. Their first bytes come first, to refuse another architecture early."""
+        paths = [source.folder / file for file in files]
+        if source.on_hub and not paths[0].is_file():
+            early = peek_architecture(source.peek(files[0]), Path(source.name, files[0]))
+            if early is not None:
+                config.check_architecture(name, early)
+        source.fetch(files)
+        headers = [read_header(path) for path in paths]
+        tensors = _joined(paths, headers)
+        metadata = Fields(headers[0].metadata, f"the header of {paths[0]}")
+        architecture = metadata.get(ARCHITECTURE)
+        config.check_architecture(name, architecture)
+        _check_types(name, tensors.values())
+        return cls(
+            name,
+            paths[0],
+            architecture,
+            config.read_config(name, architecture, metadata, tensors),
+            config.read_generation_config(metadata),
+            tokenizer.read_end_tokens(metadata),
+            tensors,
+        )
+
+    def load_tokenizer(self) -> Any:
+        """A transformers tokenizer. The vocabulary is read again, so that this object stays small."""
+        return tokenizer.build_tokenizer(Fields(read_header(self.path).metadata, f"the header of {self.path}"))
+
+
+def _check_types(name: str, tensors: Collection[GgufTensor]) -> None:
+    """Refuses a type that cannot be read, and says what those that are widened cost."""
+    rare = [each for each in tensors if each.type not in blocks.FLOATS and not blocks.block_format(each.type)]
+    kinds = {tensor.type: tensor for tensor in rare}
+    for kind, tensor in kinds.items():
+        if not blocks.is_readable(kind):
+            raise ModelError(
+                f"The tensor {tensor.name} in {tensor.path} has the type {kind.name}, which Forerun cannot read. "
+                "Choose another quantization of the model, such as Q4_K_M."
+            )
+    if rare:
+        logger.warning(
+            "%s has weights in %s, which Forerun widens as it loads. Their %.2f GB become %.2f GB at 16 bits, and "
+            "take as much longer to read. A Q4_K_M or IQ4_XS file keeps its size.",
+            name,
+            " and ".join(kind.name for kind in kinds),
+            sum(tensor.end - tensor.start for tensor in rare) / 1e9,
+            sum(2 * math.prod(tensor.shape) for tensor in rare) / 1e9,
+        )
+
+
+def _joined(paths: Sequence[Path], headers: Sequence[Header]) -> dict[str, GgufTensor]:
+    tensors: dict[str, GgufTensor] = {}
+    for number, (path, (metadata, own)) in enumerate(zip(paths, headers, strict=True)):
+        keys = Fields(metadata, f"the header of {path}")
+        place, count = keys.integer("split.no", 0, least=0), keys.integer("split.count", 1, least=0) or 1
+        if (place, count) != (number, len(paths)):
+            raise ModelError(
+                f"{path} is part {place + 1} of {count}, but its name says {number + 1} of {len(paths)}. "
+                "Keep all parts in one folder, under the names that they came with."
+            )
+        for tensor in own:
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise damaged(path, f"the tensor {tensor.name} is there twice")
+    if (expected := headers[0].metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise damaged(paths[0], f"its parts hold {len(tensors)} tensors, and should hold {expected}")
+    return tensors

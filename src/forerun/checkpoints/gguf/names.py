@@ -1,0 +1,68 @@
+"""Finds the tensor of a GGUF file that holds one with a Hugging Face name."""
+
+import re
+from collections.abc import Container, Iterator
+from functools import cache
+
+from gguf import MODEL_ARCH_NAMES, TensorNameMap
+
+from forerun.checkpoints.names import Location
+
+_LAYER = re.compile(r"(?P<stack>model\.layers|transformer\.h)\.(?P<layer>\d+)\.(?P<rest>.+)")
+_EXPERT = re.compile(r"(.+\.)?experts\.(?P<number>\d+)\.(?P<role>gate|up|down)_proj\.(?P<kind>weight|bias)")
+_RENAMED = {
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "layer_scalar": "layer_output_scale.weight",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "router.scale": "ffn_gate_inp.scale",
+    "self_attn.sinks": "attn_sinks.weight",
+}
+"""In a layer, the names that llama.cpp's converter changes by rules of its own, not by the gguf package's table."""
+_FUSED = {
+    "attn_q": "attn_qkv",
+    "attn_k": "attn_qkv",
+    "attn_v": "attn_qkv",
+    "attn_qkv": "attn_qkv_gate",
+    "attn_gate": "attn_qkv_gate",
+    "ffn_gate": "ffn_up",
+    "ffn_gate_exps": "ffn_gate_up_exps",
+    "ffn_up_exps": "ffn_gate_up_exps",
+    "ssm_beta": "ssm_beta_alpha",
+    "ssm_alpha": "ssm_beta_alpha",
+}
+"""Where a matrix may be if it is not by itself. Those that share a tensor lie in it in this order."""
+
+
+def locate(name: str, architecture: str, stored: Container[str]) -> Location:
+    """If the file lacks the tensor, this is where it would usually be."""
+    candidates = list(_candidates(name, architecture))
+    return next((location for location in candidates if location.name in stored), candidates[0])
+
+
+def _candidates(name: str, architecture: str) -> Iterator[Location]:
+    layer = _LAYER.fullmatch(name)
+    if not layer:
+        yield Location(_translated(name, architecture))
+        return
+    number = None
+    if expert := _EXPERT.fullmatch(layer["rest"]):
+        own, number = f"ffn_{expert['role']}_exps.{expert['kind']}", int(expert["number"])
+    else:
+        first = f"{layer['stack']}.0.{layer['rest']}"
+        own = _RENAMED.get(layer["rest"]) or _translated(first, architecture).removeprefix("blk.0.")
+    yield Location(f"blk.{layer['layer']}.{own}", number)
+    module, _, kind = own.rpartition(".")
+    if module in _FUSED:
+        yield Location(f"blk.{layer['layer']}.{_FUSED[module]}.{kind}", number)
+
+
+def _translated(name: str, architecture: str) -> str:
+    """An architecture's table may lack the matrices that it has fused, and Llama's has them."""
+    found = (_table(each).get_name(name, try_suffixes=(".weight", ".bias")) for each in (architecture, "llama"))
+    return next(filter(None, found), name)
+
+
+@cache
+def _table(architecture: str) -> TensorNameMap:
+    return TensorNameMap(next(key for key, name in MODEL_ARCH_NAMES.items() if name == architecture), 1)

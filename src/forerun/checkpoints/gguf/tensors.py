@@ -1,0 +1,91 @@
+"""A GGUF file as a source of tensors, under their Hugging Face names and in transformers' arrangement."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+
+from forerun.checkpoints.gguf import blocks
+from forerun.checkpoints.gguf.conversion import restore
+from forerun.checkpoints.gguf.header import GgufTensor
+from forerun.checkpoints.gguf.model import GgufModel
+from forerun.checkpoints.gguf.names import locate
+from forerun.checkpoints.tensors import TensorSource
+from forerun.errors import ModelError
+from forerun.ops.blocks import BlockFormat, MatrixPart, widened
+from forerun.ops.parameters import Matrix, Part
+
+_ROTARY_TABLES = r"^rope_|\.attn_rot_embd\."
+_SHARED_KEYS = r"\.attn_[kv][._]"  # Gemma 4 may keep these in the layers that read another layer's cache
+_WAY_OUT = "Download or convert the model again."
+
+
+class _Place(NamedTuple):
+    tensor: GgufTensor
+    rows: slice
+    """Of the part's own kind, counted through all experts. A vector has one element in each."""
+
+
+class GgufTensors(TensorSource):
+    def __init__(self, model: GgufModel, dtype: torch.dtype) -> None:
+        self._model = model
+        self._dtype = dtype
+        self._used: set[str] = set()
+
+    def read(self, parts: Sequence[Part]) -> list[MatrixPart]:
+        model, results = self._model, []
+        for part, (tensor, rows) in zip(parts, _find(model, parts), strict=True):
+            self._used.add(tensor.name)
+            data = tensor.map()
+            data = data.reshape(-1, data.shape[-1])
+            if len(part.shape) == 2:
+                values = blocks.unpack(data[rows], tensor.type, self._dtype)
+            else:
+                (whole,) = widened([blocks.unpack(data, tensor.type, torch.float32)], torch.float32)
+                values = whole.view(-1, *part.shape[1:])[rows]
+            results.append(restore(part.name, values, model.architecture, model.config))
+        return results
+
+    def check_all_used(self, unused: Sequence[str]) -> None:
+        """A converter drops what is not needed, so a tensor that is left stands for arithmetic that we lack."""
+        model = self._model
+        spare = re.compile(_ROTARY_TABLES + (f"|{_SHARED_KEYS}" if unused and model.architecture == "gemma4" else ""))
+        layers = model.config["num_hidden_layers"]
+        for name in sorted(model.tensors.keys() - self._used):
+            layer = re.match(r"blk\.(\d+)\.", name)
+            drafts = layer and int(layer[1]) >= layers and f"blk.{layers}.nextn.eh_proj.weight" in model.tensors
+            if not drafts and not spare.search(name):
+                raise ModelError(
+                    f"{model.name} holds the tensor {name}, for which Forerun's {model.architecture} has no use. "
+                    "Choose another model, or another conversion of this one."
+                )
+
+
+def stored_formats(model: GgufModel, matrix: Matrix) -> list[BlockFormat | None]:
+    return [blocks.block_format(place.tensor.type) for place in _find(model, matrix.parts_of(0))]
+
+
+def _find(model: GgufModel, parts: Sequence[Part]) -> Iterator[_Place]:
+    """Refuses a tensor that is missing, or has another shape than the header's sizes call for."""
+    for (name, expert), group in groupby(parts, lambda part: locate(part.name, model.architecture, model.tensors)):
+        if name not in model.tensors:
+            raise ModelError(f"{model.name} lacks the tensor {name}, which its header calls for. {_WAY_OUT}")
+        tensor, together = model.tensors[name], list(group)
+        height = sum(part.shape[0] for part in together)
+        expected = (*([] if expert is None else [model.config["num_experts"]]), height, *together[0].shape[1:])
+        if _squeezed(tensor.shape) != _squeezed(expected) or (len(expected) == 2 and tensor.shape[-1] != expected[-1]):
+            raise ModelError(
+                f"The tensor {name} in {tensor.path} has the shape {list(tensor.shape)}, "
+                f"but the header's sizes call for {list(expected)}. {_WAY_OUT}"
+            )
+        start = (expert or 0) * height
+        for part in together:
+            yield _Place(tensor, slice(start, start + part.shape[0]))
+            start += part.shape[0]
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    """Writers differ in which axes of length 1 they keep."""
+    return [length for length in shape if length != 1]
