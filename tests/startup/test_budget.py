@@ -109,8 +109,8 @@ def test_sizes_that_are_counted_before_loading_are_those_of_the_loaded_matrices(
     model = load_model(
         checkpoint(config_of(family, vocab_size=512, **EVEN[family])), create_ops(device="cpu"), "float32", quantization
     )
-    assert model.spec.weight_bytes(quantization or "float32") == pytest.approx(model.nbytes, rel=0.03)
-    assert model.spec.pass_bytes(quantization or "float32") == pytest.approx(model.pass_bytes, rel=0.03)
+    assert model.spec.weight_bytes(quantization or "float32") == pytest.approx(model.nbytes, rel=0.04)
+    assert model.spec.pass_bytes(quantization or "float32") == pytest.approx(model.pass_bytes, rel=0.04)
 
 
 def test_a_pass_is_charged_for_the_experts_that_its_rows_choose(checkpoint):

@@ -1,7 +1,7 @@
 """Times a model's shape with random weights: plain decoding against the memory's bandwidth, and a tree against a row.
 
-The figures depend on the weights' values only through the choice of experts. How often guesses are accepted depends
-on nothing else, so nothing here speculates.
+The weights' values touch these figures only through the choice of experts. They decide how often guesses are accepted,
+so nothing here speculates.
 """
 
 import statistics

@@ -37,8 +37,8 @@ class HiddenReader:
     def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
         """`hidden` is [positions from `start` on, taps, width]: the text that a step read, then the accepted guesses.
 
-        `logits` has those positions' raw logits, if it wants them. What the prefix cache gave is never computed, and
-        after a preemption the sequence is a new one.
+        `logits` has those positions' raw logits, if it wants them. Both may be views that other readers share. What
+        the prefix cache gave is never computed, and after a preemption the sequence is a new one.
         """
 
 

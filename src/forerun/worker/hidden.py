@@ -52,5 +52,7 @@ class HiddenRows:
 
 
 def _take(tensor: Tensor, first: int, offsets: Sequence[int]) -> Tensor:
-    """A copy, so that what a reader keeps does not hold on to the whole pass."""
+    """The offsets ascend from 0. Without gaps, as in every step without a tree, nothing is copied."""
+    if offsets[-1] == len(offsets) - 1:
+        return tensor[first : first + len(offsets)]
     return tensor[[first + offset for offset in offsets]]
