@@ -44,10 +44,7 @@ def test_broken_config_is_named(tmp_path, file, content):
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
         ({"quantization": {"bits": 4}}, "MLX"),
     ],

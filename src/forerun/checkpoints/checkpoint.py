@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from forerun.checkpoints.gguf import files as gguf_files
+from forerun.checkpoints.quantized.scheme import Scheme, read_scheme
 from forerun.checkpoints.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS, Source
 from forerun.config.model_fields import Fields, read_json
 from forerun.errors import ModelError
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from forerun.checkpoints.lora import LoraConfig
 
 _SHAPES = Path(__file__).with_name("shapes")
-_QUANTIZATION_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mlx": "MLX"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Checkpoint:
     max_model_len: int | None = None
     """The length that was asked for. Some families turn their keys by other frequencies for a long one."""
     gguf: "GgufModel | None" = None
+    scheme: Scheme | None = None
+    """How its safetensors are quantized, if they are."""
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, patience: float | None = None) -> "Checkpoint":
@@ -59,13 +61,14 @@ class Checkpoint:
         """A model's config alone, or a built-in shape. Without a tokenizer of its own, its tokens are bytes."""
         built_in = model in (path.parent.name for path in _SHAPES.glob(f"*/{CONFIG}"))
         if gguf_files.find_named(model, revision, None):
-            raise ModelError(f"Random weights and estimates take their shape from a {CONFIG}, which {model} lacks.")
+            raise _no_shape(model)
         source = Source.find(str(_SHAPES / model) if built_in else model, revision)
         if CONFIG not in source.files:
             raise ModelError(f"{model} has no {CONFIG}, from which load_format 'dummy' takes the shape.")
         folder = source.folder if source.files.intersection(VOCABULARIES) else _SHAPES / "tokenizer"
         config = read_json(source.folder / CONFIG)
-        _refuse_quantized(Fields(config, f"the {CONFIG} of {model}"), model)
+        if read_scheme(Fields(config, f"the {CONFIG} of {model}"), model):
+            raise _no_shape(model)
         return cls(model, folder, config, {}, _eos_tokens(config, source), source, (), dummy=True)
 
     @property
@@ -76,7 +79,7 @@ class Checkpoint:
     @property
     def is_converted(self) -> bool:
         """Whether another program made it from a model that was trained, by quantizing or rewriting its tensors."""
-        return self.gguf is not None
+        return self.gguf is not None or self.scheme is not None
 
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return Tokenizer(self.gguf.load_tokenizer if self.gguf else self.folder, chat_template)
@@ -92,12 +95,11 @@ class Checkpoint:
         if CONFIG not in source.files:
             raise _format_refusal(source, CONFIG)
         config = read_json(source.folder / CONFIG)
-        _refuse_quantized(Fields(config, f"the {CONFIG} of {source.name}"), source.name)
+        scheme = read_scheme(Fields(config, f"the {CONFIG} of {source.name}"), source.name)
         generation_config = _read_generation_config(source)
         eos_tokens = _eos_tokens(config, source) | _eos_tokens(generation_config, source)
-        return cls(
-            source.name, source.folder, config, generation_config, eos_tokens, source, _list_weight_files(source)
-        )
+        files = _list_weight_files(source)
+        return cls(source.name, source.folder, config, generation_config, eos_tokens, source, files, scheme=scheme)
 
     @classmethod
     def _open_gguf(cls, name: str, source: Source, files: tuple[str, ...]) -> "Checkpoint":
@@ -116,6 +118,8 @@ class Checkpoint:
             raise _format_refusal(source, ADAPTER_WEIGHTS)
         try:
             base = cls._open_model(Source.find(adapter.base, adapter.revision, source.patience))
+            if base.scheme:
+                raise ModelError(f"{base.name} is quantized. Name the 16-bit model that it was made from.")
         except ModelError as error:
             raise ModelError(
                 f"{source.name} is a LoRA adapter whose base (base_model_name_or_path in its {ADAPTER_CONFIG}) "
@@ -163,19 +167,10 @@ def _is_inner_path(file: object) -> bool:
     return isinstance(file, str) and not file.startswith("/") and ".." not in PurePosixPath(file).parts
 
 
-def _refuse_quantized(config: Fields, name: str) -> None:
-    settings = config.section("quantization_config")
-    if config.get("quantization"):
-        method = "mlx"
-    elif settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        method = "bitsandbytes"
-    elif settings.values:
-        method = str(settings.get("quant_method", "an unnamed method"))
-    else:
-        return
-    raise ModelError(
-        f"{name} is quantized with {_QUANTIZATION_NAMES.get(method.lower(), method)}, which Forerun cannot read. "
-        "Use the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
+def _no_shape(model: str) -> ModelError:
+    return ModelError(
+        f"Random weights and estimates cannot have the formats of {model}. "
+        "Give the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
     )
 
 

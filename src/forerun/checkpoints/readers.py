@@ -1,4 +1,4 @@
-"""Chooses the reader for a checkpoint's format. Each is imported only for a model that needs it."""
+"""Chooses the reader for a checkpoint's format. The gguf package is imported only for a model that needs it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.quantized import tensors as quantized
 from forerun.checkpoints.tensors import FileTensors, TensorSource
 from forerun.ops.blocks import BlockFormat
 from forerun.ops.parameters import Matrix
@@ -21,6 +22,8 @@ def open_tensors(checkpoint: Checkpoint, dtype: torch.dtype) -> TensorSource:
         from forerun.checkpoints.gguf.tensors import GgufTensors
 
         return GgufTensors(checkpoint.gguf, dtype)
+    if checkpoint.scheme:
+        return quantized.QuantizedTensors(checkpoint, checkpoint.scheme, dtype)
     return FileTensors(checkpoint, dtype)
 
 
@@ -30,4 +33,4 @@ def stored_formats(checkpoint: Checkpoint) -> StoredFormats | None:
         from forerun.checkpoints.gguf import tensors
 
         return partial(tensors.stored_formats, checkpoint.gguf)
-    return None
+    return partial(quantized.stored_formats, checkpoint.scheme) if checkpoint.scheme else None

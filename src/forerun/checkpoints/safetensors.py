@@ -29,10 +29,13 @@ class StoredTensor(NamedTuple):
         if self.dtype not in _DTYPES:
             kind = "FP8" if self.dtype.startswith("F8") else self.dtype
             raise ModelError(
-                f"{self.name} in {self.path} is stored as {kind}, which Forerun cannot read. "
+                f"{self.name} in {self.path} is stored as {kind}, and no quantization_config says how to read that. "
                 "Use the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
             )
-        dtype = _DTYPES[self.dtype]
+        return self.map(_DTYPES[self.dtype])
+
+    def map(self, dtype: torch.dtype) -> Tensor:
+        """The same for any type, given as one of its size."""
         data: np.ndarray = np.memmap(self.path, np.uint8, mode="c", offset=self.start, shape=self.end - self.start)
         if self.start % dtype.itemsize:  # early writers did not pad the header
             data = np.array(data)

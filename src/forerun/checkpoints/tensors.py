@@ -4,10 +4,9 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 
 import torch
-from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.lora import Adapter
@@ -48,8 +47,8 @@ class FileTensors(TensorSource):
         self._adapter = None if checkpoint.adapter is None else Adapter(checkpoint.adapter)
         self._used: set[str] = set()
 
-    def read(self, parts: Sequence[Part]) -> list[Tensor]:
-        tensors: list[Tensor] = []
+    def read(self, parts: Sequence[Part]) -> list[MatrixPart]:
+        tensors: list[MatrixPart] = []
         for location, group in groupby(parts, self._locate):
             together = list(group)
             heights = [part.shape[0] for part in together]
@@ -57,7 +56,7 @@ class FileTensors(TensorSource):
             if together[0].layout == "interleaved" and location.expert is not None:
                 tensors += [fused[place :: len(together)] for place in range(len(together))]
             else:
-                tensors += fused.split(heights)
+                tensors += [fused[start:stop] for start, stop in pairwise(accumulate(heights, initial=0))]
         return tensors
 
     def tie(self, embeddings: str, output: str) -> bool:
@@ -103,7 +102,7 @@ class FileTensors(TensorSource):
             )
         return location
 
-    def _read(self, location: Location, part: Part, height: int) -> Tensor:
+    def _read(self, location: Location, part: Part, height: int) -> MatrixPart:
         key, expert = location
         replacement = None if self._adapter is None else self._adapter.replacements.get(key)
         stored = replacement or self._tensors[key]
