@@ -24,8 +24,9 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/pool.cpp csrc/program.cpp csrc/workspace.cpp
-            csrc/pass/attention.cpp csrc/pass/products.cpp csrc/pass/recurrent.cpp csrc/pass/rows.cpp)
+add_library(core STATIC csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/pool.cpp csrc/program.cpp csrc/weights.cpp
+            csrc/workspace.cpp csrc/pass/attention.cpp csrc/pass/products.cpp csrc/pass/recurrent.cpp
+            csrc/pass/rows.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -42,7 +43,9 @@ check_cxx_symbol_exists(__x86_64__ "" FORERUN_X86)
 check_cxx_symbol_exists(__aarch64__ "" FORERUN_ARM)
 add_kernels(GENERIC)
 if(FORERUN_EMULATE_AVX512)
-  add_kernels(AVX512 -DFORERUN_EMULATED -O1 -Wno-psabi -mavx2 -mfma -mf16c)
+  set(emulated -DFORERUN_EMULATED -O1 -Wno-psabi -mavx2 -mfma -mf16c)
+  add_kernels(AVX512 ${emulated})
+  add_kernels(VNNI ${emulated} -DFORERUN_AVX512)
   target_compile_definitions(core PRIVATE FORERUN_EMULATED)
 elseif(FORERUN_X86)
   add_kernels(AVX2 -mavx2 -mfma -mf16c)
@@ -53,6 +56,7 @@ elseif(FORERUN_X86)
   target_compile_definitions(core PRIVATE FORERUN_HAS_AVX2)
 elseif(FORERUN_ARM)
   add_kernels(NEON)
+  add_kernels(NEON_DOT -DFORERUN_NEON -march=armv8.2-a+dotprod)
   target_compile_definitions(core PRIVATE FORERUN_HAS_NEON)
 endif()
 

@@ -9,8 +9,6 @@
 namespace forerun {
 namespace {
 
-long element_bytes(Storage storage) { return storage == Storage::float32 ? 4 : 2; }
-
 template <class Element> void move_slot(const Pages& pages, long head, long from, long to) {
   auto page = [&](long slot) { return head * pages.pages + slot / PAGE_SLOTS; };
   auto key = [&](long slot) {
@@ -34,41 +32,6 @@ void Core::check(const Weights& weights) const {
   require(weights.kernels == &kernels_, "The matrix was packed for another instruction set.");
 }
 
-Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage, const float* bias,
-                   Activation activation) const {
-  std::vector<SourceRow> sources;
-  for (const Part& part : parts)
-    for (long row = 0; row < part.rows; row++)
-      sources.push_back({part.data + row * inputs * element_bytes(part.storage), part.storage});
-  bool gated = activation >= Activation::swiglu;
-  require(inputs > 0 && !sources.empty(), "A matrix cannot be empty.");
-  require(!gated || sources.size() % 2 == 0, "A gate needs as many rows as its up projection.");
-
-  long lanes = kernels_.lanes, outputs = long(sources.size()) / (gated ? 2 : 1);
-  long groups = ceil_div(inputs, GROUP), panels = ceil_div(outputs, gated ? lanes : 2 * lanes);
-  long panel_bytes = groups * 2 * lanes * WEIGHT_GROUP_BYTES[int(storage)], places = panels * 2 * lanes;
-  long bytes = panels * panel_bytes + (bias ? places * long(sizeof(float)) : 0);
-
-  Workspace& workspace = Workspace::shared(threads_);
-  std::lock_guard turn(workspace.mutex);
-  std::shared_ptr<char> memory = workspace.weights.allocate(bytes);
-  float* packed_bias = bias ? reinterpret_cast<float*>(memory.get() + panels * panel_bytes) : nullptr;
-  Matrix matrix{storage, activation, inputs, outputs, groups, panels, panel_bytes, memory.get(), packed_bias};
-
-  std::vector<SourceRow> placed(places, {nullptr, Storage::float32});
-  for (long row = 0; row < long(sources.size()); row++) {
-    long output = row % outputs, place = gated ? (output / lanes * 2 + row / outputs) * lanes + output % lanes : row;
-    placed[place] = sources[row];
-    if (bias) packed_bias[place] = bias[row];
-  }
-  std::atomic<bool> fits{true};
-  workspace.pool.run(panels, [&](long panel, int) {
-    if (!kernels_.pack(matrix, panel, &placed[panel * 2 * lanes])) fits = false;
-  });
-  if (!fits) throw std::overflow_error("The storage cannot hold some weight.");
-  return {matrix, &kernels_, bytes, memory};
-}
-
 void Core::embed(const Weights& table, const int64_t* tokens, long count, float* out) const {
   check(table);
   require(table.activation < Activation::swiglu, "A gated matrix cannot serve as embeddings.");
@@ -76,15 +39,16 @@ void Core::embed(const Weights& table, const int64_t* tokens, long count, float*
     require(tokens[i] >= 0 && tokens[i] < table.outputs, "A token id is outside the vocabulary.");
   Workspace& workspace = Workspace::shared(threads_);
   std::lock_guard turn(workspace.mutex);
-  workspace.pool.run(count, [&](long i, int) { kernels_.unpack(table, tokens[i], out + i * table.inputs); });
+  workspace.pool.run(count, [&](long i, int) { table.unpack(tokens[i], out + i * table.inputs); });
 }
 
 void Core::linear(const float* x, long rows, const Weights& weights, float* y) const {
   check(weights);
   const Batch batch{rows, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}};
   const State none;
-  Product product{&weights, {}, {const_cast<float*>(x), weights.inputs}, nullptr, {}, y, rows};
-  Pass(kernels_, Workspace::shared(threads_), nullptr, batch, none).multiply(&product, 1);
+  Pass pass(kernels_, Workspace::shared(threads_), nullptr, batch, none);
+  pass.add_product(weights, {nullptr, {}, {const_cast<float*>(x), weights.inputs}, nullptr, {}, {y, weights.outputs}, rows});
+  pass.multiply();
 }
 
 void Core::run(const Program& program, long first, long end, float* buffers, const Batch& batch,

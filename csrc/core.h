@@ -1,5 +1,6 @@
 // The ops, spread over threads. Whatever indexes memory is checked here; bad input throws std::invalid_argument.
 #pragma once
+#include <array>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -17,10 +18,20 @@ constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 // Values are kept in whole pairs of vectors.
 inline long padded(const Kernels& kernels, long dim) { return ceil_div(dim, 2 * kernels.lanes) * 2 * kernels.lanes; }
 
-struct Weights : Matrix {
-  const Kernels* kernels;
-  long bytes;
+// Consecutive outputs of a matrix that are packed alike.
+struct Piece : Matrix {
+  long first_output;
   std::shared_ptr<char> memory;
+};
+
+struct Weights {
+  const Kernels* kernels;
+  long inputs, outputs, bytes;
+  Activation activation;
+  std::vector<Piece> pieces;  // gates on their own come last
+
+  // One row of a matrix without a gate.
+  void unpack(long output, float* row) const;
 };
 
 // Consecutive rows of a matrix, as the checkpoint stores them.
@@ -29,6 +40,19 @@ struct Part {
   Storage storage;
   long rows;
 };
+
+// The same for ops.blocks.QuantizedMatrix: its first row, which the others follow without gaps.
+struct QuantizedPart {
+  QuantizedRow first;
+  long rows;
+};
+
+// Whether the kernels multiply this format.
+bool has_layout(const Format&);
+
+// The length of each field of a QuantizedRow.
+using RowBytes = std::array<long, 5>;
+RowBytes row_bytes(const Format&, long inputs);
 
 // ops.types.Batch.
 struct Batch {
@@ -75,6 +99,11 @@ class Core {
 
   // `bias` is null or has a value for each row. Throws std::overflow_error if the storage cannot hold a weight.
   Weights pack(const std::vector<Part>& parts, long inputs, Storage, const float* bias, Activation) const;
+  // The same, with no rounding. `order` is null or has the input of each column.
+  Weights pack(const std::vector<QuantizedPart>& parts, long inputs, const Format&, const int64_t* order,
+               const float* bias, Activation) const;
+  // The matrix whose rows are those of `parts`, which have no activation. None holds both gates and up projections.
+  Weights join(const std::vector<Weights>& parts, Activation) const;
   void embed(const Weights&, const int64_t* tokens, long count, float* out) const;
   void linear(const float* x, long rows, const Weights&, float* y) const;
 

@@ -2,6 +2,8 @@
 
 #if defined(FORERUN_HAS_AVX2)
 #include <cpuid.h>
+#elif defined(FORERUN_HAS_NEON) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace forerun {
@@ -23,8 +25,14 @@ std::vector<const Kernels*> supported_kernels() {
   if (avx2 && avx512) found.push_back(&avx512_kernels);
   if (avx2) found.push_back(&avx2_kernels);
 #elif defined(FORERUN_HAS_NEON)
+#if defined(__APPLE__)
+  found.push_back(&neon_dot_kernels);
+#elif defined(HWCAP_ASIMDDP)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_dot_kernels);
+#endif
   found.push_back(&neon_kernels);
 #elif defined(FORERUN_EMULATED)
+  found.push_back(&avx512_vnni_kernels);
   found.push_back(&avx512_kernels);
 #endif
   found.push_back(&generic_kernels);

@@ -13,24 +13,51 @@ enum class Storage { float32, float16, bfloat16, int8, int4 };
 enum class Activation { none, gelu_tanh, swiglu, geglu, clamped_swiglu };  // those from swiglu on have a gate
 enum class Function { identity, silu, sigmoid, gelu_tanh, tanh };
 
-// Indexed by Storage: the bytes that a group takes for one output of a matrix, and at most for one row of input.
-constexpr long WEIGHT_GROUP_BYTES[] = {128, 64, 64, 32 + 2, 16 + 2};
-constexpr long INPUT_GROUP_BYTES[] = {128, 128, 128, 64, 32 + 8};
+enum class Offset { none, minimum, zero_point };
+enum class Layout { floats, shorts, fp8, groups, blocks };  // see kernels/layout.h
+
+// ops.blocks.BlockFormat. Floats have 16 or 32 bits, and are of `scale_type`.
+struct Format {
+  long bits, block, group;
+  int zero;
+  Offset offset;
+  Storage scale_type;
+  bool fp8 = false, has_table = false;
+  int8_t table[16] = {};
+};
+
+// What floats are rounded to.
+constexpr Format INT8_FORMAT{8, GROUP, 0, 128, Offset::none, Storage::float16};
+constexpr Format INT4_FORMAT{4, 8 * GROUP, GROUP, 0, Offset::minimum, Storage::bfloat16};
 
 // Panels, one after another. A panel holds two vectors of outputs for every input; with a gate, the gate and then the
 // up projection of the same outputs.
 struct Matrix {
-  Storage storage;
+  Format format;
   Activation activation;
-  long inputs, outputs, groups, panels, panel_bytes;
-  char* data;
-  float* bias;  // in the panels' order, or null
+  bool gate_only;  // it has no up projection: that is in the result already
+  long inputs, outputs, groups, panels;
+  char* data = nullptr;
+  float* bias = nullptr;     // in the panels' order, or null
+  int32_t* order = nullptr;  // the input of each column, or null
+
+  // Kernels::lay_out chooses the rest.
+  Layout layout = {};
+  long panel_bytes = 0;
+  long tile_rows = 0, row_bytes = 0;  // of the prepared activations
+  long planes = 0;
+  uint8_t tables[2][16] = {};  // for each plane, the bytes that stand for the codes
 };
 
 // One row of a checkpoint's matrix. Padding has no data.
 struct SourceRow {
   const void* data;
   Storage storage;
+};
+
+// The same for ops.blocks.QuantizedMatrix. `offsets` are its minimums or its zero points.
+struct QuantizedRow {
+  const char *codes, *scales, *offsets, *group_scales, *group_minimums;
 };
 
 // Nothing if there is no weight; layer norm if there is a bias; else RMS norm.
@@ -53,12 +80,12 @@ struct Product {
   Rows x;
   const long* sources;  // for each row, which of x's it is; null if they are the same
   Rows residual;        // or no data
-  float* y;
+  Rows y;
   long rows;
   long tiles = 0;
   const long* starts = nullptr;  // of each tile: tile * rows / tiles, for tile from 0 to `tiles`
-  char* prepared = nullptr;      // x, tile by tile, in the form that the matrix's storage multiplies
-  float* row_scales = nullptr;   // of `prepared`, for int8
+  char* prepared = nullptr;      // x, tile by tile, in the form that the matrix's layout multiplies
+  float* row_scales = nullptr;   // of `prepared`, for Layout::shorts
 };
 
 struct Attention {
@@ -125,13 +152,14 @@ struct Choice {
 struct Kernels {
   const char* name;
   long lanes;
-  long tile_rows;          // the most rows, or queries, whose sums fit in registers
-  long integer_tile_rows;  // the same for quantized weights
+  long tile_rows;  // the most rows, or queries, whose sums fit in registers
 
-  // Takes 2 * lanes rows. False if the storage cannot hold some value.
+  void (*lay_out)(Matrix&);
+  // These two take 2 * lanes rows. False if the format cannot hold some value.
   bool (*pack)(const Matrix&, long panel, const SourceRow* rows);
+  bool (*pack_quantized)(const Matrix&, long panel, const QuantizedRow* rows);
   void (*unpack)(const Matrix&, long output, float* row);
-  // Scratch: groups * GROUP floats.
+  // Scratch: 2 * groups * GROUP floats.
   void (*prepare)(const Product&, long row, float* scratch);
   void (*multiply)(const Product&, long panel, long first_tile, long end_tile);
   // These three take `count` floats. `mean_square` is null, or stands in for that of the floats.
@@ -153,6 +181,6 @@ struct Kernels {
 };
 
 extern const Kernels avx512_bf16_kernels, avx512_vnni_kernels, avx512_kernels, avx2_kernels,
-    neon_kernels, generic_kernels;
+    neon_dot_kernels, neon_kernels, generic_kernels;
 
 }  // namespace forerun

@@ -87,9 +87,6 @@ struct Checker {
       const Weights &up = s.up[expert], &down = s.down[expert];
       matrix(up, s.x.width, s.up[0].outputs);
       matrix(down, s.up[0].outputs, s.out.width);
-      require(up.storage == s.up[0].storage && up.panels == s.up[0].panels && down.storage == s.down[0].storage &&
-                  down.panels == s.down[0].panels,
-              "The experts of a layer must be packed alike.");
     }
   }
   void operator()(const step::Convolve& s) const {
@@ -128,10 +125,10 @@ void Program::add(step::Any step) {
   steps_.push_back(std::move(step));
 }
 
-const Weights* Program::matrix_after(long place) const {
+const Matrix* Program::matrix_after(long place) const {
   if (place >= long(next_products_.size())) return nullptr;
   const auto* product = std::get_if<step::Product>(&steps_[next_products_[place]]);
-  return product ? &product->weights : nullptr;
+  return product ? &product->weights.pieces[0] : nullptr;
 }
 
 }  // namespace forerun

@@ -121,7 +121,7 @@ class Program {
   long row_floats() const { return row_floats_; }
   const std::vector<step::Any>& steps() const { return steps_; }
   // The matrix that is multiplied next, or null if there is none or routing has yet to choose it.
-  const Weights* matrix_after(long place) const;
+  const Matrix* matrix_after(long place) const;
 
  private:
   const Kernels* kernels_;

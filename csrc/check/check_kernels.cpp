@@ -82,12 +82,12 @@ class Buffers {
 Columns some(Columns whole, long start, long width) { return {whole.offset, whole.stride, start, width}; }
 
 // One sequence's rows: text from slot `start` on, and then a guess for each mask.
-struct Layout {
+struct SequenceRows {
   static constexpr long PAGES = 5;
   std::vector<int64_t> positions, slots, prefixes, masks;
   int64_t starts[2] = {}, table[PAGES] = {3, 0, 4, 2, 1}, states[4] = {0, -1, -1, -1};
 
-  Layout(long start, long text, const std::vector<int64_t>& guesses) : masks(text) {
+  SequenceRows(long start, long text, const std::vector<int64_t>& guesses) : masks(text) {
     for (long slot = start; slot < start + text; slot++)
       positions.push_back(slot), slots.push_back(slot), prefixes.push_back(slot + 1);
     for (int64_t mask : guesses) {
@@ -121,8 +121,9 @@ void check_16_bit_sources(const Core& core) {
 
 // How far the rounding of the inputs may move a product.
 double linear_tolerance(const Kernels& kernels, Storage storage) {
-  bool bf16 = !std::strcmp(kernels.name, "avx512_bf16"), vnni = bf16 || !std::strcmp(kernels.name, "avx512_vnni");
-  if (storage == Storage::int4 || (storage == Storage::int8 && vnni)) return 0.1;
+  bool bf16 = !std::strcmp(kernels.name, "avx512_bf16"), dots = bf16 || !std::strcmp(kernels.name, "avx512_vnni") ||
+                                                                 !std::strcmp(kernels.name, "neon_dot");
+  if (storage == Storage::int4 || (storage == Storage::int8 && dots)) return 0.1;
   return storage == Storage::int8 ? 1e-3 : storage == Storage::bfloat16 && bf16 ? 0.03 : 2e-5;
 }
 
@@ -173,6 +174,95 @@ void check_linear(const Core& core, Storage storage, Activation activation, long
   }
 }
 
+// Random codes and scales, or with `extreme` those whose sums come nearest to overflowing. The activations need no
+// rounding, so only the rounding of floats may move a product.
+void check_quantized(const Core& core, const Format& format, bool extreme) {
+  constexpr long ROWS = 14, OUTPUTS = 37, INPUTS = 555;
+  static std::mt19937 random(2);
+  const RowBytes widths = row_bytes(format, INPUTS);
+  const long blocks = ceil_div(INPUTS, format.block), top = (1 << format.bits) - 1;
+  const bool minimums = format.offset == Offset::minimum;
+  std::vector<uint8_t> fields[5];
+  for (int i = 0; i < 5; i++) fields[i].resize(OUTPUTS * widths[i]);
+  auto& [codes, scales, offsets, group_scales, group_minimums] = fields;
+  for (size_t i = 0; i < codes.size(); i++) {
+    codes[i] = uint8_t(extreme ? i / INPUTS % 2 * top : random() & top);
+    if (format.fp8 && codes[i] % 128 == 127) codes[i]--;
+  }
+  for (auto* integers : {&group_scales, &group_minimums})
+    for (uint8_t& each : *integers) each = uint8_t(extreme ? (minimums ? 63 : 128) : random() % (minimums ? 64 : 256));
+  if (format.offset == Offset::zero_point)
+    for (uint8_t& zero : offsets) zero = uint8_t(random() & top);
+  auto fill = [&](std::vector<uint8_t>& bytes) {  // with multiples of 1 / 8 from 1 to 2, of either sign
+    Floats values(OUTPUTS * blocks);
+    for (size_t i = 0; i < values.size(); i++) {
+      uint32_t eighths = random() % 8, sign = random() % 2, wide = sign << 31 | 0x3f800000 | eighths << 20;
+      uint16_t narrow = uint16_t(format.scale_type == Storage::float16 ? sign << 15 | 0x3c00 | eighths << 7 : wide >> 16);
+      std::memcpy(&values[i], &wide, 4);
+      if (format.scale_type == Storage::float32) std::memcpy(&bytes[4 * i], &wide, 4);
+      else std::memcpy(&bytes[2 * i], &narrow, 2);
+    }
+    return values;
+  };
+  const Floats scale = fill(scales), minimum = minimums ? fill(offsets) : Floats(OUTPUTS * blocks);
+
+  Floats matrix(OUTPUTS * INPUTS);
+  for (long i = 0; i < OUTPUTS * INPUTS; i++) {
+    long block = i / INPUTS * blocks + i % INPUTS / format.block, code = codes[i], exponent = code >> 3 & 15;
+    long group = format.group ? i / INPUTS * widths[3] + i % INPUTS / format.group : 0;
+    double level = format.has_table ? format.table[code] : code - format.zero;
+    if (format.fp8) level = std::ldexp(code % 8 + (exponent ? 8 : 0), int(std::max(exponent, 1L)) - 10) * (code & 128 ? -1 : 1);
+    if (format.offset == Offset::zero_point) level -= offsets[block];
+    matrix[i] = float(scale[block] * (format.group ? int8_t(group_scales[group]) : 1) * level -
+                      minimum[block] * (format.group && minimums ? group_minimums[group] : 1));
+  }
+  auto field = [&](int i) { return (const char*)fields[i].data(); };
+  const QuantizedPart part{{field(0), field(1), field(2), field(3), field(4)}, OUTPUTS};
+  const Weights weights = core.pack({part}, INPUTS, format, nullptr, nullptr, Activation::none);
+  expect(unpack(core, weights) == matrix, "quantized weights keep their values");
+
+  Floats x(ROWS * INPUTS), y(ROWS * OUTPUTS), fewer(ROWS * OUTPUTS);
+  for (long i = 0; i < ROWS * INPUTS; i++)
+    x[i] = extreme || i % INPUTS % GROUP == 0 ? (i / INPUTS % 2 ? 127 : -127) : float(long(random() % 255) - 127);
+  core.linear(x.data(), ROWS, weights, y.data());
+  for (long i = 0; i < ROWS * OUTPUTS; i++) {
+    double sum = 0, size = 0;
+    for (long k = 0; k < INPUTS; k++) {
+      double term = double(x[i / OUTPUTS * INPUTS + k]) * matrix[i % OUTPUTS * INPUTS + k];
+      sum += term, size += std::abs(term);
+    }
+    expect(std::abs(y[i] - sum) <= 2e-5 * size + 1, "a quantized product matches scalar maths");
+  }
+  for (long rows = 1; rows < ROWS; rows++) {
+    core.linear(x.data(), rows, weights, fewer.data());
+    expect(same_bits(fewer.data(), y.data(), rows * OUTPUTS), "a quantized product does not depend on the row count");
+  }
+}
+
+std::vector<Format> quantized_formats() {
+  constexpr Storage HALF = Storage::float16;
+  std::vector<Format> formats = {INT8_FORMAT,
+                                 INT4_FORMAT,
+                                 {5, 256, 32, 0, Offset::minimum, HALF},
+                                 {4, 96, 32, 0, Offset::minimum, HALF},
+                                 {6, 256, 16, 32, Offset::none, HALF},
+                                 {8, 128, 0, 0, Offset::none, Storage::float32, true},
+                                 {8, 576, 0, 128, Offset::none, Storage::float32}};
+  for (long bits : {4, 5, 8}) {
+    formats.push_back({bits, 32, 0, 1 << (bits - 1), Offset::none, Storage::bfloat16});
+    formats.push_back({bits, 32, 0, 0, Offset::minimum, HALF});
+    formats.push_back({bits, 128, 0, 0, Offset::zero_point, HALF});
+  }
+  for (long group : {0, 32}) {
+    for (int largest : {16, 127}) {
+      Format format{4, group ? 256 : 32, group, 0, Offset::none, HALF, false, true};
+      for (int code = 0; code < 16; code++) format.table[code] = int8_t((2 * code - 15) * largest / 15);
+      formats.push_back(format);
+    }
+  }
+  return formats;
+}
+
 struct RotaryAttention : Attention {
   Floats frequencies;
 };
@@ -198,11 +288,11 @@ class Sequence {
         step::Rotate{turned, some(in, 0, queries + keys), a.head_dim, a.frequencies, 1},
         step::Store{some(turned, queries, keys), some(in, queries + keys, keys), 0, 0, a.window > 0},
         step::Attend{out, some(turned, 0, queries), 0, 0, a.window, a.scale, {}}};
-    return buffers.run(core_, steps, out, Layout(start, text, masks).batch(), {{pages_}, {}});
+    return buffers.run(core_, steps, out, SequenceRows(start, text, masks).batch(), {{pages_}, {}});
   }
 
  private:
-  static constexpr long PAGES = Layout::PAGES;
+  static constexpr long PAGES = SequenceRows::PAGES;
   const Core& core_;
   RotaryAttention attention_;
   std::vector<char> keys_, values_;
@@ -287,7 +377,7 @@ void check_delta(const Core& core, long key_dim, long value_dim) {
     Columns in = buffers.add(width, &x[start * width]), out = buffers.add(value_dim);
     step::Recur step{out, some(in, 0, key_dim), some(in, key_dim, key_dim), some(in, 2 * key_dim, value_dim),
                      some(in, width - 2, 1), some(in, width - 1, 1), 0, 0, key_dim, {0}, {0}};
-    return buffers.run(core, {step}, out, Layout(start, text, masks).batch(), state);
+    return buffers.run(core, {step}, out, SequenceRows(start, text, masks).batch(), state);
   };
   Floats whole = recur(0, ROWS, {});
   std::vector<double> matrix(key_dim * value_dim);
@@ -358,6 +448,8 @@ int main() {
       check_attention(core, storage, 2, 1, 80, 19);
       check_attention(core, storage, 1, 1, 6, 3);
     }
+    for (const Format& format : quantized_formats())
+      for (bool extreme : {false, true}) check_quantized(core, format, extreme);
     check_delta(core, 16, 64);
     check_delta(core, 6, 11);
     constexpr uint64_t KEY = 0x9e3779b97f4a7c15;

@@ -13,6 +13,7 @@ template <class T> INLINE T max(T a, T b) { return b > a ? b : a; }
 INLINE Floats clamp(Floats x, float low, float high) { return min(max(x, splat(low)), splat(high)); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats to_floats(Floats x) { return x; }
 
 INLINE Ints lane_indices() {
   static constexpr int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -101,6 +102,10 @@ template <auto V> struct Constant {
 template <long MOST = TILE, class Body> INLINE void with_count(long count, Body body) {
   if (count == MOST) body(Constant<MOST>{});
   else if constexpr (MOST > 1) with_count<MOST - 1>(count, body);
+}
+template <long COUNT, class Body> INLINE void repeat(Body body) {
+  if constexpr (COUNT > 1) repeat<COUNT - 1>(body);
+  body(Constant<COUNT - 1>{});
 }
 template <class Body> INLINE void with_float_storage(Storage storage, Body body) {
   if (storage == Storage::float32) body(Constant<Storage::float32>{});

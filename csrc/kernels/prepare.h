@@ -1,33 +1,16 @@
 // Turns a row of activations into what a matrix multiplies. A tile's rows alternate, so that it is read in one stream:
-//   floats   RUN_FLOATS of each row at a time
-//   int8     a group of int16 of each row at a time, with one scale for the whole row
-//   int4     a ByteGroup of each row at a time
-// Where one instruction takes a dot product, bfloat16 has as many pairs in place of the floats, and int8 is as int4.
+//   floats, fp8      RUN_FLOATS of each row at a time, or as many pairs where bfloat16 has a dot product
+//   shorts           a group of int16 of each row at a time, with one scale for the whole row
+//   groups, blocks   a ByteGroup of each row at a time
 #pragma once
 #include "elementwise.h"
-#include "pack.h"
+#include "layout.h"
 
 namespace forerun {
 namespace {
 
-constexpr long RUN_FLOATS = 8;
-
-struct ByteGroup {
-  int8_t steps[GROUP];
-  // Undoes the weights' offset: minus that, times the sum of the steps. Where products are summed in 16-bit lanes, the
-  // low half has it for the even pairs of steps and the high half for the odd.
-  uint32_t correction;
-  float scale;
-};
-static_assert(sizeof(ByteGroup) == INPUT_GROUP_BYTES[int(Storage::int4)]);
-
-INLINE bool takes_bytes(Storage storage) {
-  return storage == Storage::int4 || (DOTS_BYTES && storage == Storage::int8);
-}
-
 INLINE char* tile_input(const Product& product, long first_row) {
-  const Matrix& matrix = *product.matrix;
-  return product.prepared + first_row * matrix.groups * INPUT_GROUP_BYTES[int(matrix.storage)];
+  return product.prepared + first_row * product.matrix->row_bytes;
 }
 
 // Compares bits, so that a NaN wins and reaches the result through the scale.
@@ -47,25 +30,51 @@ float prepare_shorts(const float* x, long groups, char* to, long stride) {
   return largest / 32767;
 }
 
-void prepare_bytes(const float* x, long groups, uint32_t offset, ByteGroup* to, long stride) {
-  for (long group = 0; group < groups; group++, x += GROUP, to += stride) {
-    float largest = largest_magnitude(x, GROUP), factor = largest > 1e-30f ? 127 / largest : 0;
-    int32_t steps[GROUP];
-    Bits sums = {};
-    UNROLLED for (long k = 0; k < GROUP; k += LANES) {
-      Ints rounded = nearest_ints(load<Floats>(x + k) * factor);
-      store(steps + k, rounded);
-      sums += (Bits)rounded;
+// Sums of steps: of those in even pairs, and of those in odd pairs.
+struct StepSums {
+  int32_t even, odd;
+
+  int32_t all() const { return even + odd; }
+  StepSums operator+(StepSums other) const { return {even + other.even, odd + other.odd}; }
+  uint32_t correction(int centre) const {
+    return DOTS_BYTES ? uint32_t(-centre * all()) : (uint32_t(-centre * even) & 0xffff) | uint32_t(-centre * odd) << 16;
+  }
+};
+
+INLINE StepSums round_unit(const float* x, float factor, int8_t* to) {
+  using Quad = int32_t __attribute__((vector_size(16)));
+  int32_t steps[UNIT];
+  UNROLLED for (long k = 0; k < UNIT; k += LANES) store(steps + k, nearest_ints(load<Floats>(x + k) * factor));
+  for (long k = 0; k < UNIT; k++) to[k] = int8_t(steps[k]);
+  Quad sums = load<Quad>(steps) + load<Quad>(steps + 4) + load<Quad>(steps + 8) + load<Quad>(steps + 12);
+  return {sums[0] + sums[1], sums[2] + sums[3]};
+}
+
+void prepare_bytes(const Matrix& matrix, const float* x, ByteGroup* to, long stride) {
+  const Format& format = matrix.format;
+  const long block = format.block / GROUP;
+  const int centre = centre_of(format);
+  for (long left = matrix.groups; left > 0; left -= block) {
+    const long groups = min(left, block);
+    ByteGroup* first = to;
+    float largest = format.group ? largest_magnitude(x, groups * GROUP) : 0, block_sum = 0;
+    for (long group = 0; group < groups; group++, x += GROUP, to += stride) {
+      if (!format.group) largest = largest_magnitude(x, GROUP);
+      const float factor = largest > 1e-30f ? 127 / largest : 0;
+      const StepSums low = round_unit(x, factor, to->steps), high = round_unit(x + UNIT, factor, to->steps + UNIT);
+      const int32_t sum = (low + high).all();
+      to->scale = largest / 127;
+      block_sum += to->scale * float(sum);
+      if (format.group && format.offset == Offset::minimum) {
+        to->step_sums[0] = int16_t(sum), to->step_sums[1] = 0;
+        if (group % 2) to[-stride].step_sums[1] = int16_t(sum);
+      } else if (format.group == UNIT) {
+        to->corrections[0] = low.correction(centre), to->corrections[1] = high.correction(centre);
+      } else {
+        to->corrections[0] = (low + high).correction(centre);
+      }
     }
-    for (long k = 0; k < GROUP; k++) to->steps[k] = int8_t(steps[k]);
-    if constexpr (DOTS_BYTES) {
-      to->correction = -offset * sum_of(sums);
-    } else {
-      uint32_t pairs[2] = {};
-      UNROLLED for (long lane = 0; lane < LANES; lane++) pairs[lane / 2 % 2] += sums[lane];
-      to->correction = (-offset * pairs[0] & 0xffff) | -offset * pairs[1] << 16;
-    }
-    to->scale = largest / 127;
+    if (!format.group) store(first->corrections + 1, block_sum);
   }
 }
 
@@ -79,14 +88,18 @@ void prepare(const Product& product, long row, float* scratch) {
     for (long k = matrix.inputs; k < width; k++) scratch[k] = 0;
     x = scratch;
   }
+  if (matrix.order) {
+    for (long k = 0; k < width; k++) scratch[width + k] = k < matrix.inputs ? x[matrix.order[k]] : 0;
+    x = scratch + width;
+  }
   long tile = ((row + 1) * product.tiles - 1) / product.rows;
   long first = product.starts[tile], rows = product.starts[tile + 1] - first;
   char* to = tile_input(product, first);
-  if (takes_bytes(matrix.storage)) {
-    prepare_bytes(x, matrix.groups, matrix.storage == Storage::int4 ? 8 : 128, (ByteGroup*)to + (row - first), rows);
-  } else if (matrix.storage == Storage::int8) {
+  if (matrix.layout >= Layout::groups) {
+    prepare_bytes(matrix, x, (ByteGroup*)to + (row - first), rows);
+  } else if (matrix.layout == Layout::shorts) {
     product.row_scales[row] = prepare_shorts(x, matrix.groups, to + (row - first) * 2 * GROUP, rows * 2 * GROUP);
-  } else if (DOTS_BFLOAT16 && matrix.storage == Storage::bfloat16) {
+  } else if (DOTS_BFLOAT16 && matrix.layout == Layout::floats && matrix.format.scale_type == Storage::bfloat16) {
     static_assert(!DOTS_BFLOAT16 || LANES == 2 * RUN_FLOATS);
     for (long k = 0; k < width; k += LANES)
       store_as<Storage::bfloat16>(to + 2 * (k * rows + (row - first) * LANES), load<Floats>(x + k));

@@ -19,6 +19,9 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define NOINLINE __attribute__((noinline))
+#define ROLLED _Pragma("GCC unroll 1")
 #define UNROLLED _Pragma("GCC unroll 32")
 
 namespace forerun {
@@ -42,6 +45,7 @@ using Shorts = int16_t __attribute__((vector_size(VECTOR_BYTES)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(VECTOR_BYTES)));
 using Halves = uint16_t __attribute__((vector_size(VECTOR_BYTES / 2)));  // 16 bits for each lane
 using BytePairs = int8_t __attribute__((vector_size(VECTOR_BYTES / 2)));
+using LaneBytes = uint8_t __attribute__((vector_size(LANES)));
 
 // With memcpy in its place, GCC keeps arrays of vectors in memory.
 template <class T> struct __attribute__((packed, may_alias)) Unaligned {
@@ -56,7 +60,7 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 //   from_half, to_half   IEEE binary16, to nearest even
 //   widen                zero-extends Halves, and sign-extends BytePairs
 //   dot_shorts(a, b)     sums the two products in each 32-bit lane
-//   dot_bytes(a, b)      sums the two products in each 16-bit lane; `a` holds 0 to 15, and `b` is signed
+//   dot_bytes(a, b)      sums the two products in each 16-bit lane; `a` holds 0 to 63, and `b` is signed
 //   any(mask)
 #if defined(FORERUN_AVX512)
 
@@ -137,6 +141,7 @@ INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 }
 INLINE void accumulate(Ints& sum, Ints x) { asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(x)); }
 INLINE void accumulate(Shorts& sum, Shorts x) { asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(x)); }
+template <class V> INLINE void settle(V& x) { asm volatile("" : "+v"(x)); }  // it is computed here, and once
 INLINE Ints broadcast(const void* from) {
   Ints result;
   asm volatile("vbroadcastss %1, %0" : "=v"(result) : "m"(*(const char (*)[4])from));
@@ -146,20 +151,24 @@ INLINE Ints broadcast(const void* from) {
 #else
 
 INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = mul_add(a, b, sum); }
-template <class V> INLINE void accumulate(V& sum, V x) { sum += x; }
+INLINE void accumulate(Ints& sum, Ints x) { sum += x; }
+INLINE void accumulate(Shorts& sum, Shorts x) { sum = (Shorts)((UnsignedShorts)sum + (UnsignedShorts)x); }  // wraps
+template <class V> INLINE void settle(V&) {}
 INLINE Ints broadcast(const void* from) { return load<int32_t>(from) + Ints{}; }
 
 #endif
 
-// Instructions that add whole dot products to each 32-bit lane: of four unsigned with four signed bytes, and of two
-// bfloat16 with two.
+// Instructions that add whole dot products to each 32-bit lane: of four bytes with four, and of two bfloat16 with two.
+// The weights' bytes are unsigned on x86 and signed on ARM.
 #if defined(FORERUN_VNNI)
 constexpr bool DOTS_BYTES = true;
-INLINE void accumulate_bytes(Ints& sum, Bits a, Ints b) {
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-}
+constexpr int BYTE_CENTRE = 128;
+#elif defined(FORERUN_NEON_DOT)
+constexpr bool DOTS_BYTES = true;
+constexpr int BYTE_CENTRE = 0;
 #else
 constexpr bool DOTS_BYTES = false;
+constexpr int BYTE_CENTRE = 0;
 #endif
 #if defined(FORERUN_BF16)
 constexpr bool DOTS_BFLOAT16 = true;
@@ -170,9 +179,17 @@ INLINE void accumulate_pairs(Floats& sum, Floats a, Floats b) {
 constexpr bool DOTS_BFLOAT16 = false;
 #endif
 
-// A tile for quantized weights has each group's integer sums beside the totals. Only VNNI is quick enough that keeping
-// both in registers is worth a lower tile.
-constexpr long INTEGER_TILE = DOTS_BYTES ? TILE / 2 : TILE;
+// A tile of byte products has each group's integer sums beside the totals.
+constexpr long BYTE_TILE = TILE < 6 ? TILE : 6;
+
+// The first or the second half of a vector.
+template <int HALF> INLINE Halves half_of(Bits x) {
+  union {
+    Bits whole;
+    Halves halves[2];
+  } both = {x};
+  return both.halves[HALF];
+}
 
 // x & MASK. A full tile leaves AVX2 no register for the mask, so there it comes from memory.
 template <uint32_t MASK> INLINE Bits masked(Bits x) {

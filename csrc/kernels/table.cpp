@@ -5,13 +5,14 @@
 #include "delta.h"
 #include "elementwise.h"
 #include "multiply.h"
+#include "pack.h"
 
 namespace forerun {
 
-#define KERNELS(name)                                                                                  \
-  const Kernels name##_kernels = {#name,     LANES,    TILE,      INTEGER_TILE, pack, unpack,          \
-                                  prepare,   multiply, normalize, sum_squares,  map,  rotate,          \
-                                  store_row, attend,   recur,     apply,        choose}
+#define KERNELS(name)                                                                                      \
+  const Kernels name##_kernels = {#name,   LANES,    TILE,      lay_out,     pack, pack_quantized, unpack, \
+                                  prepare, multiply, normalize, sum_squares, map,  rotate,                 \
+                                  store_row, attend, recur,     apply,       choose}
 
 #if defined(FORERUN_BF16)
 KERNELS(avx512_bf16);
@@ -21,6 +22,8 @@ KERNELS(avx512_vnni);
 KERNELS(avx512);
 #elif defined(FORERUN_AVX2)
 KERNELS(avx2);
+#elif defined(FORERUN_NEON_DOT)
+KERNELS(neon_dot);
 #elif defined(FORERUN_NEON)
 KERNELS(neon);
 #else

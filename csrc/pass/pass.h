@@ -26,8 +26,9 @@ class Pass {
   void run(const step::Product&);
   void run(const step::Route&);
   void run(const step::Experts&);
-  // One job for products whose matrices are packed alike. It fills in their tiles.
-  void multiply(Product* products, long count);
+  // Products that are added before a call of `multiply` share their jobs. This one fills in the matrix and the tiles.
+  void add_product(const Weights&, const Product&);
+  void multiply();
 
   // attention.cpp
   void run(const step::Store&);
@@ -57,6 +58,7 @@ class Pass {
   struct Block {
     const Product* product;
     long first_tile, end_tile;
+    long first_item;  // it has an item for each panel
   };
 
   Rows rows_of(const Columns& value) const {
@@ -73,6 +75,7 @@ class Pass {
     for (long row = 0; row < batch_.rows; row++) body(row);
   }
 
+  void multiply(std::vector<Product>&, const Matrix* next);
   void need_sequences() const { require(batch_.sequences > 0, "This program needs a batch."); }
   const float* rotations(const step::Rotate&);
   const Placed& place(long storage, long layer, bool sliding);
@@ -90,6 +93,7 @@ class Pass {
   std::vector<Placed> placed_;
   std::vector<QueryTile> tiles_;
   std::vector<long> tile_starts_;
+  std::vector<Product> products_, gates_;  // the second wait for the first
   std::vector<Block> blocks_;
   std::vector<std::pair<const Product*, long>> product_rows_;
 };

@@ -13,50 +13,73 @@ constexpr long BLOCK_ROWS = 96;  // read the weights once for this many rows, wh
 
 }  // namespace
 
-void Pass::multiply(Product* products, long count) {
-  const Matrix& like = *products->matrix;
-  const long tile_rows = like.storage >= Storage::int8 ? kernels_.integer_tile_rows : kernels_.tile_rows;
-  const long row_bytes = like.groups * INPUT_GROUP_BYTES[int(like.storage)];
-  product_rows_.clear();
-  for (Product* product = products; product < products + count; product++)
-    for (long row = 0; row < product->rows; row++) product_rows_.emplace_back(product, row);
-  const long rows = long(product_rows_.size());
-  if (rows == 0) return;
+void Pass::add_product(const Weights& weights, const Product& whole) {
+  if (whole.rows == 0) return;
+  for (const Piece& piece : weights.pieces) {
+    Product product = whole;
+    product.matrix = &piece;
+    product.y.data += piece.first_output;
+    if (weights.pieces.back().gate_only && !piece.gate_only) product.residual = {};
+    if (product.residual.data) product.residual.data += piece.first_output;
+    (piece.gate_only ? gates_ : products_).push_back(product);
+  }
+}
 
-  char* prepared = workspace_.prepared.get<char>(rows * row_bytes);
+void Pass::multiply() {
+  multiply(products_, gates_.empty() ? next_ : gates_[0].matrix);
+  multiply(gates_, next_);
+}
+
+void Pass::multiply(std::vector<Product>& products, const Matrix* next) {
+  if (products.empty()) return;
+  auto bytes_of = [](const Product& product) {
+    return ceil_div(product.rows * product.matrix->row_bytes, CACHE_LINE) * CACHE_LINE;
+  };
+  long bytes = 0, groups = 0;
+  product_rows_.clear();
+  for (const Product& product : products) {
+    bytes += bytes_of(product), groups = std::max(groups, product.matrix->groups);
+    for (long row = 0; row < product.rows; row++) product_rows_.emplace_back(&product, row);
+  }
+  const long rows = long(product_rows_.size());
+
+  char* prepared = workspace_.prepared.get<char>(bytes);
   float* row_scales = workspace_.row_scales.get<float>(rows);
-  tile_starts_.resize(rows + count);
-  long* starts = tile_starts_.data();
+  tile_starts_.resize(rows + products.size());
+  long *starts = tile_starts_.data(), items = 0;
   blocks_.clear();
-  for (Product* product = products; product < products + count; product++) {
-    long tiles = product->tiles = ceil_div(product->rows, tile_rows), blocks = ceil_div(product->rows, BLOCK_ROWS);
-    product->starts = starts, product->prepared = prepared, product->row_scales = row_scales;
-    for (long tile = 0; tile <= tiles; tile++) *starts++ = tile * product->rows / tiles;
-    prepared += product->rows * row_bytes, row_scales += product->rows;
-    for (long block = 0; block < blocks; block++)
-      blocks_.push_back({product, block * tiles / blocks, (block + 1) * tiles / blocks});
+  for (Product& product : products) {
+    long tiles = product.tiles = ceil_div(product.rows, product.matrix->tile_rows);
+    product.starts = starts, product.prepared = prepared, product.row_scales = row_scales;
+    for (long tile = 0; tile <= tiles; tile++) *starts++ = tile * product.rows / tiles;
+    prepared += bytes_of(product), row_scales += product.rows;
+    for (long block = 0, blocks = ceil_div(product.rows, BLOCK_ROWS); block < blocks; block++) {
+      blocks_.push_back({&product, block * tiles / blocks, (block + 1) * tiles / blocks, items});
+      items += product.matrix->panels;
+    }
   }
 
-  auto scratch = workspace_.thread_scratch(like.groups * GROUP);
+  auto scratch = workspace_.thread_scratch(2 * groups * GROUP);
   auto prepare = [&](long item, int thread) {
     kernels_.prepare(*product_rows_[item].first, product_rows_[item].second, scratch(thread));
   };
-  if (rows * like.inputs >= WORTH_SHARING) workspace_.pool.run(rows, prepare, upcoming(count == 1 ? &like : nullptr));
+  if (rows * groups * GROUP >= WORTH_SHARING)
+    workspace_.pool.run(rows, prepare, upcoming(products.size() == 1 ? products[0].matrix : nullptr));
   else
     for (long item = 0; item < rows; item++) prepare(item, 0);
 
-  const Block* blocks = blocks_.data();
-  const long panels = like.panels;
-  share(long(blocks_.size()) * panels, [&kernels = kernels_, blocks, panels](long item, int) {
-    long index = item < panels ? 0 : item / panels;
-    kernels.multiply(*blocks[index].product, item - index * panels, blocks[index].first_tile, blocks[index].end_tile);
-  });
+  auto multiply_panel = [&kernels = kernels_, begin = blocks_.data(), end = blocks_.data() + blocks_.size()](long item, int) {
+    const Block& block = std::partition_point(begin + 1, end, [=](const Block& b) { return b.first_item <= item; })[-1];
+    kernels.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile);
+  };
+  workspace_.pool.run(items, multiply_panel, upcoming(next));
+  products.clear();
 }
 
 void Pass::run(const step::Product& step) {
-  Product product{&step.weights,          step.norm.view(), rows_of(step.x), nullptr,
-                  rows_of(step.residual), at(step.out, 0),  batch_.rows};
-  multiply(&product, 1);
+  add_product(step.weights,
+              {nullptr, step.norm.view(), rows_of(step.x), nullptr, rows_of(step.residual), rows_of(step.out), batch_.rows});
+  multiply();
 }
 
 void Pass::run(const step::Route& step) {
@@ -96,17 +119,20 @@ void Pass::run(const step::Experts& step) {
 
   float* hidden = workspace_.expert_hidden.get<float>(choices * inner);
   float* results = workspace_.expert_results.get<float>(choices * width);
-  std::vector<Product> ups, downs;
   for (long expert = 0; expert < experts; expert++) {
     long first = firsts[expert], rows = firsts[expert + 1] - first;
-    if (rows == 0) continue;
-    ups.push_back({&step.up[expert], {}, rows_of(step.x), &sources[first], {}, hidden + first * inner, rows});
-    downs.push_back({&step.down[expert], {}, {hidden + first * inner, inner}, nullptr, {}, results + first * width, rows});
+    add_product(step.up[expert],
+                {nullptr, {}, rows_of(step.x), sources.data() + first, {}, {hidden + first * inner, inner}, rows});
   }
   const Matrix* after = std::exchange(next_, nullptr);
-  multiply(ups.data(), long(ups.size()));
+  multiply();
   next_ = after;
-  multiply(downs.data(), long(downs.size()));
+  for (long expert = 0; expert < experts; expert++) {
+    long first = firsts[expert], rows = firsts[expert + 1] - first;
+    add_product(step.down[expert],
+                {nullptr, {}, {hidden + first * inner, inner}, nullptr, {}, {results + first * width, width}, rows});
+  }
+  multiply();
 
   each_row(count * width / 4, [&](long row) {
     float* out = at(step.out, row);

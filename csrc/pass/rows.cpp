@@ -21,7 +21,7 @@ void Pass::run(const step::Embed& step) {
     require(indices[row] >= 0 && indices[row] < step.whole, "A token id or a position is outside its table.");
   share(batch_.rows, [&](long row, int) {
     long own = indices[row] - step.first;
-    if (own >= 0 && own < step.table.outputs) kernels_.unpack(step.table, own, at(step.out, row));
+    if (own >= 0 && own < step.table.outputs) step.table.unpack(own, at(step.out, row));
     else std::fill_n(at(step.out, row), step.out.width, 0.f);
   });
 }

@@ -111,6 +111,36 @@ Weights pack(const Core& core, const std::vector<std::pair<Array<const uint8_t, 
   return core.pack(parts, inputs, storage, bias ? bias->data() : nullptr, activation);
 }
 
+void init_format(Format* format, long bits, long block, long group, int zero, Offset offset, Storage scale_type, bool fp8,
+                 const std::vector<int8_t>& table) {
+  require(table.empty() || table.size() == 16, "A table needs 16 levels.");
+  new (format) Format{bits, block, group, zero, offset, scale_type, fp8, !table.empty()};
+  std::copy(table.begin(), table.end(), format->table);
+}
+
+// A part has an array for each field of a QuantizedRow.
+Weights pack_quantized(const Core& core, const std::vector<std::vector<Array<const uint8_t, 2>>>& arrays, long inputs,
+                       const Format& format, const std::optional<Indices>& order, const std::optional<Vector>& bias,
+                       Activation activation) {
+  require(has_layout(format), "The kernels have no layout for this format.");
+  const RowBytes bytes = row_bytes(format, inputs);
+  std::vector<QuantizedPart> parts;
+  size_t rows = 0;
+  for (const auto& fields : arrays) {
+    require(fields.size() == bytes.size(), "A part needs five arrays.");
+    const long height = long(fields[0].shape(0));
+    for (size_t i = 0; i < bytes.size(); i++)
+      require(has_shape(fields[i], height, bytes[i]), "The arrays of a part do not fit its format and its width.");
+    auto data = [&](size_t i) { return (const char*)fields[i].data(); };
+    parts.push_back({{data(0), data(1), data(2), data(3), data(4)}, height});
+    rows += height;
+  }
+  require(!bias || bias->size() == rows, "The bias needs one value for each row of the matrix.");
+  require(!order || long(order->size()) == inputs, "The order must name each input once.");
+  WithoutGil released;
+  return core.pack(parts, inputs, format, order ? order->data() : nullptr, bias ? bias->data() : nullptr, activation);
+}
+
 void embed(const Core& core, const Weights& table, const Indices& tokens, const Result& out) {
   require(has_shape(out, long(tokens.size()), table.inputs), "The result has the wrong shape.");
   WithoutGil released;
@@ -194,7 +224,12 @@ NB_MODULE(_core, module) {
       .value("sigmoid", Function::sigmoid)
       .value("gelu_tanh", Function::gelu_tanh)
       .value("tanh", Function::tanh);
+  nb::enum_<Offset>(module, "Offset")
+      .value("none", Offset::none)
+      .value("minimum", Offset::minimum)
+      .value("zero_point", Offset::zero_point);
 
+  nb::class_<Format>(module, "Format").def("__init__", init_format).def_prop_ro("has_layout", has_layout);
   nb::class_<Weights>(module, "Weights").def_ro("outputs", &Weights::outputs).def_ro("nbytes", &Weights::bytes);
   nb::class_<OwnedPages>(module, "Pages")
       .def(nb::init<OwnedPages::Bytes, OwnedPages::Bytes, Storage>(), "keys"_a.noconvert(), "values"_a.noconvert(),
@@ -206,6 +241,9 @@ NB_MODULE(_core, module) {
       .def("__init__", init_core, "isa"_a, "threads"_a)
       .def("value_dim", &Core::value_dim, "head_dim"_a)
       .def("pack", pack, "parts"_a, "inputs"_a, "storage"_a, "bias"_a.none(), "activation"_a)
+      .def("pack_quantized", pack_quantized, "parts"_a, "inputs"_a, "format"_a, "order"_a.none(), "bias"_a.none(),
+           "activation"_a)
+      .def("join", &Core::join, "parts"_a, "activation"_a)
       .def("embed", embed, "table"_a, "tokens"_a.noconvert(), "out"_a.noconvert())
       .def("linear", linear, "x"_a.noconvert(), "weights"_a, "y"_a.noconvert())
       .def("run", run, "program"_a, "first"_a, "end"_a, "rows"_a, "buffers"_a.noconvert(), "batch"_a.noconvert().none(),

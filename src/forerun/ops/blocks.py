@@ -53,8 +53,11 @@ class BlockFormat:
         """Memory for one weight with its share of the scales, on the CPU back end."""
         scale = 4 if self.scale_type == "float32" else 2
         per_block = scale + {"none": 0, "minimum": scale, "zero_point": 1}[self.offset]
-        per_group = (2 if self.offset == "minimum" else 1) / self.group if self.group else 0
-        return self.bits / 8 + per_block / min(self.block, 256) + per_group
+        if self.group and self.offset == "minimum":
+            per_block += 12  # 6 bits each for the scales and minimums of eight groups
+        elif self.group:
+            per_block += self.block // self.group
+        return self.bits / 8 + per_block / self.block
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +74,7 @@ class QuantizedMatrix:
     zero_points: Tensor | None = None
     """uint8 [outputs, blocks]."""
     group_scales: Tensor | None = None
-    """int8 [outputs, groups]."""
+    """int8 [outputs, groups]. With minimums, these and the next are from 0 to 63."""
     group_minimums: Tensor | None = None
     """int8 [outputs, groups], if the format has both groups and minimums."""
     order: Tensor | None = None

@@ -41,6 +41,29 @@ class Function(enum.Enum):
     gelu_tanh = 3
     tanh = 4
 
+class Offset(enum.Enum):
+    none = 0
+    minimum = 1
+    zero_point = 2
+
+class Format:
+    """ops.blocks.BlockFormat, with a block that is a multiple of 32."""
+
+    def __init__(
+        self,
+        bits: int,
+        block: int,
+        group: int,
+        zero: int,
+        offset: Offset,
+        scale_type: Storage,
+        fp8: bool,
+        table: Sequence[int],
+        /,
+    ) -> None: ...
+    @property
+    def has_layout(self) -> bool: ...
+
 class Weights:
     @property
     def outputs(self) -> int: ...
@@ -111,6 +134,18 @@ class Core:
         activation: Activation,
     ) -> Weights:
         """Raises OverflowError if the storage cannot hold a weight."""
+    def pack_quantized(
+        self,
+        parts: Sequence[Sequence[_Bytes]],
+        inputs: int,
+        format: Format,
+        order: _Indices | None,
+        bias: _Floats | None,
+        activation: Activation,
+    ) -> Weights:
+        """A part has the fields of QuantizedRow in kernels.h. Raises OverflowError for a value out of range."""
+    def join(self, parts: Sequence[Weights], activation: Activation) -> Weights:
+        """The parts have no activation, and none holds both gates and up projections."""
     def embed(self, table: Weights, tokens: _Indices, out: _Floats) -> None: ...
     def linear(self, x: _Floats, weights: Weights, y: _Floats) -> None: ...
     def run(

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.errors import InputError, ModelError
+from forerun.errors import InputError
 from forerun.ops.base import Executable, Ops
-from forerun.ops.blocks import MatrixPart, widened
+from forerun.ops.blocks import MatrixPart
 from forerun.ops.cpu import _core
+from forerun.ops.cpu.packing import pack
 from forerun.ops.cpu.program import CoreProgram
 from forerun.ops.cpu.storage import (
+    FLOAT_STORAGE,
     CoreMatrix,
     CorePages,
     CoreStates,
@@ -28,12 +30,6 @@ from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrence, Recurrent
 from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
-
-_FLOAT_STORAGE = {
-    torch.float32: _core.Storage.float32,
-    torch.float16: _core.Storage.float16,
-    torch.bfloat16: _core.Storage.bfloat16,
-}
 
 
 class CpuOps(Ops):
@@ -53,20 +49,8 @@ class CpuOps(Ops):
     def pack(
         self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
-        if not parts or any(len(part.shape) != 2 for part in parts):
-            raise ValueError("A matrix needs one or more parts, each [outputs, inputs].")
-        floats = [part if part.dtype in _FLOAT_STORAGE else part.float() for part in widened(parts, torch.float32)]
-        sources = [(as_bytes(part.detach().contiguous()), _FLOAT_STORAGE[part.dtype]) for part in floats]
-        inputs = parts[0].shape[1]
-        biases = None if bias is None else bias.detach().float().contiguous().numpy()
-        try:
-            weights = self._core.pack(sources, inputs, _core.Storage[storage], biases, _core.Activation[activation])
-        except OverflowError:
-            raise ModelError(
-                f"The model has a weight that {storage} cannot hold: it is too large, or not a number. "
-                "Load it with dtype='bfloat16' and no quantization."
-            ) from None
-        return CoreMatrix(inputs, weights.outputs, activation, storage, weights.nbytes, weights)
+        weights = pack(self._core, parts, storage, bias, activation)
+        return CoreMatrix(parts[0].shape[1], weights.outputs, activation, storage, weights.nbytes, weights)
 
     def bind(self, program: Program, parameters: Parameters) -> Executable:
         return CoreProgram(self._core, program, parameters)
@@ -85,7 +69,7 @@ class CpuOps(Ops):
         # In memory a head's pages follow one another, so that a sequence's keys tend to be one stream.
         keys = untouched((layers, kind.kv_heads, pages, kind.head_dim, PAGE_SLOTS), dtype)
         values = untouched((layers, kind.kv_heads, pages, PAGE_SLOTS, self._core.value_dim(kind.head_dim)), dtype)
-        view = _core.Pages(as_bytes(keys), as_bytes(values), _FLOAT_STORAGE[dtype])
+        view = _core.Pages(as_bytes(keys), as_bytes(values), FLOAT_STORAGE[dtype])
         return CorePages(keys.transpose(1, 2), values.transpose(1, 2), view)
 
     def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:

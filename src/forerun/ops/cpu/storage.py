@@ -14,6 +14,12 @@ from forerun.errors import ModelError
 from forerun.ops.cpu import _core
 from forerun.ops.types import Linear, Pages, States
 
+FLOAT_STORAGE = {
+    torch.float32: _core.Storage.float32,
+    torch.float16: _core.Storage.float16,
+    torch.bfloat16: _core.Storage.bfloat16,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class CoreMatrix(Linear):
