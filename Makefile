@@ -20,7 +20,7 @@ demo: .venv/.installed
 	$(BIN)/forerun generate $(MODEL) "$$PROMPT" --speculative-model $(DRAFTER) --temperature 0 --max-tokens 160 --compare
 
 test: setup
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 # Tests the wheel in two new environments: at the lower bounds of pyproject.toml, and at the newest releases.
 test-versions: test-lowest test-newest
