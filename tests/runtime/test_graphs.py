@@ -112,6 +112,18 @@ def test_costs_come_from_whole_replays_that_touch_no_sequences_state(model, monk
     assert all(stored.isnan().all() for stored in held(runner.cache))
 
 
+def test_timing_leaves_the_state_of_a_rank_that_only_follows_as_it_was(model, monkeypatch):
+    runner, follower, run = GraphRunner(model, cache_of(model), None), cache_of(model), model.run
+
+    def run_on_both(batch, state, taps=None):
+        run(batch, follower.scratch if state is runner.cache.scratch else follower.state)
+        return run(batch, state, taps)
+
+    monkeypatch.setattr(model, "run", run_on_both)
+    assert runner.measure().rows(1) > 0
+    assert all(stored.isnan().all() for cache in (runner.cache, follower) for stored in held(cache))
+
+
 def test_a_timed_pass_computes_what_a_request_for_the_sample_text_would(model, monkeypatch):
     runner, passes = GraphRunner(model, cache_of(model), Replays(), PAGES, (64,)), {}
     runner.sample_text = torch.randperm(64).tolist()

@@ -15,7 +15,7 @@ from torch import Tensor
 from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch
-from forerun.runtime.batch import Guess, Segment, lay_out
+from forerun.runtime.batch import Guess, Segment, build_batch, lay_out
 from forerun.runtime.cache import Cache
 from forerun.runtime.cost import PassCost
 from forerun.runtime.model import Model
@@ -149,18 +149,30 @@ class GraphRunner(Runner):
     def measure(self) -> PassCost:
         """Time whole passes, as they really run. It may run between any two steps."""
         seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
-        with self._borrowed_slot():
-            for rows in _MEASURED_ROWS * _ROUNDS:
-                seconds[rows] = min(seconds[rows], self.time(self._timed_texts(rows)))
+        for rows in _MEASURED_ROWS * _ROUNDS:
+            seconds[rows] = min(seconds[rows], self._time_sample(rows))
         # Rows are free up to the end of their bucket, and the first past it pays for the whole of the next.
         steps = {fewer + 1: seconds[more] for fewer, more in pairwise(_MEASURED_ROWS[:-1])}
         return self._cost(steps | seconds)
 
     def time(self, segments: Sequence[Segment]) -> float:
         """Seconds for a pass that gives every row's logits."""
+        return self._seconds(lambda: self.run(segments, range(sum(segment.rows for segment in segments))))
+
+    def _time_sample(self, rows: int) -> float:
+        if self._graphs:
+            with self._borrowed_slot():
+                return self.time(self._timed_texts(rows))
+        # A split model has no graphs. It must not borrow a slot, which only this rank would put back.
+        model, segments = self.model, self._sample(rows)
+        return self._seconds(
+            lambda: model.logits(model.run(build_batch(segments, model.ops.device), self.cache.scratch).output)
+        )
+
+    def _seconds(self, work: Callable[[], object]) -> float:
         self._wait()
         began = time.perf_counter()
-        self.run(segments, range(sum(segment.rows for segment in segments)))
+        work()
         self._wait()
         return time.perf_counter() - began
 
