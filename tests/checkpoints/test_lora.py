@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.errors import ModelError
+from tests.families.cases import build, config_of
 from tests.oracle import assert_close, load, load_oracle, oracle_logits, our_logits
 from tests.tiny import write_tiny_model, write_tiny_tokenizer
 
@@ -56,6 +57,14 @@ def test_adapter_merges_into_gpt2s_transposed_matrices(tmp_path):
     tensors |= adapt_linear(oracle, "transformer.h.1.attn.c_proj", 64, 64, 2)
     adapter = write_adapter(tmp_path / "adapter", base, tensors, fan_in_fan_out=True)
     assert_close(our_logits(load(adapter)), oracle_logits(oracle))
+
+
+def test_adapter_merges_into_granites_router_under_its_older_name(tmp_path):
+    base, oracle = build(tmp_path / "base", config_of("granitemoe"))
+    router, a, b = "model.layers.0.block_sparse_moe.router", random(4, 72), random(5, 4)
+    oracle.get_submodule(router).weight.data += 2 * b @ a
+    tensors = {f"{router}.layer.lora_A.weight": a, f"{router}.layer.lora_B.weight": b}
+    assert_close(our_logits(load(write_adapter(tmp_path / "adapter", base, tensors))), oracle_logits(oracle))
 
 
 def test_adapted_embeddings_leave_a_tied_output_layer_as_it_was(tmp_path):

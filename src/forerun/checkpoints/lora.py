@@ -79,7 +79,7 @@ class Adapter:
         for tensor in list_tensors(config.source.folder / ADAPTER_WEIGHTS):
             name = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
             if factor := _FACTOR.fullmatch(name):
-                target = short_name(factor["module"]) + ".weight"
+                target = short_name(factor["module"] + ".weight")
                 self._modules[target] = factor["module"]
                 self._factors.setdefault(target, {})[factor["side"] or factor["table_side"]] = tensor
             elif ".lora_" in name:
