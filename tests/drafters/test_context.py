@@ -72,3 +72,11 @@ def test_a_text_waits_for_a_state_slot():
     assert not second.reserve()
     first.close()
     assert second.reserve()
+
+
+def test_a_recurrent_model_does_not_guess_from_the_state_of_another_text_before_its_first_token():
+    """With another tokenizer than the target's, the text stays empty until its first word is whole."""
+    context = Model(CacheSizes(24, states=1)).open([])
+    assert not context.reserve()
+    context.extend([1])
+    assert context.reserve()

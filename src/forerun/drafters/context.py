@@ -15,6 +15,7 @@ class DraftContext:
     def __init__(self, text: list[Token], pools: Pools, cache: Cache) -> None:
         self.text = text
         self._cache = cache
+        self._recurrent = pools.sizes.states > 0
         self._allocation = Allocation(pools, text)
         self._allocation.open()
         self._cached = self._allocation.computed  # Ahead of the allocation by the rows that were last handed out.
@@ -27,6 +28,8 @@ class DraftContext:
 
     def reserve(self) -> bool:
         """Take a state slot, and pages for the text and a whole tree, if there are enough."""
+        if self._recurrent and not self.text:  # only a first token of text clears what another left in the slot
+            return False
         slots = len(self.text) + MAX_GUESSES
         if slots > self._allocation.capacity():
             return False
