@@ -26,6 +26,11 @@ class GptOss(Llama):
         "sliding_window": 128,
     }
 
+    def read(self, config: Fields) -> None:
+        super().read(config)
+        if config.get("quantization_config") and config.get("dtype", config.get("torch_dtype")) is None:
+            self.dtype = "bfloat16"  # the published configs name none, and that is the type of all but the experts
+
     def read_layer_types(self, config: Fields) -> list[str]:
         return periodic_types(config, self.layers, 2)
 
