@@ -119,3 +119,8 @@ def test_a_pass_is_charged_for_the_experts_that_its_rows_choose(checkpoint):
     experts = 2 * 5 * 3 * 72 * 44 * 4  # layers, experts, matrices and their float32 weights
     assert spec.pass_bytes("float32", rows=1000) == spec.weight_bytes("float32")
     assert spec.pass_bytes("float32") == spec.weight_bytes("float32") - experts * 3 // 5
+
+
+def test_routers_are_counted_in_the_type_that_was_asked_for(checkpoint):
+    spec = read_spec(checkpoint(config_of("granitemoe")))
+    assert 2 * spec.weight_bytes("bfloat16") == spec.weight_bytes("float32")

@@ -107,13 +107,13 @@ class ModelSpec:
 
     def weight_bytes(self, storage: Storage, output_storage: Storage | None = None) -> int:
         """Memory for the matrices. Norms, biases and a back end's padding add a little."""
-        storages = Storages.of(self.dtype, storage, output_storage)
+        storages = self._storages(storage, output_storage)
         matrices = (each for each in (*self.body.parameters, *self.head.parameters) if isinstance(each, Matrix))
         return sum(self._bytes(matrix, storages) for matrix in matrices if not matrix.tied_to)
 
     def pass_bytes(self, storage: Storage, rows: int = 1) -> int:
         """The weights that a pass reads, if its rows choose their experts independently."""
-        storages, multiplied = Storages.of(self.dtype, storage), self.body.multiplied(rows) + self.head.multiplied()
+        storages, multiplied = self._storages(storage), self.body.multiplied(rows) + self.head.multiplied()
         return round(sum(self._bytes(matrix, storages) * share for matrix, share in multiplied))
 
     def page_bytes(self, dtype: Storage, sliding: bool | None = None) -> int:
@@ -131,6 +131,10 @@ class ModelSpec:
     def record_bytes(self) -> int:
         """What a running sequence needs beside that, for the guesses of a tree."""
         return sum(4 * layers * MAX_GUESSES * kind.record_floats for kind, layers in self._recurrent())
+
+    def _storages(self, storage: Storage, tables: Storage | None = None) -> Storages:
+        """A type of floats holds for the routers too."""
+        return Storages.of(self.dtype if storage in _BITS else storage, storage, tables)
 
     def _bytes(self, matrix: Matrix, storages: Storages) -> int:
         forms = self._formats(matrix.tied_to or matrix) if self._formats else [None] * len(matrix.parts)
