@@ -143,6 +143,25 @@ def test_utf_8_is_never_taken_for_another_encoding(read, caplog, text):
     assert not caplog.text
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Почему небо голубое?".encode("cp1251"),
+        "Translate 東京 please".encode("shift_jis"),
+        "하늘은 왜 파란가요".encode("cp949"),
+        "למה השמיים כחולים".encode("cp1255"),
+        "A naïve résumé, ".encode() + "a café noir".encode("cp1252"),
+    ],
+)
+def test_another_script_or_a_mix_of_encodings_is_not_read_as_windows_1252(read, line):
+    with pytest.raises(InputError, match="line 51: This is not UTF-8"):
+        read("a.txt", b"Why is the sky blue?\n" * 50 + line)
+
+
+def test_windows_1252_needs_no_common_word(read):
+    assert [row.request["prompt"] for row in read("a.txt", "µm".encode("cp1252"))] == ["µm"]
+
+
 @pytest.mark.parametrize(("text", "example"), [("A naïve résumé", "naïve"), ("£5 at 20°C", "£5"), ("Cut à la", "à")])
 def test_windows_1252_is_read_with_a_warning_that_shows_the_result(read, caplog, text, example):
     rows = read("a.txt", b"plain\n" * 40_000 + text.encode("cp1252"))

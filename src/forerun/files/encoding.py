@@ -11,6 +11,8 @@ logger = logging.getLogger("forerun.files")
 
 # Given more code pages to choose from, chardet takes short Western texts for Polish or Russian ones.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Nearly any bytes are valid Windows-1252. These are another script, a character of UTF-8, or undefined in it.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x81\x8d\x8f\x90\x9d]")
 # Refused by their signatures, since chardet can take a short archive for UTF-16.
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Save it as CSV",
@@ -25,10 +27,11 @@ def decode(data: bytes, name: str) -> str:
     for signature, advice in _NOT_TEXT.items():
         if data.startswith(signature):
             raise InputError(f"{name} is {advice}.")
-    found = chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
-    )
-    encoding = found["encoding"] or "utf-8"  # chardet names none for text with control characters, such as a log
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"]
+    # chardet names none for text with control characters, such as a log. UTF-8 reads a file rightly or names the line.
+    if encoding is None or (encoding == "cp1252" and _NOT_WESTERN.search(data)):
+        encoding = "utf-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
