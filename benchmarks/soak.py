@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -44,6 +45,8 @@ BAD_BODIES: list[dict[str, Any] | str] = [
 ]
 KINDS = dict(whole=20, stream=15, long=12, chat=8, score=5, schema=5, tool=2, predict=5, bad=14, leave=14)
 """Each kind's share of the requests, in percent."""
+OUTGROW = -1
+"""The number of the request that goes first and alone, and is certain to be preempted."""
 
 
 def make_body(kind: str, dice: random.Random) -> dict[str, Any]:
@@ -76,7 +79,7 @@ def make_body(kind: str, dice: random.Random) -> dict[str, Any]:
 
 
 class Soak:
-    def __init__(self, server: Served, requests: int) -> None:
+    def __init__(self, server: Served) -> None:
         self.server = server
         self.kinds: Counter[str] = Counter()
         self.faults: list[str] = []
@@ -84,15 +87,15 @@ class Soak:
         self.memory: list[float] = []
         """The server's resident MiB after each request."""
         self._numbers: SimpleQueue[int] = SimpleQueue()
-        for number in range(requests):
-            self._numbers.put(number)
         self._texts: dict[str, str] = {}
         self._lock = threading.Lock()
         # Time is counted in sleeps that ended, so a machine that is suspended for a while shows no hang.
         self._ticks = 0
         self._began: dict[int, int] = {}
 
-    def run(self, clients: int) -> None:
+    def run(self, numbers: Iterable[int], clients: int) -> None:
+        for number in numbers:
+            self._numbers.put(number)
         threads = [threading.Thread(target=self._client, daemon=True) for _ in range(clients)]
         for thread in threads:
             thread.start()
@@ -111,7 +114,7 @@ class Soak:
             except Empty:
                 return
             dice = random.Random(number)
-            (kind,) = dice.choices(list(KINDS), list(KINDS.values()))
+            (kind,) = ["outgrow"] if number == OUTGROW else dice.choices(list(KINDS), list(KINDS.values()))
             with self._lock:
                 self._began[number] = self._ticks
             try:
@@ -123,7 +126,21 @@ class Soak:
                 self.kinds[kind] += 1
                 self.memory.append(psutil.Process(self.server.process.pid).memory_info().rss / 2**20)
 
+    def _outgrow_the_cache(self) -> None:
+        """Two greedy samples that each come to need every page, so the second is preempted and must still agree.
+
+        Admission leaves headroom, so the mixed requests alone preempt less than once in a hundred.
+        """
+        body = {"prompt": OPENINGS[0], "n": 2, "temperature": 0, "max_tokens": -1, "ignore_eos": True}
+        with self.server.send(COMPLETE, body) as connection:
+            first, second = map(_text, json.load(connection.getresponse())["choices"])
+        if first != second:
+            raise RuntimeError(f"the text {first!r} became {second!r} through a preemption")
+
     def _request(self, kind: str, dice: random.Random) -> None:
+        if kind == "outgrow":
+            self._outgrow_the_cache()
+            return
         if kind == "bad":
             with self.server.send(COMPLETE, dice.choice(BAD_BODIES)) as connection:
                 if (status := connection.getresponse().status) != 400:
@@ -165,8 +182,9 @@ def _text(choice: dict[str, Any]) -> str:
 def run_mixed(arguments: argparse.Namespace, flags: list[str]) -> dict[str, bool]:
     """Print what happened, and return the claims with whether they hold."""
     with serving(arguments.model, ["--num-gpu-blocks-override", str(arguments.pages), *flags]) as server:
-        soak = Soak(server, arguments.requests)
-        soak.run(arguments.clients)
+        soak = Soak(server)
+        soak.run([OUTGROW], 1)
+        soak.run(range(arguments.requests), arguments.clients)
         for _ in range(HANG_SECONDS):
             metrics = server.metrics()
             still_open = metrics["vllm:num_requests_running"] + metrics["vllm:num_requests_waiting"]
