@@ -2,18 +2,26 @@
 
 import json
 import random
+import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from forerun.engine.limits import Limits
+from forerun.errors import PromptTooLongError
 from forerun.server import bodies, limits, wire
 from forerun.server.answers import CompletionAnswer
 from forerun.server.errors import ApiError
+from forerun.server.prompts import Prompter
+from forerun.server.protocol import ChatRequest
+from forerun.server.settings import ServerConfig
 from forerun.step import TokenLogprobs
 from tests.server.scripted import ScriptedWorker, scripted_server
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 CONTEXT = ScriptedWorker.info.max_model_len
+CONFIG = ServerConfig(model_names=("tiny",))
 TOO_LONG = "a" * (limits.PROMPT_BYTES_PER_TOKEN * CONTEXT + 1)
 
 
@@ -69,12 +77,76 @@ def test_a_prompt_far_past_the_context_gets_openais_code_without_the_tokenizer(s
 def test_a_conversation_far_past_the_context_is_refused_without_the_template(served, monkeypatch):
     monkeypatch.setattr(served.engine.tokenizer, "render_chat", forbidden)
     huge = "a" * (limits.MAX_BODY_BYTES - 1000)
-    called = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": huge}}]}
-    status, answer = served.call(CHAT, {"messages": [called]})
+    status, answer = served.call(CHAT, {"messages": [called(huge)]})
     assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
-    assert "the limit is" in served.call("/tokenize", {"messages": [called]})[1]["error"]["message"]
+    assert "the limit is" in served.call("/tokenize", {"messages": [called(huge)]})[1]["error"]["message"]
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": huge}}]}
     assert "reads only text" in served.call(CHAT, {"messages": [picture]})[1]["error"]["message"]
+
+
+def called(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [called(json.dumps({"lists": [[]] * 120_000}))]},
+        {"messages": [called({"lists": [[]] * 90_000})]},
+        {"messages": [{"role": "user", "content": "Hi", "thinking": [1] * 90_000}]},
+        {"messages": [called("{}")], "tools": [{"function": {"name": "add", "parameters": {"enum": [1] * 90_000}}}]},
+    ],
+)
+@pytest.mark.parametrize("path", [CHAT, "/tokenize"])
+def test_a_conversation_of_too_many_values_is_refused_without_the_template(served, monkeypatch, path, body):
+    monkeypatch.setattr(served.engine.tokenizer, "render_chat", forbidden)
+    status, answer = served.call(path, body)
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_commas_in_a_messages_text_are_no_values(served):
+    message = {"role": "assistant", "content": "," * 70_000, "thinking": "," * 70_000}
+    assert served.call("/tokenize", {"messages": [message]})[0] == 200
+
+
+def test_more_messages_than_the_context_could_hold_are_refused_without_the_template(served, monkeypatch):
+    prompter = Prompter(SimpleNamespace(**vars(served.engine) | {"limits": Limits(320, 8192, 512, 20, 8192)}), CONFIG)
+    monkeypatch.setattr(served.engine.tokenizer, "render_chat", forbidden)
+    with pytest.raises(PromptTooLongError, match="at most 1,024 messages, but the prompt has 1,025"):
+        prompter.chat(ChatRequest(messages=[{"role": "user", "content": "Hi"}] * 1025))
+
+
+def test_a_chat_of_far_too_many_tokens_is_not_tokenized_to_its_end(served, monkeypatch):
+    lengths = []
+
+    def encode(text, *arguments, encode=served.engine.tokenizer.encode):
+        lengths.append(len(text))
+        return encode(text, *arguments)
+
+    monkeypatch.setattr(served.engine.tokenizer, "encode", encode)
+    error = served.call(CHAT, {"messages": [{"role": "user", "content": "<|im_end|>" * CONTEXT}]})[1]["error"]
+    assert error["code"] == "context_length_exceeded" and sum(lengths) < 3 * CONTEXT
+    # The tiny vocabulary has a token for each of the ten characters.
+    assert int(re.search(r"about (\d+) tokens", error["message"])[1]) == pytest.approx(10 * CONTEXT, rel=0.01)
+
+
+def test_a_chat_that_is_counted_in_pieces_is_still_tokenized_whole(served):
+    messages = [{"role": "user", "content": " that" * (CONTEXT - 100)}]
+    usage = served.call(CHAT, {"messages": messages, "max_tokens": 1})[1]["usage"]
+    assert usage["prompt_tokens"] == served.call("/tokenize", {"messages": messages})[1]["count"]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"prompt": [" that" * 8000] * 100 + ["A" * (CONTEXT + 1)]}, "the limit is 1,048,576"),
+        ({"prompt": ["a"] * 100, "logprobs": 21}, "max_logprobs is 20"),
+    ],
+)
+def test_many_prompts_are_refused_before_any_is_tokenized(served, monkeypatch, body, words):
+    monkeypatch.setattr(served.engine.tokenizer, "encode", forbidden)
+    status, answer = served.call(COMPLETE, body)
+    assert status == 400 and words in answer["error"]["message"]
 
 
 def test_a_prompt_just_past_the_context_gets_the_code_and_both_lengths(served):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from forerun.chat.abilities import Abilities
@@ -19,11 +18,15 @@ class Prompt:
     """A rendered conversation. Its text can be measured before the work of tokenizing it."""
 
     text: str
-    _encode: Callable[[bool], list[int]]
+    _encode: Callable[[slice, bool], list[int]]
 
     def tokens(self, add_special_tokens: bool = False) -> list[int]:
         """The start token is the template's to write, by default. To encode `text` anew would trust what it spells."""
-        return self._encode(add_special_tokens)
+        return self._encode(slice(None), add_special_tokens)
+
+    def count_tokens(self, part: slice) -> int:
+        """How many tokens a part of `text` has on its own."""
+        return len(self._encode(part, False))
 
 
 class ChatTemplate:
@@ -55,11 +58,12 @@ class ChatTemplate:
         try:
             if self._controls is None:
                 text = self._fit_and_run(conversation)
-                return Prompt(text, partial(self.tokenizer.encode, text))
+                return Prompt(text, lambda part, special: self.tokenizer.encode(text[part], special))
             text, masked = self._controls.render(conversation, self._fit_and_run)
         except RecursionError:
             raise InputError("A message or a tool nests too deeply. Flatten it.") from None
-        return Prompt(text, partial(self._controls.encoder.encode, text, masked))
+        encode = self._controls.encoder.encode
+        return Prompt(text, lambda part, special: encode(text[part], masked[part], special))
 
     def encode(self, messages: list[dict[str, Any]], raw: bool = False) -> list[int]:
         """Tokens that ask for an answer. If `raw`, or without a template, those of a lone user message as it is."""

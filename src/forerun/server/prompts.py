@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.chat.conversation import Conversation
 from forerun.chat.readers import AnswerReader
-from forerun.chat.template import ChatTemplate
+from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.turn import next_turn
 from forerun.config import SamplingParams
 from forerun.errors import InputError, PromptTooLongError
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from forerun.engine import Engine
 
 _COMPLETION_MAX_TOKENS = 16
+_PIECE = 4096  # characters
+_ALWAYS_COUNTED = 16_384  # tokens
+_FOR_THE_TEMPLATE = {"messages", "tools", "chat_template_kwargs"}
 
 Json = dict[str, Any]
 
@@ -74,11 +77,9 @@ class Prompter:
         )
         given = request.prompts
         prompts = list(given)
-        # Longest first, so that a prompt that is too long is likely to be refused before the others cost anything.
-        for place in sorted(range(len(given)), key=lambda place: -len(given[place])):
+        for place in self._riskiest_first(given):
             with naming_prompt(place, len(given)):
                 if isinstance(given[place], str):
-                    self._check_size(given[place])
                     prompts[place] = self._tokenizer.encode(given[place], request.add_special_tokens)
                 self._limits.check_length(len(prompts[place]), params)
         if not request.echo:
@@ -93,11 +94,11 @@ class Prompter:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         tools = _offered_tools(request)
-        if (size := _unrendered_size(request)) > (most := limits.UNRENDERED_FACTOR * self._most_bytes):
-            raise PromptTooLongError(
-                f"This model's maximum context length is {self._limits.context} tokens, for which this server reads at "
-                f"most {most:,} characters of messages and tools, but there are {size:,}. Shorten the conversation."
-            )
+        most_messages = max(limits.FEW_MESSAGES, self._limits.context // limits.TOKENS_PER_MESSAGE)
+        self._check_count(len(request.messages), most_messages, "messages")
+        most = limits.UNRENDERED_FACTOR * self._most_bytes
+        self._check_count(_unrendered_size(request), most, "characters of messages and tools")
+        self._check_values(request, self._most_bytes)
         turn = next_turn(
             self._template,
             self._conversation(request, tools),
@@ -112,6 +113,7 @@ class Prompter:
             json_schema=turn.schema,
         )
         self._check_size(turn.prompt.text)
+        self._check_pieces(turn.prompt)
         return Job([turn.prompt.tokens(request.add_special_tokens)], params, new_reader=turn.new_reader)
 
     def tokenize(self, request: TokenizeTextRequest | TokenizeChatRequest) -> list[int]:
@@ -127,6 +129,7 @@ class Prompter:
             return self._tokenizer.encode(request.prompt, request.add_special_tokens)
         if (size := _unrendered_size(request)) > (bound := limits.UNRENDERED_FACTOR * most):
             raise ApiError(400, f"The messages and tools have {size:,} characters, and the limit is {bound:,}.")
+        self._check_values(request, most)
         prompt = self._template.render(self._conversation(request, request.tools))
         check_size(prompt.text)
         return prompt.tokens(request.add_special_tokens)
@@ -140,12 +143,55 @@ class Prompter:
                 raise ApiError(400, f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1:,}.")
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
-    def _check_size(self, text: str) -> None:
-        """Tokenizing takes about a hundred bytes of memory for each byte of text."""
-        if (size := len(text.encode())) > self._most_bytes:
+    def _riskiest_first(self, prompts: Sequence[str | list[int]]) -> list[int]:
+        """The order in which to tokenize, so that little is done before a prompt turns out to have too many tokens.
+
+        Only a text with about as many bytes as the context has tokens can. Those are bounded together, and go first.
+        """
+        sizes = []
+        for place, prompt in enumerate(prompts):
+            with naming_prompt(place, len(prompts)):
+                sizes.append(self._check_size(prompt) if isinstance(prompt, str) else 0)
+        context, most = self._limits.context, limits.LONG_PROMPTS_FACTOR * self._most_bytes
+        if (total := sum(size for size in sizes if size >= context)) > most:
+            message = f"The prompts of {context:,} bytes or more have {total:,} together, and the limit is {most:,}."
+            raise ApiError(400, f"{message} Send them in several requests, or as token ids.", param="prompt")
+        return sorted(range(len(prompts)), key=lambda place: -sizes[place])
+
+    def _check_size(self, text: str) -> int:
+        """Returns its bytes. Tokenizing takes about a hundred bytes of memory for each."""
+        self._check_count(size := len(text.encode()), self._most_bytes, "bytes of text")
+        return size
+
+    def _check_values(self, request: protocol.Conversation, most_bytes: int) -> None:
+        """Each value is visited several times on its way through the template, and takes at least a token there."""
+        texts = {
+            place: {name for name, value in message if name == "content" or isinstance(value, str)}
+            for place, message in enumerate(request.messages)
+        }
+        rest = request.model_dump_json(include=_FOR_THE_TEMPLATE, exclude={"messages": texts}, exclude_unset=True)
+        most = most_bytes // limits.PROMPT_BYTES_PER_TOKEN
+        self._check_count(sum(map(rest.count, ",[{")), most, "commas and opening brackets outside messages' texts")
+
+    def _check_pieces(self, prompt: Prompt) -> None:
+        """A chat's tokens are dearer than a raw prompt's, so one that is far too long is not tokenized to its end."""
+        # Each cut adds a few tokens, so only a count well past the context is certain.
+        most, counted = max(2 * self._limits.context, _ALWAYS_COUNTED), 0
+        if len(prompt.text.encode()) <= 3 * most:  # cheaper to tokenize once than twice
+            return
+        for start in range(0, len(prompt.text), _PIECE):
+            if (counted := counted + prompt.count_tokens(slice(start, start + _PIECE))) > most:
+                about = counted * len(prompt.text) // min(start + _PIECE, len(prompt.text))
+                raise PromptTooLongError(
+                    f"This model's maximum context length is {self._limits.context} tokens, but the prompt has about "
+                    f"{about} tokens, to judge by its beginning. Shorten the prompt."
+                )
+
+    def _check_count(self, count: int, most: int, counted: str) -> None:
+        if count > most:
             raise PromptTooLongError(
                 f"This model's maximum context length is {self._limits.context} tokens, for which this server reads at "
-                f"most {self._most_bytes:,} bytes of text, but the prompt has {size:,}. Shorten the prompt."
+                f"most {most:,} {counted}, but the prompt has {count:,}. Shorten the prompt."
             )
 
     def _conversation(self, request: protocol.Conversation, tools: Sequence[Tool]) -> Conversation:
@@ -180,7 +226,9 @@ class Prompter:
             if request.ignore_eos or request.min_tokens:
                 raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
             _check_schema(given["json_schema"], samples)  # before SamplingParams copies it
-        return SamplingParams(**fallbacks | self.defaults | given)
+        params = SamplingParams(**fallbacks | self.defaults | given)
+        self._limits.check_params(params)  # before any prompt is tokenized
+        return params
 
 
 @contextmanager
@@ -195,7 +243,7 @@ def naming_prompt(place: int, count: int) -> Iterator[None]:
 def _unrendered_size(request: protocol.Conversation) -> int:
     """The characters of all that the template is given, as JSON. A large image is refused as an image, first."""
     Conversation.read([{"role": message.role, "content": message.content or ""} for message in request.messages])
-    return len(request.model_dump_json(include={"messages", "tools", "chat_template_kwargs"}, exclude_unset=True))
+    return len(request.model_dump_json(include=_FOR_THE_TEMPLATE, exclude_unset=True))
 
 
 def _check_schema(schema: Json, samples: int) -> None:
