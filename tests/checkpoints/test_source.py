@@ -219,7 +219,8 @@ def test_cached_label_needs_no_request_and_another_label_is_still_fetched(gguf_h
     gguf_hub.requests.clear()
     assert (Checkpoint.open(f"{REPO}:Q8_0").gguf, gguf_hub.requests) == (first, [])
     assert Checkpoint.open(f"{REPO}:Q8_0", COMMIT).gguf == first
-    assert Checkpoint.open(f"{REPO}:BF16").weight_files == ("tiny.BF16.gguf",)
+    Checkpoint.open(f"{REPO}:UD-Q4_K_M")
+    assert Checkpoint.open(f"{REPO}:Q4_K_M").weight_files == ("tiny.Q4_K_M.gguf",)
 
 
 def test_cached_gguf_is_found_without_a_label_or_a_network(gguf_hub):

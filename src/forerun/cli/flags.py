@@ -72,7 +72,7 @@ class _Flag:
     def parameter(self) -> inspect.Parameter:
         name, kind = self._field.name, inspect.Parameter.KEYWORD_ONLY
         if self.is_argument:
-            argument = typer.Argument(metavar="MODEL", help="A Hugging Face model id, or a folder.")
+            argument = typer.Argument(metavar="MODEL", help="A Hugging Face model id, a folder, or a GGUF file.")
             return inspect.Parameter(name, kind, annotation=Annotated[str, argument])
         is_json = get_origin(self._type) is dict
         sentence = self._field.metadata.get("help", "") + (

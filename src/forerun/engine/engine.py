@@ -41,6 +41,8 @@ class Engine:
             logger.warning("The weights are random (load_format 'dummy'): the text is noise, and speculation is off.")
         else:
             checkpoint = Checkpoint.open(config.model, config.revision)
+        if checkpoint.gguf and config.load_format == "safetensors":
+            raise InputError(f"load_format is 'safetensors', but {config.model} is GGUF. Leave load_format out.")
         from forerun.runtime.spec import read_spec
 
         checkpoint = dataclasses.replace(checkpoint, max_model_len=config.max_model_len)

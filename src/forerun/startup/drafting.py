@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _PATIENCE = 4.0  # seconds to wait for a hub that does not answer about a sibling that nobody asked for
 _OUTCOMES = 15
+_WORTH_COPYING = 0.85  # of the target's size
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,8 @@ def _how_to_train(config: EngineConfig) -> str:
 
 
 def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
-    """The way to draft with neither a sibling nor training. A target that is int4 already has none."""
-    if config.quantization == "int4":
+    """The way to draft with neither a sibling nor training. A target that has four bits already has none."""
+    if spec.weight_bytes("int4") > _WORTH_COPYING * spec.weight_bytes(config.quantization or spec.dtype):
         return ""
     return (
         f" Or, for {spec.weight_bytes('int4') / 1e9:.2f} GB and a second cache, let an int4 copy of the model draft: "

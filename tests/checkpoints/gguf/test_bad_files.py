@@ -3,8 +3,9 @@ import struct
 import numpy as np
 import pytest
 
+from forerun import LLM
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.errors import ModelError
+from forerun.errors import InputError, ModelError
 from forerun.runtime.spec import read_spec
 from tests.checkpoints.gguf.writing import Type, write_gguf
 from tests.oracle import load
@@ -116,3 +117,5 @@ def test_settings_that_a_file_cannot_obey_are_refused(path):
         Checkpoint.open(path, "main")
     with pytest.raises(ModelError, match="Random weights"):
         Checkpoint.open_dummy(str(path))
+    with pytest.raises(InputError, match="load_format is 'safetensors'"):
+        LLM(str(path), load_format="safetensors")

@@ -65,7 +65,8 @@ def _labelled(models: list[str], label: str) -> list[str]:
 
 
 def _is_whole(files: Collection[str], label: str) -> bool:
-    chosen = _labelled(models_in(files), label)
+    """Whether the cache has the model. UD-Q4_K_M ends as Q4_K_M does, but the hub may have the plain one too."""
+    chosen = [model for model in _labelled(models_in(files), label) if f"ud-{label.lower()}" not in model.lower()]
     return bool(chosen) and all(part in files for part in _parts(chosen[0]))
 
 

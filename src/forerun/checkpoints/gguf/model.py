@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forerun.checkpoints.gguf import blocks, config, tokenizer
+from forerun.checkpoints.gguf import config, tokenizer
 from forerun.checkpoints.gguf.header import ARCHITECTURE, GgufTensor, Header, damaged, peek_architecture, read_header
 from forerun.checkpoints.source import Source
 from forerun.config.model_fields import Fields
@@ -59,6 +59,8 @@ class GgufModel:
 
 def _check_types(name: str, tensors: Collection[GgufTensor]) -> None:
     """Refuses a type that cannot be read, and says what those that are widened cost."""
+    from forerun.checkpoints.gguf import blocks  # it imports torch, which a damaged file's refusal should not wait for
+
     rare = [each for each in tensors if each.type not in blocks.FLOATS and not blocks.block_format(each.type)]
     kinds = {tensor.type: tensor for tensor in rare}
     for kind, tensor in kinds.items():
