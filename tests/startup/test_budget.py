@@ -69,13 +69,15 @@ def test_the_cache_fills_the_memory_and_no_more(divide, model, free):
 def test_sliding_layers_reach_a_longer_text_in_the_same_memory(divide):
     full, mixed, sliding = (divide(model, 4_000_000)[1] for model in ("full", "mixed", "sliding"))
     assert full == pytest.approx(4_000_000 / (2 * 2 * 2 * 12 * 4), abs=PAGE_SLOTS)  # layers, keys and values, heads
-    assert mixed == pytest.approx(2 * full, rel=0.03)
+    assert 1.3 * full < mixed < 2 * full
     assert sliding == LONG
 
 
-def test_window_pages_hold_one_pass_until_a_whole_text_fits_and_then_grow_with_the_others(divide):
-    short, _, _ = divide("mixed", 4_000_000)
-    assert 0 <= short.window_pages * PAGE_SLOTS - (WINDOW + 256 + MAX_GUESSES) < 3 * PAGE_SLOTS
+def test_window_pages_serve_a_batch_where_a_whole_text_does_not_fit_and_else_grow_with_the_others(divide):
+    one_pass = WINDOW + 256 + MAX_GUESSES
+    alone, batch = (divide("mixed", 4_000_000, max_num_seqs=count)[0] for count in (1, 64))
+    assert 0 <= alone.window_pages * PAGE_SLOTS - one_pass < 3 * PAGE_SLOTS
+    assert 10 * one_pass < batch.window_pages * PAGE_SLOTS <= batch.pages * PAGE_SLOTS / 2
     some, more = (divide("mixed", free, context=2048)[0] for free in (2_000_000, 4_000_000))
     assert more.pages - some.pages == more.window_pages - some.window_pages > 300
 

@@ -34,7 +34,7 @@ def sibling_of(spec: ModelSpec) -> str | None:
 
     Of a target's experts, only those that one token chooses count.
     """
-    weights = spec.pass_bytes("bfloat16") / 2
+    weights = spec.pass_flops // 2 + spec.output.size
     for families, vocab_size, least_weights, model in _SIBLINGS:
         if spec.family in families and 0 <= spec.vocab_size - vocab_size <= _ADDED_TOKENS and weights >= least_weights:
             return model

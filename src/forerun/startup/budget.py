@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import sys
 from bisect import bisect_right
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 _WORKSPACE = 256 << 20  # for the activations of a pass, and the tensor being loaded
 _LEAST_CONTEXT = 256  # a cache smaller than this is of no use
 _USUAL_CONTEXT = 8192  # a drafter that nobody asked for must leave room for a text this long
-_STATES_SHARE = 1 / 3  # of the memory for caches, the most that recurrent state takes
+_BATCHING_SHARE = 1 / 3  # of the memory for caches, the most that the states and windows of further texts take first
 _SAVED_STATES = 3  # for each running sequence: its prompt's, its answer's, and the one that it is about to save
 
 
@@ -102,16 +103,20 @@ class Budget:
         config, both = self._config, self._target + drafter
         usable = self._bytes - both.weights - self._workspace
         state_bytes = both.cache_bytes(self._for_one_text(0, 1))
-        for_states = usable - both.cache_bytes(self._for_one_text(self._least_pages(drafter), 0))
-        for_states = min(for_states, int(usable * _STATES_SHARE))
-        states = min(max(for_states // state_bytes, 1), config.max_num_seqs) if state_bytes else 0
+        spare = usable - both.cache_bytes(self._for_one_text(self._least_pages(drafter), 0))
+        share = min(spare, int(usable * _BATCHING_SHARE))
+        states = min(max(share // state_bytes, 1), config.max_num_seqs) if state_bytes else 0
+        window_bytes = both.cache_bytes(self._for_one_text(sys.maxsize, 0)._replace(pages=0))
+        windows = (
+            min(max((share - states * state_bytes) // window_bytes, 1), config.max_num_seqs) if window_bytes else 1
+        )
 
         # First one text gets as long as it can, and then both pools of pages grow alike.
         longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
         fitting = bisect_right(
-            range(longest + 1), usable, key=lambda n: both.cache_bytes(self._for_one_text(n, states))
+            range(longest + 1), usable, key=lambda n: both.cache_bytes(self._for_one_text(n, states, windows))
         )
-        sizes = self._for_one_text(override or fitting - 1, states)
+        sizes = self._for_one_text(override or fitting - 1, states, windows)
         more = max(usable - both.cache_bytes(sizes), 0) // ((0 if override else both.page) + both.window_page or 1)
         useful = config.max_num_seqs * longest
         pages = override or (min(sizes.pages + more, useful) if both.page else useful)
@@ -134,11 +139,12 @@ class Budget:
         least = _USUAL_CONTEXT if drafter.weights and config.speculation.model == "auto" else _LEAST_CONTEXT
         return config.num_gpu_blocks_override or pages_for(config.max_model_len or min(self._context, least))
 
-    def _for_one_text(self, pages: int, states: int) -> CacheSizes:
+    def _for_one_text(self, pages: int, states: int, windows: int = 1) -> CacheSizes:
+        """With slots for the states of `states` running texts, and pages for the windows of `windows`."""
         config, window = self._config, self._window
         at_once = pages_for(window + config.max_num_batched_tokens + MAX_GUESSES) + 1 if window else 0
         saved = _SAVED_STATES * states if config.enable_prefix_caching else 0
-        return CacheSizes(pages, window, min(pages, at_once), states, saved)
+        return CacheSizes(pages, window, min(pages, windows * at_once), states, saved)
 
 
 def own_sizes(sizes: CacheSizes, spec: ModelSpec) -> CacheSizes:
