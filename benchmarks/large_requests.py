@@ -82,7 +82,7 @@ def combinations(count: int, width: int) -> Json:
 
 def past_the_limits(context: int) -> list[Case]:
     nearly_all, text = limits.MAX_BODY_BYTES - 50_000, limits.PROMPT_BYTES_PER_TOKEN * context
-    parts, too_long = [{"type": "text", "text": "a word"}] * 4, "7" * (context + 1)
+    parts = [{"type": "text", "text": "a word"}] * 4
     return [
         Case("a body of 4.2 MB", {"prompt": prose(limits.MAX_BODY_BYTES)}, 413),
         Case("a prompt of 4 MB", {"prompt": prose(nearly_all)}, 400),
@@ -100,8 +100,6 @@ def past_the_limits(context: int) -> list[Case]:
         Case("128 tools of 100 properties", chat(1, "Hi", tools=tools(limits.MAX_TOOLS, 100)), 400, CHAT),
         Case("digits up to the limit of a prompt's bytes", {"prompt": "7" * text}, 400),
         Case("128 prompts that are each too long", {"prompt": ["7 " * 16_000] * limits.MAX_SAMPLES}, 400),
-        Case("128 prompts, of which the shortest is too long", {"prompt": [prose(32_000)] * 127 + [too_long]}, 400),
-        Case("8 prompts, of which the shortest is too long", {"prompt": [prose(36_000)] * 7 + [too_long]}, 400),
         Case("1,300,000 empty prompts", {"prompt": [[]] * 1_300_000}, 400),
         Case("99,000 empty prompts", {"prompt": [[]] * 99_000}, 400),
         Case("a prompt of 499,000 token ids", {"prompt": [1000] * 499_000, "echo": True}, 400),
@@ -142,9 +140,7 @@ def at_the_limits(context: int) -> list[Case]:
     }
     tokenized = {"prompt": prose(limits.MAX_TOKENIZED_BYTES), "return_token_strs": True}
     return [
-        Case(
-            "8 prompts of 32 kB and 120 of 8 kB", {"prompt": [prose(32_000)] * 8 + [prose(8000)] * 120, "stream": True}
-        ),
+        Case("128 prompts of 32 kB", {"prompt": [prose(32_000)] * many, "stream": True}),
         Case("128 prompts of 3,900 token ids", {"prompt": [[1000] * 3900] * many, "stream": True}),
         Case("a schema of 2,000 properties", writing(guided_json=wide(2000))),
         Case("a schema of 512 properties, n=16", writing(guided_json=wide(512), n=limits.MAX_N)),

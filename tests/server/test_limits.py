@@ -139,7 +139,7 @@ def test_a_chat_that_is_counted_in_pieces_is_still_tokenized_whole(served):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ({"prompt": [" that" * 8000] * 100 + ["A" * (CONTEXT + 1)]}, "the limit is 1,048,576"),
+        ({"prompt": ["a"] * 100 + ["A" * 600_000]}, "bytes of text"),
         ({"prompt": ["a"] * 100, "logprobs": 21}, "max_logprobs is 20"),
     ],
 )

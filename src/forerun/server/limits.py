@@ -9,8 +9,6 @@ MAX_VALUES = 500_000
 MAX_PROMPT_BYTES = 128 * 1024
 PROMPT_BYTES_PER_TOKEN = 16
 """A prompt's text may have this many bytes for each token of the context, if that is more. Prose has about 4."""
-LONG_PROMPTS_FACTOR = 2
-"""Of several prompts, those with bytes enough to overflow the context may together have this many times one's limit."""
 UNRENDERED_FACTOR = 3
 """A conversation may be this much larger than its prompt's limit: JSON adds to it, and templates drop old thoughts."""
 MAX_TOKENIZED_BYTES = 1024 * 1024

@@ -152,10 +152,6 @@ class Prompter:
         for place, prompt in enumerate(prompts):
             with naming_prompt(place, len(prompts)):
                 sizes.append(self._check_size(prompt) if isinstance(prompt, str) else 0)
-        context, most = self._limits.context, limits.LONG_PROMPTS_FACTOR * self._most_bytes
-        if (total := sum(size for size in sizes if size >= context)) > most:
-            message = f"The prompts of {context:,} bytes or more have {total:,} together, and the limit is {most:,}."
-            raise ApiError(400, f"{message} Send them in several requests, or as token ids.", param="prompt")
         return sorted(range(len(prompts)), key=lambda place: -sizes[place])
 
     def _check_size(self, text: str) -> int:
