@@ -78,7 +78,7 @@ def test_the_command_line_keeps_a_message_as_text(forerun, tiny_target, tmp_path
 
 @each_setting
 def test_training_keeps_a_message_as_text(tiny_target, tmp_path, monkeypatch, allow, turns):
-    def first_scripts(config, checkpoint, quantization, scripts, *others):
+    def first_scripts(config, checkpoint, tokenizer, quantization, scripts, *others):
         raise InterruptedError(sorted(next(scripts)[1][0].given.count(EOS) for _ in range(2)))
 
     monkeypatch.setattr(run, "load_teacher", first_scripts)

@@ -17,7 +17,7 @@ def tokenizer(tiny_target):
 @pytest.fixture
 def simulate(tiny_target, tokenizer, monkeypatch):
     """Make an `LLM` on a simulated executor. Given `says`, it answers every prompt with that text and then stops."""
-    monkeypatch.setattr("forerun.engine.engine.Tokenizer", lambda *arguments: tokenizer)
+    monkeypatch.setattr("forerun.checkpoints.checkpoint.Checkpoint.load_tokenizer", lambda *arguments: tokenizer)
 
     def make(says=None, model=tiny_target, pages=64, depth=0, context=512, **arguments):
         executor = SimulatedExecutor(pages, depth, context=context)

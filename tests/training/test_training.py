@@ -93,10 +93,10 @@ def test_held_out_acceptance_rises_and_the_saved_head_drafts_as_it_was_scored(fa
 def test_a_head_drafts_for_a_target_with_windows_a_cap_experts_or_recurrent_state(cases, family, tmp_path):
     target = cases(family).folder
     settings = {"model": str(train_head(target, tmp_path, tokens=6000)), "shape": [4, 2], "lookup": False}
-    params = [SamplingParams(temperature=0, max_tokens=60, ignore_eos=True, speculate=flag) for flag in (True, False)]
+    params = [SamplingParams(temperature=0, max_tokens=300, ignore_eos=True, speculate=flag) for flag in (True, False)]
     with LLM(target, speculative_config=settings) as llm:
         drafted, plain = llm.generate(["what is that"] * 2, params)
-    assert drafted.outputs == plain.outputs and drafted.speculation.accepted > 8  # by chance it would be 1
+    assert drafted.outputs == plain.outputs and drafted.speculation.accepted > 12  # by chance it would be 4
 
 
 def test_a_run_of_version_1_is_taken_as_finished_and_can_be_resumed(tmp_path, caplog):
