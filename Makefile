@@ -6,7 +6,7 @@ DRAFTER ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 # Folders too, so that a removed file also rebuilds the core.
 CORE := CMakeLists.txt $(shell find csrc)
 
