@@ -28,7 +28,7 @@ struct Format {
 
 // What floats are rounded to.
 constexpr Format INT8_FORMAT{8, GROUP, 0, 128, Offset::none, Storage::float16};
-constexpr Format INT4_FORMAT{4, 8 * GROUP, GROUP, 0, Offset::minimum, Storage::bfloat16};
+constexpr Format INT4_FORMAT{4, GROUP, 0, 8, Offset::none, Storage::float16};
 
 // Panels, one after another. A panel holds two vectors of outputs for every input; with a gate, the gate and then the
 // up projection of the same outputs.

@@ -242,7 +242,7 @@ void check_quantized(const Core& core, const Format& format, bool extreme) {
 std::vector<Format> quantized_formats() {
   constexpr Storage HALF = Storage::float16;
   std::vector<Format> formats = {INT8_FORMAT,
-                                 INT4_FORMAT,
+                                 {4, 256, 32, 0, Offset::minimum, HALF},
                                  {5, 256, 32, 0, Offset::minimum, HALF},
                                  {4, 96, 32, 0, Offset::minimum, HALF},
                                  {6, 256, 16, 32, Offset::none, HALF},

@@ -70,15 +70,11 @@ bool pack(const Matrix& matrix, long panel, const SourceRow* rows) {
   const Format& format = matrix.format;
   bool fits = true;
   char* to = matrix.data + panel * matrix.panel_bytes;
-  for (long first = 0; first < matrix.groups; first += format.block / GROUP) {
-    const long groups = min(format.block / GROUP, matrix.groups - first);
-    GroupColumns columns[MOST_GROUPS];
-    for (long group = 0; group < groups; group++)
-      for (long half = 0; half < 2; half++)
-        read_group(rows + half * LANES, (first + group) * GROUP, matrix.inputs, columns[group][half]);
-    if (format.bits == 4) fits &= write_int4(matrix, columns, groups, to);
-    else if (format.bits == 8) fits &= write_int8(matrix, columns[0], to);
-    else with_float_storage(format.scale_type, [&](auto type) { fits &= write_floats<type.value>(columns[0], to); });
+  for (long group = 0; group < matrix.groups; group++) {
+    GroupColumns columns;
+    for (long half = 0; half < 2; half++) read_group(rows + half * LANES, group * GROUP, matrix.inputs, columns[half]);
+    if (format.bits <= 8) fits &= write_rounded(matrix, columns, to);
+    else with_float_storage(format.scale_type, [&](auto type) { fits &= write_floats<type.value>(columns, to); });
   }
   return fits;
 }

@@ -169,15 +169,11 @@ def test_a_float16_cache_saturates():
     assert bound(torch.full((1, 128), 1e6), Segment([0], 0, [0])).unique().tolist() == [65504]
 
 
-@pytest.mark.parametrize("size", [1e-7, 1, 1e9])
-def test_int4s_levels_span_each_group_even_beside_a_far_larger_one(size):
-    ops, matrix = CpuOps(), torch.randn(64, 576) * size
-    matrix[:32, 70] *= 40
-    groups = matrix.unflatten(1, (-1, 32))
-    errors = (ops.embed(ops.pack([matrix], "int4"), torch.arange(64)) - matrix).view_as(groups).abs().amax(2)
-    steps = (groups.amax(2) - groups.amin(2)) / 15
-    assert (errors[32:] < 0.6 * steps[32:]).all()
-    assert (errors < 3 * steps).all()
+def test_int4_keeps_each_groups_largest_weight_exact():
+    ops, matrix = CpuOps(), torch.randn(64, 32).bfloat16()
+    kept = ops.embed(ops.pack([matrix], "int4"), torch.arange(64))
+    largest = matrix.abs().argmax(1, keepdim=True)
+    assert torch.equal(kept.gather(1, largest), matrix.gather(1, largest).float())
 
 
 @pytest.mark.parametrize(
