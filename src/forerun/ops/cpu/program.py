@@ -92,7 +92,7 @@ class _CoreFrame(Frame):
         keep_torch_serial()
         self._program = program
         self._rows = rows
-        self._buffers = torch.empty(rows * program.row_floats, dtype=torch.float32)
+        self._buffers = torch.from_numpy(_new_floats(rows * program.row_floats))
         self._arguments = (
             self._buffers.numpy(),
             None if batch is None else tuple(column.contiguous().numpy() for column in vars(batch).values()),
@@ -109,6 +109,13 @@ class _CoreFrame(Frame):
 
     def write(self, value: op.Columns, tensor: Tensor) -> None:
         self.read(value).copy_(tensor)
+
+
+def _new_floats(count: int) -> NDArray[np.float32]:
+    """Unlike PyTorch, NumPy asks for huge pages, which spares a prompt's buffers thousands of page faults."""
+    floats = np.empty(count + _LINE_FLOATS, np.float32)
+    first = -floats.ctypes.data // floats.itemsize % _LINE_FLOATS
+    return floats[first : first + count]
 
 
 def _place_buffers(program: Program) -> tuple[dict[int, tuple[int, int]], int]:
