@@ -42,7 +42,7 @@ def layer(weights, x):
 def make_pass(ops):
     bound, start = (
         Bound(ops, record(layer, 64), "bfloat16", torch.float16),
-        torch.arange(130 * 64.0).sin().view(130, 64),
+        torch.randn(130, 64, generator=torch.Generator().manual_seed(0)),
     )
     return lambda: bound(start, Segment(range(9), 0, [0] * 130, state=StateSlots(0))).numpy().tobytes()
 
