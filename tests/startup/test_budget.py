@@ -113,7 +113,7 @@ def test_sizes_that_are_counted_before_loading_are_those_of_the_loaded_matrices(
     )
     padding = 0.11 if quantization == "int4" else 0.04  # these short rows fill only part of a block of 256
     assert model.spec.weight_bytes(quantization or "float32") == pytest.approx(model.nbytes, rel=padding)
-    assert model.spec.pass_bytes(quantization or "float32") == pytest.approx(model.pass_bytes, rel=padding)
+    assert model.spec.pass_bytes(quantization or "float32") == pytest.approx(model.pass_bytes, rel=0.04)
 
 
 def test_a_pass_is_charged_for_the_experts_that_its_rows_choose(checkpoint):
