@@ -111,8 +111,7 @@ def test_sizes_that_are_counted_before_loading_are_those_of_the_loaded_matrices(
     model = load_model(
         checkpoint(config_of(family, vocab_size=512, **EVEN[family])), create_ops(device="cpu"), "float32", quantization
     )
-    padding = 0.11 if quantization == "int4" else 0.04  # these short rows fill only part of a block of 256
-    assert model.spec.weight_bytes(quantization or "float32") == pytest.approx(model.nbytes, rel=padding)
+    assert model.spec.weight_bytes(quantization or "float32") == pytest.approx(model.nbytes, rel=0.04)
     assert model.spec.pass_bytes(quantization or "float32") == pytest.approx(model.pass_bytes, rel=0.04)
 
 
