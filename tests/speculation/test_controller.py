@@ -75,12 +75,14 @@ class World:
         self.now += 3 * PLAIN
         return PassCost(machine(PLAIN, self.free_rows))
 
-    def step(self, stall=0.0, prefilling=False, max_nodes=62, max_depth=62):
+    def step(self, stall=0.0, prompt_rows=0, max_nodes=62, max_depth=62):
         self.drafts = [Draft(sequence, max_nodes, min(max_depth, sequence.room - 1)) for sequence in self.sequences]
-        self.controller.draft(self.drafts, [(1, 0)] * len(self.drafts), prefilling)
-        seconds = self.pass_seconds(sum(len(draft.tree) for draft in self.drafts)) + stall
+        load = [(1, 0)] * len(self.drafts) + [(prompt_rows, 0)] * bool(prompt_rows)
+        self.controller.draft(self.drafts, load, prefilling=bool(prompt_rows))
+        seconds = self.pass_seconds(sum(len(draft.tree) for draft in self.drafts) + prompt_rows) + stall
         self.now += seconds
-        self.controller.observe([(len(draft.tree), 0) for draft in self.drafts], seconds)
+        if not prompt_rows:
+            self.controller.observe([(len(draft.tree), 0) for draft in self.drafts], seconds)
         return sum(self.verify(draft) for draft in self.drafts)
 
     def verify(self, draft):
@@ -98,6 +100,17 @@ class World:
         began, batch = self.now, len(self.sequences)
         tokens = sum(self.step() for _ in range(steps))
         return tokens / batch * self.pass_seconds(batch) / (self.now - began)
+
+    def answer(self, prompt, length, room=1000):
+        """Decodes an answer that ends by itself after `length` tokens, and returns its speed-up."""
+        (sequence,) = self.sequences = [sequence_of([*map(self.text, range(prompt))], room=room)]
+        began = self.now
+        while sequence.written < length:
+            self.step()
+        sequence.stopped = True
+        del sequence.tokens[prompt - 1 + length :]
+        self.controller.release(sequence)
+        return (length - 1) * PLAIN / (self.now - began)
 
 
 def best_chain(acceptance, free_rows, seconds=0.004):
@@ -154,15 +167,49 @@ def test_a_small_batch_shares_the_free_rows():
 
 def test_a_long_prompt_is_read_only_for_an_answer_that_can_repay_it():
     short, long = (World(prompt=1500, room=room, first=0.8, least=1500) for room in (7, 500))
-    for world in (short, long):
-        world.step()
+    short.speed_up(6)
+    long.speed_up(50)
     assert short.model.passes == 0 < long.model.passes
 
 
-def test_no_drafter_runs_while_a_first_token_is_waiting():
-    world = World(first=0.9)
-    world.step(prefilling=True)
-    assert (world.model.passes, len(world.drafts[0].tree)) == (0, 1)
+@pytest.mark.parametrize("least", [96, 300], ids=["shortens", "reads all"])
+@pytest.mark.parametrize("seconds", [0.01, 0.04], ids=["sibling", "copy"])
+@pytest.mark.parametrize("lengths", [[8], [8, 14, 25], [8, 96, 96, 96, 96]])
+def test_short_answers_are_no_slower_for_a_drafter_that_must_read_their_prompts(lengths, seconds, least):
+    world = World(first=0.9, seconds=seconds, least=least)
+    times = {length: [] for length in lengths}
+    for length in lengths * 6:
+        times[length].append(1 / world.answer(300, length))
+    assert max(sum(each) / len(each) for each in times.values()) < 1 / 0.97
+
+
+def test_long_answers_get_a_dear_drafter_from_their_first_step():
+    world = World(first=0.9, seconds=0.04, least=100)
+    speed_ups = [world.answer(100, 200) for _ in range(4)]
+    assert speed_ups[0] > 1.1 and min(speed_ups[1:]) > 0.85 * best_chain(0.9, 6, 0.04)
+    world.sequences, passes = [sequence_of(range(100))], world.model.passes
+    world.step()
+    assert world.model.passes > passes
+
+
+def test_guesses_beside_a_prompt_get_the_same_work_done_sooner():
+    def seconds(guessing):
+        world = World(free_rows=12, first=0.85, seconds=0.002)
+        world.speed_up(50)
+        began = world.now
+        tokens = sum(world.step(prompt_rows=24, max_nodes=62 * guessing) for _ in range(100))
+        while tokens < 600:
+            tokens += world.step()
+        return world.now - began
+
+    assert seconds(guessing=True) < 0.97 * seconds(guessing=False)
+
+
+def test_no_first_token_waits_for_guesses_that_cost_more_than_they_bring():
+    world = World(free_rows=2, first=0.6)
+    for _ in range(300):
+        world.step(prompt_rows=64)
+    assert (world.model.passes, world.drafts[0].backoff) == (0, "a first token was waiting")
 
 
 def test_a_suspended_pass_changes_no_decision():

@@ -21,10 +21,10 @@ def lengths(tiny_target, monkeypatch):
     def run(requests, **arguments):
         with LLM(tiny_target, speculative_model="[ngram]", **arguments) as llm:
             llm.generate([[5, 6]], LONG)
-            before = controllers[0]._tokens_to_come(sequence_of([5, 6]))
+            before = controllers[0]._lengths.expected(sequence_of([5, 6]))
             requests(llm)
             llm.generate([[5, 6]], LONG)  # by whose end the worker has heard how the others ended
-        return before, controllers[0]._tokens_to_come(sequence_of([5, 6]))
+        return before, controllers[0]._lengths.expected(sequence_of([5, 6]))
 
     return run
 

@@ -119,7 +119,7 @@ class _Worker:
         if not plan.chunks:
             return StepResult([]), 0.0
         load = [(chunk.count, chunk.start) for chunk in plan.chunks]
-        # The controller does not guess in a step that reads a prompt.
+        # Gains were measured without prompts, beside which rows cost more. To be safe, such steps get none.
         guessing = not plan.admitted and all(rows == 1 for rows, _ in load)
         tokens, stretch = self._gains.at(len(load)) if self._gains and guessing else (1.0, 1.0)
         results = []

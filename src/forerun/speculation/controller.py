@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 from forerun.runtime.cost import Load, PassCost
 from forerun.speculation.calibration import Calibration
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.growth import Growth
+from forerun.speculation.lengths import AnswerLengths
 from forerun.speculation.policy import Draft, Policy
 from forerun.speculation.selection import Prices, Selection
 from forerun.speculation.sequence import SequenceState
@@ -18,12 +20,21 @@ _PROBE_SHARE = 0.01
 _PROBE_TOKENS = 96
 _CATCH_UP_SHARE = 0.3
 """Of a sequence's expected decoding time, about how much a drafter may spend on reading its text."""
+_ROUTINE_BACKLOG = 8  # tokens; a drafter that keeps up with a text is this far behind after a lucky step
+_LONGEST_CHAIN = 6
 _LONGEST_WAIT = 600.0  # seconds between measurements, even if the process was suspended in the last one
 _HOT = 1.2  # temperature above which a drafter's record is kept apart, so that it spoils nothing for other requests
 _LEAST_REACH = 0.08
 _MEMORY = 0.92
 
 _Level = Mapping[Growth, Sequence[NodeId]]
+
+
+class _Backlogs(NamedTuple):
+    tokens: dict[Growth, int]
+    """For each sequence that a drafter can serve, those that it has yet to read."""
+    unrepaid: set[Growth]
+    """The sequences whose answers may end before that reading has paid for itself."""
 
 
 class Controller(Policy):
@@ -51,22 +62,19 @@ class Controller(Policy):
         self._growths: dict[SequenceState, Growth] = {}
         # Recent means. Tokens are per sequence and step; a step's length is in plain steps.
         self._step_tokens, self._step_length = 1.5, 1.0
-        self._answer_tokens = 64.0
+        self._lengths = AnswerLengths()
         self._usual_chances = {(drafter, hot): [0.7, 0.1, 0.04] for drafter in drafters for hot in (False, True)}
         self._probe_seconds = 0.0
         self._drafting_seconds = 0.0
 
     def draft(self, drafts: Sequence[Draft], load: Load, prefilling: bool) -> None:
-        self._growths.clear()
-        if prefilling:
-            for draft in drafts:
-                draft.backoff = "a first token was waiting"
-            return
-        if self._measurement_is_due():
+        if self._measurement_is_due() and not prefilling:
             self._measure_target()
-        plain = self._cost.seconds(load)
+        # Prompts are read whatever is guessed, so a second is worth what it would buy in a step without them.
+        decoding = [(rows, context) for rows, context in load if rows == 1]
+        plain = self._cost.seconds(decoding)
         speedup = max(self._step_tokens / self._step_length, 1.0)
-        prices = Prices(self._cost, len(load), throughput=speedup * len(load) / plain)
+        prices = Prices(self._cost, load, throughput=speedup * len(decoding) / plain)
         names = [drafter.name for drafter in self.drafters]
         growths = [Growth(draft, self._calibration, names) for draft in drafts]
         self._growths = {growth.sequence: growth for growth in growths}
@@ -74,15 +82,17 @@ class Controller(Policy):
         self._probe_seconds += _PROBE_SHARE * plain
         self._drafting_seconds = 0.0
 
-        selection = self._grow(growths, prices)
+        selection = self._grow(growths, prices, may_probe=not prefilling)
 
-        self._bare = not selection.nodes
         kept: dict[Growth, list[NodeId]] = {growth: [] for growth in growths}
         for growth, node in selection.nodes:
             kept[growth].append(node)
         for growth, nodes in kept.items():
             growth.draft.tree = growth.tree.pruned(sorted(nodes))
-            growth.draft.backoff = None if nodes else self._why_bare(growth, prices)
+            growth.draft.backoff = None if nodes else self._why_bare(growth, prices, prefilling)
+        if prefilling:  # such a step says nothing of what decoding achieves
+            return
+        self._bare = not selection.nodes
         # Expected values, not outcomes: they have the same mean, and neither luck nor a stalled process moves them.
         tokens = 1 + sum(growth.tree.reach[node] for growth, node in selection.nodes) / len(load)
         extra = self._drafting_seconds + prices.rows(len(selection.nodes)) / prices.throughput
@@ -98,9 +108,7 @@ class Controller(Policy):
         super().commit(sequence, tokens)
 
     def release(self, sequence: SequenceState) -> None:
-        # One that was aborted, was preempted, failed or ran out of room says nothing of an answer's natural length.
-        if sequence.room > 0 and (sequence.finished or sequence.stopped):
-            self._answer_tokens += 0.3 * (sequence.written - self._answer_tokens)
+        self._lengths.record(sequence)
         self._calibration.release(sequence)
         super().release(sequence)
 
@@ -118,7 +126,7 @@ class Controller(Policy):
         share = _PROBE_SHARE if self._cost.stale else _PROBE_SHARE / 4
         return self._decoding_seconds > min(self._measuring_seconds / share, _LONGEST_WAIT)
 
-    def _grow(self, growths: Sequence[Growth], prices: Prices) -> Selection:
+    def _grow(self, growths: Sequence[Growth], prices: Prices, may_probe: bool) -> Selection:
         """Go one level deeper for as long as a level is expected to pay."""
         free = {
             drafter: [growth for growth in growths if drafter.backlog(growth.sequence, 0) is not None]
@@ -131,8 +139,11 @@ class Controller(Policy):
                 self._grow_freely(drafter, served, prices)
             selection = prices.select(growths)
             for drafter, backlog in backlogs.items():
-                if level := self._next_level(drafter, backlog, growths, selection, prices):
-                    self._grow_at_cost(drafter, level, backlog)
+                level = self._next_level(drafter, backlog, growths, selection, prices)
+                if not level and may_probe:
+                    level = self._probe(drafter, backlog, growths)
+                if level:
+                    self._grow_at_cost(drafter, level, backlog.tokens)
                     break
             else:
                 return selection
@@ -159,22 +170,39 @@ class Controller(Policy):
                 return
             self._ask(drafter, level)
 
-    def _backlogs(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> dict[Growth, int]:
-        """For each sequence that the drafter can serve, the tokens that it has yet to read."""
+    def _backlogs(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> _Backlogs:
         assert drafter.cost
         tokens_a_second = 256 / drafter.cost.seconds([(256, 256)])
-        backlogs = {}
+        savings = {hot: self._saving(drafter, hot, prices.sequences) for hot in set(map(_is_hot, growths))}
+        backlogs = _Backlogs({}, set())
         for growth in growths:
-            seconds = _CATCH_UP_SHARE * self._tokens_to_come(growth.sequence) / prices.throughput
-            backlog = drafter.backlog(growth.sequence, int(seconds * tokens_a_second))
+            sequence = growth.sequence
+            repaid = savings[_is_hot(growth)] * self._lengths.counted_on(sequence)
+            # A drafter that shortens a text starts over at twice its allowance, which must still be repaid.
+            seconds = min(_CATCH_UP_SHARE * self._lengths.expected(sequence) / prices.throughput, repaid / 2)
+            backlog = drafter.backlog(sequence, int(seconds * tokens_a_second))
             if backlog is not None:
-                backlogs[growth] = backlog
+                backlogs.tokens[growth] = backlog
+                if backlog > _ROUTINE_BACKLOG and drafter.cost.seconds([(backlog, len(sequence.tokens))]) > repaid:
+                    backlogs.unrepaid.add(growth)
         return backlogs
+
+    def _saving(self, drafter: Drafter, hot: bool, batch: int) -> float:
+        """Seconds that the drafter's best chain saves on each token of a sequence, against plain decoding."""
+        assert drafter.cost
+        first, second, *_ = self._usual_chances[drafter, hot]
+        chance = first + second / 2  # a tree has room for some second guesses
+        plain = best = self._cost.rows(batch)
+        tokens = 1.0
+        for depth in range(1, _LONGEST_CHAIN + 1):
+            tokens += chance**depth
+            best = min(best, (self._cost.rows(batch * (depth + 1)) + depth * drafter.cost.rows(batch)) / tokens)
+        return (plain - best) / batch
 
     def _next_level(
         self,
         drafter: Drafter,
-        backlogs: dict[Growth, int],
+        backlogs: _Backlogs,
         growths: Sequence[Growth],
         now: Selection,
         prices: Prices,
@@ -182,23 +210,26 @@ class Controller(Policy):
         """The nodes that this drafter should extend next, if any."""
         assert drafter.cost
         nodes = [(growth, growth.tree.root) for growth in growths] + now.nodes
-        nodes = [(growth, node) for growth, node in nodes if growth in backlogs and growth.is_open(node, drafter.name)]
-
+        served = backlogs.tokens.keys() - backlogs.unrepaid
+        nodes = [(growth, node) for growth, node in nodes if growth in served and growth.is_open(node, drafter.name)]
         if not nodes:
             return {}
         unsettled = [(g.tree.reach[node] * g.doubt(node), g, node) for g, node in nodes]
         offers = [(reach * chance, g, node) for reach, g, node in unsettled for chance in self._usual(drafter, g)]
         then = prices.select(growths, offers)
         level = _with_ancestors(then.tips, drafter.name)
-        if level and then.value - now.value > prices.throughput * self._charge(drafter, level, backlogs):
+        if level and then.value - now.value > prices.throughput * self._charge(drafter, level, backlogs.tokens):
             # Once the pass is paid for, more rows of the same sequences cost little.
             others = [(g, node) for g, node in nodes if g in level and g.tree.reach[node] > _LEAST_REACH]
             return _with_ancestors(then.tips + others, drafter.name)
-        return {} if any(growth.asked[drafter.name] for growth in growths) else self._probe(drafter, backlogs)
+        return {}
 
-    def _probe(self, drafter: Drafter, backlogs: dict[Growth, int]) -> _Level:
+    def _probe(self, drafter: Drafter, known: _Backlogs, growths: Sequence[Growth]) -> _Level:
         """The root that is cheapest to try a resting drafter on, once the time for that has been saved up."""
         assert drafter.cost
+        backlogs = known.tokens
+        if not backlogs or any(growth.asked[drafter.name] for growth in growths):
+            return {}
         growth = min(backlogs, key=backlogs.__getitem__)
         level = {growth: [growth.tree.root]}
         # A backlog grows faster than the savings, so the drafter is told to read only the end of it.
@@ -209,7 +240,10 @@ class Controller(Policy):
             del backlogs[growth]
             return {}
         backlogs[growth] = backlog
-        self._probe_seconds = min(self._probe_seconds - drafter.cost.seconds(_load(level, backlogs)), 0.0)
+        if drafter.cost.seconds(_load(level, backlogs)) > self._probe_seconds:  # it cannot do with part of a text
+            return {}
+        self._probe_seconds = 0.0
+        known.unrepaid.discard(growth)
         return level
 
     def _charge(self, drafter: Drafter, level: _Level, backlogs: Mapping[Growth, int]) -> float:
@@ -217,7 +251,7 @@ class Controller(Policy):
         assert drafter.cost
         seconds = drafter.cost.seconds(_load(level, {}))
         catching_up = drafter.cost.seconds(_load(level, backlogs)) - seconds
-        steps = sum(self._tokens_to_come(growth.sequence) for growth in level) / len(level) / self._step_tokens
+        steps = sum(self._lengths.expected(growth.sequence) for growth in level) / len(level) / self._step_tokens
         # A step's later levels profit too, and the better the drafter, the more of them there are.
         levels = 1 / (1 - min(self._usual(drafter, next(iter(level)))[0], 0.6))
         return seconds + catching_up / max(steps * levels, 1.0)
@@ -238,7 +272,7 @@ class Controller(Policy):
 
     def _usual(self, drafter: Drafter, growth: Growth) -> list[float]:
         """The recent chances of the drafter's first candidate, its second and so on, on texts like this one."""
-        return self._usual_chances[drafter, growth.sequence.admission.params.temperature > _HOT]
+        return self._usual_chances[drafter, _is_hot(growth)]
 
     def _ask(self, drafter: Drafter, level: _Level) -> None:
         grown = drafter.grow({g.sequence: [g.tree.paths[node] for node in nodes] for g, nodes in level.items()})
@@ -246,16 +280,16 @@ class Controller(Policy):
         for (growth, node), candidates in zip(tips, grown, strict=True):
             growth.add(node, drafter.name, candidates)
 
-    def _tokens_to_come(self, sequence: SequenceState) -> float:
-        """A text that has outlasted the usual answer is expected to go on for as long again."""
-        return min(sequence.room, max(self._answer_tokens - sequence.written, sequence.written, 4))
-
-    def _why_bare(self, growth: Growth, prices: Prices) -> str:
+    def _why_bare(self, growth: Growth, prices: Prices, prefilling: bool) -> str:
         if prices.next_rows(0) > 0.5:
-            return "extra rows cost too much"
+            return "a first token was waiting" if prefilling else "extra rows cost too much"
         if any(drafter.cost and not growth.asked[drafter.name] for drafter in self.drafters):
             return "the drafter would not pay"
         return "no guess was likely enough"
+
+
+def _is_hot(growth: Growth) -> bool:
+    return growth.sequence.admission.params.temperature > _HOT
 
 
 def _blend(mean: float, value: float) -> float:

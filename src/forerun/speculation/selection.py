@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from forerun.runtime.cost import PassCost
+from forerun.runtime.cost import Load, PassCost
 from forerun.speculation.growth import Growth
 from forerun.speculation.tree import NodeId
 
@@ -28,11 +28,14 @@ class Selection(NamedTuple):
 class Prices:
     """One step's costs, in tokens: seconds times the recent throughput."""
 
-    def __init__(self, cost: PassCost, rows: int, throughput: float) -> None:
+    def __init__(self, cost: PassCost, load: Load, throughput: float) -> None:
+        """`load` is the step without guesses, prompts included."""
         self.throughput = throughput
+        self.sequences = sum(rows == 1 for rows, _ in load)
+        """Those that decode."""
         self._cost = cost
-        self._rows = rows
-        self._base = cost.rows(rows)
+        self._rows = sum(rows for rows, _ in load)
+        self._base = cost.rows(self._rows)
 
     def rows(self, extra: int) -> float:
         return self.throughput * max(self._cost.rows(self._rows + extra) - self._base, 0.0)
@@ -57,7 +60,7 @@ class Prices:
         ranked.sort(key=itemgetter(0), reverse=True)
         room = {g: g.draft.max_nodes for g in growths}
         taken = []
-        total, best = 0.0, _MARGIN * self._rows
+        total, best = 0.0, _MARGIN * self.sequences
         count = 0
         for worth, growth, node, real in ranked:
             if room[growth]:
