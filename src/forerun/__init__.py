@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from forerun.config import SamplingParams
+from forerun.config import SamplingParams, StructuredOutputsParams
 from forerun.errors import ForerunError, GenerationError, InputError, ModelError
 from forerun.outputs import CompletionOutput, RequestOutput, SpeculationStats, Update
 
@@ -19,6 +19,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SpeculationStats",
+    "StructuredOutputsParams",
     "Update",
 ]
 

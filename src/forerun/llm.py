@@ -175,7 +175,9 @@ class LLM:
                     raise
                 raise InputError(f"At index {place} of the batch: {error}") from None
             prompt_tokens = list(requests[-1].admissions[0].tokens)
-            outputs.append(RequestOutput.start(prompt_tokens, params.n, text, str(next(self._request_ids))))
+            outputs.append(
+                RequestOutput.start(prompt_tokens, len(requests[-1].admissions), text, str(next(self._request_ids)))
+            )
         try:
             self.engine.start(requests)
             _wait(finished, len(outputs), show_progress=bool(use_tqdm) and len(outputs) > 1)

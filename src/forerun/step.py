@@ -58,8 +58,8 @@ class Admission:
     prediction: list[int] = field(default_factory=list)
     trace: bool = False
     """Whether its results carry each step's tree."""
-    compiled_schema: Any = field(default=None, compare=False)
-    """`params.json_schema` as a `CompiledSchema`, made by the thread that submitted the request."""
+    compiled_constraint: Any = field(default=None, compare=False)
+    """`params.constraint` as a `CompiledConstraint`, made by the thread that submitted the request."""
     ngram_table: Any = field(default=None, compare=False)
     """Lookup's `NgramTable` of the prediction and the prompt, made there too."""
 

@@ -24,11 +24,18 @@ def parse(*arguments, **options):
 def test_every_setting_is_a_flag_of_the_same_name(forerun):
     words = forerun("generate", "--help").out.split()
     for field in (*dataclasses.fields(EngineConfig), *dataclasses.fields(SamplingParams)):
-        assert field.name == "model" or "--" + field.name.replace("_", "-") in words
+        assert (
+            field.name in ("model", "structured_outputs", "output_kind") or "--" + field.name.replace("_", "-") in words
+        )
 
 
 def test_no_flags_give_the_dataclasses_defaults():
     assert parse("m") == [EngineConfig(model="m"), SamplingParams()]
+
+
+def test_a_constraint_has_flags_of_its_own():
+    assert parse("m", "--choice", "a", "--choice", "b")[1].constraint == ("choice", ["a", "b"])
+    assert parse("m", "--regex", "12")[1].constraint == ("regex", "12")
 
 
 def test_a_command_can_have_defaults_of_its_own():
@@ -52,6 +59,7 @@ def test_switches_lists_and_json_reach_their_fields():
         ("generate m hi --dtype int3", "float16"),
         ("generate m hi --logit-bias [1]", "JSON object"),
         ("generate m hi --json-schema {", "not JSON"),
+        ("generate m hi --regex a --choice b", "regex and choice"),
         ("generate m", "prompt is empty"),
         ("generate m hi --logprobs 1", "--json"),
         ("generate m hi --raw --system s", "--system"),

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import logging
 import pickle
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from forerun import InputError, SamplingParams
+from forerun import InputError, SamplingParams, StructuredOutputsParams
 from forerun.config import EngineConfig, SpeculationConfig
 
 
@@ -46,6 +47,16 @@ def engine(**arguments):
         ({"json_schema": {"const": float("nan")}}, "not valid JSON"),
         ({"json_schema": {"const": "\ud800"}}, "not valid JSON"),
         ({"json_schema": {}, "ignore_eos": True}, "ignore_eos"),
+        ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
+        ({"structured_outputs": {"regex": "a"}, "json_schema": {}}, "only one constraint"),
+        ({"structured_outputs": {}}, "none of them"),
+        ({"structured_outputs": {"choice": []}}, "choice is empty"),
+        ({"structured_outputs": {"choice": "ab"}}, "choice must be a list"),
+        ({"structured_outputs": {"json": "[1]"}}, "must be a JSON schema"),
+        ({"structured_outputs": {"json": {}, "whitespace_pattern": " "}}, "one layout"),
+        ({"best_of": 3, "n": 2}, "best_of must be None or 1, not 3"),
+        ({"bad_words": ["a"]}, "bad_words"),
+        ({"output_kind": 1}, "output_kind must be one of"),
     ],
 )
 def test_bad_sampling_settings_are_refused_by_name(arguments, message):
@@ -64,6 +75,24 @@ def test_settings_do_not_change_with_the_lists_they_were_given():
     params = SamplingParams(stop=stops)
     stops.append("b")
     assert params.stop == ["a"]
+
+
+def test_sampling_settings_can_be_changed_cloned_and_still_hashed():
+    params = SamplingParams(temperature=0)
+    assert {params: "found"}[SamplingParams(temperature=0.0)] == "found"
+    params.stop, params.structured_outputs = ["a"], StructuredOutputsParams(choice=["b"])
+    clone = params.clone()
+    params.stop.append("c")
+    params.structured_outputs.choice.append("d")
+    assert clone == SamplingParams(temperature=0, stop="a", structured_outputs={"choice": ["b"]}) != params
+    assert SamplingParams(**json.loads(json.dumps(dataclasses.asdict(clone)))) == clone
+    with pytest.raises(InputError, match="Did you mean 'max_tokens'"):
+        params.max_token = 5
+
+
+def test_vllms_sampling_settings_are_taken_where_they_change_nothing():
+    idle = {"best_of": 2, "bad_words": [], "logits_processors": None, "detokenize": False}
+    assert SamplingParams(n=2, **idle) == SamplingParams(n=2, best_of=1) == SamplingParams(n=2)
 
 
 def test_settings_survive_pickling_and_replacing():

@@ -197,3 +197,15 @@ def test_a_vllm_script_runs_on_the_real_worker(tiny_target, tiny_drafter):
         assert [next(iter(position)) for position in sample.logprobs] == sample.token_ids
         assert [next(iter(position)) for position in output.prompt_logprobs[1:]] == output.prompt_token_ids[1:]
         assert sample.token_ids and output.speculation.passes >= len(sample.token_ids) - output.speculation.accepted
+
+
+def test_a_change_to_the_settings_reaches_only_later_requests_and_is_checked_then(simulate):
+    llm, _ = simulate(says="one two three")
+    params = SamplingParams(max_tokens=50, stop=["three"])
+    stream = llm.stream("a", params)
+    params.stop[0], params.max_tokens = "two", 40
+    assert "".join(update.text for update in stream) == "one two "
+    assert llm.generate("a", params)[0].outputs[0].text == "one "
+    params.top_p = 2
+    with pytest.raises(InputError, match="top_p"):
+        llm.generate("a", params)

@@ -214,7 +214,9 @@ SCHEMA = {"enum": ["yes", "no"]}
         ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {"json_schema": SCHEMA}),
         ({"guided_json": json.dumps(SCHEMA)}, {"json_schema": SCHEMA}),
-        ({"structured_outputs": {"json": SCHEMA, "regex": None}}, {"json_schema": SCHEMA}),
+        ({"structured_outputs": {"json": SCHEMA, "regex": None}}, {"structured_outputs": {"json": SCHEMA}}),
+        ({"guided_choice": ["a", "b"], "grammar": ""}, {"structured_outputs": {"choice": ["a", "b"]}}),
+        ({"regex": "12"}, {"structured_outputs": {"regex": "12"}}),
         ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
         ({"logprobs": True}, {"logprobs": 0}),
         ({"logprobs": False, "tools": [], "best_of": 1}, {}),
@@ -231,11 +233,11 @@ def test_a_setting_under_another_apis_name_is_obeyed(read, caplog, fields, expec
     ("fields", "message"),
     [
         ({"tools": [{"type": "function"}]}, "cannot set tools"),
-        ({"grammar": "root ::= [a-z]"}, "cannot set grammar"),
+        ({"grammar": "root ::= [a-z]", "regex": "a"}, "both grammar and regex"),
         ({"max_tokens": 4, "max_completion_tokens": 5}, "both max_tokens and max_completion_tokens"),
         ({"response_format": "json"}, "response_format must be"),
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "response_format must be"),
-        ({"structured_outputs": {"regex": "a+"}}, "structured_outputs must be"),
+        ({"structured_outputs": "a+"}, "structured_outputs must be"),
     ],
 )
 def test_a_setting_that_cannot_be_obeyed_is_refused_by_name(read, fields, message):

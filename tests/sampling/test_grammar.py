@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+from forerun.config.structured import Constraint
 from forerun.errors import GenerationError, InputError
 from forerun.sampling.grammar import MAX_SCHEMA_BYTES, GrammarCompiler
 from forerun.text.tokenizer import Tokenizer
@@ -43,7 +44,7 @@ def encode(tokenizer, text):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_walk_gives_valid_json_and_guesses_leave_no_trace(compiler, tokenizer, stop, seed):
     random = np.random.default_rng(seed)
-    plain, probed = (compiler.compile(PERSON).start(frozenset({stop})) for _ in range(2))
+    plain, probed = (compiler.compile(Constraint("json", PERSON)).start(frozenset({stop})) for _ in range(2))
     tokens, masks = [], []
     while stop not in tokens:
         masks.append(plain.allowed())
@@ -65,13 +66,13 @@ def test_any_walk_gives_valid_json_and_guesses_leave_no_trace(compiler, tokenize
 
 
 def test_keys_and_punctuation_are_forced(compiler, tokenizer, stop):
-    grammar = compiler.compile(PERSON).start(frozenset({stop}))
+    grammar = compiler.compile(Constraint("json", PERSON)).start(frozenset({stop}))
     assert tokenizer.decode(grammar.forced([])).startswith('{"name":')
     assert tokenizer.decode(grammar.forced(encode(tokenizer, '{"name": "Al",'))).startswith(' "tags":')
 
 
 def test_a_path_that_breaks_the_grammar_has_no_continuation(compiler, tokenizer, stop):
-    grammar = compiler.compile(PERSON).start(frozenset({stop}))
+    grammar = compiler.compile(Constraint("json", PERSON)).start(frozenset({stop}))
     for path in encode(tokenizer, "{x"), [stop], [10**6]:
         assert grammar.forced(path) == []
         assert grammar.allowed_after(path) is None
@@ -80,7 +81,7 @@ def test_a_path_that_breaks_the_grammar_has_no_continuation(compiler, tokenizer,
 
 
 def test_a_bare_number_may_stop_or_grow(compiler, tokenizer, stop):
-    grammar = compiler.compile({"type": "integer"}).start(frozenset({stop}))
+    grammar = compiler.compile(Constraint("json", {"type": "integer"})).start(frozenset({stop}))
     (seven,) = encode(tokenizer, "7")
     assert not grammar.allowed()[stop]
     grammar.advance(seven)
@@ -111,7 +112,7 @@ def test_a_bare_number_may_stop_or_grow(compiler, tokenizer, stop):
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(compiler, schema, cause):
     with pytest.raises(InputError, match=cause):
-        compiler.compile(schema)
+        compiler.compile(Constraint("json", schema))
 
 
 @pytest.mark.parametrize(("links", "depth"), [(1700, 1), (115, 50)])
@@ -123,11 +124,11 @@ def test_the_longest_chains_of_references_do_not_overflow_the_stack(compiler, to
             part = {"items": part}
         parts[f"{link:x}"] = part
     schema = {"$ref": "#/d/0", "d": parts}
-    assert compiler.compile(schema).start(frozenset({stop})).allowed()[encode(tokenizer, "[")[0]]
+    assert compiler.compile(Constraint("json", schema)).start(frozenset({stop})).allowed()[encode(tokenizer, "[")[0]]
 
 
 def test_samples_that_share_a_schema_move_apart(compiler, tokenizer, stop):
-    compiled = compiler.compile(PERSON)
+    compiled = compiler.compile(Constraint("json", PERSON))
     first = compiled.start(frozenset({stop}))
     opening = first.allowed()
     first.advance(encode(tokenizer, "{")[0])
@@ -137,7 +138,7 @@ def test_samples_that_share_a_schema_move_apart(compiler, tokenizer, stop):
 
 def test_a_long_forced_text_is_the_same_guessed_or_not(compiler, tokenizer, stop):
     text = "the cat and the dog " * 12
-    grammar = compiler.compile({"enum": [text, None]}).start(frozenset({stop}))
+    grammar = compiler.compile(Constraint("json", {"enum": [text, None]})).start(frozenset({stop}))
     tokens = encode(tokenizer, json.dumps(text))
     for at, token in enumerate(tokens):
         for end in range(max(at, 1), min(at + 3, len(tokens))):
@@ -150,7 +151,7 @@ def test_a_long_forced_text_is_the_same_guessed_or_not(compiler, tokenizer, stop
 
 def only_text(tokenizer, text):
     """What is written under a schema that allows one string."""
-    grammar = GrammarCompiler(tokenizer, len(tokenizer.hf)).compile({"enum": [text]})
+    grammar = GrammarCompiler(tokenizer, len(tokenizer.hf)).compile(Constraint("json", {"enum": [text]}))
     grammar, tokens = grammar.start(frozenset({tokenizer.eos_token})), []
     while (token := int(grammar.allowed().argmax())) != tokenizer.eos_token:
         grammar.advance(token)

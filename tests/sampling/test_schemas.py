@@ -10,6 +10,7 @@ import numpy as np
 import pydantic
 import pytest
 
+from forerun.config.structured import Constraint
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.text.tokenizer import Tokenizer
 from tests.tiny import EOS, VOCAB_SIZE
@@ -83,7 +84,7 @@ class Branch(pydantic.BaseModel, extra="forbid"):
 )
 def test_pydantic_accepts_what_its_schema_lets_a_model_write(compiler, tokenizer, kind, example):
     adapter = pydantic.TypeAdapter(kind)
-    compiled = compiler.compile(adapter.json_schema())
+    compiled = compiler.compile(Constraint("json", adapter.json_schema()))
     assert can_write(compiled, tokenizer, example)
     for text in walks(compiled, tokenizer):
         adapter.validate_json(text)
@@ -152,7 +153,7 @@ SCHEMAS = {
 
 @pytest.mark.parametrize(("schema", "example"), SCHEMAS.values(), ids=SCHEMAS)
 def test_whatever_is_written_fits_the_schema_as_it_was_given(compiler, tokenizer, schema, example):
-    compiled, validator = compiler.compile(schema), jsonschema.Draft202012Validator(schema)
+    compiled, validator = compiler.compile(Constraint("json", schema)), jsonschema.Draft202012Validator(schema)
     assert can_write(compiled, tokenizer, example)
     for text in walks(compiled, tokenizer):
         validator.validate(json.loads(text))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from forerun.config.structured import Constraint
 from tests.server.scripted import scripted_server
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -32,6 +33,9 @@ def served(tiny_target):
         ({"repeat_penalty": 1.3, "repetition_penalty": 1.3, "repeat_last_n": -1}, {"repetition_penalty": 1.3}),
         ({"json_schema": SCHEMA}, {"json_schema": SCHEMA}),
         ({"json_schema": json.dumps(SCHEMA)}, {"json_schema": SCHEMA}),
+        ({"grammar": 'root ::= "true"'}, {"constraint": Constraint("grammar", 'root ::= "true"')}),
+        ({"regex": "t.*"}, {"constraint": Constraint("regex", "t.*")}),
+        ({"guided_choice": ["true"]}, {"constraint": Constraint("choice", ["true"])}),
         ({"no_stop_trim": True}, {"include_stop_str_in_output": True}),
         ({"format": "json"}, {"json_schema": {"type": "object"}}),
         ({"options": {"num_predict": 5, "temperature": 0.5, "num_gpu": 9}}, {"max_tokens": 5, "temperature": 0.5}),
@@ -59,8 +63,7 @@ def test_token_ids_may_be_written_as_whole_floats(served):
         ({"max_tokens": 3.5}, "max_tokens"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"top_k": True}, "top_k"),
-        ({"grammar": 'root ::= "a"'}, "grammar"),
-        ({"regex": "a+"}, "regex"),
+        ({"guided_regex": "a", "structured_outputs": {"regex": "b"}}, "guided_regex"),
         ({"dry_multiplier": 0.8}, "dry_multiplier"),
         ({"think": False}, "think"),
         ({"options": {"mirostat": 2}}, "mirostat"),

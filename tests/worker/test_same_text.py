@@ -231,6 +231,19 @@ def test_tokens_that_a_grammar_forces_are_free_guesses(plain, tiny_target, tiny_
     assert stats.accepted_by_drafter["grammar"] > stats.passes
 
 
+def test_tokens_that_a_choice_a_regex_or_a_grammar_forces_are_guesses_too(plain, tiny_target):
+    constraints = [
+        {"choice": ["the cat and the dog", "not this one, but that"]},
+        {"regex": "(the cat|one dog) and [0-9]{2} of those"},
+        {"grammar": 'root ::= who " and then " who\nwho ::= "the cat" | "one dog"'},
+    ]
+    with guessing_pays():
+        llm = LLM(tiny_target, speculative_model="[ngram]")
+    params = [SamplingParams(seed=1, max_tokens=80, structured_outputs=each) for each in constraints]
+    stats = assert_as_plain(llm, [PROMPT] * 3, params, one_by_one(plain, [PROMPT] * 3, params))
+    assert stats.accepted_by_drafter["grammar"] > stats.passes
+
+
 def test_a_request_can_turn_speculation_off(tiny_target, tiny_drafter):
     with LLM(tiny_target, speculative_config={"model": str(tiny_drafter), "shape": [1, 1]}) as llm:
         on, off = llm.generate([PROMPT] * 2, [SamplingParams(seed=1, speculate=flag) for flag in (True, False)])

@@ -63,4 +63,4 @@ def _template(config: EngineConfig) -> Any:
 
 def _hash(settings: dict[str, Any], row: Row, without: Collection[str]) -> str:
     request = {name: value for name, value in row.request.items() if name not in without}
-    return hashlib.sha256(json.dumps([settings, request], sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps([settings, request], sort_keys=True, default=vars).encode()).hexdigest()[:16]

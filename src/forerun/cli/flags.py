@@ -10,7 +10,7 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typer
 
-from forerun.config import EngineConfig, SamplingParams
+from forerun.config import EngineConfig, SamplingParams, StructuredOutputsParams
 from forerun.errors import InputError
 
 Command = Callable[..., None]
@@ -31,15 +31,20 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
         settings = {name: each.annotation for name, each in own.items() if each.annotation in _SETTINGS}
         flags: dict[str, _Flag] = {}
         for kind in (kind for kind in _SETTINGS if kind in settings.values()):
-            for field in _fields(kind):
-                if field.name not in without:
-                    flags.setdefault(field.name, _Flag(kind, field, defaults.get(field.name, field.default)))
+            for owner in (kind, StructuredOutputsParams) if kind is SamplingParams else (kind,):
+                for field in _fields(owner):
+                    if field.name not in without:
+                        flags.setdefault(field.name, _Flag(owner, field, defaults.get(field.name, field.default)))
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
             values = defaults | {name: flag.read(given.pop(name)) for name, flag in flags.items()}
             for name, kind in settings.items():
-                given[name] = kind(**{each.name: values[each.name] for each in _fields(kind) if each.name in values})
+                arguments = _arguments(kind, values)
+                if kind is SamplingParams:
+                    constraint = _arguments(StructuredOutputsParams, values)
+                    arguments["structured_outputs"] = {k: v for k, v in constraint.items() if v is not None} or None
+                given[name] = kind(**arguments)
             command(**given)
 
         parameters = [flag.parameter() for flag in flags.values() if flag.is_argument]
@@ -53,7 +58,12 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
 
 
 def _fields(kind: type) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(kind) if field.init]
+    """Those that the command line has: the model, and each with a sentence of help."""
+    return [field for field in dataclasses.fields(kind) if "help" in field.metadata or field.name == "model"]
+
+
+def _arguments(kind: type, values: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in _fields(kind) if field.name in values}
 
 
 class _Flag:

@@ -1,7 +1,8 @@
-"""Settings: frozen dataclasses, declared once and checked at the edge. Each field is also a command-line flag."""
+"""Settings: dataclasses, declared once and checked at the edge. Each field is also a command-line flag."""
 
 from forerun.config.engine import EngineConfig
-from forerun.config.sampling import SamplingParams
+from forerun.config.sampling import RequestOutputKind, SamplingParams
 from forerun.config.speculation import SpeculationConfig
+from forerun.config.structured import StructuredOutputsParams
 
-__all__ = ["EngineConfig", "SamplingParams", "SpeculationConfig"]
+__all__ = ["EngineConfig", "RequestOutputKind", "SamplingParams", "SpeculationConfig", "StructuredOutputsParams"]

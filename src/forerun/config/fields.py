@@ -4,8 +4,8 @@ import difflib
 import functools
 import os
 import reprlib
-from collections.abc import Iterable, Mapping
-from dataclasses import field, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import field, fields, replace
 from numbers import Integral
 from types import NoneType
 from typing import Annotated, Any, Self, get_args, get_origin
@@ -32,14 +32,33 @@ _EXPECTED = {
 
 
 def setting(
-    default: Any, help: str, *, least: float | None = None, above: float | None = None, most: float | None = None
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    read: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """A dataclass field with the sentence that `--help` shows for it and, for a number, its bounds."""
-    return field(default=default, metadata={"help": help, "least": least, "above": above, "most": most})
+    """A dataclass field with the sentence that `--help` shows for it and, for a number, its bounds.
+
+    `read` turns its other spellings into a value of its type.
+    """
+    return field(default=default, metadata={"help": help, "least": least, "above": above, "most": most, "read": read})
+
+
+def idle(*values: Any, reason: str) -> Any:
+    """An `InitVar` for a setting of vLLM's that is accepted only with the values at which it changes nothing."""
+    return field(default=values[0], metadata={"idle": values, "reason": reason})
+
+
+def require_idle(name: str, value: Any, values: tuple[Any, ...], reason: str) -> None:
+    if value is not None and value not in values:
+        raise InputError(f"{name} must be {' or '.join(map(repr, values))}, not {shown(value)}: {reason}.")
 
 
 class Settings:
-    """Base of the frozen dataclasses of settings. It refuses unknown names, wrong types and numbers out of bounds."""
+    """Base of the dataclasses of settings. It refuses unknown names, wrong types and numbers out of bounds."""
 
     def __new__(cls, *args: Any, **given: Any) -> Self:
         refuse_unknown(given, cls.__dataclass_fields__, f"argument of {cls.__name__}")  # type: ignore[attr-defined]
@@ -48,11 +67,33 @@ class Settings:
     def __post_init__(self) -> None:
         for declared in fields(self):  # type: ignore[arg-type]
             bounds = {bound: declared.metadata.get(bound) for bound in ("least", "above", "most")}
-            self._set(declared.name, checked(declared.name, getattr(self, declared.name), declared.type, **bounds))
+            value = getattr(self, declared.name)
+            if read := declared.metadata.get("read"):
+                value = read(value)
+            self._set(declared.name, checked(declared.name, value, declared.type, **bounds))
 
     def _set(self, name: str, value: Any) -> None:
         """For `__post_init__` only: put a value in its normal form."""
         object.__setattr__(self, name, value)
+
+
+class Changeable(Settings):
+    """Settings whose fields may be assigned, as vLLM's may. What was assigned is checked by `clone`."""
+
+    def __post_init__(self, *idle_values: Any) -> None:
+        declared = [each for each in self.__dataclass_fields__.values() if "idle" in each.metadata]  # type: ignore[attr-defined]
+        for each, value in zip(declared, idle_values, strict=True):
+            require_idle(each.name, value, each.metadata["idle"], each.metadata["reason"])
+        super().__post_init__()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in (known := self.__dataclass_fields__):  # type: ignore[attr-defined]
+            refuse_unknown([name], known, f"field of {type(self).__name__}")
+        super().__setattr__(name, value)
+
+    def clone(self) -> Self:
+        """A checked copy that shares nothing with this one."""
+        return replace(self)  # type: ignore[type-var]
 
 
 def refuse_unknown(given: Iterable[Any], known: Iterable[str], what: str) -> None:

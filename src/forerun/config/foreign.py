@@ -3,14 +3,20 @@
 from typing import Any
 
 SYNONYMS = {
+    "ebnf": "guided_grammar",
+    "grammar": "guided_grammar",
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "n_cmpl": "n",
     "n_predict": "max_tokens",
     "no_stop_trim": "include_stop_str_in_output",
     "num_predict": "max_tokens",
+    "regex": "guided_regex",
     "repeat_penalty": "repetition_penalty",
 }
+
+GUIDED = {"guided_choice": "choice", "guided_grammar": "grammar", "guided_regex": "regex"}
+"""vLLM's older names for the fields of `StructuredOutputsParams`."""
 
 LACKED: dict[str, tuple[Any, ...]] = {
     # OpenAI
@@ -30,9 +36,6 @@ LACKED: dict[str, tuple[Any, ...]] = {
     "cache_salt": (),
     "chat_template": (),
     "documents": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_regex": (),
     "guided_whitespace_pattern": (),
     "include_reasoning": (True,),
     "length_penalty": (1,),
@@ -54,10 +57,8 @@ LACKED: dict[str, tuple[Any, ...]] = {
     # SGLang
     "custom_logit_processor": (),
     "custom_params": ({},),
-    "ebnf": ("",),
     "input_ids": (),
     "lora_path": ("",),
-    "regex": ("",),
     "return_hidden_states": (False,),
     "return_prompt_token_ids": (False,),
     "return_routed_experts": (False,),
@@ -67,7 +68,6 @@ LACKED: dict[str, tuple[Any, ...]] = {
     # llama.cpp
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
-    "grammar": ("",),
     "lora": ([],),
     "min_keep": (0, 1),
     "mirostat": (0,),

@@ -1,11 +1,12 @@
 """The settings of one request."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import InitVar, dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
 
-from forerun.config.fields import Settings, setting
+from forerun.config.fields import Changeable, checked, idle, setting
+from forerun.config.structured import Constraint, StructuredOutputsParams, copied_schema, copied_structured_outputs
 from forerun.errors import InputError
 
 MAX_STOP_STRINGS = 256
@@ -13,9 +14,21 @@ MAX_STOP_LENGTH = 4096
 MAX_BIAS = 100.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams(Settings):
-    """How to sample, under vLLM's names."""
+class RequestOutputKind(StrEnum):
+    """What each output of `AsyncLLM.generate` holds: all that was written, what is new, or only the end result."""
+
+    CUMULATIVE = "cumulative"
+    DELTA = "delta"
+    FINAL_ONLY = "final_only"
+
+
+def _output_kind(given: Any) -> RequestOutputKind:
+    return RequestOutputKind(checked("output_kind", given, Literal["cumulative", "delta", "final_only"]))
+
+
+@dataclass(kw_only=True, unsafe_hash=True)
+class SamplingParams(Changeable):
+    """How to sample, under vLLM's names. A request takes a copy, so a later change affects only later requests."""
 
     n: int = setting(1, "Number of independent samples for each prompt.", least=1, most=1024)
     temperature: float = setting(1.0, "0 is greedy; higher is more random.", least=0)
@@ -39,13 +52,26 @@ class SamplingParams(Settings):
     logprobs: int | None = setting(None, "Report each token's log-probability and this many alternatives.", least=0)
     prompt_logprobs: int | None = setting(None, "The same for the prompt's tokens.", least=0)
     json_schema: dict[str, Any] | None = setting(None, "Write only JSON that fits this schema.")
+    structured_outputs: StructuredOutputsParams | None = field(
+        default=None, metadata={"read": copied_structured_outputs}
+    )
     prediction: str | None = setting(None, "Text that the answer is expected to resemble. It changes speed only.")
     speculate: bool = setting(True, "Guess ahead. It changes speed only.")
+    output_kind: RequestOutputKind = field(default=RequestOutputKind.CUMULATIVE, metadata={"read": _output_kind})
 
-    def __post_init__(self) -> None:
+    best_of: InitVar[int | None] = idle(None, 1, reason="all n samples are returned")
+    allowed_token_ids: InitVar[None] = idle(None, reason="logit_bias and structured_outputs are the nearest")
+    bad_words: InitVar[list[str] | None] = idle(None, [], reason="logit_bias is the nearest")
+    detokenize: InitVar[bool] = idle(True, False, reason="an output always has its text")
+    extra_args: InitVar[dict[str, Any] | None] = idle(None, {}, reason="nothing would read them")
+    logits_processors: InitVar[list[Any] | None] = idle(None, [], reason="logit_bias is the nearest")
+    spaces_between_special_tokens: InitVar[bool] = idle(True, False, reason="no space is ever added")
+    truncate_prompt_tokens: InitVar[None] = idle(None, reason="a prompt is never cut, so shorten it first")
+
+    def __post_init__(self, best_of: Any, *idle_values: Any) -> None:
         if isinstance(self.logit_bias, Mapping):
             self._set("logit_bias", dict(map(_normal_bias, self.logit_bias.items())))
-        super().__post_init__()
+        super().__post_init__(None if best_of == self.n else best_of, *idle_values)
         self._set("stop", [self.stop] if isinstance(self.stop, str) else self.stop or None)
         self._check_stop()
         if self.max_tokens == 0 and self.prompt_logprobs is None:
@@ -53,9 +79,18 @@ class SamplingParams(Settings):
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens:,}) must not exceed max_tokens ({self.max_tokens:,}).")
         if self.json_schema is not None:
-            self._set("json_schema", _copied_schema(self.json_schema))
-            if self.ignore_eos:
-                raise InputError("ignore_eos cannot be used with json_schema: nothing may follow the finished JSON.")
+            self._set("json_schema", copied_schema(self.json_schema, "json_schema"))
+            if self.structured_outputs is not None:
+                raise InputError("json_schema and structured_outputs are both set. Give only one constraint.")
+        if self.ignore_eos and self.constraint is not None:
+            raise InputError("ignore_eos cannot be used with structured output: nothing may follow the finished text.")
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """What `json_schema` or `structured_outputs` holds the answer to."""
+        if self.structured_outputs is not None:
+            return self.structured_outputs.constraint
+        return None if self.json_schema is None else Constraint("json", self.json_schema)
 
     def _check_stop(self) -> None:
         stops = self.stop or ()
@@ -73,10 +108,3 @@ def _normal_bias(entry: tuple[Any, Any]) -> tuple[Any, Any]:
     if isinstance(bias, int | float) and abs(bias) > MAX_BIAS:
         bias = MAX_BIAS if bias > 0 else -MAX_BIAS
     return token, bias
-
-
-def _copied_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(schema, allow_nan=False, ensure_ascii=False).encode())
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"json_schema is not valid JSON: {error}") from None

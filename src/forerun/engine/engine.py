@@ -90,9 +90,10 @@ class Engine:
         """
         if not isinstance(params, SamplingParams):
             raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
+        params = params.clone()  # The caller may have changed it since it was checked, and may change it again.
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
-        compiled_schema = self._preparer.compiled_schema(params)
+        compiled_constraint = self._preparer.compiled_constraint(params)
         prediction = self._preparer.prediction(params)
         ngram_table = self._preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
@@ -112,7 +113,7 @@ class Engine:
                 stop_tokens=stop_tokens,
                 prediction=prediction,
                 trace=trace,
-                compiled_schema=compiled_schema,
+                compiled_constraint=compiled_constraint,
                 ngram_table=ngram_table,
             )
             for index in range(params.n)

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 from forerun.config import SamplingParams
 from forerun.config.speculation import SpeculationConfig
 from forerun.drafters.ngrams import NgramTable
-from forerun.sampling.grammar import CompiledSchema, GrammarCompiler
+from forerun.sampling.grammar import CompiledConstraint, GrammarCompiler
 from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("forerun.engine")
@@ -25,15 +25,15 @@ class Preparer:
         self._grammars = grammars
         self._lookup = lookup
         self._warned = False
-        self._compiled: WeakValueDictionary[str, CompiledSchema] = WeakValueDictionary()
+        self._compiled: WeakValueDictionary[str, CompiledConstraint] = WeakValueDictionary()
 
-    def compiled_schema(self, params: SamplingParams) -> CompiledSchema | None:
-        """Open requests with one schema, such as the prompts of a batch, share it."""
-        if params.json_schema is None:
+    def compiled_constraint(self, params: SamplingParams) -> CompiledConstraint | None:
+        """Open requests with one constraint, such as the prompts of a batch, share it."""
+        if (constraint := params.constraint) is None:
             return None
-        key = repr(params.json_schema)
+        key = repr(constraint)
         if (compiled := self._compiled.get(key)) is None:
-            compiled = self._compiled[key] = self._grammars.compile(params.json_schema)
+            compiled = self._compiled[key] = self._grammars.compile(constraint)
         return compiled
 
     def prediction(self, params: SamplingParams) -> list[int]:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.config.fields import shown
-from forerun.config.foreign import LACKED, SYNONYMS
+from forerun.config.foreign import GUIDED, LACKED, SYNONYMS
 from forerun.errors import InputError
 
+_PATTERNS = GUIDED | {name: GUIDED[older] for name, older in SYNONYMS.items() if older in GUIDED}
 _ALIASES = SYNONYMS | {
+    **dict.fromkeys(_PATTERNS, "structured_outputs"),
     "max_completion_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
     "num_return_sequences": "n",
@@ -15,7 +17,7 @@ _ALIASES = SYNONYMS | {
     "top_logprobs": "logprobs",
     "guided_json": "json_schema",
     "response_format": "json_schema",
-    "structured_outputs": "json_schema",
+    "structured_outputs": "structured_outputs",
 }
 
 _OURS = ("prompt_logprobs", "system")
@@ -50,6 +52,8 @@ def in_our_terms(settings: Mapping[str, Any]) -> dict[str, Any]:
             if given not in _LACKED[name]:
                 raise InputError(f"A row cannot set {name}, which would change the answer. Remove or rename it.")
             continue
+        if name in _PATTERNS and given == "":
+            continue
         field, value = _ALIASES.get(name, name), _value(name, given)
         if field in ours and ours[field] != value:
             raise InputError(f"The row has both {spellings[field]} and {name}, and they differ. Keep one of them.")
@@ -74,10 +78,4 @@ def _value(name: str, value: Any) -> Any:
                 'response_format must be {"type": "text"}, {"type": "json_object"} or '
                 f'{{"type": "json_schema", "json_schema": {{"schema": ...}}}}, not {shown(value)}.'
             )
-        case "structured_outputs", {"json": dict(schema), **rest} if not any(rest.values()):
-            return schema
-        case "structured_outputs", {"json_object": True, **rest} if not any(rest.values()):
-            return {"type": "object"}
-        case "structured_outputs", _:
-            raise InputError(f'structured_outputs must be {{"json": ...}} with a schema, not {shown(value)}.')
-    return value
+    return {_PATTERNS[name]: value} if name in _PATTERNS else value

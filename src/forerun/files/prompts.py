@@ -18,12 +18,17 @@ from forerun.files.tables import Entry, read_entries
 logger = logging.getLogger("forerun.files")
 
 _CONTENT = ("prompt", "messages")
-_SETTINGS = (*(field.name for field in dataclasses.fields(SamplingParams) if field.init), *FOREIGN_SETTINGS)
+_SETTINGS = (
+    *(field.name for field in dataclasses.fields(SamplingParams) if "help" in field.metadata),
+    *FOREIGN_SETTINGS,
+)
 _COLUMNS = (*_CONTENT, "id", "task", "system", *_SETTINGS)
 NOTES = ("source", "note", "comment", "metadata")
 """Fields that are for people, and so are skipped without a warning."""
 _STOPS = ("stop", "stop_sequences")
-_TEXT = ("prompt", "id", "task", "system", "prediction", *_STOPS)
+_PATTERNS = ("regex", "guided_regex", "grammar", "guided_grammar", "ebnf")
+_TEXT = ("prompt", "id", "task", "system", "prediction", *_STOPS, *_PATTERNS)
+_NO_CONSTRAINT = {"json_schema": None, "structured_outputs": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +66,8 @@ class Row:
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
         """`defaults`, with the row's own settings in their place."""
-        own = {name: value for name, value in self.request.items() if name in _SETTINGS}
-        return dataclasses.replace(defaults, **in_our_terms(own))
+        own = in_our_terms({name: value for name, value in self.request.items() if name in _SETTINGS})
+        return dataclasses.replace(defaults, **_NO_CONSTRAINT | own if own.keys() & _NO_CONSTRAINT else own)
 
 
 def read_prompts(path: Path) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Structured output: which tokens keep a text on course to be JSON that fits a schema. llguidance does the parsing."""
+"""Structured output: which tokens keep a text on course to meet its constraint. llguidance does the parsing."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.config.structured import Constraint
 from forerun.errors import GenerationError, InputError
+from forerun.sampling import patterns
 from forerun.sampling.schemas import Sizes, measure, rewritten, unenforceable
 from forerun.sampling.trie import build_trie
 
@@ -41,7 +44,7 @@ def measure_schema(schema: dict[str, Any]) -> Sizes:
     return _on_deep_stack(partial(_rewritten_and_measured, schema))[1]
 
 
-class CompiledSchema:
+class CompiledConstraint:
     """A parser that has read nothing, which all the samples of a request copy."""
 
     def __init__(self, matcher: LLMatcher, vocab_size: int, parser_stops: Sequence[int]) -> None:
@@ -51,15 +54,13 @@ class CompiledSchema:
         # The first mask is the dearest, and the copies share what it leaves in the lexer.
         self._opening = matcher.compute_ff_tokens()
         matcher.compute_bitmask()
-        if matcher.is_error():
-            raise unenforceable(_summary(matcher.get_error()))
 
     def start(self, stop_tokens: frozenset[int]) -> Grammar:
         return Grammar(self._matcher.deep_copy(), self._vocab_size, stop_tokens, self._parser_stops, self._opening)
 
 
 class GrammarCompiler:
-    """Compiles schemas over one vocabulary. Any thread may call it, and other threads run meanwhile."""
+    """Compiles constraints over one vocabulary. Any thread may call it, and other threads run meanwhile."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
@@ -69,7 +70,7 @@ class GrammarCompiler:
         """Or why there can be none."""
 
     def index_vocabulary(self) -> None:
-        """Do now what the first schema would: about a second's work, which does hold up every other thread."""
+        """Do now what the first constraint would: about a second's work, which does hold up every other thread."""
         with self._indexing:
             if self._trie is None:
                 try:
@@ -77,30 +78,40 @@ class GrammarCompiler:
                 except ValueError as error:
                     self._trie = _summary(str(error))
 
-    def compile(self, schema: dict[str, Any]) -> CompiledSchema:
-        """Raises InputError, with the cause, if `schema` cannot be enforced. A large one takes a second or two."""
-        return _on_deep_stack(partial(self._compile, schema))
+    def compile(self, constraint: Constraint) -> CompiledConstraint:
+        """Raises InputError, with the cause, if it cannot be enforced. A large one takes a second or two."""
+        return _on_deep_stack(partial(self._compile, constraint))
 
     def start(self, admission: Admission) -> Grammar | None:
-        """A sequence's grammar, if it has a schema. That is compiled here unless the admission brings it compiled."""
-        if admission.params.json_schema is None:
+        """A sequence's grammar, if it has a constraint. That is compiled here unless the admission brings it so."""
+        if (constraint := admission.params.constraint) is None:
             return None
         try:
-            compiled = admission.compiled_schema or self.compile(admission.params.json_schema)
+            compiled = admission.compiled_constraint or self.compile(constraint)
         except InputError as error:
             raise GenerationError(str(error)) from error
         return compiled.start(admission.stop_tokens)
 
-    def _compile(self, schema: dict[str, Any]) -> CompiledSchema:
-        enforceable, _ = _rewritten_and_measured(schema)
+    def _compile(self, constraint: Constraint) -> CompiledConstraint:
+        kind = constraint.kind
+        if kind == "json":
+            source, refusal = _schema_source(_rewritten_and_measured(constraint.source)[0]), unenforceable
+        else:
+            source, refusal = patterns.source_of(constraint), partial(patterns.refusal, kind)
         self.index_vocabulary()
         if self._trie is None or isinstance(self._trie, str):
             raise InputError(f"Structured output does not work with this model's tokenizer: {self._trie}.")
-        return CompiledSchema(_matcher(self._trie, enforceable), self._vocab_size, self._trie.eos_tokens)
+        matcher = _matcher(self._trie, source, refusal)
+        if kind == "grammar" and len(matcher.compute_ff_bytes()) > patterns.MAX_OPENING_BYTES:
+            raise refusal(f"it never ends, or dictates more than the limit of {patterns.MAX_OPENING_BYTES:,} bytes")
+        compiled = CompiledConstraint(matcher, self._vocab_size, self._trie.eos_tokens)
+        if matcher.is_error():
+            raise refusal(_summary(matcher.get_error()))
+        return compiled
 
 
 class Grammar:
-    """One sequence's place in its JSON. Only `advance` moves it."""
+    """One sequence's place in its constraint. Only `advance` moves it."""
 
     def __init__(
         self,
@@ -123,8 +134,8 @@ class Grammar:
     def allowed(self) -> NDArray[np.bool_]:
         """A mask of the tokens that may come next.
 
-        Stop tokens are in it only where the JSON is complete. There they are the only choice, except after a bare
-        number, which may also grow.
+        Stop tokens are in it only where the text is complete. There they are the only choice, unless it may also
+        grow, as a bare number may.
         """
         mask = self._only_choice(()) if self._in_long_run(()) else self._mask(self._matcher)
         _raise_if_failed(self._matcher)
@@ -226,25 +237,31 @@ def _check_bytes(schema: dict[str, Any]) -> None:
         raise InputError(f"The JSON schema has more bytes than the limit of {MAX_SCHEMA_BYTES:,}. Shorten it.")
 
 
-def _matcher(trie: LLTokenizer, schema: dict[str, Any]) -> LLMatcher:
-    from llguidance import LLMatcher, LLParserLimits
+def _schema_source(schema: dict[str, Any]) -> str:
+    from llguidance import LLMatcher
 
     try:
-        source = LLMatcher.grammar_from_json_schema(json.dumps(schema, ensure_ascii=False), overrides=_LAYOUT)
+        return LLMatcher.grammar_from_json_schema(json.dumps(schema, ensure_ascii=False), overrides=_LAYOUT)
     except ValueError as error:
         raise InputError(f"The JSON schema cannot be read: {_summary(str(error))}.") from error
+
+
+def _matcher(trie: LLTokenizer, source: str, refusal: Callable[[str], InputError]) -> LLMatcher:
+    from llguidance import LLMatcher, LLParserLimits
+
     # Verbose errors quote the text so far, which must stay out of logs.
     limits = LLParserLimits(max_items_in_row=_PARSER_ROW, verbose_errors=False)
     matcher = LLMatcher(trie, source, log_level=0, limits=limits)
     if matcher.is_error():
-        raise unenforceable(_summary(matcher.get_error()))
+        raise refusal(_summary(matcher.get_error()))
     return matcher
 
 
 def _can_begin(schema: dict[str, Any], text: str) -> bool:
     from llguidance import LLTokenizer
 
-    return _matcher(LLTokenizer("byte", slices=[]), schema).validate_tokens(list(text.encode())) == len(text)
+    matcher = _matcher(LLTokenizer("byte", slices=[]), _schema_source(schema), unenforceable)
+    return matcher.validate_tokens(list(text.encode())) == len(text)
 
 
 def _on_deep_stack(work: Callable[[], _Result]) -> _Result:
@@ -269,14 +286,18 @@ def _on_deep_stack(work: Callable[[], _Result]) -> _Result:
 
 def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GenerationError(f"The JSON schema could not be followed: {_summary(matcher.get_error())}.")
+        raise GenerationError(f"The constraint on the answer could not be followed: {_summary(matcher.get_error())}.")
 
 
 def _summary(message: str) -> str:
     first, *rest = message.strip().split("\n")
-    if first.startswith("regex parse error") and rest:
+    if first.startswith("NoExtension"):
+        return "no text can complete it"
+    if first.endswith("lexer error") and (lines := [line for line, mark in pairwise(rest) if mark.strip() == "^"]):
+        return f"the syntax is wrong in {lines[0].partition('| ')[2][:100]}"
+    if "regex parse error" in first and rest:
         causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
         return f"in the pattern {rest[0].strip()[:100]}, {causes[0] if causes else 'the syntax is wrong'}"
     if first.startswith("oneOf constraints"):  # Its own words recommend an option that writes invalid JSON.
         return "the branches of a oneOf do not differ by type or by a const, so a value could fit two"
-    return first.rstrip(".")[:300]
+    return first.partition("; following special tokens")[0].rstrip(".")[:300]

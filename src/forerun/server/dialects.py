@@ -31,7 +31,6 @@ _INSTEAD = {
     "functions": "tools",
     "n_probs": "logprobs",
     "prompt_logprobs": "echo with logprobs",
-    **dict.fromkeys(("ebnf", "grammar", "guided_choice", "guided_grammar", "guided_regex", "regex"), "response_format"),
     **dict.fromkeys(("enable_thinking", "think", "thinking"), "chat_template_kwargs"),
 }
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -46,7 +45,7 @@ def in_our_words(body: Mapping[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     given_as: dict[str, str] = {}
     for name, value in (*body.items(), *options.items()):
-        if value is None or value is options or (name == "format" and value == ""):
+        if value is None or value is options or (name in ("ebnf", "format", "grammar", "regex") and value == ""):
             continue
         if name == "format" and value == "json":
             value = {"type": "object"}

@@ -11,6 +11,7 @@ from forerun.chat.readers import AnswerReader
 from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.turn import next_turn
 from forerun.config import SamplingParams
+from forerun.config.foreign import GUIDED
 from forerun.errors import InputError, PromptTooLongError
 from forerun.sampling.grammar import measure_schema
 from forerun.server import limits, protocol
@@ -94,6 +95,8 @@ class Prompter:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         tools = _offered_tools(request)
+        if tools and _pattern(request):
+            raise ApiError(400, 'A choice, regex or grammar leaves no room for a call. Set tool_choice to "none".')
         most_messages = max(limits.FEW_MESSAGES, self._limits.context // limits.TOKENS_PER_MESSAGE)
         self._check_count(len(request.messages), most_messages, "messages")
         most = limits.UNRENDERED_FACTOR * self._most_bytes
@@ -114,7 +117,8 @@ class Prompter:
         )
         self._check_size(turn.prompt.text)
         self._check_pieces(turn.prompt)
-        return Job([turn.prompt.tokens(request.add_special_tokens)], params, new_reader=turn.new_reader)
+        new_reader = turn.new_reader if params.structured_outputs is None else AnswerReader
+        return Job([turn.prompt.tokens(request.add_special_tokens)], params, new_reader=new_reader)
 
     def tokenize(self, request: TokenizeTextRequest | TokenizeChatRequest) -> list[int]:
         """Its text may be longer than the context, so that a client can find out by how much."""
@@ -218,6 +222,7 @@ class Prompter:
             if (size := len(given["prediction"].encode()) * samples) > (most := limits.MAX_PREDICTION_BYTES):
                 message = f"prediction times samples is {size:,} bytes, and the limit is {most:,}."
                 raise ApiError(400, f"{message} Shorten it, or ask for fewer samples.", param="prediction")
+        given["structured_outputs"] = _pattern(request) or None
         if "json_schema" in given:
             if request.ignore_eos or request.min_tokens:
                 raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
@@ -267,6 +272,16 @@ def _offered_tools(request: ChatRequest) -> list[Tool]:
     if choice == "required" and not request.tools:
         raise ApiError(400, 'tool_choice "required" needs at least one tool in tools.', param="tool_choice")
     return [] if choice == "none" else request.tools
+
+
+def _pattern(request: GenerationRequest) -> Json:
+    """The choice, regex or grammar that the answer must fit, as arguments of `StructuredOutputsParams`."""
+    pattern: Json = {}
+    for older, kind in GUIDED.items():
+        for given in getattr(request, older), getattr(request.structured_outputs, kind, None):
+            if given is not None and pattern.setdefault(kind, given) != given:
+                raise ApiError(400, f"{older} and structured_outputs differ. Give only one of them.", param=older)
+    return pattern
 
 
 def _answer_schema(request: GenerationRequest) -> Json | None:

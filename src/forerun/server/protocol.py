@@ -23,6 +23,7 @@ TokenLimit = Annotated[int, Field(ge=-1), _WHOLE]
 """-1 is no limit."""
 TokenIds = Annotated[list[int], Field(fail_fast=True), BeforeValidator(_all_whole)]
 _ListedTokenIds = Annotated[list[int], Field(max_length=limits.MAX_LISTED_TOKENS), BeforeValidator(_all_whole)]
+_Choices = Annotated[list[str], Field(fail_fast=True)]
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 
 
@@ -109,6 +110,12 @@ class StructuredOutputs(_Part):
 
     definition: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
+    choice: _Choices | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    disable_any_whitespace: bool = False
+    """JSON has one layout in either case."""
+    disable_additional_properties: Literal[False] = False
 
 
 class Prediction(_Part):
@@ -171,6 +178,9 @@ class GenerationRequest(Body, Sampling):
     logit_bias: Annotated[dict[str, float], Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
     response_format: ResponseFormat | None = None
     guided_json: dict[str, Any] | str | None = None
+    guided_choice: _Choices | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
     structured_outputs: StructuredOutputs | None = None
     prediction: Prediction | None = None
 

@@ -65,9 +65,9 @@ class _Measure:
         item = max(self._of(schema.get("items")), self._of(schema.get("additionalItems")))
         constants = [schema.get("const"), *members(schema, "enum")]
         strings = [len(json.dumps(constant, ensure_ascii=False)) for constant in constants]
-        strings += [*map(len, [*properties, *required]), *map(_pattern_length, entries(schema, "patternProperties"))]
+        strings += [*map(len, [*properties, *required]), *map(pattern_length, entries(schema, "patternProperties"))]
         if isinstance(schema.get("pattern"), str):
-            strings += [_pattern_length(schema["pattern"]), _count(schema, "minLength")]
+            strings += [pattern_length(schema["pattern"]), _count(schema, "minLength")]
         return (
             _within(max(strings), MAX_REQUIRED_STRING, "a constant, a name or a pattern")
             + sum(len(name) + self._of(properties.get(name)) for name in required)
@@ -95,7 +95,7 @@ def _count(schema: Json, keyword: str) -> int:
     return max(int(count), 0) if isinstance(count, int | float) else 0
 
 
-def _pattern_length(pattern: str) -> int:
+def pattern_length(pattern: str) -> int:
     """The length of the pattern's longest alternative, with each count at its least."""
     outer: list[tuple[int, int]] = []
     longest = length = last = 0

@@ -1,0 +1,81 @@
+"""What a request's answer is held to."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import InitVar, dataclass
+from typing import Any, Literal, NamedTuple
+
+from forerun.config.fields import Changeable, idle, setting, shown
+from forerun.errors import InputError
+
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+class Constraint(NamedTuple):
+    """However it was spelled. Its source is a schema, a list of texts, or the text of a pattern or a grammar."""
+
+    kind: Literal["json", "choice", "regex", "grammar"]
+    source: Any
+
+
+@dataclass(unsafe_hash=True)
+class StructuredOutputsParams(Changeable):
+    """One constraint on the answer, under vLLM's names."""
+
+    json: str | dict[str, Any] | None = None
+    """A JSON schema, or its text."""
+    regex: str | None = setting(None, "Write only a text that this regular expression matches as a whole.")
+    choice: list[str] | None = setting(None, "Write exactly one of these texts.")
+    grammar: str | None = setting(None, "Write only a text of this grammar, in GBNF or in Lark's syntax.")
+    json_object: bool | None = None
+    disable_any_whitespace: InitVar[bool] = idle(False, True, reason="JSON always has one layout")
+    disable_additional_properties: InitVar[bool] = idle(False, reason="the schema's additionalProperties decides")
+    whitespace_pattern: InitVar[None] = idle(None, reason="JSON always has one layout")
+    structural_tag: InitVar[None] = idle(None, reason="a grammar in Lark's syntax can hold JSON between tags")
+
+    def __post_init__(self, *idle_values: Any) -> None:
+        super().__post_init__(*idle_values)
+        given = [kind for kind in _KINDS if getattr(self, kind) not in (None, False)]
+        if len(given) != 1:
+            raise InputError(
+                f"Structured output takes exactly one of {', '.join(_KINDS)}, but it has "
+                f"{' and '.join(given) or 'none of them'}."
+            )
+        if self.json is not None:
+            self.json = copied_schema(self.json, "json")
+        if self.choice == []:
+            raise InputError("choice is empty. List the texts that the answer may be.")
+        if self.grammar is not None and not self.grammar.strip():
+            raise InputError('grammar is empty. Give one such as: root ::= "yes" | "no"')
+
+    @property
+    def constraint(self) -> Constraint:
+        if self.choice is not None:
+            return Constraint("choice", self.choice)
+        if self.regex is not None:
+            return Constraint("regex", self.regex)
+        if self.grammar is not None:
+            return Constraint("grammar", self.grammar)
+        return Constraint("json", {"type": "object"} if self.json is None else self.json)
+
+
+def copied_structured_outputs(given: Any) -> StructuredOutputsParams | None:
+    """A checked copy of one, or of a dictionary of its fields."""
+    if isinstance(given, StructuredOutputsParams):
+        return given.clone()
+    if isinstance(given, Mapping):
+        return StructuredOutputsParams(**{str(name): value for name, value in given.items()})
+    if given is not None:
+        raise InputError(f"structured_outputs must be a StructuredOutputsParams or None, not {shown(given)}.")
+    return None
+
+
+def copied_schema(schema: str | dict[str, Any], name: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        copy = json.loads(json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(copy, dict):
+        raise InputError(f"{name} must be a JSON schema, which is an object, not {shown(copy)}.")
+    return copy
