@@ -29,6 +29,8 @@ class HiddenReader:
     """After how many of the target's layers it reads them, in ascending order."""
     wants_logits = False
     """Whether it reads the target's logits at the same positions too, which costs the output layer for each."""
+    wants_rejected = False
+    """Whether it also reads the states of guesses that did not become text."""
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
         """The earliest position whose states it asks for, or None if it wants none. It is asked before each pass."""
@@ -40,6 +42,12 @@ class HiddenReader:
         `logits` has those positions' raw logits, if it wants them. Both may be views that other readers share. What
         the prefix cache gave is never computed, and after a preemption the sequence is a new one.
         """
+
+    def read_rejected(self, sequence: SequenceState, root: int, paths: Sequence[Path], hidden: Tensor) -> None:
+        """After `read_hidden`: a row for each rejected guess of the tree at position `root`, parents first."""
+
+    def release(self, sequence: SequenceState) -> None:
+        """Forget the sequence, which it may never have seen."""
 
 
 class Drafter(HiddenReader, ABC):
@@ -74,9 +82,6 @@ class Drafter(HiddenReader, ABC):
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         """The step ended by appending these tokens to the sequence."""
-
-    def release(self, sequence: SequenceState) -> None:
-        """Forget the sequence, which it may never have seen."""
 
     def reset_prefix_cache(self) -> None:
         """Forget what released sequences left behind."""

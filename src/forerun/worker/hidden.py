@@ -44,11 +44,19 @@ class HiddenRows:
             assert scores.hidden is not None
             text = part.end - start
             kept = [*range(text), *(text + guess for guess in part.accepted)]
-            hidden = _take(scores.hidden, bisect_left(self.rows, rows.start), kept)
-            if len(reader.taps) < len(self.taps):
-                hidden = hidden[:, [self.taps.index(tap) for tap in reader.taps]]
+            first = bisect_left(self.rows, rows.start)
+            hidden = self._own_taps(reader, _take(scores.hidden, first, kept))
             logits = _take(scores.logits, bisect_left(outputs, rows.start), kept) if reader.wants_logits else None
             reader.read_hidden(part.draft.sequence, start, hidden, logits)
+            if reader.wants_rejected and (rejected := sorted(set(range(len(rows) - text)) - set(part.accepted))):
+                hidden = self._own_taps(reader, scores.hidden[[first + text + guess for guess in rejected]])
+                paths = [part.draft.tree.paths[guess + 1] for guess in rejected]
+                reader.read_rejected(part.draft.sequence, part.end - 1, paths, hidden)
+
+    def _own_taps(self, reader: HiddenReader, hidden: Tensor) -> Tensor:
+        if len(reader.taps) == len(self.taps):
+            return hidden
+        return hidden[:, [self.taps.index(tap) for tap in reader.taps]]
 
 
 def _take(tensor: Tensor, first: int, offsets: Sequence[int]) -> Tensor:

@@ -139,3 +139,6 @@ class Worker:
         sequence = self._sequences.pop(sequence_id, None)
         if sequence and self.policy:
             self.policy.release(sequence)
+            for reader in self.readers:
+                if reader not in self.policy.drafters:
+                    reader.release(sequence)
