@@ -3,6 +3,7 @@
 #include <array>
 #include <memory>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "kernels.h"
@@ -22,6 +23,7 @@ inline long padded(const Kernels& kernels, long dim) { return ceil_div(dim, 2 * 
 struct Piece : Matrix {
   long first_output;
   std::shared_ptr<char> memory;
+  long bytes;  // of `memory`, which holds all that the matrix points to
 };
 
 struct Weights {
@@ -32,6 +34,8 @@ struct Weights {
 
   // One row of a matrix without a gate.
   void unpack(long output, float* row) const;
+  // All but the pieces' memory, for Core::adopt in the same build of the core.
+  std::string describe() const;
 };
 
 // Consecutive rows of a matrix, as the checkpoint stores them.
@@ -104,6 +108,8 @@ class Core {
                const float* bias, Activation) const;
   // The matrix whose rows are those of `parts`, which have no activation. None holds both gates and up projections.
   Weights join(const std::vector<Weights>& parts, Activation) const;
+  // The matrix that was described, on copies of its pieces' memory. They are only read.
+  Weights adopt(const std::string& description, const std::vector<std::pair<std::shared_ptr<char>, long>>& memory) const;
   void embed(const Weights&, const int64_t* tokens, long count, float* out) const;
   void linear(const float* x, long rows, const Weights&, float* y) const;
 

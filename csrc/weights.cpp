@@ -1,5 +1,6 @@
 // Packs matrices.
 #include <algorithm>
+#include <cstring>
 
 #include "core.h"
 #include "workspace.h"
@@ -46,7 +47,18 @@ Weights pack_rows(const Kernels& kernels, Workspace& workspace, const SourceRows
     if (!pack(matrix, panel, &placed[panel * 2 * lanes])) fits = false;
   });
   if (!fits) throw std::overflow_error("The format cannot hold some weight.");
-  return {&kernels, inputs, outputs, bytes, activation, {{matrix, 0, memory}}};
+  return {&kernels, inputs, outputs, bytes, activation, {{matrix, 0, memory, bytes}}};
+}
+
+// A piece and its whole, as plain bytes. The pointers are those of the process that packed it.
+struct Description {
+  Matrix matrix;
+  long first_output, bytes, whole_outputs;
+  Activation whole_activation;
+};
+
+template <class T> void relocate(T*& pointer, const char* from, char* to) {
+  if (pointer) pointer = reinterpret_cast<T*>(to + (uintptr_t(pointer) - uintptr_t(from)));
 }
 
 }  // namespace
@@ -125,6 +137,36 @@ Weights Core::join(const std::vector<Weights>& parts, Activation activation) con
     require(piece.first_output + piece.outputs <= whole.outputs, "A part holds both gates and up projections.");
   }
   std::stable_partition(whole.pieces.begin(), whole.pieces.end(), [](const Piece& piece) { return !piece.gate_only; });
+  return whole;
+}
+
+std::string Weights::describe() const {
+  std::string text;
+  for (const Piece& piece : pieces) {
+    const Description one{piece, piece.first_output, piece.bytes, outputs, activation};
+    text.append(reinterpret_cast<const char*>(&one), sizeof one);
+  }
+  return text;
+}
+
+Weights Core::adopt(const std::string& description,
+                    const std::vector<std::pair<std::shared_ptr<char>, long>>& memory) const {
+  require(!memory.empty() && description.size() == memory.size() * sizeof(Description),
+          "The description is not that of these pieces.");
+  Weights whole{&kernels_, 0, 0, 0, {}, {}};
+  for (const auto& [start, bytes] : memory) {
+    Description one;
+    std::memcpy(&one, description.data() + whole.pieces.size() * sizeof one, sizeof one);
+    require(bytes == one.bytes && uintptr_t(start.get()) % CACHE_LINE == 0,
+            "A piece needs memory of its own size that begins at a cache line.");
+    Matrix& matrix = one.matrix;
+    relocate(matrix.bias, matrix.data, start.get());
+    relocate(matrix.order, matrix.data, start.get());
+    matrix.data = start.get();
+    whole.pieces.push_back({matrix, one.first_output, start, bytes});
+    whole.inputs = matrix.inputs, whole.outputs = one.whole_outputs, whole.activation = one.whole_activation;
+    whole.bytes += bytes;
+  }
   return whole;
 }
 

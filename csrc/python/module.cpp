@@ -141,6 +141,25 @@ Weights pack_quantized(const Core& core, const std::vector<std::vector<Array<con
   return core.pack(parts, inputs, format, order ? order->data() : nullptr, bias ? bias->data() : nullptr, activation);
 }
 
+nb::bytes describe(const Weights& weights) {
+  const std::string description = weights.describe();
+  return nb::bytes(description.data(), description.size());
+}
+
+auto memory_of(const Weights& weights) {
+  std::vector<nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>> arrays;
+  for (const Piece& piece : weights.pieces)
+    arrays.push_back({piece.memory.get(), {size_t(piece.bytes)}, nb::find(&weights)});
+  return arrays;
+}
+
+Weights adopt(const Core& core, const nb::bytes& description, const std::vector<Array<const uint8_t, 1>>& arrays) {
+  std::vector<std::pair<std::shared_ptr<char>, long>> memory;
+  for (const auto& array : arrays)
+    memory.push_back({{(char*)array.data(), [array](char*) {}}, long(array.size())});  // which keeps the array alive
+  return core.adopt({description.c_str(), description.size()}, memory);
+}
+
 void embed(const Core& core, const Weights& table, const Indices& tokens, const Result& out) {
   require(has_shape(out, long(tokens.size()), table.inputs), "The result has the wrong shape.");
   WithoutGil released;
@@ -230,7 +249,11 @@ NB_MODULE(_core, module) {
       .value("zero_point", Offset::zero_point);
 
   nb::class_<Format>(module, "Format").def("__init__", init_format).def_prop_ro("has_layout", has_layout);
-  nb::class_<Weights>(module, "Weights").def_ro("outputs", &Weights::outputs).def_ro("nbytes", &Weights::bytes);
+  nb::class_<Weights>(module, "Weights")
+      .def_ro("outputs", &Weights::outputs)
+      .def_ro("nbytes", &Weights::bytes)
+      .def("describe", describe)
+      .def("memory", memory_of);
   nb::class_<OwnedPages>(module, "Pages")
       .def(nb::init<OwnedPages::Bytes, OwnedPages::Bytes, Storage>(), "keys"_a.noconvert(), "values"_a.noconvert(),
            "storage"_a);
@@ -244,6 +267,7 @@ NB_MODULE(_core, module) {
       .def("pack_quantized", pack_quantized, "parts"_a, "inputs"_a, "format"_a, "order"_a.none(), "bias"_a.none(),
            "activation"_a)
       .def("join", &Core::join, "parts"_a, "activation"_a)
+      .def("adopt", adopt, "description"_a, "memory"_a.noconvert())
       .def("embed", embed, "table"_a, "tokens"_a.noconvert(), "out"_a.noconvert())
       .def("linear", linear, "x"_a.noconvert(), "weights"_a, "y"_a.noconvert())
       .def("run", run, "program"_a, "first"_a, "end"_a, "rows"_a, "buffers"_a.noconvert(), "batch"_a.noconvert().none(),

@@ -81,6 +81,12 @@ class Checkpoint:
         """Whether another program made it from a model that was trained, by quantizing or rewriting its tensors."""
         return self.gguf is not None or self.scheme is not None
 
+    @property
+    def weight_paths(self) -> list[Path]:
+        """The adapter's file too. They are there after `fetch_weights`."""
+        paths = [self.source.folder / file for file in self.weight_files]
+        return [*paths, self.adapter.source.folder / ADAPTER_WEIGHTS] if self.adapter else paths
+
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return Tokenizer(self.gguf.load_tokenizer if self.gguf else self.folder, chat_template)
 

@@ -5,7 +5,6 @@ import hashlib
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.names import short_name
 from forerun.checkpoints.safetensors import list_tensors
-from forerun.checkpoints.source import ADAPTER_WEIGHTS
 
 _SAMPLE_BYTES = 1024
 
@@ -17,11 +16,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     another type does not.
     """
     checkpoint.fetch_weights()
-    paths = [checkpoint.source.folder / file for file in checkpoint.weight_files]
-    if checkpoint.adapter is not None:
-        paths.append(checkpoint.adapter.source.folder / ADAPTER_WEIGHTS)
     samples = []
-    for path in paths:
+    for path in checkpoint.weight_paths:
         gguf = checkpoint.gguf
         tensors = [each for each in gguf.tensors.values() if each.path == path] if gguf else list(list_tensors(path))
         with open(path, "rb") as file:

@@ -24,6 +24,9 @@ _ROWS_AT_ONCE = 4096
 
 
 class TensorSource(ABC):
+    used: set[str]
+    """In a source that has files, the tensors that `check_all_used` counts as read."""
+
     @abstractmethod
     def read(self, parts: Sequence[Part]) -> Sequence[MatrixPart]:
         """The whole tensor of each part, outputs first. Parts that a checkpoint may have fused come together."""
@@ -45,7 +48,7 @@ class FileTensors(TensorSource):
         paths = (checkpoint.source.folder / file for file in checkpoint.weight_files)
         self._tensors = {short_name(tensor.name): tensor for path in paths for tensor in list_tensors(path)}
         self._adapter = None if checkpoint.adapter is None else Adapter(checkpoint.adapter)
-        self._used: set[str] = set()
+        self.used: set[str] = set()
 
     def read(self, parts: Sequence[Part]) -> list[MatrixPart]:
         tensors: list[MatrixPart] = []
@@ -67,17 +70,17 @@ class FileTensors(TensorSource):
         adapted = self._adapter is not None and not self._adapter.targets.isdisjoint(names)
         if adapted or names[0] not in self._tensors or not _same(*(self._tensors[name] for name in names)):
             return False
-        self._used.update(names)
+        self.used.update(names)
         return True
 
     def check_all_used(self, unused: Sequence[str]) -> None:
         adapted = self._adapter.targets if self._adapter else set()
-        if stray := sorted(name for name in adapted - self._used if not OTHER_PARTS.match(name)):
+        if stray := sorted(name for name in adapted - self.used if not OTHER_PARTS.match(name)):
             raise ModelError(
                 f"The adapter {self._name} changes {stray[0]}, which its base does not have. "
                 "Check base_model_name_or_path in its adapter_config.json."
             )
-        left = self._tensors.keys() - self._used
+        left = self._tensors.keys() - self.used
         if others := {name for name in left if OTHER_PARTS.match(name)}:
             size = sum(self._tensors[name].end - self._tensors[name].start for name in others)
             logger.info(
@@ -122,7 +125,7 @@ class FileTensors(TensorSource):
                 f"{stored.name} in {self._name} has the shape {list(stored.shape)}, "
                 f"but the config calls for {list(expected)}. {way_out}"
             )
-        self._used.add(key)
+        self.used.add(key)
         tensor = stored.read() if expert is None else stored.read()[expert]
         if transposed:
             tensor = tensor.T.contiguous()

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes | memoryview], sync: bool = True) -> None:
     """The file keeps its permissions, and `data` may still be reading it.
 
     A device or a pipe is only written to, and a link is followed, since a new file would take their place.
+    Without `sync`, it is safe from a kill but not from a power cut.
     """
     pieces = [data] if isinstance(data, bytes) else data
     if path.exists() and not path.is_file():
@@ -20,8 +21,9 @@ def write_atomically(path: Path, data: bytes | Iterable[bytes]) -> None:
     try:
         with open(partial, "wb") as file:
             file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, partial)
         partial.replace(path)

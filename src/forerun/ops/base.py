@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.ops.blocks import MatrixPart
@@ -96,3 +98,19 @@ class Ops(ABC):
         The first is an exact sample. Ties go to the lower id, and a logit of -inf is never chosen. A row that holds
         NaN or +inf gives an empty list.
         """
+
+
+class MappingOps(Ops):
+    """A back end that can multiply by a packed matrix wherever it lies, such as in a mapped file."""
+
+    layout: str
+    """Differs between any two back ends that might pack a matrix differently."""
+    threads: int
+
+    @abstractmethod
+    def export(self, matrix: Linear) -> tuple[str, list[NDArray[np.uint8]]]:
+        """A description of what `pack` gave, and its memory. Only `adopt` can make sense of either."""
+
+    @abstractmethod
+    def adopt(self, description: str, memory: Sequence[NDArray[np.uint8]]) -> Linear:
+        """The matrix that a back end of the same `layout` exported. Each array must begin at a multiple of 64 bytes."""

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from forerun.checkpoints.cache.weights import Packed, WeightCache
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.dummy import RandomTensors
 from forerun.checkpoints.readers import open_tensors
 from forerun.checkpoints.tensors import TensorSource
-from forerun.ops.base import Ops
+from forerun.ops.base import MappingOps, Ops
 from forerun.ops.blocks import MatrixPart, QuantizedMatrix, widened
 from forerun.ops.parameters import Matrix, Parameters, Part, Vector
 from forerun.ops.types import Linear, Storage
@@ -30,19 +31,32 @@ def load_model(
 
 
 def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages: Storages) -> Parameters:
-    """Fetch the weights if need be, and pack the part of them that `spec` names."""
+    """Fetch the weights if need be, and pack the part of them that `spec` names, unless an earlier start has."""
     dtype = getattr(torch, storages.router)
     if checkpoint.dummy:
         return _Packer(RandomTensors(dtype, ops.device), ops, storages).load(spec)
+    checkpoint.fetch_weights()
+    cache = WeightCache(checkpoint, _matrices_of(spec), ops, storages) if isinstance(ops, MappingOps) else None
     source = open_tensors(checkpoint, dtype)
-    parameters = _Packer(source, ops, storages).load(spec)
+    packer = _Packer(source, ops, storages)
+    found = cache.find() if cache else None
+    source.used |= found.used if found else set()
+    matrices, vectors = found.matrices if found else packer.matrices(spec), packer.vectors(spec)
     source.check_all_used(spec.unused)
-    return parameters
+    if cache and not found and cache.keep(Packed(matrices, source.used)):
+        del matrices  # the file's memory, which other processes share, takes their place
+        found = cache.find()
+        matrices = found.matrices if found else packer.matrices(spec)
+    return Parameters(matrices, vectors)
 
 
 def stand_in(spec: ModelSpec, ops: Ops, storages: Storages, device: torch.device) -> Model:
     """A model that needs no files and little memory: matrices of one shape share weights, drawn on `device`."""
     return Model(spec, ops, _SharingPacker(RandomTensors(getattr(torch, spec.dtype), device), ops, storages).load(spec))
+
+
+def _matrices_of(spec: ModelSpec) -> list[Matrix]:
+    return [each for each in (*spec.body.parameters, *spec.head.parameters) if isinstance(each, Matrix)]
 
 
 class _Packer:
@@ -52,19 +66,19 @@ class _Packer:
         self._storages = storages
 
     def load(self, spec: ModelSpec) -> Parameters:
+        return Parameters(self.matrices(spec), self.vectors(spec))
+
+    def matrices(self, spec: ModelSpec) -> dict[Matrix, Linear]:
         embeddings, output = spec.embeddings, spec.output
         tied = output.tied_to and self._source.tie(embeddings.parts[0].name, output.parts[0].name)
         # The tables are the largest tensors, and reading them adds least to the peak before the rest is in.
         matrices = {embeddings: self._matrix(embeddings)}
         matrices[output] = matrices[embeddings] if tied else self._matrix(output)
-        vectors = {}
-        for parameter in (*spec.body.parameters, *spec.head.parameters):
-            if isinstance(parameter, Vector):
-                vector = self._vector([parameter.part]) + parameter.offset
-                vectors[parameter] = vector.to(self._ops.device)
-            elif parameter not in matrices:
-                matrices[parameter] = self._matrix(parameter)
-        return Parameters(matrices, vectors)
+        return matrices | {matrix: self._matrix(matrix) for matrix in _matrices_of(spec) if matrix not in matrices}
+
+    def vectors(self, spec: ModelSpec) -> dict[Vector, Tensor]:
+        vectors = (each for each in (*spec.body.parameters, *spec.head.parameters) if isinstance(each, Vector))
+        return {vector: (self._vector([vector.part]) + vector.offset).to(self._ops.device) for vector in vectors}
 
     def _matrix(self, matrix: Matrix) -> Linear:
         if not matrix.experts:

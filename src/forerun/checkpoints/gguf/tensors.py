@@ -32,12 +32,12 @@ class GgufTensors(TensorSource):
     def __init__(self, model: GgufModel, dtype: torch.dtype) -> None:
         self._model = model
         self._dtype = dtype
-        self._used: set[str] = set()
+        self.used: set[str] = set()
 
     def read(self, parts: Sequence[Part]) -> list[MatrixPart]:
         model, results = self._model, []
         for part, (tensor, rows) in zip(parts, _find(model, parts), strict=True):
-            self._used.add(tensor.name)
+            self.used.add(tensor.name)
             data = tensor.map()
             data = data.reshape(-1, data.shape[-1])
             if len(part.shape) == 2:
@@ -53,7 +53,7 @@ class GgufTensors(TensorSource):
         model = self._model
         spare = re.compile(_ROTARY_TABLES + (f"|{_SHARED_KEYS}" if unused and model.architecture == "gemma4" else ""))
         layers = model.config["num_hidden_layers"]
-        for name in sorted(model.tensors.keys() - self._used):
+        for name in sorted(model.tensors.keys() - self.used):
             layer = re.match(r"blk\.(\d+)\.", name)
             drafts = layer and int(layer[1]) >= layers and f"blk.{layers}.nextn.eh_proj.weight" in model.tensors
             if not drafts and not spare.search(name):

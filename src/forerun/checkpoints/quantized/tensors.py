@@ -47,9 +47,9 @@ class QuantizedTensors(FileTensors):
 
     def check_all_used(self, unused: Sequence[str]) -> None:
         # GPTQ's writers give every module a bias, which is zero where the model has none.
-        for name in [name for name in self._tensors.keys() - self._used if name.endswith(".bias")]:
+        for name in [name for name in self._tensors.keys() - self.used if name.endswith(".bias")]:
             if f"{name.removesuffix('bias')}weight" in self._modules and not self._tensors[name].read().any():
-                self._used.add(name)
+                self.used.add(name)
         super().check_all_used([*unused, _OF_ACTIVATIONS])
 
     def _gather(self, name: str) -> None:
@@ -74,7 +74,7 @@ class QuantizedTensors(FileTensors):
                 f"{module.name} in {self._name} is quantized, but its quantization_config does not say how. "
                 "Check that config.json belongs to these weights."
             )
-        self._used.add(location.name)
+        self.used.add(location.name)
         return unpack(module, packing, height, part.shape[1])
 
 

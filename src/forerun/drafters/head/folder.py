@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from forerun.checkpoints.cache.folder import cache_root
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG, WEIGHTS
@@ -48,9 +49,7 @@ def is_head(config: Mapping[str, Any]) -> bool:
 
 def heads_folder() -> Path:
     """Holds a folder for each target, named by its fingerprint."""
-    if own := os.environ.get("FORERUN_CACHE"):
-        return Path(own).expanduser() / "heads"
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "forerun" / "heads"
+    return cache_root() / "heads"
 
 
 def cached_head(target: Checkpoint) -> Path | None:

@@ -1,14 +1,18 @@
 """`Ops` on the C++ core."""
 
+import hashlib
+import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.errors import InputError
-from forerun.ops.base import Executable, Ops
+from forerun.ops.base import Executable, MappingOps
 from forerun.ops.blocks import MatrixPart
 from forerun.ops.cpu import _core
 from forerun.ops.cpu.packing import pack
@@ -31,8 +35,11 @@ from forerun.ops.state import Convolution, KeyValues, Recurrence, Recurrent
 from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
+_BUILD = hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()
+"""No change of layout can leave this as it was. It is read at import, since an upgrade may replace the file later."""
 
-class CpuOps(Ops):
+
+class CpuOps(MappingOps):
     """`isa` defaults to FORERUN_ISA, or else the fastest that the machine runs."""
 
     name = "cpu"
@@ -44,6 +51,7 @@ class CpuOps(Ops):
             raise InputError(f"This machine has no kernels for {self.isa!r}. Choose from {', '.join(supported)}.")
         self.threads = default_threads() if threads is None else threads
         self.device = torch.device("cpu")
+        self.layout = f"{self.isa} {_BUILD}"
         self._core = _core.Core(self.isa, self.threads)
 
     def pack(
@@ -51,6 +59,16 @@ class CpuOps(Ops):
     ) -> Linear:
         weights = pack(self._core, parts, storage, bias, activation)
         return CoreMatrix(parts[0].shape[1], weights.outputs, activation, storage, weights.nbytes, weights)
+
+    def export(self, matrix: Linear) -> tuple[str, list[NDArray[np.uint8]]]:
+        weights = packed(matrix)
+        description = json.dumps([matrix.inputs, matrix.activation, matrix.storage, weights.describe().hex()])
+        return description, weights.memory()
+
+    def adopt(self, description: str, memory: Sequence[NDArray[np.uint8]]) -> Linear:
+        inputs, activation, storage, pieces = json.loads(description)
+        weights = self._core.adopt(bytes.fromhex(pieces), memory)
+        return CoreMatrix(inputs, weights.outputs, activation, storage, weights.nbytes, weights)
 
     def bind(self, program: Program, parameters: Parameters) -> Executable:
         return CoreProgram(self._core, program, parameters)

@@ -1,0 +1,108 @@
+"""One file of the cache: notes in JSON, and arrays of bytes that are mapped rather than read.
+
+In version 1, `_HEADER` is followed by `{"notes": ..., "sizes": [...]}` and then by the arrays, each at a multiple of 64
+bytes. Zeros fill the last stretch of 4,096 bytes, and the file ends with a checksum of all that.
+"""
+
+import hashlib
+import json
+import mmap
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.files.atomic import write_atomically
+
+Bytes = NDArray[np.uint8]
+
+VERSION = 1
+_MAGIC = b"FORERUN\0"
+_HEADER = struct.Struct("<8sQQ")  # the magic, the version, and the length of the JSON
+_ALIGNMENT = 64
+_STRETCH = 4096
+_CHECKSUM_BYTES = 32
+_HUGE_PAGE = 2 << 20
+_CHECKED_AT_ONCE = 16 * _HUGE_PAGE
+
+
+class Entry(NamedTuple):
+    notes: Any
+    arrays: Sequence[Bytes]
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(map(len, _contents(self))) + _CHECKSUM_BYTES
+
+
+class Damaged(Exception):
+    pass
+
+
+def write_entry(path: Path, entry: Entry) -> None:
+    """It does not wait for the disk, since the checksum shows what a power cut has lost."""
+    write_atomically(path, _with_checksum(_in_huge_pages(_contents(entry))), sync=False)
+
+
+def map_entry(path: Path, threads: int = 1) -> Entry:
+    """Checks every byte, which also brings it into memory. The arrays stay valid if the file is deleted or replaced."""
+    with open(path, "rb") as file:
+        if file.seek(0, 2) % _STRETCH != _CHECKSUM_BYTES:
+            raise Damaged("it has the wrong length")
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    magic, version, length = _HEADER.unpack_from(memory)
+    if (magic, version) != (_MAGIC, VERSION):
+        raise Damaged("it is in another format")
+    with suppress(AttributeError, OSError):  # a system without transparent huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    data = np.frombuffer(memory, np.uint8)[:-_CHECKSUM_BYTES]
+    shares = (data[start : start + _CHECKED_AT_ONCE] for start in range(0, len(data), _CHECKED_AT_ONCE))
+    with ThreadPoolExecutor(threads) as pool:
+        if hashlib.sha256(b"".join(pool.map(_sums, shares))).digest() != memory[-_CHECKSUM_BYTES:]:
+            raise Damaged("its checksum does not match")
+    index = json.loads(memory[_HEADER.size : _HEADER.size + length])
+    starts = accumulate(size + -size % _ALIGNMENT for size in [_HEADER.size + length, *index["sizes"]])
+    arrays = [data[start : start + size] for start, size in zip(starts, index["sizes"], strict=False)]
+    return Entry(index["notes"], arrays)
+
+
+def _contents(entry: Entry) -> Iterator[Bytes]:
+    index = json.dumps({"notes": entry.notes, "sizes": [len(array) for array in entry.arrays]}).encode()
+    length = 0
+    for array in (np.frombuffer(_HEADER.pack(_MAGIC, VERSION, len(index)) + index, np.uint8), *entry.arrays):
+        yield array
+        yield (padding := np.zeros(-len(array) % _ALIGNMENT, np.uint8))
+        length += len(array) + len(padding)
+    yield np.zeros(-length % _STRETCH, np.uint8)
+
+
+def _in_huge_pages(arrays: Iterable[Bytes]) -> Iterator[Bytes]:
+    """Linux keeps a file in a huge page only where one write fills it. Each result overwrites the one before."""
+    page, filled = np.empty(_HUGE_PAGE, np.uint8), 0
+    for array in arrays:
+        while len(array):
+            taken, array = array[: _HUGE_PAGE - filled], array[_HUGE_PAGE - filled :]
+            page[filled : filled + len(taken)] = taken
+            filled = (filled + len(taken)) % _HUGE_PAGE
+            if not filled:
+                yield page
+    yield page[:filled]
+
+
+def _with_checksum(arrays: Iterable[Bytes]) -> Iterator[bytes | memoryview]:
+    checksum = hashlib.sha256()
+    for array in arrays:
+        checksum.update(_sums(array))
+        yield array.data
+    yield checksum.digest()
+
+
+def _sums(data: Bytes) -> bytes:
+    """The sum of the 64-bit words of each stretch. It goes at the speed of memory, unlike any of hashlib."""
+    return data.view("<u8").reshape(-1, _STRETCH // 8).sum(axis=1).astype("<u8").tobytes()
