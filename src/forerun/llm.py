@@ -11,8 +11,10 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from forerun.chat.answer import AnswerReader
 from forerun.chat.conversation import Conversation
 from forerun.chat.template import ChatTemplate
+from forerun.chat.turn import Turn, TurnOptions, next_turn
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.fields import checked, shown
 from forerun.engine import Engine, Request
@@ -65,7 +67,7 @@ class LLM:
 
         A request that fails while it runs has its `error` set. If they all do, `GenerationError` is raised instead.
         """
-        return self._run(_as_batch(prompts), self._encode, sampling_params, use_tqdm)
+        return self._run(_as_batch(prompts), None, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -78,8 +80,16 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        thinking_token_budget: int | None = None,
     ) -> list[RequestOutput]:
-        """Answer a conversation, or each of a list, as `generate` does prompts."""
+        """Answer a conversation, or each of a list, as `generate` does prompts.
+
+        Beside its `text`, each sample has that text read into `reasoning`, `content` and `tool_calls`.
+        """
+        asked = TurnOptions.read(tool_choice, parallel_tool_calls, reasoning_effort, thinking_token_budget)
         template = self.template if chat_template is None else self._new_template(chat_template)
         options = {
             "add_generation_prompt": add_generation_prompt,
@@ -87,12 +97,11 @@ class LLM:
             "variables": checked("chat_template_kwargs", chat_template_kwargs or {}, dict[str, Any]),
         }
 
-        def encode(conversation: Any) -> tuple[str, list[int]]:
-            prompt = template.render(Conversation.read(conversation, tools, **options))
-            return prompt.text, prompt.tokens()
+        def turn_of(conversation: Any, params: SamplingParams) -> Turn:
+            return next_turn(template, Conversation.read(conversation, tools, **options), params, asked)
 
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self._run(messages if is_batch else [messages], encode, sampling_params, use_tqdm)
+        return self._run(messages if is_batch else [messages], turn_of, sampling_params, use_tqdm)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None, trace: bool = False) -> Iterator[Update]:
         """Check a prompt now, and run it once the first update is asked for. Closing the iterator aborts it.
@@ -103,6 +112,13 @@ class LLM:
         _, tokens = self._encode(prompt)
         request = self.engine.prepare(tokens, SamplingParams() if params is None else params, updates.put, trace)
         return self._follow(request, updates)
+
+    def stream_turn(self, turn: Turn, trace: bool = False) -> Iterator[Update]:
+        """`stream` for Forerun's own fronts, which read the updates with the turn's `new_reader`."""
+        updates: SimpleQueue[Update] = SimpleQueue()
+        return self._follow(
+            self.engine.prepare(turn.prompt.tokens(), turn.params, updates.put, trace, turn.framing), updates
+        )
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer. It is a copy, so its settings do not reach the engine."""
@@ -152,24 +168,32 @@ class LLM:
     def _run(
         self,
         prompts: Sequence[Any],
-        encode: Callable[[Any], tuple[str | None, Any]],
+        turn_of: Callable[[Any, SamplingParams], Turn] | None,
         sampling_params: OneOrEach,
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         finished: SimpleQueue[RequestOutput] = SimpleQueue()
         outputs: list[RequestOutput] = []
+        readers: dict[int, list[AnswerReader]] = {}
         requests = []
 
         def fold(place: int, update: Update) -> None:
             # On the engine's thread: waking the caller at every step would make the two fight for the interpreter.
             outputs[place].add(update)
+            if place in readers:
+                readers[place][update.index].fold(update, outputs[place].outputs[update.index])
             if outputs[place].finished:
                 finished.put(outputs[place])
 
         for place, params in enumerate(_one_for_each(sampling_params, len(prompts))):
             try:
-                text, tokens = encode(prompts[place])
-                requests.append(self.engine.prepare(tokens, params, partial(fold, place)))
+                if turn_of is None or not isinstance(params, SamplingParams):  # The engine refuses the latter.
+                    (text, tokens), framing = self._encode(prompts[place]), None
+                else:
+                    turn = turn_of(prompts[place], params.clone())
+                    text, tokens, params, framing = turn.prompt.text, turn.prompt.tokens(), turn.params, turn.framing
+                    readers[place] = [turn.new_reader() for _ in range(params.n)]
+                requests.append(self.engine.prepare(tokens, params, partial(fold, place), False, framing))
             except InputError as error:
                 if len(prompts) == 1:
                     raise

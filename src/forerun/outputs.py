@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from forerun.step import TracedNode
 
@@ -118,6 +118,17 @@ class CompletionOutput:
     stop_reason: str | int | None = None
     logprobs: list[PositionLogprobs] | None = None
     cumulative_logprob: float | None = None
+    content: str = ""
+    """For a chat, `text` without the thoughts and the calls, which are in the next two."""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """As in OpenAI's chat format, with the arguments as JSON in a string."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A chat's answer as a message, with which the conversation can go on."""
+        others = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.content} | {name: each for name, each in others.items() if each}
 
     def finished(self) -> bool:
         return self.finish_reason is not None

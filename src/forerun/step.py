@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from forerun.config import SamplingParams
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
+from forerun.framing import Framing
 
 PAGE_SLOTS = 16
 """Tokens in one page of the cache."""
@@ -58,8 +59,11 @@ class Admission:
     prediction: list[int] = field(default_factory=list)
     trace: bool = False
     """Whether its results carry each step's tree."""
+    framing: Framing | None = None
     compiled_constraint: Any = field(default=None, compare=False)
     """`params.constraint` as a `CompiledConstraint`, made by the thread that submitted the request."""
+    compiled_triggers: Any = field(default=None, compare=False)
+    """The same for each trigger of `framing`."""
     ngram_table: Any = field(default=None, compare=False)
     """Lookup's `NgramTable` of the prediction and the prompt, made there too."""
 

@@ -3,15 +3,23 @@ from itertools import groupby
 
 import pytest
 
-from forerun import Update
-from forerun.chat.conversation import Conversation
+from forerun import SamplingParams, Update
+from forerun.chat.conversation import Conversation, Tool
 from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
-from forerun.chat.readers import ForcedCallReader, FreeReader
+from forerun.chat.readers import Expected, FreeReader
 from forerun.chat.template import ChatTemplate
-from forerun.chat.turn import next_turn
+from forerun.chat.turn import TurnOptions, next_turn
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stops import StopFinder
 from tests.chat.templates import TAGS, say, tagged_tokenizer, tool
+
+
+def reader_of(*names, **expected):
+    return FreeReader(Expected(tools={name: Tool({"name": name}) for name in names}, **expected))
+
+
+def forced_reader():
+    return reader_of("add", "note", openers=(), only_calls=True, eager=True, thoughts=None)
 
 
 def read(new_reader, text):
@@ -61,7 +69,7 @@ ADDED, NOTED = ("add", {"a": 1}), ("note", {"text": '</tool_call> }" 日本'})
     ],
 )
 def test_hermes_and_llama_calls_are_found(text, content, calls):
-    assert read(lambda: FreeReader({"add", "note"}), text) == (content, calls)
+    assert read(lambda: reader_of("add", "note"), text) == (content, calls)
 
 
 @pytest.mark.parametrize(
@@ -86,36 +94,42 @@ def test_hermes_and_llama_calls_are_found(text, content, calls):
     ],
 )
 def test_what_is_not_a_whole_call_of_a_known_tool_stays_content(text):
-    assert read(lambda: FreeReader({"add"}), text) == (text, [])
+    assert read(lambda: reader_of("add"), text) == (text, [])
 
 
 def test_plain_text_is_not_held_back():
-    assert FreeReader({"add"}).feed("Hello <tool", False) == [Text("Hello ")]
+    assert reader_of("add").feed("Hello <tool", False) == [Text("Hello ")]
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
-    assert read(lambda: FreeReader({"add", "note"}, many=False), f"{ADD};{NOTE}") == ("", [ADDED])
+    assert read(lambda: reader_of("add", "note", many_calls=False), f"{ADD};{NOTE}") == ("", [ADDED])
 
 
 def test_forced_calls_are_cut_at_their_own_braces_only():
     tricky = {"text": '\\"}, {"name": "x", "arguments": {', "inner": {"name": "y", "list": [{}]}}
     text = json.dumps([{"name": "note", "arguments": tricky}, {"name": "add", "arguments": {}}])
-    assert read(ForcedCallReader, text) == ("", [("note", tricky), ("add", {})])
+    assert read(forced_reader, text) == ("", [("note", tricky), ("add", {})])
 
 
 def test_forced_arguments_flow_before_they_are_whole():
-    assert ForcedCallReader().feed('{"name": "add", "parameters": {"a', False) == [CallStart("add"), Arguments('{"a')]
+    assert forced_reader().feed('{"name": "add", "parameters": {"a": "b', False) == [
+        CallStart("add"),
+        Arguments('{"a": "b'),
+    ]
+    assert forced_reader().feed('[{"name": "ad', True) == []
 
 
 def test_arguments_are_valid_unicode_whatever_the_model_escapes():
-    _, arguments = FreeReader({"add"}).feed('{"name": "add", "arguments": {"a": "\\ud800é"}}', True)
+    _, arguments = reader_of("add").feed('{"name": "add", "arguments": {"a": "\\ud800é"}}', True)
     assert arguments.text == '{"a": "\\ud800é"}'
 
 
 def answer(tokenizer, text, messages=None, source=None, stops=(), **options):
     """The parts of an answer that comes token by token, with neighbours of one kind joined."""
     conversation = Conversation.read(messages or [say("user", "Sum.")], [tool("add"), tool("note")], **options)
-    reader = next_turn(ChatTemplate(tokenizer, source=source), conversation).new_reader()
+    reader = next_turn(
+        ChatTemplate(tokenizer, source=source), conversation, SamplingParams(), TurnOptions()
+    ).new_reader()
     detokenizer, finder, parts = Detokenizer(tokenizer), StopFinder(stops), []
     for token in tokenizer.encode(text):
         written = detokenizer.add(token)

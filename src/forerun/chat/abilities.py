@@ -33,6 +33,8 @@ class Abilities:
     many_calls: bool
     text_beside_calls: bool
     results: bool
+    thoughts: bool
+    """It shows the thoughts that led to the latest call, if they are given apart from the text."""
 
     @classmethod
     def probe(cls, render: Render, with_tools: bool) -> Self:
@@ -69,4 +71,5 @@ class Abilities:
             many_calls=len(prompt(_USER, twice, _RESULT)) > len(exchange),
             text_beside_calls=len(prompt(_USER, replace(_CALLING, text=_ASSISTANT.text), _RESULT)) > len(exchange),
             results=len(exchange) > len(prompt(_USER, _CALLING)),
+            thoughts=len(prompt(_USER, replace(_CALLING, reasoning=_ASSISTANT.text), _RESULT)) > len(exchange),
         )

@@ -13,14 +13,14 @@ from typing import Any
 
 from forerun.chat.abilities import Render
 from forerun.chat.conversation import Call, Conversation, Message, Tool, as_mapping
-from forerun.chat.tags import CALL, END_CALL, END_THINK, THINK
+from forerun.chat.formats import CALL, END_CALL
 from forerun.errors import InputError
 from forerun.text.literal import LiteralEncoder
 from forerun.text.tokenizer import Tokenizer
 
 _TAG = re.compile(r"[<\[][^<>\[\]]+[>\]]")
 _FRAME_NAME = re.compile(r"tool|function|think|arg_", re.IGNORECASE)
-_MODELS_OWN = (THINK, END_THINK, CALL, END_CALL, "[THINK]", "[/THINK]")
+_MODELS_OWN = ("<think>", "</think>", CALL, END_CALL, "[THINK]", "[/THINK]")
 # Templates compare fields with these words, or make tokens such as `<|user|>` of them.
 _TEMPLATES_WORDS = frozenset(
     {"system", "user", "assistant", "tool", "ipython", "observation"}

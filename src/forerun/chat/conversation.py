@@ -54,6 +54,8 @@ class Message:
 class Tool:
     definition: Json
     """What the template is shown: `{"type": "function", "function": ...}`, or the function alone."""
+    strict: bool = False
+    """Its arguments must fit its schema, also where the model is free not to call it."""
 
     @property
     def function(self) -> Json:
@@ -90,7 +92,7 @@ class Conversation:
             raise InputError("tools must be a list.")
         return cls(
             [_message(message, f"messages[{place}]") for place, message in enumerate(messages)],
-            [_tool(tool, f"tools[{place}]") for place, tool in enumerate(tools or ())],
+            [read_tool(tool, f"tools[{place}]") for place, tool in enumerate(tools or ())],
             **options,
         )
 
@@ -174,7 +176,7 @@ def _call(given: Any, where: str) -> Call:
     return Call(function["name"], read_arguments(function.get("arguments")), identity)
 
 
-def _tool(given: Any, where: str) -> Tool:
+def read_tool(given: Any, where: str) -> Tool:
     if callable(given):
         from transformers.utils import get_json_schema
 
@@ -186,4 +188,5 @@ def _tool(given: Any, where: str) -> Tool:
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f'{where} must be like {{"type": "function", "function": {{"name": "add"}}}}.')
-    return Tool(dict(given))
+    shown = {name: value for name, value in function.items() if name != "strict"}
+    return Tool({**given, "function": shown} if "function" in given else shown, function.get("strict") is True)

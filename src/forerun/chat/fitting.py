@@ -8,8 +8,10 @@ from dataclasses import replace
 from itertools import groupby
 
 from forerun.chat.abilities import Abilities, Render
-from forerun.chat.conversation import Conversation, Message
-from forerun.chat.tools import ToolStyle
+from forerun.chat.conversation import Call, Conversation, Message
+from forerun.chat.formats import CallFormat, short_id
+from forerun.chat.thoughts import ThoughtStyle
+from forerun.chat.tools import instructions
 from forerun.errors import InputError
 
 logger = logging.getLogger("forerun.chat")
@@ -22,10 +24,13 @@ _TURNS_AT_EACH_END = 8
 class Fitter:
     """With `plain_tools`, the template is not given tools, calls or results, which are written as text instead."""
 
-    def __init__(self, render: Render, can: Abilities, style: ToolStyle, plain_tools: bool) -> None:
+    def __init__(
+        self, render: Render, can: Abilities, form: CallFormat, plain_tools: bool, thoughts: ThoughtStyle
+    ) -> None:
         self._render = render
         self._can = can
-        self._style = style
+        self._format = form
+        self._thoughts = thoughts
         self._plain_tools = plain_tools
         self._warned = False
 
@@ -33,9 +38,13 @@ class Fitter:
         can, messages, tools = self._can, conversation.messages, conversation.tools
         if can.system and not can.later_system:
             messages = _with_one_system(messages)
-        messages = self._with_calls_shown(self._alternating(messages))
+        messages = self._alternating(messages)
+        if self._thoughts.known and not (can.thoughts or self._thoughts.format.always_apart):
+            messages = list(map(self._thoughts_as_text, self._with_calls_shown(_without_old_thoughts(messages))))
+        else:
+            messages = self._with_calls_shown(messages)
         if tools and (self._plain_tools or not can.tools):
-            messages, tools = self._instructed(messages, self._style.instructions(tools)), ()
+            messages, tools = self._instructed(messages, instructions(tools, self._format)), ()
         fitted = replace(conversation, messages=self._alternating(messages), tools=tools)
 
         lost = self._lost_role(fitted)
@@ -59,10 +68,12 @@ class Fitter:
 
     def _with_calls_shown(self, messages: Messages) -> Messages:
         can = self._can
+        if not self._plain_tools and can.calls:
+            messages = [_as_its_format_needs(message, self._format) for message in messages]
         if not self._plain_tools and can.calls and not can.many_calls:
             messages = list(_one_call_a_turn(messages))
         # A template with a format of its own may insist on its pairs of calls and results, so it gets all or none.
-        mixes_formats = can.calls and not self._style.native and not all(map(self._shows_calls, messages))
+        mixes_formats = can.calls and self._format.paired and not all(map(self._shows_calls, messages))
         plain = self._plain_tools or mixes_formats
         messages = [each if not plain and self._shows_calls(each) else self._calls_as_text(each) for each in messages]
         return list(_results_as_text(messages)) if plain or not can.results else messages
@@ -77,8 +88,13 @@ class Fitter:
     def _calls_as_text(self, message: Message) -> Message:
         if not message.calls:
             return message
-        texts = [message.text, *map(self._style.spell, message.calls)]
+        texts = [message.text, self._format.spell(message.calls)]
         return replace(message, text="\n".join(filter(None, texts)), calls=())
+
+    def _thoughts_as_text(self, message: Message) -> Message:
+        if not message.reasoning or (message.calls and not self._can.text_beside_calls):
+            return message
+        return replace(message, text=self._thoughts.spell(message.reasoning) + message.text, reasoning=None)
 
     def _instructed(self, messages: Messages, instructions: str) -> Messages:
         system = Message("system", instructions)
@@ -99,6 +115,31 @@ class Fitter:
             return None  # The real rendering says why.
         # Text beside a call counts as reasoning in some templates, which drop that of earlier turns.
         return next((each.role for each in numbered if each.text and not each.calls and each.text not in shown), None)
+
+
+def _without_old_thoughts(messages: Messages) -> Messages:
+    """As in the templates that show thoughts, the model sees only those since the user last spoke."""
+    asked = max((place for place, message in enumerate(messages) if message.role == "user"), default=0)
+    return [
+        replace(each, reasoning=None) if each.reasoning and place < asked else each
+        for place, each in enumerate(messages)
+    ]
+
+
+def _as_its_format_needs(message: Message, form: CallFormat) -> Message:
+    if form.short_ids and "tool_call_id" in message.others:
+        return replace(message, others=message.others | {"tool_call_id": short_id(str(message.others["tool_call_id"]))})
+    if not message.calls:
+        return message
+    if form.text_as_thoughts and message.text.strip():
+        message = replace(message, text="", reasoning="\n\n".join(filter(None, (message.reasoning, message.text))))
+
+    def fitted(call: Call) -> Call:
+        if form.name != "hermes" and form.paired and isinstance(call.arguments, str):
+            call = replace(call, arguments={"invalid_json": call.arguments})
+        return replace(call, id=short_id(call.id or "")) if form.short_ids else call
+
+    return replace(message, calls=list(map(fitted, message.calls)))
 
 
 def _outline(message: Message, text: str) -> Message:

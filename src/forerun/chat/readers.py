@@ -1,213 +1,174 @@
 """Finds the reasoning and the calls in a model's text as it arrives. How the text is cut up changes nothing."""
 
-import json
 import re
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Literal
 
-from forerun.chat.conversation import read_arguments
-from forerun.chat.parts import Arguments, CallStart, Part, Reasoning, Text
-from forerun.chat.tags import CALL, END_CALL, END_THINK, THINK
-from forerun.outputs import Update
-from forerun.text.stops import start_of_unfinished
+from forerun.chat import syntaxes, values
+from forerun.chat.cursor import Cursor, Malformed, Parser
+from forerun.chat.formats import CALL, CHANNEL, END, END_CALL, HERMES, MESSAGE, START, CallFormat
+from forerun.chat.parts import CallStart, Part, Reasoning, Text, joined
+from forerun.chat.thoughts import THINK, ThoughtFormat
 
-
-class AnswerReader:
-    """Reads one sample. This one takes everything for text."""
-
-    def read(self, update: Update) -> list[Part]:
-        return self.feed(update.text, final=update.finish_reason is not None)
-
-    def feed(self, text: str, final: bool) -> list[Part]:
-        return [Text(text)] if text else []
+_RECIPIENT = re.compile(r"to=functions\.([\w.:-]+)")
+_LONGEST_HEADER = 256
 
 
-class SkippedTagReader(AnswerReader):
-    """Shows `reader` the tags that are special tokens, which the detokenizer skips. They stay out of the parts."""
+@dataclass(frozen=True, kw_only=True)
+class Expected:
+    """What an answer may hold."""
 
-    def __init__(self, reader: AnswerReader, tags: Mapping[int, str]) -> None:
-        self._reader = reader
-        self._tags = tags
-        self._skipped: set[str] = set()
-        self._waiting: deque[tuple[int, str]] = deque()
-        """Tags and their places in the text, which lags behind the tokens while it may be a stop string."""
-        self._written = self._released = 0
-
-    def read(self, update: Update) -> list[Part]:
-        for token, written in zip(update.token_ids, update.token_texts, strict=True):
-            self._written += len(written)
-            if not written and token in self._tags:
-                self._waiting.append((self._written, self._tags[token]))
-                self._skipped.add(self._tags[token])
-        text, start = "", 0
-        while self._waiting and (end := self._waiting[0][0] - self._released) <= len(update.text):
-            text, start = text + update.text[start:end] + self._waiting.popleft()[1], end
-        self._released += len(update.text)
-        parts = self._reader.feed(text + update.text[start:], final=update.finish_reason is not None)
-        return _without_empty([self._without_tags(part) for part in parts])
-
-    def _without_tags(self, part: Part) -> Part:
-        if isinstance(part, Text | Reasoning):
-            for tag in self._skipped:
-                part = replace(part, text=part.text.replace(tag, ""))
-        return part
+    tools: syntaxes.Tools = field(default_factory=dict)
+    calls: CallFormat = HERMES
+    openers: tuple[str, ...] = (CALL,)
+    bare_openings: tuple[str, ...] = ("{", "[{")
+    """How a call without an opener begins. Such a one must open the answer or follow another call."""
+    only_own_syntax: bool = False
+    many_calls: bool = True
+    only_calls: bool = False
+    """A grammar forces them, so a beginning that was cut off is no text."""
+    eager: bool = False
+    """Whether a call's parts come as they are written. Otherwise one that turns out broken comes out as text."""
+    thoughts: ThoughtFormat | None = THINK
+    begins_in: Literal["opening", "thoughts", "answer"] = "opening"
+    """Where the prompt has left off."""
 
 
-class ForcedCallReader(AnswerReader):
-    """Reads JSON that `ToolStyle.call_schema` constrains. Its layout is certain, so arguments flow as they come."""
+class FreeReader:
+    """Reads an answer in which the model may reason and may call tools. A call that it only thinks of is not made."""
 
-    _HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "[^"]+": $')
-
-    def __init__(self) -> None:
-        self._head = ""
-        self._in_arguments = False
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
+    def __init__(self, expected: Expected) -> None:
+        self._expected = expected
+        self._openers = expected.openers if expected.tools else ()
+        self._cursor = Cursor()
+        self._parser = self._answer()
+        self._calls = 0
+        self.thought_spans: list[tuple[int, int]] = []
+        """Where each block of thoughts begins and ends in the text, once it has ended."""
 
     def feed(self, text: str, final: bool) -> list[Part]:
-        pieces: list[Part] = []
-        start = 0
-        for end, character in enumerate(text, 1):
-            if not self._in_arguments:
-                self._head += character
-                if head := self._HEAD.search(self._head):
-                    pieces.append(CallStart(json.loads(head[1])))
-                    self._head, self._in_arguments, start = "", True, end
-            elif self._closes_arguments(character):
-                pieces.append(Arguments(text[start:end]))
-                self._in_arguments = False
-        if self._in_arguments and text[start:]:
-            pieces.append(Arguments(text[start:]))
-        return pieces
+        self._cursor.text += text
+        self._cursor.ended = final
+        return joined(iter(lambda: next(self._parser, None), None))
 
-    def _closes_arguments(self, character: str) -> bool:
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._escaped, self._in_string = character == "\\", character != '"'
-        elif character == '"':
-            self._in_string = True
-        elif character in "{}":
-            self._depth += 1 if character == "{" else -1
-        return self._depth == 0
+    def _answer(self) -> Parser[None]:
+        cursor, thoughts = self._cursor, self._expected.thoughts
+        if thoughts and self._expected.begins_in == "thoughts":
+            yield from self._thoughts(thoughts.closer, start=0)
+        while True:
+            space = yield from cursor.space()
+            if self._calls:
+                space = ""
+                while (yield from cursor.take(";", END_CALL, self._expected.calls.closer or ";")):
+                    yield from cursor.space()
+            start = cursor.offset
+            if thoughts and (yield from cursor.take(thoughts.opener)):
+                yield Reasoning(space + thoughts.opener, is_tag=True)
+                yield from self._thoughts(thoughts.closer, start)
+                continue
+            opener = yield from cursor.take(*self._openers)
+            if (opener or (yield from self._sees_bare_call())) and (yield from self._try(self._list_or_call())):
+                continue
+            if self._expected.only_calls:
+                yield from cursor.until()
+                return
+            yield Text(space + opener)
+            if not (yield from self._text()):
+                return
 
+    def _thoughts(self, closer: str, start: int) -> Parser[None]:
+        while piece := (yield from self._cursor.piece(closer)):
+            self._cursor.forget()
+            yield Reasoning(piece)
+        yield Reasoning((yield from self._cursor.take(closer)), is_tag=True)
+        self.thought_spans.append((start, self._cursor.offset))
 
-class FreeReader(AnswerReader):
-    """Reads an answer in which the model may reason, and may choose to call the tools that `names` lists.
+    def _text(self) -> Parser[bool]:
+        """Text, and whether an opener follows it."""
+        cursor, thoughts = self._cursor, self._expected.thoughts if self._openers else None
+        while True:
+            while piece := (yield from cursor.piece(*self._openers, *([thoughts.opener] if thoughts else []))):
+                cursor.forget()
+                yield Text(piece)
+            if thoughts is None or not (yield from cursor.take(thoughts.opener)):
+                return bool((yield from cursor.sees(*self._openers)))
+            # In the middle of a text the tag may only be a mention, so it hides calls only if its block is closed.
+            after_tag = cursor.at
+            yield from cursor.until(thoughts.closer)
+            if not (yield from cursor.take(thoughts.closer)):
+                cursor.at = after_tag
+            yield Text(thoughts.opener + cursor.text[after_tag : cursor.at])
 
-    A call is JSON after one of `openers` (Hermes), or JSON that opens the answer or follows another call (Llama 3).
-    Nothing constrains it, so it is held until it is whole: what then proves not to be a call of a known tool comes out
-    as text. A call that the model only thinks of is not made. With `reasoning`, the prompt has opened the block.
+    def _sees_bare_call(self) -> Parser[bool]:
+        return bool(self._expected.tools and (yield from self._cursor.sees(*self._expected.bare_openings)))
 
-    Each state takes what it can of the held text, or gives None if more must come first.
-    """
+    def _list_or_call(self) -> Parser[None]:
+        cursor, expected = self._cursor, self._expected
+        yield from cursor.space()
+        listed, first = not expected.only_own_syntax and (yield from cursor.take("[")), True
+        while (yield from values.goes_on(cursor, "]", first)) if listed else first:
+            is_json = not expected.only_own_syntax and (yield from cursor.sees("{"))
+            syntax = syntaxes.json_call if is_json else expected.calls.syntax or syntaxes.json_call
+            yield from syntax(cursor, expected.tools)
+            first = False
 
-    _BETWEEN_CALLS = re.compile(rf"(?:[\s;]|{END_CALL})*")
-    _DECODER = json.JSONDecoder(strict=False)  # Models write raw newlines in strings.
-
-    def __init__(
-        self, names: Collection[str] = (), many: bool = True, reasoning: bool = False, openers: Sequence[str] = (CALL,)
-    ) -> None:
-        self._names = names
-        self._many = many
-        self._openers = tuple(openers) if names else ()
-        self._held = ""
-        self._state: Callable[[bool], list[Part] | None] = self._in_reasoning if reasoning else self._at_opening
-        self._called = False
-
-    def feed(self, text: str, final: bool) -> list[Part]:
-        self._held += text
-        parts: list[Part] = []
-        while (found := self._state(final)) is not None:
-            parts += found
-        return _without_empty(parts)
-
-    def _at_opening(self, final: bool) -> list[Part] | None:
-        """Where reasoning or a call may begin."""
-        between = self._BETWEEN_CALLS.match(self._held) if self._called else None
-        rest = self._held[between.end() :] if between else self._held.lstrip()
-        if not final and any(tag.startswith(rest) for tag in (THINK, END_CALL, *self._openers)):
-            return None
-        opener = next((tag for tag in self._openers if rest.startswith(tag)), "")
-        source = rest.removeprefix(opener).lstrip()
-        if self._names and (source.startswith(("{", "[") if opener else "{") or (opener and not source)):
-            try:
-                value, end = self._DECODER.raw_decode(source)
-                calls = self._calls(value)
-            except (ValueError, RecursionError):
-                if not final:
-                    return None
-                calls = []
-            if calls:
-                kept = calls if self._many else calls[: 0 if self._called else 1]
-                self._held, self._called = source[end:], True
-                return [part for call in kept for part in call]
-        if self._called:
-            self._held = rest
-        space = len(self._held) - len(rest)
-        if rest.startswith(THINK):
-            self._state = self._in_reasoning
-            return [Reasoning(self._take(space + len(THINK)), is_tag=True)]
-        self._state = self._in_text
-        return [Text(self._take(space + len(opener)))]
-
-    def _in_reasoning(self, final: bool) -> list[Part] | None:
-        thoughts = self._take_before([END_THINK], final)
-        if not self._held.startswith(END_THINK):
-            return [Reasoning(thoughts)] if thoughts else None
-        self._state = self._at_opening
-        return [Reasoning(thoughts), Reasoning(self._take(len(END_THINK)), is_tag=True)]
-
-    def _in_text(self, final: bool) -> list[Part] | None:
-        text = self._take_before([THINK, *self._openers] if self._names else [], final)
-        if self._held.startswith(self._openers):
-            self._state = self._at_opening
-        elif self._held.startswith(THINK):
-            self._state = self._at_late_block
-        elif not text:
-            return None
-        return [Text(text)]
-
-    def _at_late_block(self, final: bool) -> list[Part] | None:
-        """In the middle of a text the tag may only be a mention, so it hides calls only if its block is closed."""
-        end = self._held.find(END_THINK)
-        if end < 0 and not final:
-            return None
-        self._state = self._in_text
-        return [Text(self._take(len(THINK) if end < 0 else end + len(END_THINK)))]
-
-    def _take(self, count: int) -> str:
-        taken, self._held = self._held[:count], self._held[count:]
-        return taken
-
-    def _take_before(self, tags: Sequence[str], final: bool) -> str:
-        """The held text up to the first of `tags`, or to an ending that may become one."""
-        places = [place for tag in tags if (place := self._held.find(tag)) >= 0]
-        if not final:
-            places += [start_of_unfinished(tag, self._held) for tag in tags]
-        return self._take(min(places, default=len(self._held)))
-
-    def _calls(self, value: Any) -> list[tuple[CallStart, Arguments]]:
-        calls = []
-        for call in value if isinstance(value, list) else [value]:
-            if not isinstance(call, dict) or not isinstance(call.get("name"), str) or call["name"] not in self._names:
-                return []
-            if len(call) > 1 and not call.keys() & {"arguments", "parameters"}:
-                return []
-            arguments = read_arguments(call.get("arguments", call.get("parameters")))
-            if not isinstance(arguments, dict):
-                return []
-            calls.append((CallStart(call["name"]), Arguments(_as_json(arguments))))
-        return calls
+    def _try(self, calls: Parser[None]) -> Parser[bool]:
+        """Whether `calls` finds any. What it cannot read is left for others, unless it has been given out."""
+        before, unread = self._calls, self._cursor.at
+        held: list[Part] = []
+        given_out = False
+        try:
+            for part in calls:
+                wanted = self._expected.many_calls or not self._calls
+                if part is syntaxes.WHOLE:
+                    yield from held if wanted else ()
+                    held, given_out, unread = [], False, self._cursor.at
+                    self._calls += 1
+                elif part is None or (wanted and self._expected.eager):
+                    given_out |= part is not None
+                    yield part
+                else:
+                    held.append(part)
+            if self._calls > before:
+                return True
+        except Malformed:
+            if given_out:  # Its arguments stay unclosed, so no client can take them for whole.
+                self._calls += 1
+                return True
+        self._cursor.at = unread
+        return self._calls > before
 
 
-def _as_json(arguments: dict[str, Any]) -> str:
-    """JSON that is valid Unicode, even if the model wrote the escape of a lone surrogate."""
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+class ChannelReader(FreeReader):
+    """Reads gpt-oss's messages, whose headers say which are thoughts and which are calls."""
 
+    def _answer(self) -> Parser[None]:
+        cursor, begins_in = self._cursor, self._expected.begins_in
+        if begins_in == "thoughts":
+            yield from self._thoughts(END, start=0)
+        elif begins_in == "answer":
+            yield from self._body(may_be_calls=True)
+        while True:
+            start = cursor.offset
+            header = yield from cursor.until(MESSAGE)
+            if not (yield from cursor.take(MESSAGE)):
+                if not any(mark in header for mark in (START, CHANNEL, END, "to=")):
+                    yield Text(header)
+                return
+            recipient = _RECIPIENT.search(header[-_LONGEST_HEADER:])
+            if recipient and recipient[1] in self._expected.tools:
+                if (yield from self._try(syntaxes.with_arguments(cursor, CallStart(recipient[1])))):
+                    yield from cursor.until(END, START)
+                    continue
+            elif f"{CHANNEL}analysis" in header:
+                yield from self._thoughts(END, start)
+                continue
+            yield from self._body(may_be_calls=not recipient)
 
-def _without_empty(parts: list[Part]) -> list[Part]:
-    return [part for part in parts if isinstance(part, CallStart) or part.text]
+    def _body(self, may_be_calls: bool) -> Parser[None]:
+        """A grammar may force calls where the answer would stand."""
+        if may_be_calls and (yield from self._sees_bare_call()):
+            yield from self._try(self._list_or_call())
+        while piece := (yield from self._cursor.piece(END)):
+            self._cursor.forget()
+            yield Text("" if self._expected.only_calls else piece)

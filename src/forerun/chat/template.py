@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from forerun.chat.abilities import Abilities
 from forerun.chat.control import ControlTokens
 from forerun.chat.conversation import Conversation
 from forerun.chat.fitting import Fitter
-from forerun.chat.tools import ToolFormat, ToolStyle, completed
+from forerun.chat.formats import HERMES, ToolFormat, call_format
+from forerun.chat.thoughts import ReasoningParser, ThoughtStyle
+from forerun.chat.tools import completed
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
 
@@ -18,22 +21,27 @@ class Prompt:
     """A rendered conversation. Its text can be measured before the work of tokenizing it."""
 
     text: str
-    _encode: Callable[[slice, bool], list[int]]
+    _masked: str
+    """As long as `text`, but it spells only the control tokens that count."""
+    _encode: Callable[[str, str, bool], list[int]]
 
     def tokens(self, add_special_tokens: bool = False) -> list[int]:
         """The start token is the template's to write, by default. To encode `text` anew would trust what it spells."""
-        return self._encode(slice(None), add_special_tokens)
+        return self._encode(self.text, self._masked, add_special_tokens)
 
     def count_tokens(self, part: slice) -> int:
         """How many tokens a part of `text` has on its own."""
-        return len(self._encode(part, False))
+        return len(self._encode(self.text[part], self._masked[part], False))
+
+    def followed_by(self, trusted: str) -> "Prompt":
+        return Prompt(self.text + trusted, self._masked + trusted, self._encode)
 
 
 class ChatTemplate:
     """A model's chat template, or `source` in its place. Several threads may use one.
 
     A front that `reads_calls` needs them in a format that it knows: `tool_format`, or else the template's. For other
-    fronts, a template may show tools in any format.
+    fronts, a template may show tools in any format. `reasoning_parser` names the format of its thoughts likewise.
     """
 
     def __init__(
@@ -44,26 +52,30 @@ class ChatTemplate:
         source: str | None = None,
         reads_calls: bool = False,
         tool_format: ToolFormat | None = None,
+        reasoning_parser: ReasoningParser | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self._source = source
         without, with_tools = Abilities.probe(self._run, with_tools=False), Abilities.probe(self._run, with_tools=True)
-        self.tool_style = style = ToolStyle.of(with_tools.sample, tool_format)
-        own_way = with_tools.tools and style.native if reads_calls else with_tools.tools or with_tools.calls
-        self._fitter = Fitter(self._run, without, style, plain_tools=not own_way)
-        self._tool_fitter = Fitter(self._run, with_tools, style, plain_tools=False) if own_way else self._fitter
+        found = call_format(with_tools.sample, tokenizer.added_token_ids, tool_format)
+        self.call_format = form = found or HERMES
+        self.thought_style = ThoughtStyle.probe(self._run, source or str(tokenizer.hf.chat_template), reasoning_parser)
+        own_way = with_tools.tools and found if reads_calls else with_tools.tools or with_tools.calls
+        fitter = partial(Fitter, self._run, thoughts=self.thought_style)
+        self._fitter = fitter(without, form, plain_tools=not own_way)
+        native = form if found else replace(form, paired=True)
+        self._tool_fitter = fitter(with_tools, native, plain_tools=False) if own_way else self._fitter
         self._controls = None if allow_control_tokens else ControlTokens(tokenizer, without.sample, with_tools.sample)
 
     def render(self, conversation: Conversation) -> Prompt:
         try:
             if self._controls is None:
                 text = self._fit_and_run(conversation)
-                return Prompt(text, lambda part, special: self.tokenizer.encode(text[part], special))
+                return Prompt(text, text, lambda text, _, special: self.tokenizer.encode(text, special))
             text, masked = self._controls.render(conversation, self._fit_and_run)
         except RecursionError:
             raise InputError("A message or a tool nests too deeply. Flatten it.") from None
-        encode = self._controls.encoder.encode
-        return Prompt(text, lambda part, special: encode(text[part], masked[part], special))
+        return Prompt(text, masked, self._controls.encoder.encode)
 
     def encode(self, messages: list[dict[str, Any]], raw: bool = False) -> list[int]:
         """Tokens that ask for an answer. If `raw`, or without a template, those of a lone user message as it is."""

@@ -1,52 +1,226 @@
 """The assistant's next turn: what the engine is asked for, and how its answer is read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Literal, Self
 
-from forerun.chat.conversation import Conversation, Json
-from forerun.chat.readers import AnswerReader, ForcedCallReader, FreeReader, SkippedTagReader
-from forerun.chat.tags import CALL, END_CALL, END_THINK, OTHER_CALL_OPENERS, THINK
+from forerun.chat.answer import AnswerReader
+from forerun.chat.conversation import Conversation, Json, Tool, read_tool
+from forerun.chat.formats import END_CALL, LLAMA
+from forerun.chat.readers import Expected
 from forerun.chat.template import ChatTemplate, Prompt
+from forerun.chat.thoughts import EFFORT_BUDGETS, Effort, ThoughtFormat
+from forerun.chat.tools import arguments_schema, call_schema
+from forerun.config import SamplingParams
+from forerun.config.fields import checked
+from forerun.config.structured import Constraint
+from forerun.errors import InputError
+from forerun.framing import Framing, Thinking, Trigger
+from forerun.text.tokenizer import Tokenizer
+
+_BARE_CALL = '{"name'
+"""A tokenizer ends a token after the word, whatever follows it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnOptions:
+    """What a request asks of the turn, whichever front it came through."""
+
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = "auto"
+    """None is "auto", except that a constraint then leaves no room for a call."""
+    many_calls: bool = True
+    effort: Effort | None = None
+    budget: int | None = None
+    """Most tokens of thoughts."""
+    apart: bool = True
+    """Whether thoughts come apart from the text. Otherwise they stay in it, with their tags."""
+    think_first: bool = True
+    """Whether thoughts may come before an answer or a call that a grammar holds."""
+    streamed: bool = False
+
+    @classmethod
+    def read(
+        cls,
+        tool_choice: Any = None,
+        parallel_tool_calls: Any = True,
+        reasoning_effort: Any = None,
+        thinking_token_budget: Any = None,
+    ) -> Self:
+        """From the arguments of `LLM.chat`, which nothing has checked yet."""
+        if isinstance(tool_choice, Mapping):
+            tool_choice = read_tool(tool_choice, "tool_choice")
+        else:
+            checked("tool_choice", tool_choice, Literal["auto", "none", "required"] | None)
+        return cls(
+            tool_choice=tool_choice,
+            many_calls=checked("parallel_tool_calls", parallel_tool_calls, bool),
+            effort=checked("reasoning_effort", reasoning_effort, Effort | None),
+            budget=checked("thinking_token_budget", thinking_token_budget, int | None, least=0),
+            think_first=reasoning_effort is not None or thinking_token_budget is not None,
+        )
 
 
 @dataclass(frozen=True)
 class Turn:
     prompt: Prompt
-    schema: Json | None
-    """What the engine must hold the answer to."""
+    params: SamplingParams
+    """With the schema of a forced call, and the tokens that end a call."""
+    framing: Framing | None
+    """For `Engine.prepare`."""
     new_reader: Callable[[], AnswerReader]
     """Each sample needs its own."""
 
 
-def next_turn(
-    template: ChatTemplate,
-    conversation: Conversation,
-    *,
-    must_call: bool = False,
-    many_calls: bool = True,
-    schema: Json | None = None,
-) -> Turn:
-    """The model may call the conversation's tools, or `must_call` one. An answer that is no call fits `schema`."""
-    prompt, tools, style = template.render(conversation), conversation.tools, template.tool_style
-    if tools and must_call:
-        return Turn(prompt, style.call_schema(tools, many_calls), ForcedCallReader)
-    names = {tool.name for tool in tools}
-    if schema is not None and not tools:
-        return Turn(prompt, schema, AnswerReader)
-    if schema is not None:
-        return Turn(prompt, style.call_schema(tools, or_answer=schema), partial(FreeReader, names, many_calls))
+def next_turn(template: ChatTemplate, conversation: Conversation, params: SamplingParams, options: TurnOptions) -> Turn:
+    tools = _offered_tools(conversation.tools, options)
+    style, tokenizer = template.thought_style, template.tokenizer
+    variables = style.variables(options.effort) | conversation.variables
+    conversation = replace(conversation, tools=tools, variables=variables)
+    if options.tool_choice is None and params.constraint is not None:
+        tools = ()
+    params = _with_calls(params, template, tools, options)
+    held = params.constraint is not None
 
-    tokens = template.tokenizer.added_token_ids
-    openers = [CALL, *(tag for tag in OTHER_CALL_OPENERS if tag in tokens)]
-    tags = {tokens[tag]: tag for tag in (THINK, END_THINK, END_CALL, *openers) if tag in tokens}
-    reasoning = _is_reasoning(prompt, conversation)
-    return Turn(prompt, None, lambda: SkippedTagReader(FreeReader(names, many_calls, reasoning, openers), tags))
+    prompt, thinking = _opened(template, template.render(conversation), conversation, options, held)
+    strict = not held and any(tool.strict for tool in tools)
+    triggers = _triggers(template, tools) if strict else ()
+    framing = Framing(thinking, triggers) if triggers or (thinking and (held or thinking.budget)) else None
+
+    form, tokens = template.call_format, tokenizer.added_token_ids
+    forced = options.tool_choice not in ("auto", "none", None)
+    expected = Expected(
+        tools={tool.name: tool for tool in tools},
+        calls=form,
+        openers=() if held else form.openers(tokens),
+        many_calls=options.many_calls,
+        only_calls=forced,
+        eager=forced or options.streamed,
+        thoughts=None if held and thinking is None and not style.format.answer_head else style.format,
+        begins_in=_left_off(prompt, conversation, style.format),
+    )
+    if strict:  # Only what a grammar has held counts as a call.
+        expected = replace(expected, bare_openings=(_BARE_CALL,) if form is LLAMA else ())
+        if form.before_arguments:
+            expected = replace(expected, openers=(form.opener,), only_own_syntax=True)
+    marks = (style.format.opener, style.format.closer, style.format.gap, END_CALL, form.closer, *form.other_tags)
+    spelled = {*expected.openers, *(tag for mark in marks for tag in re.findall(r"[<\[][^<>\[\]]+[>\]]", mark))}
+    tags = {tokens[tag]: tag for tag in spelled if tag in tokens}
+    ids = {call.id for message in conversation.messages for call in message.calls if call.id}
+    apart = options.apart or style.format.always_apart
+    return Turn(prompt, params, framing, partial(AnswerReader, expected, tags, apart, ids))
 
 
-def _is_reasoning(prompt: Prompt, conversation: Conversation) -> bool:
-    """Whether the answer begins inside a block of thoughts, which the template or a continued message has opened."""
+def _offered_tools(tools: Sequence[Tool], options: TurnOptions) -> Sequence[Tool]:
+    """The tools that the model is shown, and may call."""
+    choice = options.tool_choice
+    if isinstance(choice, Tool):
+        if not (named := [tool for tool in tools if tool.name == choice.name]):
+            raise InputError(f"tool_choice names {choice.name}, which is not in tools.")
+        return named[:1]
+    if choice == "required" and not tools:
+        raise InputError('tool_choice "required" needs at least one tool in tools.')
+    return () if choice == "none" else tools
+
+
+def _with_calls(
+    params: SamplingParams, template: ChatTemplate, tools: Sequence[Tool], options: TurnOptions
+) -> SamplingParams:
+    if not tools:
+        return params
+    form, tokens, constraint = template.call_format, template.tokenizer.added_token_ids, params.constraint
+    if (ends := [tokens[tag] for tag in form.ends_of_turn if tag in tokens]) and not params.ignore_eos:
+        params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
+    if constraint is not None and constraint.kind != "json":
+        raise InputError('A choice, regex or grammar leaves no room for a call. Set tool_choice to "none".')
+    if options.tool_choice not in ("auto", None):
+        schema = call_schema(tools, form, many=options.many_calls and options.tool_choice == "required")
+    elif constraint is not None:
+        schema = call_schema(tools, form, or_answer=constraint.source)
+    else:
+        return params
+    return replace(params, json_schema=schema, structured_outputs=None)
+
+
+def _opened(
+    template: ChatTemplate, prompt: Prompt, conversation: Conversation, options: TurnOptions, held: bool
+) -> tuple[Prompt, Thinking | None]:
+    """The prompt, and the block of thoughts that may begin the answer. One that is not wanted is closed in advance."""
+    style, tokens_of = template.thought_style, partial(_tokens_of, template.tokenizer)
+    form = style.format
+    left_off = _left_off(prompt, conversation, form)
+    budget = options.budget
+    if budget is None and style.known and not style.reads_effort:
+        budget = EFFORT_BUDGETS.get(options.effort)
+    is_open = left_off == "thoughts"
+    if left_off == "answer" or not (is_open or style.known or budget):
+        return prompt, None
+
+    ending = form.closer + form.gap + (form.answer_head if held else "")
+    may_think = options.think_first or form.always_apart or not held
+    if options.effort == "none" or budget == 0 or not may_think:
+        switched_off = options.effort == "none" and style.has_switch
+        if is_open:
+            return prompt.followed_by(ending), None
+        if held or switched_off:
+            return prompt.followed_by(form.answer_head if held else ""), None
+        return prompt.followed_by(form.opener + ending), None
+    if held and form.answer_head and not is_open:
+        prompt, is_open = prompt.followed_by(form.opener), True
+    opener = () if is_open else tokens_of(form.opener)
+    return prompt, Thinking(
+        opener, form.closer.encode(), tokens_of(form.closer), tokens_of(ending[len(form.closer) :]), budget
+    )
+
+
+def _left_off(
+    prompt: Prompt, conversation: Conversation, form: ThoughtFormat
+) -> Literal["opening", "thoughts", "answer"]:
+    """A template, a continued message or `_opened` may have begun a block of thoughts, or closed one."""
+    text = prompt.text.rstrip()
+    if text.endswith(form.answer_head or form.closer):
+        return "answer"
     if not conversation.continue_final_message:
-        return prompt.text.rstrip().endswith(THINK)
+        return "thoughts" if text.endswith(form.opener.rstrip()) else "opening"
     last = conversation.messages[-1]
-    return last.role == "assistant" and last.text.lstrip().startswith(THINK) and END_THINK not in last.text
+    is_open = last.role == "assistant" and last.text.lstrip().startswith(form.opener) and form.closer not in last.text
+    return "thoughts" if is_open else "answer"
+
+
+def _triggers(template: ChatTemplate, tools: Sequence[Tool]) -> tuple[Trigger, ...]:
+    """Once the model begins a call, a grammar holds it: a strict tool's arguments to their schema, others' to JSON."""
+    form, tokens_of = template.call_format, partial(_tokens_of, template.tokenizer)
+    if form.before_arguments:
+        pattern, tag = form.before_arguments
+        return tuple(
+            Trigger(
+                tag.encode(), _held_to(arguments_schema(tool)), pattern.replace("NAME", re.escape(tool.name)).encode()
+            )
+            for tool in tools
+            if tool.strict
+        )
+    loose = [each if each.strict else Tool({"name": each.name, "parameters": {"type": "object"}}) for each in tools]
+    call = _held_to(call_schema(loose, form, many=form.listed))
+    triggers = []
+    for opener in form.openers(template.tokenizer.added_token_ids):
+        triggers.append(Trigger(opener.encode(), call, dictated=tokens_of(form.padding)))
+        # Ordinary tokens that spell the tag may run past its bracket, but not past the word before it.
+        triggers.append(Trigger(opener[:-1].encode(), call, dictated=tokens_of(opener[-1] + form.padding)))
+    if form is LLAMA:
+        before = rb"\A\0(\s|;|" + END_CALL.encode() + b")*"
+        triggers.append(Trigger(_BARE_CALL.encode(), call, before, begun=tokens_of(_BARE_CALL)))
+    return tuple(triggers)
+
+
+def _held_to(schema: Json) -> Constraint:
+    return Constraint("json", schema)
+
+
+def _tokens_of(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
+    """As in the middle of an answer, where SentencePiece puts no space before it."""
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    if b"".join(map(tokenizer.token_bytes, tokens)) != text.encode():
+        lead = len(tokenizer.encode("\n", add_special_tokens=False))
+        tokens = tokenizer.encode("\n" + text, add_special_tokens=False)[lead:]
+    return tuple(tokens)

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
-from forerun.chat.tools import ToolFormat
+from forerun.chat.formats import ToolFormat
+from forerun.chat.thoughts import ReasoningParser
 from forerun.cli.flags import json_object, settings_as_flags
 from forerun.cli.loading import load
 from forerun.cli.serve_log import loading_progress, log_settings, log_with_times
@@ -47,6 +48,12 @@ def serve(
     tool_call_parser: Annotated[
         ToolFormat | None, typer.Option(help="How the model writes tool calls; by default told from its template.")
     ] = None,
+    reasoning_parser: Annotated[
+        ReasoningParser | None,
+        typer.Option(
+            help="Move thoughts out of a chat completion's content; auto tells their format from the template."
+        ),
+    ] = None,
     generation_config: Annotated[
         Literal["auto", "vllm"],
         typer.Option(help="auto takes sampling defaults from the model's generation_config.json; vllm takes none."),
@@ -68,6 +75,7 @@ def serve(
         max_queued_requests=max_queued_requests,
         shutdown_timeout=shutdown_timeout,
         tool_format=tool_call_parser,
+        reasoning_parser=reasoning_parser,
         use_generation_config=generation_config == "auto",
         override_generation_config=json_object("--override-generation-config", override_generation_config),
         default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),

@@ -17,6 +17,7 @@ from forerun.engine.loop import EngineStats, Loop
 from forerun.engine.preparation import Preparer
 from forerun.engine.request import Request
 from forerun.errors import InputError
+from forerun.framing import Framing
 from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.step import Admission
@@ -82,7 +83,12 @@ class Engine:
         return request
 
     def prepare(
-        self, token_ids: Iterable[int], params: SamplingParams, on_update: Callable[[Update], None], trace: bool = False
+        self,
+        token_ids: Iterable[int],
+        params: SamplingParams,
+        on_update: Callable[[Update], None],
+        trace: bool = False,
+        framing: Framing | None = None,
     ) -> Request:
         """The first half of `submit`, which raises its `InputError`s: a batch can be checked before any of it runs.
 
@@ -93,7 +99,8 @@ class Engine:
         params = params.clone()  # The caller may have changed it since it was checked, and may change it again.
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
-        compiled_constraint = self._preparer.compiled_constraint(params)
+        compiled_constraint = params.constraint and self._preparer.compiled(params.constraint)
+        compiled_triggers = framing and [self._preparer.compiled(each.constraint) for each in framing.triggers]
         prediction = self._preparer.prediction(params)
         ngram_table = self._preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
@@ -113,7 +120,9 @@ class Engine:
                 stop_tokens=stop_tokens,
                 prediction=prediction,
                 trace=trace,
+                framing=framing,
                 compiled_constraint=compiled_constraint,
+                compiled_triggers=compiled_triggers,
                 ngram_table=ngram_table,
             )
             for index in range(params.n)

@@ -5,6 +5,7 @@ from weakref import WeakValueDictionary
 
 from forerun.config import SamplingParams
 from forerun.config.speculation import SpeculationConfig
+from forerun.config.structured import Constraint
 from forerun.drafters.ngrams import NgramTable
 from forerun.sampling.grammar import CompiledConstraint, GrammarCompiler
 from forerun.text.tokenizer import Tokenizer
@@ -27,10 +28,8 @@ class Preparer:
         self._warned = False
         self._compiled: WeakValueDictionary[str, CompiledConstraint] = WeakValueDictionary()
 
-    def compiled_constraint(self, params: SamplingParams) -> CompiledConstraint | None:
+    def compiled(self, constraint: Constraint) -> CompiledConstraint:
         """Open requests with one constraint, such as the prompts of a batch, share it."""
-        if (constraint := params.constraint) is None:
-            return None
         key = repr(constraint)
         if (compiled := self._compiled.get(key)) is None:
             compiled = self._compiled[key] = self._grammars.compile(constraint)

@@ -16,6 +16,7 @@ from forerun.parallel.placement import Placement
 from forerun.runtime.cost import PassCost
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
+from forerun.sampling.stages import start_grammar
 from forerun.speculation.sequence import SequenceState
 from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
@@ -68,4 +69,6 @@ class DraftingProcess:
 
     def _mirror(self, admission: Admission) -> SequenceState:
         """With the target's noise, penalties and grammar, it foresees sampled tokens as it does greedy ones."""
-        return SequenceState(admission, Sampler(admission, self._grammars.start(admission)), list(admission.tokens))
+        return SequenceState(
+            admission, Sampler(admission, start_grammar(self._grammars, admission)), list(admission.tokens)
+        )

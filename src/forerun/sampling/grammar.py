@@ -63,8 +63,8 @@ class GrammarCompiler:
     """Compiles constraints over one vocabulary. Any thread may call it, and other threads run meanwhile."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
         self._indexing = threading.Lock()
         self._trie: LLTokenizer | str | None = None
         """Or why there can be none."""
@@ -74,7 +74,7 @@ class GrammarCompiler:
         with self._indexing:
             if self._trie is None:
                 try:
-                    self._trie = build_trie(self._tokenizer, self._vocab_size)
+                    self._trie = build_trie(self.tokenizer, self.vocab_size)
                 except ValueError as error:
                     self._trie = _summary(str(error))
 
@@ -104,7 +104,7 @@ class GrammarCompiler:
         matcher = _matcher(self._trie, source, refusal)
         if kind == "grammar" and len(matcher.compute_ff_bytes()) > patterns.MAX_OPENING_BYTES:
             raise refusal(f"it never ends, or dictates more than the limit of {patterns.MAX_OPENING_BYTES:,} bytes")
-        compiled = CompiledConstraint(matcher, self._vocab_size, self._trie.eos_tokens)
+        compiled = CompiledConstraint(matcher, self.vocab_size, self._trie.eos_tokens)
         if matcher.is_error():
             raise refusal(_summary(matcher.get_error()))
         return compiled
@@ -175,6 +175,10 @@ class Grammar:
                 return None
             mask = self._mask(scout)
             return None if scout.is_error() else mask
+
+    def is_whole_after(self, path: Sequence[int]) -> bool:
+        with self._after(path) as scout:
+            return scout is not None and scout.is_accepting()
 
     def _in_long_run(self, path: Sequence[int]) -> bool:
         """llguidance works through all the forced text for each token of it. A long run is worked through once."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from forerun.ops.noise import noise_key
 from forerun.ops.types import Draw
 from forerun.sampling.grammar import Grammar
+from forerun.sampling.stages import StagedGrammar
 from forerun.step import Admission
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -22,7 +23,7 @@ class Sampler:
     So a node of a tree is sampled exactly as plain decoding would sample it on getting there.
     """
 
-    def __init__(self, admission: Admission, grammar: Grammar | None = None) -> None:
+    def __init__(self, admission: Admission, grammar: Grammar | StagedGrammar | None = None) -> None:
         self._admission = admission
         self._params = params = admission.params
         self.grammar = grammar
@@ -62,7 +63,7 @@ class Sampler:
             self._penalize(logits[row], path)
         if self.grammar:
             allowed = self.grammar.allowed_after(path) if path else self.grammar.allowed()
-            if allowed is not None:  # else the path breaks the grammar, and is never reached
+            if allowed is not None:  # else any token may come, or the path breaks the grammar and is never reached
                 logits[row].masked_fill_(torch.from_numpy(~allowed).to(logits.device), -math.inf)
         if self._length + len(path) - self._admission.prompt_length < params.min_tokens:
             logits[row, list(self._admission.stop_tokens)] = -math.inf

@@ -13,6 +13,7 @@ from forerun.server.prompts import Job
 from forerun.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name, and the one that it had and DeepSeek has
 
 Json = dict[str, Any]
 
@@ -103,12 +104,18 @@ class ChatAnswer(Answer):
 
     def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(job, model, tokenizer)
+        assert job.new_reader
         self._readers = [job.new_reader() for _ in range(job.params.n)]
         self._calls = [0] * job.params.n
 
     def opening(self) -> list[Json]:
         role = {"role": "assistant", "content": ""}
         return [self._chunk([_chat_delta(index, role)]) for index in range(self._job.params.n)]
+
+    def _usage(self) -> Json:
+        usage = super()._usage()
+        usage["completion_tokens_details"]["reasoning_tokens"] = sum(each.reasoning_tokens for each in self._readers)
+        return usage
 
     def _deltas(self, index: int, update: Update) -> list[Json]:
         deltas = [_chat_delta(index, change) for change in self._changes(index, update)]
@@ -124,20 +131,24 @@ class ChatAnswer(Answer):
     def _changes(self, index: int, update: Update) -> Iterator[Json]:
         for part in self._readers[index].read(update):
             match part:
-                case CallStart(name):
-                    call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                case CallStart(name, identity):
+                    call = {"id": identity, "type": "function"}
                     function = {"name": name, "arguments": ""}
                     yield {"tool_calls": [{"index": self._calls[index], **call, "function": function}]}
                     self._calls[index] += 1
                 case Arguments(text):
                     yield {"tool_calls": [{"index": self._calls[index] - 1, "function": {"arguments": text}}]}
-                case Text(text) | Reasoning(text):
+                case Text(text):
                     yield {"content": text}
+                case Reasoning(text):
+                    yield dict.fromkeys(_REASONING_FIELDS, text)
 
     def _merge(self, choice: Json, delta: Json) -> None:
         message = choice.setdefault("message", {"role": "assistant", "content": "", "refusal": None})
         if content := delta["delta"].get("content"):
             message["content"] = (message["content"] or "") + content
+        if reasoning := delta["delta"].get("reasoning"):
+            message |= dict.fromkeys(_REASONING_FIELDS, message.get("reasoning", "") + reasoning)
         for call in delta["delta"].get("tool_calls", ()):
             if "id" in call:
                 message["content"] = message["content"] or None

@@ -31,7 +31,7 @@ _INSTEAD = {
     "functions": "tools",
     "n_probs": "logprobs",
     "prompt_logprobs": "echo with logprobs",
-    **dict.fromkeys(("enable_thinking", "think", "thinking"), "chat_template_kwargs"),
+    **dict.fromkeys(("enable_thinking", "think", "thinking", "reasoning"), "reasoning_effort in a chat"),
 }
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _BOOKKEEPING = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"})

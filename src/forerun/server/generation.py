@@ -139,7 +139,8 @@ class Generation:
         job, requests = prepare(), []
         for place, prompt in enumerate(job.prompts):
             with naming_prompt(place, len(job.prompts)):
-                requests.append(self._owner.engine.prepare(prompt, job.params, partial(self._hand_over, job, place)))
+                hand_over = partial(self._hand_over, job, place)
+                requests.append(self._owner.engine.prepare(prompt, job.params, hand_over, framing=job.framing))
         return job, requests
 
     def _hand_over(self, job: Job, place: int, update: Update) -> None:

@@ -1,19 +1,21 @@
 """Turns a request into what the engine takes. It renders and tokenizes, so it runs off the event loop."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from forerun.chat.conversation import Conversation
-from forerun.chat.readers import AnswerReader
+from forerun.chat.answer import AnswerReader
+from forerun.chat.conversation import Conversation, read_tool
 from forerun.chat.template import ChatTemplate, Prompt
-from forerun.chat.turn import next_turn
+from forerun.chat.turn import Turn, TurnOptions, next_turn
 from forerun.config import SamplingParams
 from forerun.config.foreign import GUIDED
 from forerun.errors import InputError, PromptTooLongError
-from forerun.sampling.grammar import measure_schema
+from forerun.framing import Framing
+from forerun.sampling.grammar import MAX_SCHEMA_BYTES, measure_schema
 from forerun.server import limits, protocol
 from forerun.server.bodies import parse_json
 from forerun.server.dialects import unsupported
@@ -49,7 +51,9 @@ class Job:
     params: SamplingParams
     echoes: list[str] | None = None
     """The prompts' texts, if the answers begin with them."""
-    new_reader: Callable[[], AnswerReader] = AnswerReader
+    new_reader: Callable[[], AnswerReader] | None = None
+    """A chat has one."""
+    framing: Framing | None = None
 
 
 class Prompter:
@@ -59,8 +63,13 @@ class Prompter:
         self._most_bytes = max(limits.MAX_PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * engine.limits.context)
         self._variables = config.default_chat_template_kwargs
         self.defaults = config.sampling_defaults(engine.generation_config)
-        self._template = ChatTemplate(
-            engine.tokenizer, engine.config.allow_control_tokens, reads_calls=True, tool_format=config.tool_format
+        self._thoughts_apart = config.reasoning_parser is not None
+        self.template = ChatTemplate(
+            engine.tokenizer,
+            engine.config.allow_control_tokens,
+            reads_calls=True,
+            tool_format=config.tool_format,
+            reasoning_parser=config.reasoning_parser,
         )
 
     def completion(self, request: CompletionRequest) -> Job:
@@ -87,40 +96,36 @@ class Prompter:
             return Job(prompts, params)
         return Job(prompts, params, [each if isinstance(each, str) else self.decode(each) for each in given])
 
-    def chat(self, request: ChatRequest) -> Job:
+    def chat(self, request: ChatRequest, thoughts_apart: bool = False) -> Job:
+        """Each protocol's request is translated into this one."""
         if request.echo:
             raise unsupported("echo")
         if request.token_limit == 0:
             raise ApiError(400, "max_tokens must be at least 1, or -1 for no limit.", param="max_tokens")
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        tools = _offered_tools(request)
-        if tools and _pattern(request):
-            raise ApiError(400, 'A choice, regex or grammar leaves no room for a call. Set tool_choice to "none".')
+        _check_tool_choice(request)
         most_messages = max(limits.FEW_MESSAGES, self._limits.context // limits.TOKENS_PER_MESSAGE)
         self._check_count(len(request.messages), most_messages, "messages")
         most = limits.UNRENDERED_FACTOR * self._most_bytes
         self._check_count(_unrendered_size(request), most, "characters of messages and tools")
         self._check_values(request, self._most_bytes)
-        turn = next_turn(
-            self._template,
-            self._conversation(request, tools),
-            must_call=request.tool_choice != "auto",
-            many_calls=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
-            schema=_answer_schema(request),
-        )
         params = self._params(
             request,
             {"max_tokens": None},
             logprobs=request.top_logprobs if request.logprobs else None,
-            json_schema=turn.schema,
+            json_schema=_answer_schema(request),
         )
+        turn = self._turn(request, params, thoughts_apart)
+        if turn.params.json_schema != params.json_schema:
+            _check_schema(request, turn.params.json_schema or {}, request.n)
+        _check_strict_tools(turn.framing, request.n)
         self._check_size(turn.prompt.text)
         self._check_pieces(turn.prompt)
-        new_reader = turn.new_reader if params.structured_outputs is None else AnswerReader
-        return Job([turn.prompt.tokens(request.add_special_tokens)], params, new_reader=new_reader)
+        tokens = turn.prompt.tokens(request.add_special_tokens)
+        return Job([tokens], turn.params, new_reader=turn.new_reader, framing=turn.framing)
 
-    def tokenize(self, request: TokenizeTextRequest | TokenizeChatRequest) -> list[int]:
+    def tokenize(self, request: TokenizeTextRequest | TokenizeChatRequest | ChatRequest) -> list[int]:
         """Its text may be longer than the context, so that a client can find out by how much."""
         most = max(limits.MAX_TOKENIZED_BYTES, self._most_bytes)
 
@@ -134,7 +139,11 @@ class Prompter:
         if (size := _unrendered_size(request)) > (bound := limits.UNRENDERED_FACTOR * most):
             raise ApiError(400, f"The messages and tools have {size:,} characters, and the limit is {bound:,}.")
         self._check_values(request, most)
-        prompt = self._template.render(self._conversation(request, request.tools))
+        if isinstance(request, ChatRequest):
+            prompt = self._turn(request, SamplingParams(json_schema=_answer_schema(request)), True).prompt
+        else:
+            options = TurnOptions(effort=request.effort)
+            prompt = next_turn(self.template, self._conversation(request), SamplingParams(), options).prompt
         check_size(prompt.text)
         return prompt.tokens(request.add_special_tokens)
 
@@ -194,14 +203,29 @@ class Prompter:
                 f"most {most:,} {counted}, but the prompt has {count:,}. Shorten the prompt."
             )
 
-    def _conversation(self, request: protocol.Conversation, tools: Sequence[Tool]) -> Conversation:
+    def _turn(self, request: ChatRequest, params: SamplingParams, apart: bool) -> Turn:
+        """Thoughts that would stay in the content do not come before a schema's JSON, which they would spoil."""
+        choice, apart = request.tool_choice, apart or self._thoughts_apart or request.effort is not None
+        options = TurnOptions(
+            tool_choice=read_tool(choice, "tool_choice") if isinstance(choice, Tool) else choice,
+            many_calls=request.parallel_tool_calls,
+            effort=request.effort,
+            budget=request.budget,
+            apart=apart,
+            think_first=apart,
+            streamed=request.stream,
+        )
+        return next_turn(self.template, self._conversation(request), params, options)
+
+    def _conversation(self, request: protocol.Conversation) -> Conversation:
+        by_effort = self.template.thought_style.variables(request.effort)
         opens_turn = request.add_generation_prompt
         return Conversation.read(
             [message.model_dump(exclude_none=True) for message in request.messages],
-            [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools],
+            [tool.model_dump(exclude_none=True) for tool in request.tools],
             add_generation_prompt=not request.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=request.continue_final_message,
-            variables=self._variables | request.chat_template_kwargs,
+            variables=self._variables | by_effort | request.chat_template_kwargs,
         )
 
     def _params(self, request: GenerationRequest, fallbacks: Json, **others: Any) -> SamplingParams:
@@ -224,9 +248,7 @@ class Prompter:
                 raise ApiError(400, f"{message} Shorten it, or ask for fewer samples.", param="prediction")
         given["structured_outputs"] = _pattern(request) or None
         if "json_schema" in given:
-            if request.ignore_eos or request.min_tokens:
-                raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
-            _check_schema(given["json_schema"], samples)  # before SamplingParams copies it
+            _check_schema(request, given["json_schema"], samples)  # before SamplingParams copies it
         params = SamplingParams(**fallbacks | self.defaults | given)
         self._limits.check_params(params)  # before any prompt is tokenized
         return params
@@ -247,7 +269,23 @@ def _unrendered_size(request: protocol.Conversation) -> int:
     return len(request.model_dump_json(include=_FOR_THE_TEMPLATE, exclude_unset=True))
 
 
-def _check_schema(schema: Json, samples: int) -> None:
+def _check_schema(request: GenerationRequest, schema: Json, samples: int) -> None:
+    if request.ignore_eos or request.min_tokens:
+        raise ApiError(400, "Structured output ends where its JSON does. Leave out ignore_eos and min_tokens.")
+    _check_sizes(schema, samples)
+
+
+def _check_strict_tools(framing: Framing | None, samples: int) -> None:
+    schemas = {id(each.constraint): each.constraint.source for each in framing.triggers} if framing else {}
+    size = sum(len(json.dumps(each, ensure_ascii=False, separators=(",", ":")).encode()) for each in schemas.values())
+    if size > MAX_SCHEMA_BYTES:
+        message = f"The schemas of the strict tools have {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}."
+        raise ApiError(400, f"{message} Make fewer of them strict.", param="tools")
+    for schema in schemas.values():
+        _check_sizes(schema, samples)
+
+
+def _check_sizes(schema: Json, samples: int) -> None:
     """The engine's thread computes the masks of every sample in one step."""
     sizes = measure_schema(schema)
     for size, most, counted in (
@@ -259,19 +297,12 @@ def _check_schema(schema: Json, samples: int) -> None:
             raise ApiError(400, f"{message} Shorten the schema, or ask for fewer samples.")
 
 
-def _offered_tools(request: ChatRequest) -> list[Tool]:
-    """The tools that the model may call."""
+def _check_tool_choice(request: ChatRequest) -> None:
     choice = request.tool_choice
-    if isinstance(choice, Tool):
-        named = [tool for tool in request.tools if tool.function.name == choice.function.name]
-        if not named:
-            raise ApiError(
-                400, f"tool_choice names {choice.function.name}, which is not in tools.", param="tool_choice"
-            )
-        return named[:1]
+    if isinstance(choice, Tool) and all(tool.function.name != choice.function.name for tool in request.tools):
+        raise ApiError(400, f"tool_choice names {choice.function.name}, which is not in tools.", param="tool_choice")
     if choice == "required" and not request.tools:
-        raise ApiError(400, 'tool_choice "required" needs at least one tool in tools.', param="tool_choice")
-    return [] if choice == "none" else request.tools
+        raise ApiError(400, "tool_choice requires a call, so tools needs at least one tool.", param="tool_choice")
 
 
 def _pattern(request: GenerationRequest) -> Json:

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from forerun.chat.thoughts import Effort
 from forerun.server import dialects, limits
 
 
@@ -199,6 +200,14 @@ class GenerationRequest(Body, Sampling):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
+class Thinking(_Part):
+    """Anthropic's field, which other servers take in a chat completion too."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Count | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
 class Conversation(_Part):
     """What a chat template is given."""
 
@@ -208,6 +217,14 @@ class Conversation(_Part):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+    thinking: Thinking | None = None
+
+    @property
+    def effort(self) -> Effort | None:
+        if self.thinking is None:
+            return self.reasoning_effort
+        return "none" if self.thinking.type == "disabled" else self.reasoning_effort or "high"
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -216,6 +233,15 @@ class ChatRequest(GenerationRequest, Conversation):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     echo: bool = False
+    thinking_token_budget: TokenLimit = Field(
+        -1, validation_alias=AliasChoices("thinking_token_budget", "reasoning_budget")
+    )
+
+    @property
+    def budget(self) -> int | None:
+        """The least of those that are given."""
+        given = (self.thinking_token_budget, self.thinking and self.thinking.budget_tokens)
+        return min((each for each in given if isinstance(each, int) and each >= 0), default=None)
 
 
 class CompletionRequest(GenerationRequest):

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from forerun.chat.tools import ToolFormat
+from forerun.chat.formats import ToolFormat
+from forerun.chat.thoughts import ReasoningParser
 from forerun.config import SamplingParams
 from forerun.errors import InputError
 
@@ -28,6 +29,8 @@ class ServerConfig:
     shutdown_timeout: float = 30.0
     tool_format: ToolFormat | None = None
     """By default it is told from the chat template."""
+    reasoning_parser: ReasoningParser | None = None
+    """With one, a chat completion's thoughts leave its content even if the request does not ask."""
     use_generation_config: bool = True
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)

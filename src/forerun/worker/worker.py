@@ -8,6 +8,7 @@ from forerun.errors import GenerationError
 from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
+from forerun.sampling.stages import start_grammar
 from forerun.speculation.drafter import HiddenReader
 from forerun.speculation.policy import Draft, Policy
 from forerun.speculation.sequence import SequenceState
@@ -123,7 +124,7 @@ class Worker:
 
     def _admit(self, admission: Admission) -> None:
         try:
-            sampler = Sampler(admission, self._grammars.start(admission))
+            sampler = Sampler(admission, start_grammar(self._grammars, admission))
         except GenerationError as error:
             self._refused[admission.sequence_id] = str(error)
         else:

@@ -1,0 +1,170 @@
+"""A grammar for an answer in stages: free thoughts within a budget, and then a constraint or calls that cue one."""
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.errors import GenerationError, InputError
+from forerun.framing import Framing, Tokens
+from forerun.sampling.grammar import CompiledConstraint, Grammar, GrammarCompiler
+from forerun.step import Admission
+
+_TAIL = 512  # bytes, more than any cue looks back
+_START = b"\0"
+_MOST_OVERDRAWN = 3  # tokens past the budget, to finish a character
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    stage: Literal["opening", "thinking", "free", "held", "call"]
+    dictated: Tokens = ()
+    """What must be written before the stage goes on."""
+    tail: bytes = _START
+    thought: int = 0
+    """Tokens of thoughts so far."""
+    grammar: Grammar | None = None
+    within: Tokens = ()
+    """The tokens that `grammar` has not been advanced by."""
+
+
+class StagedGrammar:
+    """It has the methods of a `Grammar`, but gives no mask where any token may come.
+
+    A place depends on the tokens before it alone, so a guess is judged exactly as the written token would be.
+    """
+
+    def __init__(
+        self,
+        framing: Framing,
+        grammar: Grammar | None,
+        cued: Sequence[CompiledConstraint],
+        stop_tokens: frozenset[int],
+        vocab_size: int,
+        spell: Callable[[int], bytes],
+    ) -> None:
+        self._thinking = framing.thinking
+        self._triggers = list(zip(framing.triggers, cued, strict=True))
+        self._cues = tuple({trigger.cue for trigger in framing.triggers})
+        self._grammar = grammar
+        self._stop_tokens = stop_tokens
+        self._vocab_size = vocab_size
+        self._spell = spell
+        self._opener = b"".join(map(spell, self._thinking.opener)) if self._thinking else b""
+        self._unused: dict[CompiledConstraint, Grammar] = {}
+        """Parsers for calls that only guesses have begun."""
+        start = _Place("opening" if self._opener else "thinking") if self._thinking else self._answering()
+        self._places: dict[Tokens, _Place] = {(): start}
+
+    def allowed(self) -> Mask | None:
+        return self.allowed_after(())
+
+    def allowed_after(self, path: Sequence[int]) -> Mask | None:
+        place = self._after(tuple(path))
+        if place.dictated:
+            return np.arange(self._vocab_size) == place.dictated[0]
+        if place.grammar is not None:
+            return place.grammar.allowed_after(place.within) if place.within else place.grammar.allowed()
+        if self._grammar is None or self._thinking is None:
+            return None
+        if place.stage == "opening":
+            return self._grammar.allowed() | (np.arange(self._vocab_size) == self._thinking.opener[0])
+        mask = np.ones(self._vocab_size, dtype=np.bool_)  # The text may not end before its constraint has been met.
+        mask[[token for token in self._stop_tokens if token < self._vocab_size]] = False
+        return mask
+
+    def forced(self, path: Sequence[int]) -> list[int]:
+        place = self._after(tuple(path))
+        if place.dictated or place.grammar is None:
+            return list(place.dictated)
+        return place.grammar.forced(place.within)
+
+    def advance(self, token: int) -> None:
+        place = self._after((token,))
+        if place.grammar is not None:
+            self._unused = {compiled: each for compiled, each in self._unused.items() if each is not place.grammar}
+            for taken in place.within:
+                place.grammar.advance(taken)
+        self._places = {(): replace(place, within=())}
+
+    def _after(self, path: Tokens) -> _Place:
+        if path not in self._places:
+            self._places[path] = self._step(self._after(path[:-1]), path[-1])
+        return self._places[path]
+
+    def _step(self, place: _Place, token: int) -> _Place:
+        if place.dictated:
+            return replace(place, dictated=place.dictated[1:])
+        if place.grammar is not None:
+            within = (*place.within, token)
+            is_over = place.stage == "call" and place.grammar.is_whole_after(within)
+            return _Place("free") if is_over else replace(place, within=within)
+        tail = (place.tail + self._spell(token))[-_TAIL:]
+        if place.stage == "opening":
+            return self._opening(token, tail)
+        return self._thinking_on(tail, place.thought + 1) if place.stage == "thinking" else self._cued(tail)
+
+    def _opening(self, token: int, tail: bytes) -> _Place:
+        assert self._thinking
+        if self._grammar is not None:
+            if token == self._thinking.opener[0] and not self._grammar.allowed()[token]:
+                return _Place("thinking", dictated=self._thinking.opener[1:])
+            return _Place("held", grammar=self._grammar, within=(token,))
+        written = tail.removeprefix(_START).lstrip()
+        if written.startswith(self._opener):
+            return _Place("thinking")
+        place = self._cued(tail)
+        return _Place("opening", tail=tail) if place.stage == "free" and self._opener.startswith(written) else place
+
+    def _thinking_on(self, tail: bytes, thought: int) -> _Place:
+        thinking = self._thinking
+        assert thinking
+        if thinking.closer in tail:
+            return self._answering(thinking.gap if self._grammar and tail.endswith(thinking.closer) else ())
+        # Ordinary tokens that spell the closer could run past its bracket, into what the constraint must hold.
+        if (
+            self._grammar
+            and len(thinking.closing) > 1
+            and tail.endswith(b"".join(map(self._spell, thinking.closing[:-1])))
+        ):
+            return self._answering((thinking.closing[-1], *thinking.gap))
+        overdrawn = -1 if thinking.budget is None else thought - thinking.budget
+        if overdrawn >= _MOST_OVERDRAWN or (overdrawn >= 0 and not _ends_inside_character(tail)):
+            return self._answering((*thinking.closing, *thinking.gap))
+        return _Place("thinking", tail=tail, thought=thought)
+
+    def _answering(self, dictated: Tokens = ()) -> _Place:
+        return _Place("held" if self._grammar else "free", dictated, grammar=self._grammar)
+
+    def _cued(self, tail: bytes) -> _Place:
+        for trigger, compiled in self._triggers if tail.endswith(self._cues) else ():
+            if tail.endswith(trigger.cue) and re.search(trigger.before + rb"\Z", tail.removesuffix(trigger.cue), re.S):
+                if compiled not in self._unused:
+                    self._unused[compiled] = compiled.start(self._stop_tokens)
+                return _Place("call", trigger.dictated, grammar=self._unused[compiled], within=trigger.begun)
+        return _Place("free", tail=tail)
+
+
+def start_grammar(grammars: GrammarCompiler, admission: Admission) -> Grammar | StagedGrammar | None:
+    """A sequence's grammar, if its request has a constraint or a framing."""
+    grammar, framing = grammars.start(admission), admission.framing
+    if framing is None:
+        return grammar
+    try:
+        cued = admission.compiled_triggers or [grammars.compile(each.constraint) for each in framing.triggers]
+    except InputError as error:
+        raise GenerationError(str(error)) from error
+    spell = grammars.tokenizer.token_bytes
+    return StagedGrammar(framing, grammar, cued, admission.stop_tokens, grammars.vocab_size, spell)
+
+
+def _ends_inside_character(text: bytes) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    decoder.decode(text[-4:])
+    return bool(decoder.getstate()[0])
