@@ -16,16 +16,18 @@ from forerun.chat.conversation import Conversation
 from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import Turn, TurnOptions, next_turn
 from forerun.config import EngineConfig, SamplingParams
-from forerun.config.fields import checked, shown
+from forerun.config.engine_args import EngineArgs
+from forerun.config.fields import checked
+from forerun.config.sampling import defaults_in
+from forerun.config.vllm import require_plain_request
 from forerun.engine import Engine, Request
 from forerun.errors import GenerationError, InputError
 from forerun.logs import show_notices
 from forerun.outputs import RequestOutput, Update
+from forerun.text.prompts import Prompt, encode_prompt
 
 logger = logging.getLogger("forerun.llm")
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}."""
 Messages = Sequence[Mapping[str, Any]]
 OneOrEach = SamplingParams | Sequence[SamplingParams] | None
 
@@ -42,6 +44,10 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         show_notices()
         self._adopt(Engine(EngineConfig.from_arguments(model=model, **arguments)))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     @classmethod
     def around(cls, engine: Engine) -> Self:
@@ -61,12 +67,19 @@ class LLM:
         return self._new_template(None)
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: OneOrEach = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: OneOrEach = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue a prompt, or each of a list, and return the outputs in order. All are checked before any runs.
 
         A request that fails while it runs has its `error` set. If they all do, `GenerationError` is raised instead.
         """
+        require_plain_request(lora_request=lora_request, priority=priority)
         return self._run(_as_batch(prompts), None, sampling_params, use_tqdm)
 
     def chat(
@@ -74,7 +87,10 @@ class LLM:
         messages: Messages | Sequence[Messages],
         sampling_params: OneOrEach = None,
         use_tqdm: bool = True,
+        lora_request: None = None,
         *,
+        priority: int | Sequence[int] | None = None,
+        chat_template_content_format: str = "auto",
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -90,6 +106,7 @@ class LLM:
         Beside its `text`, each sample has that text read into `reasoning`, `content` and `tool_calls`.
         """
         asked = TurnOptions.read(tool_choice, parallel_tool_calls, reasoning_effort, thinking_token_budget)
+        require_plain_request(lora_request=lora_request, priority=priority, content_format=chat_template_content_format)
         template = self.template if chat_template is None else self._new_template(chat_template)
         options = {
             "add_generation_prompt": add_generation_prompt,
@@ -109,7 +126,7 @@ class LLM:
         A failure comes as a last update with an `error`. With `trace`, each update carries its step's tree.
         """
         updates: SimpleQueue[Update] = SimpleQueue()
-        _, tokens = self._encode(prompt)
+        _, tokens = encode_prompt(self.engine.tokenizer, prompt)
         request = self.engine.prepare(tokens, SamplingParams() if params is None else params, updates.put, trace)
         return self._follow(request, updates)
 
@@ -126,6 +143,10 @@ class LLM:
             self._users_tokenizer = self.engine.tokenizer.copy_hf()
         return self._users_tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The settings that the model's `generation_config.json` recommends. Nothing here uses them unasked."""
+        return SamplingParams(**defaults_in(self.engine.generation_config))
+
     def reset_prefix_cache(self) -> None:
         self.engine.reset_prefix_cache()
 
@@ -141,18 +162,6 @@ class LLM:
 
     def _new_template(self, source: str | None) -> ChatTemplate:
         return ChatTemplate(self.engine.tokenizer, self.engine.config.allow_control_tokens, source=source)
-
-    def _encode(self, prompt: Any) -> tuple[str | None, Any]:
-        """A prompt's text, if it has one, and its tokens, which the engine checks."""
-        if isinstance(prompt, str):
-            return prompt, self.engine.tokenizer.encode(prompt)
-        if not isinstance(prompt, Mapping):
-            return None, prompt
-        if not prompt or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
-            raise InputError(f'A prompt dictionary has "prompt" or "prompt_token_ids", not {shown(list(prompt))}.')
-        if "prompt_token_ids" in prompt:
-            return prompt.get("prompt"), prompt["prompt_token_ids"]
-        return prompt["prompt"], self.engine.tokenizer.encode(prompt["prompt"])
 
     def _follow(self, request: Request, updates: SimpleQueue[Update]) -> Iterator[Update]:
         unfinished = len(request.admissions)
@@ -188,7 +197,7 @@ class LLM:
         for place, params in enumerate(_one_for_each(sampling_params, len(prompts))):
             try:
                 if turn_of is None or not isinstance(params, SamplingParams):  # The engine refuses the latter.
-                    (text, tokens), framing = self._encode(prompts[place]), None
+                    (text, tokens), framing = encode_prompt(self.engine.tokenizer, prompts[place]), None
                 else:
                     turn = turn_of(prompts[place], params.clone())
                     text, tokens, params, framing = turn.prompt.text, turn.prompt.tokens(), turn.params, turn.framing

@@ -11,7 +11,9 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils._http import default_client_factory
 
+from forerun.bench.settings import engine_flags
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from tests.checkpoints.gguf.writing import write_gguf
 
@@ -72,6 +74,18 @@ def test_open_takes_only_small_files_and_fetch_only_the_weights(hub):
     checkpoint.fetch_weights()
     assert hub.downloads == SMALL_FILES | {"model.safetensors"}
     assert (checkpoint.folder / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+
+
+def test_the_token_and_the_folder_of_the_settings_serve_every_download(hub, tmp_path):
+    config = EngineConfig(model=REPO, tokenizer="owner/words", hf_token="hf_mine", download_dir=tmp_path / "own")
+    checkpoint = Checkpoint.of(config)
+    checkpoint.fetch_weights()
+    assert {request.headers["authorization"] for request in hub.requests} == {"Bearer hf_mine"}
+    assert {checkpoint.folder.parents[2], checkpoint.other_tokenizer.parents[2]} == {tmp_path / "own"}
+    assert not (tmp_path / "cache").exists()
+    assert "hf_mine" not in f"{config} {config.without_secrets()} {checkpoint} {engine_flags(config)}"
+    hub.requests.clear()
+    assert (Checkpoint.of(config).other_tokenizer, hub.requests) == (checkpoint.other_tokenizer, [])
 
 
 def test_only_the_shards_that_the_index_names_are_fetched(hub):

@@ -112,6 +112,8 @@ def test_settings_survive_pickling_and_replacing():
         ({"gpu_memory_utilization": 1.5}, "at most 1"),
         ({"pipeline_parallel_size": 2}, "tensor_parallel_size alone"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype must be 'auto'"),
+        ({"hf_token": "hf_a b"}, "^hf_token must be a Hugging Face token, which is one word of ASCII. Copy it again.$"),
+        ({"hf_overrides": print}, "hf_overrides must be a dictionary"),
         ({"enforce_eager": "yes"}, "true or false"),
         ({"speculative_model": "[self]", "speculative_config": {"revision": "main"}}, "has no draft model"),
         ({"speculative_model": None, "num_speculative_tokens": 3}, "speculation is off"),
@@ -157,6 +159,13 @@ def test_bad_engine_settings_are_refused_by_name(arguments, message):
 )
 def test_flat_arguments_and_the_dictionary_merge(arguments, expected):
     assert engine(**arguments).speculation == SpeculationConfig(**expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "length"), [("32k", 32_000), ("32K", 32_768), ("25.6k", 25_600), ("90", 90), (-1, None), ("auto", None)]
+)
+def test_a_length_may_be_spelled_as_in_vllm(given, length):
+    assert engine(max_model_len=given).max_model_len == length
 
 
 def test_harmless_vllm_arguments_get_one_notice(caplog):

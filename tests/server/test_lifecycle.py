@@ -1,3 +1,4 @@
+import json
 import logging
 import re
 import signal
@@ -99,6 +100,24 @@ def test_an_empty_key_is_refused_rather_than_leaving_the_server_open(capsys, tmp
     with pytest.raises(SystemExit):
         main(["serve", str(tmp_path / "missing"), "--api-key", ""])
     assert "API key is empty" in capsys.readouterr().err
+
+
+def test_dotted_flags_are_gathered_into_one_object():
+    theirs = (
+        'm --speculative_config {"lookup":true} -sc.num-speculative-tokens=3 --spec-model a.b --host 0.0.0.0 '
+        "-cc.mode 3 --hf-overrides.rope_scaling.factor 4.0 --hf-overrides.max_position_embeddings 8K "
+        "--hf-overrides.eos+ 1,2"
+    )
+    model, *words = translate(theirs.split())
+    flags = dict(zip(words[::2], words[1::2], strict=True))
+    assert json.loads(flags.pop("--speculative-config")) == {
+        "lookup": True,
+        "num_speculative_tokens": 3,
+        "model": "a.b",
+    }
+    overrides = {"rope_scaling": {"factor": 4.0}, "max_position_embeddings": 8192, "eos": [1, 2]}
+    assert json.loads(flags.pop("--hf-overrides")) == overrides
+    assert (model, flags) == ("m", {"--host": "0.0.0.0"})
 
 
 def test_vllm_command_lines_are_respelled_and_idle_flags_noticed(capsys):

@@ -51,7 +51,7 @@ def engine_flags(config: EngineConfig) -> list[str]:
     flags = []
     for field in dataclasses.fields(config):
         value, flag = getattr(config, field.name), field.name.replace("_", "-")
-        if field.name in ("model", "seed") or value == field.default:
+        if field.name in ("model", "seed") or not field.repr or value == field.default:
             continue
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")

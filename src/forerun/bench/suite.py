@@ -27,6 +27,7 @@ from forerun.config.speculation import LOOKUP, SELF
 from forerun.drafters.head.folder import cached_head
 from forerun.drafters.siblings import sibling_of
 from forerun.engine import Engine
+from forerun.errors import InputError
 from forerun.ops import create_ops
 from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.startup.budget import memory_of
@@ -40,7 +41,9 @@ _NAMES = {"auto": "auto", LOOKUP: "lookup", SELF: "self"}
 def run_benchmark(
     config: EngineConfig, settings: BenchSettings, servers: Mapping[str, ServerMode], progress: Progress
 ) -> Report:
-    checkpoint = Checkpoint.open(config.model, config.revision)
+    if settings.transformers and config.hf_overrides:
+        raise InputError("hf_overrides cannot be passed on to the peer transformers. Leave out one of the two.")
+    checkpoint = Checkpoint.of(config)
     settings = _checked(settings, config, checkpoint, servers)
     ops = create_ops(config.backend, config.device)
     device, memory = ops.device, memory_of(ops).total
@@ -73,7 +76,7 @@ def run_benchmark(
         memory_bytes=memory,
         pass_bytes=engine.info.pass_bytes,
         pass_flops=engine.info.pass_flops,
-        engine=dataclasses.asdict(config),
+        engine=config.without_secrets(),
         sampling=dataclasses.asdict(settings.main.params),
         modes=entrants,
         best=trials.best,

@@ -5,8 +5,10 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from forerun.checkpoints.gguf import files as gguf_files
+from forerun.checkpoints.overrides import overridden
 from forerun.checkpoints.quantized.scheme import Scheme, read_scheme
-from forerun.checkpoints.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS, Source
+from forerun.checkpoints.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, USUAL_HUB, WEIGHTS, Hub, Source
+from forerun.config import EngineConfig
 from forerun.config.model_fields import Fields, read_json
 from forerun.errors import ModelError
 from forerun.text.tokenizer import VOCABULARIES, Tokenizer
@@ -38,16 +40,38 @@ class Checkpoint:
     gguf: "GgufModel | None" = None
     scheme: Scheme | None = None
     """How its safetensors are quantized, if they are."""
+    other_tokenizer: Path | None = None
+    """The folder of a tokenizer that was asked for in place of its own."""
 
     @classmethod
-    def open(cls, model: str | Path, revision: str | None = None, patience: float | None = None) -> "Checkpoint":
+    def of(cls, config: EngineConfig) -> "Checkpoint":
+        """The target, with all that the settings say about its files."""
+        hub = Hub.of(config)
+        opener = cls.open_dummy if config.load_format == "dummy" else cls.open
+        checkpoint = replace(opener(config.model, config.revision, hub=hub), max_model_len=config.max_model_len)
+        if config.hf_overrides:
+            checkpoint = replace(checkpoint, config=overridden(checkpoint.config, config.hf_overrides))
+            if "eos_token_id" in config.hf_overrides:
+                configs = checkpoint.config, checkpoint.generation_config
+                ends = frozenset().union(*(_eos_tokens(each, checkpoint.source) for each in configs))
+                checkpoint = replace(checkpoint, eos_tokens=ends)
+        if config.tokenizer in (None, config.model) and config.tokenizer_revision in (None, config.revision):
+            return checkpoint
+        name = config.tokenizer or config.model
+        source = Source.find(name, config.tokenizer_revision, None, _has_tokenizer, hub)
+        return replace(checkpoint, other_tokenizer=source.folder)
+
+    @classmethod
+    def open(
+        cls, model: str | Path, revision: str | None = None, patience: float | None = None, hub: Hub = USUAL_HUB
+    ) -> "Checkpoint":
         """Resolve a hub id, a folder or a GGUF file. Gives a silent hub `patience` seconds.
 
         It fetches only small files, except that a GGUF file holds its own config.
         """
-        if named := gguf_files.find_named(str(model), revision, patience):
+        if named := gguf_files.find_named(str(model), revision, patience, hub):
             return cls._open_gguf(str(model), *named)
-        source = Source.find(str(model), revision, patience)
+        source = Source.find(str(model), revision, patience, hub=hub)
         if source.files & {WEIGHTS, INDEX}:
             return cls._open_model(source)
         if ADAPTER_CONFIG in source.files:
@@ -57,12 +81,12 @@ class Checkpoint:
         return cls._open_model(source)
 
     @classmethod
-    def open_dummy(cls, model: str, revision: str | None = None) -> "Checkpoint":
+    def open_dummy(cls, model: str, revision: str | None = None, hub: Hub = USUAL_HUB) -> "Checkpoint":
         """A model's config alone, or a built-in shape. Without a tokenizer of its own, its tokens are bytes."""
         built_in = model in (path.parent.name for path in _SHAPES.glob(f"*/{CONFIG}"))
-        if gguf_files.find_named(model, revision, None):
+        if gguf_files.find_named(model, revision, None, hub):
             raise _no_shape(model)
-        source = Source.find(str(_SHAPES / model) if built_in else model, revision)
+        source = Source.find(str(_SHAPES / model) if built_in else model, revision, hub=hub)
         if CONFIG not in source.files:
             raise ModelError(f"{model} has no {CONFIG}, from which load_format 'dummy' takes the shape.")
         folder = source.folder if source.files.intersection(VOCABULARIES) else _SHAPES / "tokenizer"
@@ -88,7 +112,8 @@ class Checkpoint:
         return [*paths, self.adapter.source.folder / ADAPTER_WEIGHTS] if self.adapter else paths
 
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
-        return Tokenizer(self.gguf.load_tokenizer if self.gguf else self.folder, chat_template)
+        own = self.gguf.load_tokenizer if self.gguf else self.folder
+        return Tokenizer(self.other_tokenizer or own, chat_template)
 
     def fetch_weights(self) -> None:
         """Download, with progress, the weights that are not here yet."""
@@ -123,7 +148,7 @@ class Checkpoint:
         if ADAPTER_WEIGHTS not in source.files:
             raise _format_refusal(source, ADAPTER_WEIGHTS)
         try:
-            base = cls._open_model(Source.find(adapter.base, adapter.revision, source.patience))
+            base = cls._open_model(Source.find(adapter.base, adapter.revision, source.patience, hub=source.hub))
             if base.scheme:
                 raise ModelError(f"{base.name} is quantized. Name the 16-bit model that it was made from.")
         except ModelError as error:
@@ -140,6 +165,10 @@ class Checkpoint:
             eos_tokens=base.eos_tokens | _eos_tokens(generation_config, source),
             adapter=adapter,
         )
+
+
+def _has_tokenizer(files: frozenset[str]) -> bool:
+    return "tokenizer_config.json" in files and not files.isdisjoint(VOCABULARIES)
 
 
 def _read_generation_config(source: Source) -> dict[str, Any]:

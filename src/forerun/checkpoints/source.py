@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import (
@@ -21,6 +21,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import build_hf_headers
 
+from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.text.tokenizer import VOCABULARIES
 
@@ -47,6 +48,35 @@ _PEEKED_BYTES = 4096
 
 
 @dataclass(frozen=True)
+class Hub:
+    """With which token the hub is asked, and where its files are kept. None is the client's own default."""
+
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | None = None
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Hub":
+        # True would only add the client's refusal to go on without a login.
+        token = None if config.hf_token is True else config.hf_token
+        return cls(token, os.path.abspath(os.path.expanduser(config.download_dir)) if config.download_dir else None)
+
+    def snapshot(self, name: str, revision: str | None, patterns: Sequence[str], cached_only: bool = False) -> Path:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                local_files_only=cached_only,
+                token=self.token,
+                cache_dir=self.cache_dir,
+            )
+        )
+
+
+USUAL_HUB = Hub()
+
+
+@dataclass(frozen=True)
 class Source:
     name: str
     folder: Path
@@ -54,6 +84,7 @@ class Source:
     """What the model consists of, downloaded yet or not."""
     on_hub: bool = False
     patience: float = _DEFAULT_PATIENCE
+    hub: Hub = USUAL_HUB
 
     @classmethod
     def find(
@@ -62,6 +93,7 @@ class Source:
         revision: str | None = None,
         patience: float | None = None,
         suffice: Callable[[frozenset[str]], bool] | None = None,
+        hub: Hub = USUAL_HUB,
     ) -> "Source":
         """Find a model and fetch its small files. One that is whole in the cache is used without asking the hub.
 
@@ -73,35 +105,34 @@ class Source:
         if path.is_dir():
             if revision is not None:
                 raise ModelError(f"{name} is a folder, which has no revisions. Leave out revision={revision!r}.")
-            return cls(name, path.resolve(), _files_in(path))
+            return cls(name, path.resolve(), _files_in(path), hub=hub)
         if path.exists():
             raise ModelError(f"{name} is a file. Give the folder that holds {CONFIG} and the safetensors weights.")
 
         patience = _DEFAULT_PATIENCE if patience is None else patience
-        with _explained(name, revision):
-            cached = _cached_folder(name, revision)
-            if cached and (suffice(_files_in(cached)) if suffice else _has_small_files(name, revision, cached)):
-                return cls(name, cached, _files_in(cached), True, patience)
+        with _explained(name, revision, hub):
+            cached = _cached_folder(name, revision, hub)
+            if cached and (suffice(_files_in(cached)) if suffice else _has_small_files(name, revision, cached, hub)):
+                return cls(name, cached, _files_in(cached), True, patience, hub)
             try:
-                files = _list_hub_files(name, revision, patience)
+                files = _list_hub_files(name, revision, patience, hub)
             except Exception:
                 if cached is None:
                     raise
                 logger.warning("The hub did not answer for %s; using the files that are in the cache.", name)
-                return cls(name, cached, _files_in(cached), True, patience)
+                return cls(name, cached, _files_in(cached), True, patience, hub)
             # The client complains if it is to fetch nothing, so a repository of GGUF files gives up one that all have.
             small = _SMALL_FILES if files.intersection(_SMALL_FILES) else [".gitattributes"]
-            folder = snapshot_download(name, revision=revision, allow_patterns=small)
-            return cls(name, Path(folder), files, True, patience)
+            return cls(name, hub.snapshot(name, revision, small), files, True, patience, hub)
 
     def fetch(self, files: Sequence[str]) -> None:
         """See that these files are in the folder, downloading with progress those that are not."""
         missing = [file for file in files if not (self.folder / file).is_file()]
         if missing and self.on_hub:
             commit = self.folder.name
-            with _explained(self.name, commit):
-                if set(missing) <= _list_hub_files(self.name, commit, self.patience):
-                    snapshot_download(self.name, revision=commit, allow_patterns=missing)
+            with _explained(self.name, commit, self.hub):
+                if set(missing) <= _list_hub_files(self.name, commit, self.patience, self.hub):
+                    self.hub.snapshot(self.name, commit, missing)
         for file in missing:
             if not (self.folder / file).is_file():
                 raise ModelError(f"{self.name} is incomplete: {file} is missing. Download or copy the model again.")
@@ -109,7 +140,7 @@ class Source:
     def peek(self, file: str) -> bytes:
         """The first bytes of a file on the hub. There are none if that fails, and the download will say why."""
         url = hf_hub_url(self.name, file, revision=self.folder.name)
-        headers = build_hf_headers() | {"Range": f"bytes=0-{_PEEKED_BYTES - 1}"}
+        headers = build_hf_headers(token=self.hub.token) | {"Range": f"bytes=0-{_PEEKED_BYTES - 1}"}
         try:
             with get_session().stream("GET", url, headers=headers, timeout=self.patience) as response:
                 return next(response.iter_bytes(_PEEKED_BYTES), b"") if response.is_success else b""
@@ -125,34 +156,34 @@ def _files_in(folder: Path) -> frozenset[str]:
         raise ModelError(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
 
-def _cached_folder(name: str, revision: str | None) -> Path | None:
+def _cached_folder(name: str, revision: str | None, hub: Hub) -> Path | None:
     for config in (CONFIG, ADAPTER_CONFIG):
-        if isinstance(path := try_to_load_from_cache(name, config, revision=revision), str):
+        if isinstance(path := try_to_load_from_cache(name, config, hub.cache_dir, revision=revision), str):
             return Path(path).parent
     try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+        folder = hub.snapshot(name, revision, [], cached_only=True)
     except errors.LocalEntryNotFoundError:
         return None
-    return folder if any(file.endswith(".gguf") for file in _files_in(folder)) else None
+    return folder if any(file.endswith(".gguf") or file in VOCABULARIES for file in _files_in(folder)) else None
 
 
-def _has_small_files(name: str, revision: str | None, folder: Path) -> bool:
+def _has_small_files(name: str, revision: str | None, folder: Path, hub: Hub) -> bool:
     """Other programs fill the cache too, and may have taken only a config."""
     try:
-        snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True)
+        hub.snapshot(name, revision, _SMALL_FILES, cached_only=True)
     except errors.LocalEntryNotFoundError:
         return False
     files = _files_in(folder)
     return ADAPTER_WEIGHTS in files or bool(files & {WEIGHTS, INDEX} and files.intersection(VOCABULARIES))
 
 
-def _list_hub_files(name: str, revision: str | None, patience: float) -> frozenset[str]:
+def _list_hub_files(name: str, revision: str | None, patience: float, hub: Hub) -> frozenset[str]:
     """Asks on a thread of its own, because the client's timeout covers neither name lookup nor its retries."""
     answer: Future[frozenset[str]] = Future()
 
     def ask() -> None:
         try:
-            siblings = model_info(name, revision=revision, timeout=patience).siblings or []
+            siblings = model_info(name, revision=revision, timeout=patience, token=hub.token).siblings or []
             answer.set_result(frozenset(sibling.rfilename for sibling in siblings))
         except Exception as error:
             answer.set_exception(error)
@@ -166,16 +197,16 @@ def _list_hub_files(name: str, revision: str | None, patience: float) -> frozens
 
 
 @contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[None]:
+def _explained(name: str, revision: str | None, hub: Hub) -> Iterator[None]:
     try:
         yield
     except ModelError:
         raise
     except Exception as error:  # the hub's client lets through the errors of two HTTP stacks and of the file system
-        raise ModelError(_explain(error, name, revision)) from error
+        raise ModelError(_explain(error, name, revision, hub)) from error
 
 
-def _explain(error: Exception, name: str, revision: str | None) -> str:
+def _explain(error: Exception, name: str, revision: str | None, hub: Hub) -> str:
     match error:
         case errors.HFValidationError():
             return f"There is no folder {name}, and that is not a hub id such as 'owner/name'. Check the path."
@@ -202,8 +233,8 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
             return f"{name} is not a folder or whole in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
         case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EROFS | errno.EACCES):
             return (
-                f"Cannot store {name} in {constants.HF_HUB_CACHE}: {error.strerror}. "
-                "Set HF_HOME to a folder that is writable and has room."
+                f"Cannot store {name} in {hub.cache_dir or constants.HF_HUB_CACHE}: {error.strerror}. "
+                f"Set {'download_dir' if hub.cache_dir else 'HF_HOME'} to a folder that is writable and has room."
             )
     cause = str(error).partition("\n")[0] or type(error).__name__
     return (

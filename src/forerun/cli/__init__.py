@@ -1,7 +1,6 @@
 """The `forerun` command. Nothing here imports torch until a model loads, so help and bad arguments answer at once."""
 
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -15,6 +14,7 @@ from forerun.cli.plan import plan
 from forerun.cli.serve import ServeCommand, serve
 from forerun.cli.terminal import prepare_terminal
 from forerun.cli.train import train
+from forerun.version import installed_version
 
 app = typer.Typer(
     cls=Commands,
@@ -34,11 +34,7 @@ app.command()(doctor)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        try:
-            version = metadata.version("forerun")
-        except metadata.PackageNotFoundError:
-            version = "(not installed)"
-        print(f"forerun {version}")
+        print(f"forerun {installed_version()}")
         raise typer.Exit
 
 

@@ -14,7 +14,14 @@ from forerun.files.foreign import FOREIGN_SETTINGS
 from forerun.text.tokenizer import read_chat_template
 
 _FIRST_SHAPED_THE_TEXT = ("revision", "chat_template", "dtype", "quantization")
-_SHAPES_THE_TEXT = (*_FIRST_SHAPED_THE_TEXT, "load_format", "allow_control_tokens")
+_SHAPES_THE_TEXT = (
+    *_FIRST_SHAPED_THE_TEXT,
+    "load_format",
+    "allow_control_tokens",
+    "tokenizer",
+    "tokenizer_revision",
+    "hf_overrides",
+)
 """Settings of the engine, beside the model, that a job may not change half way."""
 _SPEED_ONLY = ("speculate", "prediction")
 
@@ -53,7 +60,7 @@ def _template(config: EngineConfig) -> Any:
     """The template that was given, or else that of a model's folder. A hub model's goes by its revision."""
     if config.chat_template is not None:
         return read_chat_template(config.chat_template)
-    folder = Path(config.model)
+    folder = Path(config.tokenizer or config.model)
     with suppress(OSError, ValueError, AttributeError):  # loading the model names what is wrong with its files
         if (own := folder / "chat_template.jinja").is_file():
             return own.read_text(encoding="utf-8")

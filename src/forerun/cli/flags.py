@@ -5,12 +5,13 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Collection
-from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from contextlib import suppress
+from typing import Annotated, Any, get_origin
 
 import typer
 
 from forerun.config import EngineConfig, SamplingParams, StructuredOutputsParams
+from forerun.config.fields import spelled_as
 from forerun.errors import InputError
 
 Command = Callable[..., None]
@@ -34,7 +35,7 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
             for owner in (kind, StructuredOutputsParams) if kind is SamplingParams else (kind,):
                 for field in _fields(owner):
                     if field.name not in without:
-                        flags.setdefault(field.name, _Flag(owner, field, defaults.get(field.name, field.default)))
+                        flags.setdefault(field.name, _Flag(field, defaults.get(field.name, field.default)))
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
@@ -69,15 +70,12 @@ def _arguments(kind: type, values: dict[str, Any]) -> dict[str, Any]:
 class _Flag:
     """One field, as typer sees it. A list is a flag that may be repeated, and a dictionary is JSON."""
 
-    def __init__(self, kind: type, field: dataclasses.Field[Any], default: Any) -> None:
+    def __init__(self, field: dataclasses.Field[Any], default: Any) -> None:
         self._field = field
         self._default = default
         self._spelling = "--" + field.name.replace("_", "-")
         self.is_argument = default is dataclasses.MISSING
-        hint = get_type_hints(kind)[field.name]
-        choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-        choices = tuple(choice for choice in choices if choice is not NoneType)
-        self._type = next((choice for choice in choices if get_origin(choice) in (list, dict)), choices[0])
+        self._type = spelled_as(field)
 
     def parameter(self) -> inspect.Parameter:
         name, kind = self._field.name, inspect.Parameter.KEYWORD_ONLY
@@ -101,6 +99,14 @@ class _Flag:
         if value is None or get_origin(self._type) is not dict:
             return value
         return json_object(self._spelling, value)
+
+
+def json_texts(flag: str, text: str) -> tuple[str, ...]:
+    """The value of a flag that takes a list as JSON."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(texts := json.loads(text), list) and all(isinstance(each, str) for each in texts):
+            return tuple(texts)
+    raise InputError(f"{flag} takes a JSON list of strings, such as '[\"*\"]', not {text}.")
 
 
 def json_object(flag: str, text: str) -> dict[str, Any]:

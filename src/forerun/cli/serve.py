@@ -9,11 +9,12 @@ from typer.core import TyperCommand
 
 from forerun.chat.formats import ToolFormat
 from forerun.chat.thoughts import ReasoningParser
-from forerun.cli.flags import json_object, settings_as_flags
+from forerun.cli.flags import json_object, json_texts, settings_as_flags
 from forerun.cli.loading import load
 from forerun.cli.serve_log import loading_progress, log_settings, log_with_times
 from forerun.cli.vllm_flags import translate
 from forerun.config import EngineConfig
+from forerun.server.access import Cors, Tls
 from forerun.server.port import claim_port
 from forerun.server.settings import ServerConfig
 
@@ -67,6 +68,23 @@ def serve(
     disable_uvicorn_access_log: Annotated[
         bool, typer.Option("--disable-uvicorn-access-log", help="Do not log a line for each request.")
     ] = False,
+    root_path: Annotated[str, typer.Option(metavar="PATH", help="The prefix under which a proxy serves this.")] = "",
+    allowed_origins: Annotated[
+        str, typer.Option(metavar="JSON", help="A list of the origins whose pages may call the server from a browser.")
+    ] = "[]",
+    allowed_methods: Annotated[str, typer.Option(metavar="JSON", help="The methods that they may use.")] = '["*"]',
+    allowed_headers: Annotated[str, typer.Option(metavar="JSON", help="The headers that they may send.")] = '["*"]',
+    allow_credentials: Annotated[bool, typer.Option("--allow-credentials", help="Let them send cookies.")] = False,
+    ssl_certfile: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Serve HTTPS with this certificate chain, in PEM.")
+    ] = None,
+    ssl_keyfile: Annotated[str | None, typer.Option(metavar="FILE", help="The certificate's private key.")] = None,
+    ssl_ca_certs: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The authorities that sign clients' certificates.")
+    ] = None,
+    ssl_cert_reqs: Annotated[
+        int, typer.Option(min=0, max=2, help="A client's certificate is 0, not asked for; 1, optional; 2, required.")
+    ] = 0,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     settings = ServerConfig(
@@ -80,6 +98,14 @@ def serve(
         override_generation_config=json_object("--override-generation-config", override_generation_config),
         default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
         access_log=not disable_uvicorn_access_log,
+        root_path=root_path.rstrip("/"),
+        cors=Cors(
+            allow_origins=json_texts("--allowed-origins", allowed_origins),
+            allow_methods=json_texts("--allowed-methods", allowed_methods),
+            allow_headers=json_texts("--allowed-headers", allowed_headers),
+            allow_credentials=allow_credentials,
+        ),
+        tls=Tls(certfile=ssl_certfile, keyfile=ssl_keyfile, ca_certs=ssl_ca_certs, cert_reqs=ssl_cert_reqs),
     )
     log_with_times()
     with claim_port(host, port) as claimed, ExitStack() as stack:

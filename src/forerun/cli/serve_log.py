@@ -64,7 +64,7 @@ def loading_progress(model: str) -> Iterator[None]:
 def log_settings(engine: "Engine", server: ServerConfig) -> None:
     """Every setting, given or not, and what the engine made of those that it chooses. Keys are only counted."""
     info = engine.info
-    logger.info("Engine settings: %s.", _listed(asdict(engine.config)))
+    logger.info("Engine settings: %s.", _listed(engine.config.without_secrets()))
     logger.info("Server settings: %s.", _listed(asdict(server) | {"api_keys": len(server.api_keys)}))
     logger.info(
         "The %s back end holds %.2f GB of weights and a cache of %s tokens. The context is %s tokens. Drafters: %s.",

@@ -21,6 +21,11 @@ from forerun.training.settings import TeacherQuantization, TrainingSettings
 _USED = (
     "model",
     "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "hf_overrides",
+    "hf_token",
+    "download_dir",
     "chat_template",
     "allow_control_tokens",
     "dtype",

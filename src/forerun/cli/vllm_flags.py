@@ -1,9 +1,14 @@
 """Reads a `vllm serve` command line as one of ours."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
+from forerun.cli.flags import json_object
 from forerun.cli.terminal import notice
 from forerun.config.engine import DTYPE_ALIASES
+from forerun.config.fields import read_count
 from forerun.config.vllm import VLLM_ARGUMENTS
 from forerun.errors import InputError
 
@@ -14,8 +19,7 @@ def _as_in_python(*names: str) -> dict[str, str]:
 
 
 _IDLE_SWITCHES = {
-    **_as_in_python("disable_custom_all_reduce", "enable_chunked_prefill", "trust_remote_code"),
-    "--async-scheduling": "there is one scheduler",
+    **_as_in_python("async_scheduling", "disable_custom_all_reduce", "enable_chunked_prefill", "trust_remote_code"),
     "--disable-fastapi-docs": "there are no documentation pages",
     "--disable-frontend-multiprocessing": "the server is one process",
     "--disable-log-requests": "prompts are never logged",
@@ -29,7 +33,7 @@ _IDLE_SWITCHES = {
 _IDLE_OPTIONS = {
     **_as_in_python("block_size", "guided_decoding_backend", "max_seq_len_to_capture", "swap_space"),
     "--chat-template-content-format": "templates get content as a string",
-    "--compilation-config": "torch.compile is not used",
+    **_as_in_python("compilation_config", "limit_mm_per_prompt"),
     "--max-log-len": "prompts are never logged",
     "--uvicorn-log-level": "there is one log level",
 }
@@ -38,20 +42,29 @@ _ONLY_VALUES = {
     "--data-parallel-size": ("1",),
     "--kv-cache-dtype": ("auto",),
     "--pipeline-parallel-size": ("1",),
-    "--tokenizer-mode": ("auto",),
+    "--runner": ("auto", "generate"),
+    "--tokenizer-mode": ("auto", "hf"),
 }
 _SHORT = {
+    "-cc": "--compilation-config",
+    "-sc": "--speculative-config",
     "-dp": "--data-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
+}
+_OBJECTS = ("--default-chat-template-kwargs", "--hf-overrides", "--override-generation-config", "--speculative-config")
+_KEYS = {
+    "--" + name.replace("_", "-"): f"--speculative-config.{argument.speculative_key}"
+    for name, argument in VLLM_ARGUMENTS.items()
+    if argument.speculative_key
 }
 _LISTS = ("--api-key", "--served-model-name")
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
     """Respell what vLLM spells otherwise, and drop with a notice the flags that change nothing here."""
-    rest = [part for argument in arguments for part in _split(argument)]
+    rest = [part for argument in _with_keys_gathered(arguments) for part in _split(argument)]
     ours: list[str] = []
     model_is_first = bool(rest) and not rest[0].startswith("-")
     while rest:
@@ -65,6 +78,8 @@ def translate(arguments: Sequence[str]) -> list[str]:
             if (value := _value(flag, rest)) not in _ONLY_VALUES[flag]:
                 raise InputError(f"{flag} can only be {' or '.join(_ONLY_VALUES[flag])} here, not {value}.")
             notice(f"{flag} {value} has no effect here: it is what Forerun always does.")
+        elif flag == "--hf-token" and (not rest or rest[0].startswith("-")):
+            notice("--hf-token has no effect without a value: the stored login is always used.")
         elif flag == "--model":
             ours.append(_value(flag, rest))
             model_is_first = True
@@ -78,6 +93,50 @@ def translate(arguments: Sequence[str]) -> list[str]:
         else:
             ours.append(flag)
     return ours
+
+
+def _with_keys_gathered(arguments: Sequence[str]) -> list[str]:
+    """`--a.b.c 1` as `--a '{"b": {"c": 1}}'`, joined with the other keys of `--a`. `--a.b+ x,y` adds to a list."""
+    rest, others = list(arguments), []
+    objects: dict[str, dict[str, Any]] = {}
+    while rest:
+        name, equals, text = (argument := rest.pop(0)).partition("=")
+        flag, *keys = _KEYS.get(name.replace("_", "-"), name).split(".")
+        flag = _SHORT.get(flag, flag).replace("_", "-")
+        if not (keys and flag.startswith("--")):
+            others += [flag, text] if equals and flag in _OBJECTS else [flag if flag in _OBJECTS else argument]
+            continue
+        keys = [key.replace("-", "_") for key in keys] if flag == "--speculative-config" else keys
+        objects.setdefault(flag, {})
+        _set_key(objects[flag], keys, text if equals else _value(name, rest), name)
+    for flag, keyed in objects.items():
+        if flag in others[:-1]:
+            place = others.index(flag)
+            whole = json_object(flag, others[place + 1])
+            if twice := sorted(whole.keys() & keyed.keys()):
+                raise InputError(f"{flag} and {flag}.{twice[0]} both set {twice[0]}. Give only one.")
+            keyed = whole | keyed
+            del others[place : place + 2]
+        others += [flag, json.dumps(keyed)]
+    return others
+
+
+def _set_key(holder: Any, keys: list[str], text: str, flag: str) -> None:
+    *outer, key = keys
+    for each in outer:
+        holder = holder.setdefault(each, {}) if isinstance(holder, dict) else None
+    if isinstance(holder, dict) and key.endswith("+") and isinstance(holder.setdefault(key[:-1], []), list):
+        holder[key[:-1]] += map(_parsed, text.split(","))
+    elif isinstance(holder, dict) and key.removesuffix("+") not in holder:
+        holder[key] = _parsed(text)
+    else:
+        raise InputError(f"{flag} sets what an earlier flag has set. Give only one of them.")
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return read_count(text)
 
 
 def _split(argument: str) -> list[str]:

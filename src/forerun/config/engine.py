@@ -1,10 +1,11 @@
 """The settings of an engine: the arguments of `LLM`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, Self, TypeVar
+from types import NoneType
+from typing import Any, Literal, Self, TypeVar, get_args
 
-from forerun.config.fields import Settings, refuse_unknown, setting
+from forerun.config.fields import Settings, read_count, refuse_unknown, setting
 from forerun.config.speculation import SpeculationConfig, merge_speculation
 from forerun.config.vllm import VLLM_ARGUMENTS, translate_vllm_arguments
 from forerun.errors import InputError
@@ -14,12 +15,34 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _Stored = TypeVar("_Stored", bound=str)
 
 
+def _read_length(given: Any) -> Any:
+    """vLLM's -1 and "auto" ask for the longest that fits, as None does."""
+    length = read_count(given)
+    return None if isinstance(length, int | str) and length in (-1, "auto") else length
+
+
+def _read_token(given: Any) -> Any:
+    """Checked here, since the usual refusals would quote it."""
+    if given is None or isinstance(given, bool):
+        return given
+    if not isinstance(given, str) or not all("!" <= character <= "~" for character in given.strip()):
+        raise InputError("hf_token must be a Hugging Face token, which is one word of ASCII. Copy it again.")
+    return given.strip() or None
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Settings):
     """What to load and how to run it, under vLLM's names."""
 
     model: str
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
+    tokenizer: str | None = setting(None, "The hub id or folder of a tokenizer, in place of the model's own.")
+    tokenizer_revision: str | None = setting(None, "Branch, tag or commit of the tokenizer.")
+    hf_overrides: dict[str, Any] | None = setting(None, "Values that replace those of the model's config.json.")
+    hf_token: str | bool | None = setting(
+        None, "The token for the hub; by default HF_TOKEN or the stored login.", read=_read_token, secret=True
+    )
+    download_dir: str | None = setting(None, "Where hub models are kept; by default Hugging Face's cache.")
     chat_template: str | None = setting(None, "A Jinja template, or its file, in place of the model's own.")
     allow_control_tokens: bool = setting(
         False, "In chat, read a message that spells a control token as that token. Only for text that you trust."
@@ -39,7 +62,10 @@ class EngineConfig(Settings):
         None, "Where those ranks run: mp, the default, on this machine; ray on a Ray cluster."
     )
     max_model_len: int | None = setting(
-        None, "Longest prompt and answer together; by default the model's context.", least=2
+        None,
+        "Longest prompt and answer together, such as 4096 or 32k; by default, or with -1, all that fits.",
+        least=2,
+        read=_read_length,
     )
     gpu_memory_utilization: float = setting(
         0.9, "Share of memory (on a CPU, of RAM) for weights and cache.", above=0, most=1
@@ -47,7 +73,9 @@ class EngineConfig(Settings):
     num_gpu_blocks_override: int | None = setting(None, "Size of the cache, in pages of 16 tokens.", least=1)
     enable_prefix_caching: bool = setting(True, "Reuse the work on a prefix that an earlier request shared.")
     max_num_seqs: int = setting(64, "Most requests that run at once.", least=1)
-    max_num_batched_tokens: int = setting(256, "Most tokens in one step; longer prompts go in chunks.", least=1)
+    max_num_batched_tokens: int = setting(
+        256, "Most tokens in one step; longer prompts go in chunks.", least=1, read=read_count
+    )
     max_logprobs: int = setting(20, "Most alternatives that a request may ask for at each token.", least=0)
     seed: int | None = setting(None, "Seeds the seeds that requests without one draw.")
     speculative_model: str | None = setting("auto", "auto, none, [ngram], [self], a draft model or a head.")
@@ -64,9 +92,14 @@ class EngineConfig(Settings):
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> Self:
-        """From `LLM`'s arguments: these fields, and those of vLLM's in `VLLM_ARGUMENTS`."""
+        """From `LLM`'s arguments: these fields, and those of vLLM's in `VLLM_ARGUMENTS`.
+
+        As in vLLM, None stands for the default where it has no meaning of its own.
+        """
         refuse_unknown(arguments, [*cls.__dataclass_fields__, *VLLM_ARGUMENTS], "argument of LLM")
-        return cls(**translate_vllm_arguments(arguments))
+        never_none = {each.name for each in fields(cls) if NoneType not in get_args(each.type)} - {"model"}
+        given = {name: value for name, value in arguments.items() if value is not None or name not in never_none}
+        return cls(**translate_vllm_arguments(given))
 
     def __post_init__(self) -> None:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -85,6 +118,10 @@ class EngineConfig(Settings):
             )
         if self.distributed_executor_backend == "ray" and self.tensor_parallel_size == 1:
             raise InputError("distributed_executor_backend is 'ray', but there is one rank. Set tensor_parallel_size.")
+
+    def without_secrets(self) -> dict[str, Any]:
+        """The settings, for a log or a report."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
 
     def dtype_for(self, stored: _Stored) -> _Stored | Literal["float16", "bfloat16", "float32"]:
         """The dtype in which to run a model whose checkpoint has the dtype `stored`."""

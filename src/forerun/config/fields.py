@@ -3,12 +3,15 @@
 import difflib
 import functools
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import Field as Declared
 from dataclasses import field, fields, replace
+from fractions import Fraction
 from numbers import Integral
-from types import NoneType
-from typing import Annotated, Any, Self, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Self, Union, get_args, get_origin
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -39,12 +42,33 @@ def setting(
     above: float | None = None,
     most: float | None = None,
     read: Callable[[Any], Any] | None = None,
+    secret: bool = False,
 ) -> Any:
     """A dataclass field with the sentence that `--help` shows for it and, for a number, its bounds.
 
     `read` turns its other spellings into a value of its type.
     """
-    return field(default=default, metadata={"help": help, "least": least, "above": above, "most": most, "read": read})
+    metadata = {"help": help, "least": least, "above": above, "most": most, "read": read}
+    return field(default=default, repr=not secret, metadata=metadata)
+
+
+def spelled_as(declared: Declared[Any]) -> Any:
+    """The type to which a command line's words for a field are parsed."""
+    if declared.metadata.get("read"):
+        return str
+    choices = get_args(declared.type) if get_origin(declared.type) in (Union, UnionType) else (declared.type,)
+    return next((choice for choice in choices if get_origin(choice) in (list, dict)), choices[0])
+
+
+def read_count(given: Any) -> Any:
+    """A count from its text, in which, as in vLLM, k and m are powers of 1,000 and K and M are powers of 1,024."""
+    count = (
+        re.fullmatch(r"(-?\d{1,18})([KM]?)|(\d{1,9}(?:\.\d{1,9})?)([km])", given) if isinstance(given, str) else None
+    )
+    if count is None:
+        return given
+    unit = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}[count[4] or count[2]]
+    return int(Fraction(count[1] or count[3]) * unit)
 
 
 def idle(*values: Any, reason: str) -> Any:

@@ -5,13 +5,22 @@ from dataclasses import InitVar, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
-from forerun.config.fields import Changeable, checked, idle, setting
+from forerun.config.fields import Changeable, checked, idle, setting, shown
 from forerun.config.structured import Constraint, StructuredOutputsParams, copied_schema, copied_structured_outputs
 from forerun.errors import InputError
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_BIAS = 100.0
+GENERATION_CONFIG_FIELDS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+"""The keys of `generation_config.json` that set a request's defaults, and their names in `SamplingParams`."""
 
 
 class RequestOutputKind(StrEnum):
@@ -98,6 +107,19 @@ class SamplingParams(Changeable):
             raise InputError(f"stop has {len(stops):,} strings, but at most {MAX_STOP_STRINGS} are allowed.")
         if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
             raise InputError(f"A stop string must not be empty or longer than {MAX_STOP_LENGTH:,} characters.")
+
+
+def checked_copy(params: Any) -> SamplingParams:
+    """What a request keeps. Its caller may have changed `params` since they were checked, and may do so again."""
+    if not isinstance(params, SamplingParams):
+        raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
+    return params.clone()
+
+
+def defaults_in(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `SamplingParams` that a model's `generation_config.json` gives."""
+    given = {ours: generation_config.get(key) for key, ours in GENERATION_CONFIG_FIELDS.items()}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _normal_bias(entry: tuple[Any, Any]) -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal
 
-from forerun.config.fields import Settings, checked, refuse_unknown, shown
+from forerun.config.fields import Settings, checked, read_count, refuse_unknown, shown
 from forerun.errors import InputError
 
 MAX_GUESSES = 62
@@ -31,7 +31,7 @@ class SpeculationConfig(Settings):
     """A ceiling on a tree's depth."""
     quantization: Literal["auto", "none", "int8", "int4"] = "auto"
     revision: str | None = None
-    max_model_len: int | None = field(default=None, metadata={"least": 1})
+    max_model_len: int | None = field(default=None, metadata={"least": 1, "read": read_count})
     """The draft model rests once a request's text is this long."""
     draft_tensor_parallel_size: int = field(default=1, metadata={"least": 1})
     asynchronous: bool = False

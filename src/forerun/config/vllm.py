@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.config.fields import checked, shown
+from forerun.config.fields import checked, require_idle
 from forerun.errors import InputError
 
 logger = logging.getLogger("forerun.config")
@@ -13,8 +13,7 @@ logger = logging.getLogger("forerun.config")
 
 @dataclass(frozen=True)
 class VllmArgument:
-    kind: type
-    """bool, int, float or str."""
+    kind: Any
     reason: str = ""
     """Why it has no effect, and why values outside `allowed` are refused."""
     allowed: tuple[Any, ...] | None = None
@@ -23,11 +22,15 @@ class VllmArgument:
 
 
 _ONLY_TENSORS = VllmArgument(int, "a model is split by tensor_parallel_size alone", allowed=(1,))
+_ONE_ADAPTER = "an adapter is loaded as the model, one for each engine"
 _NO_LOGS = VllmArgument(bool, "neither requests nor periodic statistics are logged")
 
 VLLM_ARGUMENTS: dict[str, VllmArgument] = {
     "ngram_prompt_lookup_min": VllmArgument(int, speculative_key="prompt_lookup_min"),
     "ngram_prompt_lookup_max": VllmArgument(int, speculative_key="prompt_lookup_max"),
+    "spec_method": VllmArgument(str, speculative_key="method"),
+    "spec_model": VllmArgument(str, speculative_key="model"),
+    "spec_tokens": VllmArgument(int, speculative_key="num_speculative_tokens"),
     "pipeline_parallel_size": _ONLY_TENSORS,
     "data_parallel_size": _ONLY_TENSORS,
     "disable_custom_all_reduce": VllmArgument(bool, "ranks always gather, then sum in order"),
@@ -40,12 +43,28 @@ VLLM_ARGUMENTS: dict[str, VllmArgument] = {
     "enable_chunked_prefill": VllmArgument(bool, "long prompts always go in chunks"),
     "disable_log_stats": _NO_LOGS,
     "disable_log_requests": _NO_LOGS,
+    "enable_log_requests": _NO_LOGS,
+    "async_scheduling": VllmArgument(bool, "there is one scheduler"),
+    "compilation_config": VllmArgument(int | dict[str, Any], "torch.compile is not used"),
+    "limit_mm_per_prompt": VllmArgument(dict[str, Any], "prompts are only text"),
+    "enable_lora": VllmArgument(bool, _ONE_ADAPTER, allowed=(False,)),
+    "skip_tokenizer_init": VllmArgument(bool, "the tokenizer is always loaded", allowed=(False,)),
+    "reasoning_parser": VllmArgument(str, "chat tells the format of thoughts from the template"),
+    "runner": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
     "speculative_disable_by_batch_size": VllmArgument(int, "the controller backs off by itself"),
     "guided_decoding_backend": VllmArgument(str, "structured output always uses llguidance"),
     "kv_cache_dtype": VllmArgument(str, "the cache is stored as dtype says", allowed=("auto",)),
     "tokenizer_mode": VllmArgument(str, "the model's fast tokenizer is used", allowed=("auto", "hf")),
     "task": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
 }
+
+
+def require_plain_request(*, lora_request: Any = None, priority: Any = None, content_format: Any = None) -> None:
+    """vLLM's arguments of `generate` and `chat` are taken with the values at which they change nothing."""
+    require_idle("lora_request", lora_request, (None,), _ONE_ADAPTER)
+    for each in priority if isinstance(priority, list | tuple) else [priority]:
+        require_idle("priority", each, (0,), "requests run in the order in which they come")
+    require_idle("chat_template_content_format", content_format, ("auto", "string"), "templates get content as text")
 
 
 def translate_vllm_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,9 +76,8 @@ def translate_vllm_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         if argument is None or value is None:
             continue
         value = checked(name, value, argument.kind)
-        if argument.allowed is not None and value not in argument.allowed:
-            allowed = " or ".join(map(repr, argument.allowed))
-            raise InputError(f"{name} must be {allowed}, not {shown(value)}: {argument.reason}.")
+        if argument.allowed is not None:
+            require_idle(name, value, argument.allowed, argument.reason)
         if argument.speculative_key is None:
             dropped.append(f"{name} ({argument.reason})")
             continue

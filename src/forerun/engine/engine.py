@@ -1,6 +1,5 @@
 """The engine as its callers see it."""
 
-import dataclasses
 import itertools
 import logging
 import random
@@ -10,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.config import EngineConfig, SamplingParams
-from forerun.config.fields import shown
+from forerun.config.sampling import checked_copy
 from forerun.engine.executor import Executor, start_executor
 from forerun.engine.limits import Limits
 from forerun.engine.loop import EngineStats, Loop
@@ -37,16 +36,13 @@ class Engine:
         template = None if config.chat_template is None else read_chat_template(config.chat_template)
         from forerun.checkpoints.checkpoint import Checkpoint
 
-        if config.load_format == "dummy":
-            checkpoint = Checkpoint.open_dummy(config.model, config.revision)
+        checkpoint = Checkpoint.of(config)
+        if checkpoint.dummy:
             logger.warning("The weights are random (load_format 'dummy'): the text is noise, and speculation is off.")
-        else:
-            checkpoint = Checkpoint.open(config.model, config.revision)
         if checkpoint.gguf and config.load_format == "safetensors":
             raise InputError(f"load_format is 'safetensors', but {config.model} is GGUF. Leave load_format out.")
         from forerun.runtime.spec import read_spec
 
-        checkpoint = dataclasses.replace(checkpoint, max_model_len=config.max_model_len)
         spec = read_spec(checkpoint)
         config.context_for(spec.context)  # for its refusal
         self.config = config
@@ -94,9 +90,7 @@ class Engine:
 
         All the work that grows with a request, other than the model's, is done here, on the caller's thread.
         """
-        if not isinstance(params, SamplingParams):
-            raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
-        params = params.clone()  # The caller may have changed it since it was checked, and may change it again.
+        params = checked_copy(params)
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
         compiled_constraint = params.constraint and self._preparer.compiled(params.constraint)

@@ -109,4 +109,6 @@ def _on_this_machine(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     if not source.on_hub and not source.folder.is_dir():
         raise ModelError(f"{source.folder} is not on every machine. Put it at that path on each, or give a hub id.")
-    return Checkpoint.open(checkpoint.name, source.folder.name) if source.on_hub else Checkpoint.open(source.folder)
+    name, revision = (checkpoint.name, source.folder.name) if source.on_hub else (source.folder, None)
+    here = Checkpoint.open(name, revision, hub=source.hub)
+    return replace(here, config=checkpoint.config, max_model_len=checkpoint.max_model_len)

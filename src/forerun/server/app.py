@@ -6,6 +6,8 @@ import logging
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.chat.template import ChatTemplate
 from forerun.server.auth import RequireApiKey
@@ -36,7 +38,11 @@ def make_app(engine: Engine, config: ServerConfig) -> FastAPI:
     install_error_handlers(app)
     if config.api_keys:
         app.add_middleware(RequireApiKey, keys=config.api_keys)
+    if config.cors.allow_origins:  # outside the key's check, since a browser asks first without a key
+        app.add_middleware(CORSMiddleware, **vars(config.cors))
     app.add_middleware(CountRequests, metrics=metrics)
+    if config.root_path:
+        app.add_middleware(_RootPath, path=config.root_path)
     return app
 
 
@@ -51,3 +57,14 @@ def _log_formats(template: ChatTemplate, config: ServerConfig) -> None:
             "auto, or set reasoning_effort in a request, to move them to reasoning_content.",
             style.format.opener,
         )
+
+
+class _RootPath:
+    """Unlike uvicorn's setting of that name, it also suits a proxy that leaves the prefix on."""
+
+    def __init__(self, app: ASGIApp, path: str) -> None:
+        self._app = app
+        self._path = path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app({**scope, "root_path": self._path}, receive, send)

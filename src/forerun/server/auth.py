@@ -20,7 +20,8 @@ class RequireApiKey:
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(Headers(scope=scope)):
+        unguarded = ("/health", scope.get("root_path", "") + "/health")
+        if scope["type"] == "lifespan" or scope["path"] in unguarded or self._has_key(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
         message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."

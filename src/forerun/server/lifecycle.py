@@ -14,7 +14,7 @@ import uvicorn
 
 from forerun.server.app import make_app
 from forerun.server.errors import ApiError
-from forerun.server.port import is_loopback, url_of
+from forerun.server.port import allow_connections, is_loopback, url_of
 from forerun.server.settings import ServerConfig
 
 if TYPE_CHECKING:
@@ -35,7 +35,10 @@ class Server(uvicorn.Server):
         app = make_app(engine, config)
         self._generations = app.state.generations
         self._patience = config.shutdown_timeout
-        super().__init__(uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=config.access_log))
+        tls = {f"ssl_{name}": value for name, value in vars(config.tls).items()}
+        super().__init__(
+            uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=config.access_log, **tls)
+        )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's, it does not raise the signal again afterwards: a drained server exits with status 0.
@@ -64,10 +67,11 @@ def serve(engine: Engine, config: ServerConfig, claimed: socket.socket) -> None:
     _adopt_uvicorn_logs(config.access_log)
     if not config.api_keys and not is_loopback(claimed):
         logger.warning("Anyone who can reach this port can use the model. Set --api-key or FORERUN_API_KEY.")
+    allow_connections(engine.config.max_num_seqs + config.max_queued_requests)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # A full collection stops every thread while it walks all that the libraries and the models have made.
     with server.capture_signals():  # from before the announcement, on which a supervisor may act at once
-        logger.info("Serving %s at %s/v1", config.model_names[0], url_of(claimed))
+        logger.info("Serving %s at %s/v1", config.model_names[0], url_of(claimed, config.tls.certfile is not None))
         server.run([claimed])
     logger.info("Stopped.")
 

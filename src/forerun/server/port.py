@@ -3,8 +3,13 @@
 import errno
 import ipaddress
 import socket
+import sys
+from contextlib import suppress
 
 from forerun.errors import InputError
+
+_OTHER_FILES = 4096
+"""Idle connections, those that are being refused, and the process's own files."""
 
 
 def claim_port(host: str, port: int) -> socket.socket:
@@ -27,9 +32,22 @@ def claim_port(host: str, port: int) -> socket.socket:
     return claimed
 
 
-def url_of(claimed: socket.socket) -> str:
+def allow_connections(count: int) -> None:
+    """Raise the limit on open files, as far as the system lets a process. The usual 1,024 is less than a full queue."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = count + _OTHER_FILES if hard == resource.RLIM_INFINITY else min(count + _OTHER_FILES, hard)
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            with suppress(ValueError):  # macOS has a lower ceiling than the one that it reports
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def url_of(claimed: socket.socket, secure: bool = False) -> str:
     host, port = claimed.getsockname()[:2]
-    return f"http://[{host}]:{port}" if claimed.family == socket.AF_INET6 else f"http://{host}:{port}"
+    scheme = "https" if secure else "http"
+    return f"{scheme}://[{host}]:{port}" if claimed.family == socket.AF_INET6 else f"{scheme}://{host}:{port}"
 
 
 def is_loopback(claimed: socket.socket) -> bool:

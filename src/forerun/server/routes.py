@@ -21,6 +21,7 @@ from forerun.server.protocol import (
 )
 from forerun.server.streaming import Delivery
 from forerun.server.wire import JsonResponse, LongJsonResponse
+from forerun.version import installed_version
 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request is refused, in OpenAI's error shape."},
@@ -93,6 +94,10 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
             # This route needs no key, so it tells nothing more.
             raise engine_stopped("The engine has stopped, and the log has the cause.")
         return Response()
+
+    @router.get("/version")
+    async def version() -> Response:
+        return JsonResponse({"version": installed_version()})
 
     @router.get("/metrics")
     async def metrics() -> Response:

@@ -1,22 +1,15 @@
 """The settings of the server itself; the engine's are in `forerun.config`."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.chat.formats import ToolFormat
 from forerun.chat.thoughts import ReasoningParser
 from forerun.config import SamplingParams
+from forerun.config.sampling import GENERATION_CONFIG_FIELDS, defaults_in
 from forerun.errors import InputError
-
-GENERATION_CONFIG_FIELDS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
-"""The keys of `generation_config.json` that set a request's defaults, and their names in `SamplingParams`."""
+from forerun.server.access import Cors, Tls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +17,7 @@ class ServerConfig:
     model_names: tuple[str, ...]
     """What requests may call the model. Answers and metrics use the first."""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
-    max_queued_requests: int = 256
+    max_queued_requests: int = 1024
     """Samples that may wait beyond the engine's `max_num_seqs`."""
     shutdown_timeout: float = 30.0
     tool_format: ToolFormat | None = None
@@ -35,10 +28,16 @@ class ServerConfig:
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     access_log: bool = True
+    root_path: str = ""
+    """The prefix under which a proxy serves the routes."""
+    cors: Cors = field(default_factory=Cors)
+    tls: Tls = field(default_factory=Tls)
 
     def __post_init__(self) -> None:
         if any(not key or key != key.strip() for key in self.api_keys):
             raise InputError("An API key is empty, or begins or ends with a space. Give a key, or leave the flag out.")
+        if self.root_path and not re.fullmatch(r"(/[^/?#\s]+)+", self.root_path):
+            raise InputError(f"--root-path must be a path such as /llm, not {self.root_path!r}.")
         if unknown := sorted(self.override_generation_config.keys() - GENERATION_CONFIG_FIELDS.keys()):
             known = ", ".join(GENERATION_CONFIG_FIELDS)
             raise InputError(f"--override-generation-config cannot set {', '.join(unknown)}. It takes {known}.")
@@ -47,7 +46,7 @@ class ServerConfig:
     def sampling_defaults(self, generation_config: dict[str, Any]) -> dict[str, Any]:
         """The arguments of `SamplingParams` that apply where a request gives none."""
         given = (generation_config if self.use_generation_config else {}) | self.override_generation_config
-        defaults = {ours: given[key] for key, ours in GENERATION_CONFIG_FIELDS.items() if given.get(key) is not None}
+        defaults = defaults_in(given)
         try:
             SamplingParams(**defaults)
         except InputError as error:

@@ -63,7 +63,7 @@ def choose_drafter(
     if settings.model in (None, "[ngram]"):
         return None
     if settings.model not in ("auto", SELF):
-        source = Checkpoint.open(settings.model, settings.revision)
+        source = Checkpoint.open(settings.model, settings.revision, hub=target.source.hub)
         if is_head(source.config):
             return open_head(source, config, target, spec, budget)
         return _open_model(source, config, budget, on_gpu)
@@ -72,7 +72,9 @@ def choose_drafter(
     cause = "no small sibling of this model is known."
     if settings.model == "auto" and (sibling := sibling_of(spec)):
         try:
-            draft = _open_model(Checkpoint.open(sibling, settings.revision, _PATIENCE), config, budget, on_gpu)
+            draft = _open_model(
+                Checkpoint.open(sibling, settings.revision, _PATIENCE, target.source.hub), config, budget, on_gpu
+            )
         except ModelError as error:
             cause = str(error)
         else:

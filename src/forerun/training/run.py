@@ -54,7 +54,7 @@ def head_spec(target: ModelSpec) -> HeadSpec:
 
 def train(config: EngineConfig, settings: TrainingSettings, progress: Progress = lambda *_: None) -> Path:
     """Returns the head's folder. A head that is already there stays usable until the new one replaces it."""
-    checkpoint = Checkpoint.open(config.model, config.revision)
+    checkpoint = Checkpoint.of(config)
     target = read_spec(checkpoint)
     spec = head_spec(target)
     tokenizer = checkpoint.load_tokenizer(config.chat_template)

@@ -9,6 +9,8 @@ import torch
 from forerun.bench.machine import on_all_cores
 from forerun.bench.mode import WARM_UP, Mode, Question, Reply, changed_settings
 from forerun.chat.template import ChatTemplate
+from forerun.checkpoints.source import Hub
+from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.errors import GenerationError, ModelError
 
@@ -22,21 +24,22 @@ _LOOKUP_TOKENS = 10  # what its documentation suggests
 def transformers_modes(engine: Engine, device: torch.device, draft_model: str | None) -> dict[str, Mode]:
     """They run the engine's model, unquantized, on the tokens that the engine would be given."""
     config = engine.config
-    model = _load(config.model, config.revision, config.dtype, device)
+    model = _load(config.model, config.revision, config, device)
     modes: dict[str, Mode] = {NAME: _Generate(engine, model)}
     if draft_model is not None:
-        assistant = _load(draft_model, config.speculation.revision, config.dtype, device)
+        assistant = _load(draft_model, config.speculation.revision, config, device)
         if assistant.config.vocab_size == model.config.vocab_size:
             modes[f"{NAME} assisted"] = _Generate(engine, model, assistant_model=assistant)
     return modes | {f"{NAME} lookup": _Generate(engine, model, prompt_lookup_num_tokens=_LOOKUP_TOKENS)}
 
 
-def _load(name: str, revision: str | None, dtype: str, device: torch.device) -> Any:
+def _load(name: str, revision: str | None, config: EngineConfig, device: torch.device) -> Any:
     from transformers import AutoModelForCausalLM
 
     load: Callable[..., Any] = AutoModelForCausalLM.from_pretrained
+    where = {"revision": revision, **vars(Hub.of(config))}
     try:
-        return load(name, revision=revision, dtype=dtype, use_safetensors=True, trust_remote_code=False).to(device)
+        return load(name, **where, dtype=config.dtype, use_safetensors=True, trust_remote_code=False).to(device)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise ModelError(f"transformers cannot load {name}, so it cannot be a peer: {error}") from None
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from forerun.checkpoints.source import Source
+from forerun.checkpoints.source import Hub, Source
 from forerun.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -17,14 +17,16 @@ _LABELLED = re.compile(r"(?P<place>.+):(?P<label>[\w.][\w./-]*)")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|^mtp-", re.IGNORECASE)
 
 
-def find_named(name: str, revision: str | None, patience: float | None) -> tuple[Source, tuple[str, ...]] | None:
+def find_named(
+    name: str, revision: str | None, patience: float | None, hub: Hub
+) -> tuple[Source, tuple[str, ...]] | None:
     """The files of `model.gguf`, `repo:LABEL` or `folder:LABEL`. None for any other name."""
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return None
     if not os.path.exists(path) and (labelled := _LABELLED.fullmatch(name)):
         label = labelled["label"]
-        source = Source.find(labelled["place"], revision, patience, lambda files: _is_whole(files, label))
+        source = Source.find(labelled["place"], revision, patience, lambda files: _is_whole(files, label), hub)
         return source, choose(source, label)
     if not (name.lower().endswith(".gguf") or _begins_as_gguf(path)):
         return None
@@ -33,7 +35,7 @@ def find_named(name: str, revision: str | None, patience: float | None) -> tuple
     if revision is not None:
         raise ModelError(f"{name} is a file, which has no revisions. Leave out revision={revision!r}.")
     parts = _parts(path.name)
-    return Source(name, path.parent.resolve(), frozenset(parts)), parts
+    return Source(name, path.parent.resolve(), frozenset(parts), hub=hub), parts
 
 
 def models_in(files: Collection[str]) -> list[str]:
