@@ -47,7 +47,8 @@ void Core::linear(const float* x, long rows, const Weights& weights, float* y) c
   const Batch batch{rows, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}};
   const State none;
   Pass pass(kernels_, Workspace::shared(threads_), nullptr, batch, none);
-  pass.add_product(weights, {nullptr, {}, {const_cast<float*>(x), weights.inputs}, nullptr, {}, {y, weights.outputs}, rows});
+  const Rows in{const_cast<float*>(x), weights.inputs}, out{y, weights.outputs};
+  pass.add_product(weights, {nullptr, {}, in, nullptr, {}, out, rows});
   pass.multiply();
 }
 

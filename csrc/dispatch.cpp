@@ -7,6 +7,20 @@
 #endif
 
 namespace forerun {
+namespace {
+
+// The kernels of an instruction set that adds dot products to another.
+template <const Kernels& BASE, const ProductKernels& PRODUCTS> const Kernels* extended(const char* name) {
+  static const Kernels kernels = [&] {
+    Kernels result = BASE;
+    static_cast<ProductKernels&>(result) = PRODUCTS;
+    result.name = name;
+    return result;
+  }();
+  return &kernels;
+}
+
+}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -19,20 +33,20 @@ std::vector<const Kernels*> supported_kernels() {
   bool vnni = avx2 && avx512 && __builtin_cpu_supports("avx512vnni");
   // The bfloat16 dot product doubles the arithmetic of AMD's cores. It is untimed on Intel's, so comes second.
   bool bf16 = vnni && __builtin_cpu_supports("avx512bf16"), amd = __builtin_cpu_is("amd");
-  if (bf16 && amd) found.push_back(&avx512_bf16_kernels);
-  if (vnni) found.push_back(&avx512_vnni_kernels);
-  if (bf16 && !amd) found.push_back(&avx512_bf16_kernels);
+  if (bf16 && amd) found.push_back(extended<avx512_kernels, avx512_bf16_products>("avx512_bf16"));
+  if (vnni) found.push_back(extended<avx512_kernels, avx512_vnni_products>("avx512_vnni"));
+  if (bf16 && !amd) found.push_back(extended<avx512_kernels, avx512_bf16_products>("avx512_bf16"));
   if (avx2 && avx512) found.push_back(&avx512_kernels);
   if (avx2) found.push_back(&avx2_kernels);
 #elif defined(FORERUN_HAS_NEON)
 #if defined(__APPLE__)
-  found.push_back(&neon_dot_kernels);
+  found.push_back(extended<neon_kernels, neon_dot_products>("neon_dot"));
 #elif defined(HWCAP_ASIMDDP)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_dot_kernels);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(extended<neon_kernels, neon_dot_products>("neon_dot"));
 #endif
   found.push_back(&neon_kernels);
 #elif defined(FORERUN_EMULATED)
-  found.push_back(&avx512_vnni_kernels);
+  found.push_back(extended<avx512_kernels, avx512_vnni_products>("avx512_vnni"));
   found.push_back(&avx512_kernels);
 #endif
   found.push_back(&generic_kernels);

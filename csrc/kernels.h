@@ -149,11 +149,8 @@ struct Choice {
   float score;
 };
 
-struct Kernels {
-  const char* name;
-  long lanes;
-  long tile_rows;  // the most rows, or queries, whose sums fit in registers
-
+// All that an instruction for dot products changes.
+struct ProductKernels {
   void (*lay_out)(Matrix&);
   // These two take 2 * lanes rows. False if the format cannot hold some value.
   bool (*pack)(const Matrix&, long panel, const SourceRow* rows);
@@ -162,6 +159,13 @@ struct Kernels {
   // Scratch: 2 * groups * GROUP floats.
   void (*prepare)(const Product&, long row, float* scratch);
   void (*multiply)(const Product&, long panel, long first_tile, long end_tile);
+};
+
+struct Kernels : ProductKernels {
+  const char* name;
+  long lanes;
+  long tile_rows;  // the most queries whose sums fit in registers
+
   // These three take `count` floats. `mean_square` is null, or stands in for that of the floats.
   void (*normalize)(const Norm&, const float* from, float* to, long count, const float* mean_square);
   float (*sum_squares)(const float* x, long count);
@@ -180,7 +184,7 @@ struct Kernels {
   long (*choose)(const float* logits, long vocabulary, const Draw&, long count, Choice* best, float* scratch);
 };
 
-extern const Kernels avx512_bf16_kernels, avx512_vnni_kernels, avx512_kernels, avx2_kernels,
-    neon_dot_kernels, neon_kernels, generic_kernels;
+extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;
+extern const ProductKernels avx512_bf16_products, avx512_vnni_products, neon_dot_products;
 
 }  // namespace forerun

@@ -18,7 +18,8 @@ Format format_of(Storage storage) {
 
 template <class SourceRows, class PackPanel>
 Weights pack_rows(const Kernels& kernels, Workspace& workspace, const SourceRows& sources, long inputs,
-                  const Format& format, const int64_t* order, const float* bias, Activation activation, PackPanel pack) {
+                  const Format& format, const int64_t* order, const float* bias, Activation activation,
+                  PackPanel pack) {
   const bool gated = activation >= Activation::swiglu;
   require(inputs > 0 && !sources.empty(), "A matrix cannot be empty.");
   require(!gated || sources.size() % 2 == 0, "A gate needs as many rows as its up projection.");
@@ -95,8 +96,8 @@ Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage,
   for (const Part& part : parts)
     for (long row = 0; row < part.rows; row++)
       sources.push_back({part.data + row * inputs * element_bytes(part.storage), part.storage});
-  return pack_rows(kernels_, Workspace::shared(threads_), sources, inputs, format_of(storage), nullptr, bias, activation,
-                   kernels_.pack);
+  return pack_rows(kernels_, Workspace::shared(threads_), sources, inputs, format_of(storage), nullptr, bias,
+                   activation, kernels_.pack);
 }
 
 Weights Core::pack(const std::vector<QuantizedPart>& parts, long inputs, const Format& format, const int64_t* order,

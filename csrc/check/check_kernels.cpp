@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <string>
 
 #include "../dispatch.h"
 #include "../program.h"
@@ -121,8 +122,8 @@ void check_16_bit_sources(const Core& core) {
 
 // How far the rounding of the inputs may move a product.
 double linear_tolerance(const Kernels& kernels, Storage storage) {
-  bool bf16 = !std::strcmp(kernels.name, "avx512_bf16"), dots = bf16 || !std::strcmp(kernels.name, "avx512_vnni") ||
-                                                                 !std::strcmp(kernels.name, "neon_dot");
+  const std::string name = kernels.name;
+  bool bf16 = name == "avx512_bf16", dots = bf16 || name == "avx512_vnni" || name == "neon_dot";
   if (storage == Storage::int4 || (storage == Storage::int8 && dots)) return 0.1;
   return storage == Storage::int8 ? 1e-3 : storage == Storage::bfloat16 && bf16 ? 0.03 : 2e-5;
 }
@@ -197,7 +198,8 @@ void check_quantized(const Core& core, const Format& format, bool extreme) {
     Floats values(OUTPUTS * blocks);
     for (size_t i = 0; i < values.size(); i++) {
       uint32_t eighths = random() % 8, sign = random() % 2, wide = sign << 31 | 0x3f800000 | eighths << 20;
-      uint16_t narrow = uint16_t(format.scale_type == Storage::float16 ? sign << 15 | 0x3c00 | eighths << 7 : wide >> 16);
+      uint16_t narrow =
+          uint16_t(format.scale_type == Storage::float16 ? sign << 15 | 0x3c00 | eighths << 7 : wide >> 16);
       std::memcpy(&values[i], &wide, 4);
       if (format.scale_type == Storage::float32) std::memcpy(&bytes[4 * i], &wide, 4);
       else std::memcpy(&bytes[2 * i], &narrow, 2);
@@ -211,7 +213,8 @@ void check_quantized(const Core& core, const Format& format, bool extreme) {
     long block = i / INPUTS * blocks + i % INPUTS / format.block, code = codes[i], exponent = code >> 3 & 15;
     long group = format.group ? i / INPUTS * widths[3] + i % INPUTS / format.group : 0;
     double level = format.has_table ? format.table[code] : code - format.zero;
-    if (format.fp8) level = std::ldexp(code % 8 + (exponent ? 8 : 0), int(std::max(exponent, 1L)) - 10) * (code & 128 ? -1 : 1);
+    if (format.fp8)
+      level = std::ldexp(code % 8 + (exponent ? 8 : 0), int(std::max(exponent, 1L)) - 10) * (code & 128 ? -1 : 1);
     if (format.offset == Offset::zero_point) level -= offsets[block];
     matrix[i] = float(scale[block] * (format.group ? int8_t(group_scales[group]) : 1) * level -
                       minimum[block] * (format.group && minimums ? group_minimums[group] : 1));

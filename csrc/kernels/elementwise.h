@@ -14,7 +14,7 @@ INLINE float squares_around(float mean, const float* x, long count) {
   return sum_of(squares);
 }
 
-float sum_squares(const float* x, long count) { return squares_around(0, x, count); }
+[[maybe_unused]] float sum_squares(const float* x, long count) { return squares_around(0, x, count); }
 
 void normalize(const Norm& norm, const float* from, float* to, long count, const float* mean_square) {
   float mean = 0;
@@ -31,7 +31,8 @@ void normalize(const Norm& norm, const float* from, float* to, long count, const
   }
 }
 
-void map(Function function, float scale, const float* weights, const float* from, float* to, long count) {
+[[maybe_unused]] void map(Function function, float scale, const float* weights, const float* from, float* to,
+                          long count) {
   for (long i = 0; i < count; i += LANES) {
     Floats x = load_some(from + i, count - i);
     if (function == Function::silu) x = silu(x);
@@ -43,7 +44,8 @@ void map(Function function, float scale, const float* weights, const float* from
   }
 }
 
-void rotate(const float* angles, long pairs, long heads, long head_dim, const float* from, float* to) {
+[[maybe_unused]] void rotate(const float* angles, long pairs, long heads, long head_dim, const float* from,
+                             float* to) {
   for (long head = 0; head < heads; head++, from += head_dim, to += head_dim) {
     for (long i = 0; i < pairs; i += LANES) {
       Floats cos = load_some(angles + i, pairs - i), sin = load_some(angles + pairs + i, pairs - i);

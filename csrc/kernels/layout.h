@@ -2,15 +2,15 @@
 //
 // Layout::floats has, for each input:
 //   float32, float16   the first vector and then the second
-//   bfloat16           one vector: the first in the low half of each lane, the second in the high. Where one instruction
-//                      takes a dot product, it has both vectors for each pair of inputs, with two inputs to a lane.
+//   bfloat16           one vector: the first in the low half of each lane, the second in the high. Where one
+//                      instruction takes a dot product: both vectors for each pair of inputs, with two to a lane.
 //
 // The other layouts go block by block. A block begins with its scales for both vectors, and then its minimums or zero
 // points, if it has any. What follows is:
 //   shorts   for each pair of inputs, both vectors with two signed bytes to a lane
 //   fp8      for each input, a byte for each output
-//   groups   a unit for every 16 inputs. That is eight vectors of codes with four inputs to a lane, four for each vector
-//            of outputs, squeezed into as many vectors as a code has bits.
+//   groups   a unit for every 16 inputs. That is eight vectors of codes with four inputs to a lane, four for each
+//            vector of outputs, squeezed into as many vectors as a code has bits.
 //   blocks   units too. With minimums, a unit of 6 bits comes first, with a vector for each group: a lane's even bytes
 //            are that group's scales for the two outputs, and its odd bytes are the minimums of a pair of groups, for
 //            the first output in an even vector and for the second in an odd one. Without, each group begins with two
@@ -68,10 +68,10 @@ INLINE Pair load_scales(Storage type, const char* from) {
 // The scales, and the minimums or zero points.
 INLINE long header_bytes(const Format& format) {
   long scales = scales_bytes(format.scale_type);
-  return format.offset == Offset::minimum ? 2 * scales : format.offset == Offset::zero_point ? scales + 2 * LANES : scales;
+  return scales + (format.offset == Offset::minimum ? scales : format.offset == Offset::zero_point ? 2 * LANES : 0);
 }
 
-// Two bytes of each lane, for the first vector of outputs and the second.
+// The two shorts of each lane, for the first vector of outputs and the second.
 INLINE Pair to_pair(Shorts both) { return {to_floats((Ints)((Bits)both << 16) >> 16), to_floats((Ints)both >> 16)}; }
 
 // The first BITS vectors of a unit lie in the low bits of their own bytes. The bits above those form one stream, from
@@ -160,6 +160,7 @@ void lay_out(Matrix& matrix) {
       matrix.layout = Layout::shorts, matrix.tile_rows = TILE, matrix.row_bytes = matrix.groups * GROUP * 2;
     } else if (format.group) {
       matrix.layout = Layout::blocks;
+      matrix.row_bytes += MOST_GROUPS * sizeof(ByteGroup);  // see BlockSums::finish
       if (format.offset == Offset::minimum) block_bytes += GROUP_SCALE_BITS * VECTOR_BYTES;
       else group_bytes += 2 * LANES * GROUP / format.group;
     } else {

@@ -123,7 +123,8 @@ bool pack_quantized(const Matrix& matrix, long panel, const QuantizedRow* rows) 
       to += header_bytes(format);
       if (format.group && minimums) {
         GroupScales scales;
-        fits &= read_group_scales(rows, start / GROUP, min(format.block / GROUP, matrix.groups - start / GROUP), scales);
+        long first = start / GROUP;
+        fits &= read_group_scales(rows, first, min(format.block / GROUP, matrix.groups - first), scales);
         to = write_group_scales(scales, to);
       }
     }
@@ -184,7 +185,10 @@ void unpack_quantized(const Matrix& matrix, const char* from, long half, long la
     float scale = block_scale, minimum = block_minimum;
     from += header_bytes(format);
     Bits group_scales[UNIT_VECTORS] = {};
-    if (format.group && minimums) read_unit<GROUP_SCALE_BITS>(from, group_scales), from += GROUP_SCALE_BITS * VECTOR_BYTES;
+    if (format.group && minimums) {
+      read_unit<GROUP_SCALE_BITS>(from, group_scales);
+      from += GROUP_SCALE_BITS * VECTOR_BYTES;
+    }
     for (long start = first; start < min(first + format.block, matrix.inputs); start += UNIT) {
       if (long group = (start - first) / GROUP; format.group && minimums) {
         scale = block_scale * float(group_scales[group][lane] >> 16 * half & 255);

@@ -20,7 +20,11 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))  // for a lambda
+#if defined(__clang__)
 #define NOINLINE __attribute__((noinline))
+#else
+#define NOINLINE __attribute__((noinline, noclone))
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 #define UNROLLED _Pragma("GCC unroll 32")
 
@@ -181,6 +185,9 @@ constexpr bool DOTS_BFLOAT16 = false;
 
 // A tile of byte products has each group's integer sums beside the totals.
 constexpr long BYTE_TILE = TILE < 6 ? TILE : 6;
+
+// Makes the compiler read a value from memory again. Else GCC keeps a copy of it, which it then has to spill too.
+template <class T> INLINE void forget(T& value) { asm volatile("" : "+m"(value)); }
 
 // The first or the second half of a vector.
 template <int HALF> INLINE Halves half_of(Bits x) {

@@ -97,12 +97,13 @@ NOINLINE void sum_groups(const Matrix& matrix, const char* weights, const ByteGr
       sum_centred<C, GROUP>(matrix, weights, plane, x, 0, ahead = from, sums);
       Pair scale = block_scale;
       if constexpr (C::PLANES) scale = {scale.first * PLANE_WORTH[plane], scale.second * PLANE_WORTH[plane]};
+      forget(*(Pair(*)[ROWS])out);
       UNROLLED for (long row = 0; row < ROWS; row++) {
         Floats input_scale = (Floats)broadcast(&x[row].scale);
-        store(&out[row].first, mul_add(to_floats(whole_sums(sums[row][0])) * input_scale, scale.first, out[row].first));
-        store(&out[row].second,
-              mul_add(to_floats(whole_sums(sums[row][1])) * input_scale, scale.second, out[row].second));
+        out[row].first = mul_add(to_floats(whole_sums(sums[row][0])) * input_scale, scale.first, out[row].first);
+        out[row].second = mul_add(to_floats(whole_sums(sums[row][1])) * input_scale, scale.second, out[row].second);
       }
+      forget(*(Pair(*)[ROWS])out);
     } while (++plane < planes);
   }
 }
@@ -115,18 +116,20 @@ struct BlockSums {
   // `scales` has one for each of a lane's two outputs.
   template <long ROWS> INLINE void add(ByteSums (&sums)[ROWS][2], Shorts scales) {
     const auto first = integer_scale<0>(scales), second = integer_scale<1>(scales);
+    forget(totals);
     UNROLLED for (long row = 0; row < ROWS; row++) {
-      store(&totals[row][0], add_scaled(totals[row][0], sums[row][0], first));
-      store(&totals[row][1], add_scaled(totals[row][1], sums[row][1], second));
+      totals[row][0] = add_scaled(totals[row][0], sums[row][0], first);
+      totals[row][1] = add_scaled(totals[row][1], sums[row][1], second);
     }
+    forget(totals);
   }
 
   NOINLINE void read_integers(const char* unit) { read_unit<GROUP_SCALE_BITS>(unit, integers); }
 
-  // Moves the totals to `out`, less the minimums times the sums of the groups' activations.
+  // Moves the totals to `out`, less the minimums times the sums of the groups' activations. A short block reads
+  // sums beyond its end, and multiplies them by 0.
   template <bool MINIMUMS>
-  NOINLINE void finish(Storage scale_type, const char* header, const ByteGroup* x, long groups, long rows, Pair* out) {
-    const long last_pair = (groups - 1) & ~1L;  // the minimums of groups that a short block lacks are 0
+  NOINLINE void finish(Storage scale_type, const char* header, const ByteGroup* x, long rows, Pair* out) {
     const Pair scale = load_scales(scale_type, header);
     const Pair minimum = MINIMUMS ? load_scales(scale_type, header + scales_bytes(scale_type)) : Pair{};
     Shorts minimums[MOST_GROUPS];
@@ -139,10 +142,11 @@ struct BlockSums {
       if constexpr (MINIMUMS) {
         Ints first = {}, second = {};
         UNROLLED for (long group = 0; group < MOST_GROUPS; group += 2) {
-          Shorts steps = (Shorts)broadcast(x[min(group, last_pair) * rows + row].step_sums);
+          Shorts steps = (Shorts)broadcast(x[group * rows + row].step_sums);
           first += dot_shorts(minimums[group], steps), second += dot_shorts(minimums[group + 1], steps);
         }
-        sum = {mul_add(to_floats(first), -minimum.first, sum.first), mul_add(to_floats(second), -minimum.second, sum.second)};
+        sum = {mul_add(to_floats(first), -minimum.first, sum.first),
+               mul_add(to_floats(second), -minimum.second, sum.second)};
       }
       Floats input_scale = (Floats)broadcast(&x[row].scale);
       out[row] = {mul_add(sum.first, input_scale, out[row].first), mul_add(sum.second, input_scale, out[row].second)};
@@ -175,7 +179,8 @@ NOINLINE void sum_blocks(const Matrix& matrix, const char* weights, const ByteGr
         ByteSums sums[ROWS][2];
         if constexpr (MINIMUMS) {
           add_unit<C, true>(matrix, weights, 0, x->steps + first, ahead, sums);
-          if constexpr (RUN > UNIT) add_unit<C, false>(matrix, weights + C::UNIT_BYTES, 0, x->steps + UNIT, ahead, sums);
+          if constexpr (RUN > UNIT)
+            add_unit<C, false>(matrix, weights + C::UNIT_BYTES, 0, x->steps + UNIT, ahead, sums);
           totals.add(sums, (Shorts)masked<0x00ff00ff>(*integers));
         } else {
           const char* group_scales = weights;
@@ -191,7 +196,7 @@ NOINLINE void sum_blocks(const Matrix& matrix, const char* weights, const ByteGr
       }
       integers++, x += ROWS;
     } while (x != end);
-    totals.finish<MINIMUMS>(matrix.format.scale_type, scales, inputs, min(left, block), ROWS, out);
+    totals.finish<MINIMUMS>(matrix.format.scale_type, scales, inputs, ROWS, out);
   }
 }
 

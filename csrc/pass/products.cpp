@@ -68,7 +68,8 @@ void Pass::multiply(std::vector<Product>& products, const Matrix* next) {
   else
     for (long item = 0; item < rows; item++) prepare(item, 0);
 
-  auto multiply_panel = [&kernels = kernels_, begin = blocks_.data(), end = blocks_.data() + blocks_.size()](long item, int) {
+  const Block *begin = blocks_.data(), *end = begin + blocks_.size();
+  auto multiply_panel = [&kernels = kernels_, begin, end](long item, int) {
     const Block& block = std::partition_point(begin + 1, end, [=](const Block& b) { return b.first_item <= item; })[-1];
     kernels.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile);
   };
@@ -77,8 +78,8 @@ void Pass::multiply(std::vector<Product>& products, const Matrix* next) {
 }
 
 void Pass::run(const step::Product& step) {
-  add_product(step.weights,
-              {nullptr, step.norm.view(), rows_of(step.x), nullptr, rows_of(step.residual), rows_of(step.out), batch_.rows});
+  const Rows x = rows_of(step.x), residual = rows_of(step.residual), y = rows_of(step.out);
+  add_product(step.weights, {nullptr, step.norm.view(), x, nullptr, residual, y, batch_.rows});
   multiply();
 }
 

@@ -111,8 +111,8 @@ Weights pack(const Core& core, const std::vector<std::pair<Array<const uint8_t, 
   return core.pack(parts, inputs, storage, bias ? bias->data() : nullptr, activation);
 }
 
-void init_format(Format* format, long bits, long block, long group, int zero, Offset offset, Storage scale_type, bool fp8,
-                 const std::vector<int8_t>& table) {
+void init_format(Format* format, long bits, long block, long group, int zero, Offset offset, Storage scale_type,
+                 bool fp8, const std::vector<int8_t>& table) {
   require(table.empty() || table.size() == 16, "A table needs 16 levels.");
   new (format) Format{bits, block, group, zero, offset, scale_type, fp8, !table.empty()};
   std::copy(table.begin(), table.end(), format->table);
