@@ -57,6 +57,7 @@ elseif(FORERUN_X86)
 elseif(FORERUN_ARM)
   add_kernels(NEON)
   add_kernels(NEON_DOT -DFORERUN_NEON -march=armv8.2-a+dotprod)
+  add_kernels(NEON_I8MM -DFORERUN_NEON -DFORERUN_NEON_DOT -march=armv8.2-a+dotprod+i8mm)
   target_compile_definitions(core PRIVATE FORERUN_HAS_NEON)
 endif()
 

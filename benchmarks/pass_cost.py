@@ -11,6 +11,8 @@ import statistics
 import time
 from itertools import count, cycle, islice
 
+import torch
+
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.batch import Guess, Segment
@@ -20,9 +22,9 @@ from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.startup.sample_text import use_sample_text
 from forerun.step import CacheSizes, StateSlots, pages_for
-from forerun.text.tokenizer import Tokenizer
 
 MOST_NODES = 32
+ORDINARY_BYTE = 0x3C  # repeated, it is a modest number in every type of cache
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--dummy", action="store_true")
     parser.add_argument("--quantization", choices=["int8", "int4"])
+    parser.add_argument("--kv-cache-dtype", choices=["int8"])
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 6, 8, 12, 24, 128])
     parser.add_argument("--context", type=int, default=200, help="tokens already in the cache")
     parser.add_argument("--repeats", type=int, default=5, help="the median is shown")
@@ -46,11 +49,12 @@ def main() -> None:
     print(f"{ops.isa}, {ops.threads} threads; loaded in {time.perf_counter() - started:.1f} s")
 
     table = range(pages_for(arguments.context + max(arguments.rows)))
-    runner = Runner(model, Cache(ops, spec, CacheSizes(len(table), spec.window, len(table), 1), spec.dtype))
-    use_sample_text(runner, Tokenizer(checkpoint.folder))
+    sizes = CacheSizes(len(table), spec.window, len(table), 1)
+    runner = Runner(model, Cache(ops, spec, sizes, arguments.kv_cache_dtype or spec.dtype))
+    use_sample_text(runner, checkpoint.load_tokenizer())
     for pages in runner.cache.state.pages.values():
-        pages.keys.fill_(0.1)
-        pages.values.fill_(0.1)
+        pages.keys.view(torch.uint8).fill_(ORDINARY_BYTE)
+        pages.values.view(torch.uint8).fill_(ORDINARY_BYTE)
     for states in runner.cache.state.recurrent.values():
         states.committed.fill_(0.1)
     turns = count()

@@ -2,27 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "pass/pass.h"
 
 namespace forerun {
-namespace {
-
-template <class Element> void move_slot(const Pages& pages, long head, long from, long to) {
-  auto page = [&](long slot) { return head * pages.pages + slot / PAGE_SLOTS; };
-  auto key = [&](long slot) {
-    return (Element*)pages.keys + page(slot) * pages.head_dim * PAGE_SLOTS + slot % PAGE_SLOTS;
-  };
-  auto value = [&](long slot) {
-    return (Element*)pages.values + (page(slot) * PAGE_SLOTS + slot % PAGE_SLOTS) * pages.value_dim;
-  };
-  Element *old_key = key(from), *new_key = key(to);
-  for (long d = 0; d < pages.head_dim; d++) new_key[d * PAGE_SLOTS] = old_key[d * PAGE_SLOTS];
-  std::memmove(value(to), value(from), pages.value_dim * sizeof(Element));
-}
-
-}  // namespace
 
 Core::Core(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {
   require(threads >= 1, "There must be at least one thread.");
@@ -77,11 +60,10 @@ void Core::move(const Pages& pages, const std::vector<long>& sources, const std:
   for (const auto* slots : {&sources, &destinations})
     for (long slot : *slots) require(slot >= 0 && slot < pages.pages * PAGE_SLOTS, "A slot lies outside the cache.");
   if (sources.empty()) return;
-  auto move_one = pages.storage == Storage::float32 ? move_slot<uint32_t> : move_slot<uint16_t>;
   Workspace& workspace = Workspace::shared(threads_);
   std::lock_guard turn(workspace.mutex);
   workspace.pool.run(pages.layers * pages.kv_heads, [&](long head, int) {
-    for (size_t i = 0; i < sources.size(); i++) move_one(pages, head, sources[i], destinations[i]);
+    for (size_t i = 0; i < sources.size(); i++) kernels_.move(pages, head, sources[i], destinations[i]);
   });
 }
 

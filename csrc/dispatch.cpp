@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #elif defined(FORERUN_HAS_NEON) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(FORERUN_HAS_NEON) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace forerun {
@@ -39,11 +41,17 @@ std::vector<const Kernels*> supported_kernels() {
   if (avx2 && avx512) found.push_back(&avx512_kernels);
   if (avx2) found.push_back(&avx2_kernels);
 #elif defined(FORERUN_HAS_NEON)
+  bool dot = false, i8mm = false;
 #if defined(__APPLE__)
-  found.push_back(extended<neon_kernels, neon_dot_products>("neon_dot"));
-#elif defined(HWCAP_ASIMDDP)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(extended<neon_kernels, neon_dot_products>("neon_dot"));
+  int answer = 0;
+  size_t size = sizeof answer;
+  dot = true, i8mm = sysctlbyname("hw.optional.arm.FEAT_I8MM", &answer, &size, nullptr, 0) == 0 && answer;
+#elif defined(__linux__)
+  constexpr unsigned long ASIMDDP = 1 << 20, I8MM = 1 << 13;  // older C libraries lack the names
+  dot = getauxval(AT_HWCAP) & ASIMDDP, i8mm = dot && getauxval(AT_HWCAP2) & I8MM;
 #endif
+  if (i8mm) found.push_back(extended<neon_kernels, neon_i8mm_products>("neon_i8mm"));
+  if (dot) found.push_back(extended<neon_kernels, neon_dot_products>("neon_dot"));
   found.push_back(&neon_kernels);
 #elif defined(FORERUN_EMULATED)
   found.push_back(extended<avx512_kernels, avx512_vnni_products>("avx512_vnni"));

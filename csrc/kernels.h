@@ -8,6 +8,7 @@ namespace forerun {
 constexpr long GROUP = 32;       // ops.types.QUANTIZATION_GROUP; every matrix pads its inputs to whole groups
 constexpr long PAGE_SLOTS = 16;  // step.PAGE_SLOTS
 constexpr long CACHE_LINE = 64;
+constexpr long PAGE_SCALES_BYTES = 2 * PAGE_SLOTS * sizeof(float);  // at the end of a page of int8 keys
 
 enum class Storage { float32, float16, bfloat16, int8, int4 };
 enum class Activation { none, gelu_tanh, swiglu, geglu, clamped_swiglu };  // those from swiglu on have a gate
@@ -85,7 +86,7 @@ struct Product {
   long tiles = 0;
   const long* starts = nullptr;  // of each tile: tile * rows / tiles, for tile from 0 to `tiles`
   char* prepared = nullptr;      // x, tile by tile, in the form that the matrix's layout multiplies
-  float* row_scales = nullptr;   // of `prepared`, for Layout::shorts
+  float* row_scales = nullptr;   // of `prepared`, for Layout::shorts and Layout::groups
 };
 
 struct Attention {
@@ -95,7 +96,7 @@ struct Attention {
   const float* sinks;  // one for each head, or null
 };
 
-// Each is [layers][kv_heads][pages]. A key page is [head_dim][PAGE_SLOTS]; a value page is [PAGE_SLOTS][value_dim].
+// Each is [layers][kv_heads][pages]. kernels/head_cache.h has the bytes of a page.
 struct Pages {
   Storage storage;
   long layers, kv_heads, pages, head_dim, value_dim;
@@ -173,6 +174,8 @@ struct Kernels : ProductKernels {
   // `angles` has the cosines of `pairs` angles, and then their sines.
   void (*rotate)(const float* angles, long pairs, long heads, long head_dim, const float* from, float* to);
   void (*store)(const Pages&, long layer, const Row&, const float* keys, const float* values);
+  // `head` counts through the layers, and a slot through the pages.
+  void (*move)(const Pages&, long head, long source, long destination);
   // Scratch: tile_rows * (score_stride + 2 * value_dim) floats.
   void (*attend)(const AttentionPass&, const QueryTile&, float* scratch);
   // One token: writes its record and its result, and the state after it. `to` may be `from`. Scratch: key_dim floats.
@@ -185,6 +188,6 @@ struct Kernels : ProductKernels {
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;
-extern const ProductKernels avx512_bf16_products, avx512_vnni_products, neon_dot_products;
+extern const ProductKernels avx512_bf16_products, avx512_vnni_products, neon_i8mm_products, neon_dot_products;
 
 }  // namespace forerun

@@ -123,7 +123,7 @@ void check_16_bit_sources(const Core& core) {
 // How far the rounding of the inputs may move a product.
 double linear_tolerance(const Kernels& kernels, Storage storage) {
   const std::string name = kernels.name;
-  bool bf16 = name == "avx512_bf16", dots = bf16 || name == "avx512_vnni" || name == "neon_dot";
+  bool bf16 = name == "avx512_bf16", dots = bf16 || name == "avx512_vnni" || name == "neon_dot" || name == "neon_i8mm";
   if (storage == Storage::int4 || (storage == Storage::int8 && dots)) return 0.1;
   return storage == Storage::int8 ? 1e-3 : storage == Storage::bfloat16 && bf16 ? 0.03 : 2e-5;
 }
@@ -275,8 +275,8 @@ class Sequence {
  public:
   Sequence(const Core& core, const RotaryAttention& attention, Storage storage) : core_(core), attention_(attention) {
     long dim = attention.head_dim, slots = attention.kv_heads * PAGES * PAGE_SLOTS,
-         size = storage == Storage::float32 ? 4 : 2;
-    keys_.assign(slots * dim * size, char(0xff));
+         size = storage == Storage::float32 ? 4 : storage == Storage::int8 ? 1 : 2;
+    keys_.assign(slots * (dim * size + (size == 1 ? PAGE_SCALES_BYTES / PAGE_SLOTS : 0)), char(0xff));
     values_.assign(slots * core.value_dim(dim) * size, char(0xff));
     pages_ = {storage, 1, attention.kv_heads, PAGES, dim, core.value_dim(dim), keys_.data(), values_.data()};
   }
@@ -302,6 +302,12 @@ class Sequence {
   Pages pages_;
 };
 
+void round_as_cached(std::vector<double>& head, Storage storage) {
+  double step = 0;
+  for (double x : head) step = std::max(step, std::abs(x) / 127);
+  for (double& x : head) x = storage == Storage::int8 ? std::nearbyint(x / step) * step : rounded(x, storage);
+}
+
 std::vector<double> attend_scalar(const Floats& qkv, const RotaryAttention& a, Storage storage, long row, long head) {
   long dim = a.head_dim, half = dim / 2, kv_head = head / (a.heads / a.kv_heads);
   auto vector = [&](long position, long index) { return &qkv[(position * (a.heads + 2 * a.kv_heads) + index) * dim]; };
@@ -313,13 +319,15 @@ std::vector<double> attend_scalar(const Floats& qkv, const RotaryAttention& a, S
   std::vector<double> out(dim);
   double total = 0;
   for (long position = a.window ? std::max(0L, row + 1 - a.window) : 0; position <= row; position++) {
+    const float* exact = vector(position, a.heads + a.kv_heads + kv_head);
+    std::vector<double> key(dim), value(exact, exact + dim);
+    for (long d = 0; d < dim; d++) key[d] = rotated(position, a.heads + kv_head, d);
+    round_as_cached(key, storage), round_as_cached(value, storage);
     double score = 0;
-    for (long d = 0; d < dim; d++)
-      score += rotated(row, head, d) * rounded(rotated(position, a.heads + kv_head, d), storage);
+    for (long d = 0; d < dim; d++) score += rotated(row, head, d) * key[d];
     double weight = std::exp(score * a.scale);
     total += weight;
-    for (long d = 0; d < dim; d++)
-      out[d] += weight * rounded(vector(position, a.heads + a.kv_heads + kv_head)[d], storage);
+    for (long d = 0; d < dim; d++) out[d] += weight * value[d];
   }
   for (double& value : out) value /= total;
   return out;
@@ -445,7 +453,7 @@ int main() {
         check_linear(core, storage, activation, 75, 86, linear_tolerance(*kernels, storage));
         check_linear(core, storage, activation, 128, 64, linear_tolerance(*kernels, storage));
       }
-      if (storage >= Storage::int8) continue;
+      if (storage == Storage::int4) continue;
       check_attention(core, storage, 2, 2, 64, 0);
       check_attention(core, storage, 6, 2, 18, 0);
       check_attention(core, storage, 2, 1, 80, 19);

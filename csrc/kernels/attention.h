@@ -1,56 +1,16 @@
 // Attention over pages. A query's sums run in order of position, whichever slots hold those positions and whichever
 // queries share its tile, so a node of a tree gets the bits that plain decoding would give it.
 #pragma once
-#include "maths.h"
+#include "head_cache.h"
 
 namespace forerun {
 namespace {
 
-constexpr long PAGES_AHEAD = 2;
+constexpr long BYTES_AHEAD = 4096;
 
-// One head's keys and values, for one sequence.
-template <Storage S> struct HeadCache {
-  static constexpr long SIZE = ELEMENT_BYTES<S>;
-  const int64_t* table;
-  long key_page_bytes, value_bytes;
-  char *keys, *values;
-
-  HeadCache(const Pages& pages, long layer, long kv_head, const int64_t* table) : table(table) {
-    long first_page = (layer * pages.kv_heads + kv_head) * pages.pages;
-    key_page_bytes = pages.head_dim * PAGE_SLOTS * SIZE;
-    value_bytes = pages.value_dim * SIZE;
-    keys = pages.keys + first_page * key_page_bytes;
-    values = pages.values + first_page * PAGE_SLOTS * value_bytes;
-  }
-  char* key(unsigned long slot) const {
-    return keys + table[slot / PAGE_SLOTS] * key_page_bytes + slot % PAGE_SLOTS * SIZE;
-  }
-  char* value(unsigned long slot) const {
-    return values + (table[slot / PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS) * value_bytes;
-  }
-};
-
-template <Storage S>
-void store_head(const HeadCache<S>& cache, long slot, const float* key, const float* value, long dim) {
-  constexpr long SIZE = ELEMENT_BYTES<S>;
-  char *key_to = cache.key(slot), *value_to = cache.value(slot);
-  for (long d = 0; d < dim; d += LANES) {
-    char rounded[LANES * SIZE];
-    store_as<S>(rounded, load_some(key + d, dim - d));
-    for (long i = 0; i < min(LANES, dim - d); i++)
-      memcpy(key_to + (d + i) * PAGE_SLOTS * SIZE, rounded + i * SIZE, SIZE);
-  }
-  for (long d = 0; d * SIZE < cache.value_bytes; d += LANES)
-    store_as<S>(value_to + d * SIZE, load_some(value + d, dim - d));
-}
-
-void store_row(const Pages& pages, long layer, const Row& row, const float* keys, const float* values) {
-  with_float_storage(pages.storage, [&](auto storage) {
-    for (long head = 0, dim = pages.head_dim; head < pages.kv_heads; head++) {
-      HeadCache<decltype(storage)::value> cache(pages, layer, head, row.table);
-      store_head(cache, row.slot, keys + head * dim, values + head * dim, dim);
-    }
-  });
+// How many slots ahead of those being read to fetch.
+template <Storage S> INLINE long slots_ahead(const HeadCache<S>& cache) {
+  return max(2L, BYTES_AHEAD / (PAGE_SLOTS * cache.value_bytes)) * PAGE_SLOTS;
 }
 
 // What one query sees: the positions from `begin` to `end`. Those below `prefix` lie in the slot of the same number.
@@ -66,34 +26,84 @@ struct View {
   }
 };
 
-// Scores of whole vectors of slots, seen or not. `queries` is [dim][COUNT].
-template <Storage S, long COUNT> __attribute__((noinline)) void score(const HeadCache<S>& cache, const float* queries,
-                                                                      long dim, long begin, long end, float* scores,
-                                                                      long stride) {
-  constexpr long SIZE = ELEMENT_BYTES<S>, STEP = 2 * LANES, ROW_BYTES = PAGE_SLOTS * SIZE;
+// A tile's queries, [dim][count]. For int8 keys they are pairs of shorts, [dim / 2][count], and have scales.
+struct Queries {
+  float* data;
+  long count;
+  float scales[TILE];
+
+  template <Storage S> void set(long i, const float* query, long dim, float scale) {
+    if constexpr (S == Storage::int8) {
+      const float steps = float(min(long(LARGEST_SHORT), INT32_MAX / (128 * dim)));  // so that no sum overflows
+      const float largest = largest_magnitude(query, dim), factor = largest > 1e-30f ? steps / largest : 0;
+      scales[i] = largest / steps * scale;
+      for (long d = 0; d < dim; d += LANES) {
+        const Halves rounded = __builtin_convertvector(nearest_ints(load_some(query + d, dim - d) * factor), Halves);
+        for (long k = 0; k < min(LANES, dim - d); k += 2)
+          memcpy(data + (d + k) / 2 * count + i, (const char*)&rounded + 2 * k, 4);
+      }
+    } else {
+      for (long d = 0; d < dim; d++) data[d * count + i] = query[d] * scale;
+    }
+  }
+};
+
+// Dimension STEP of a pair, for a vector of slots.
+template <Storage S, long STEP> INLINE Floats load_keys(const char* pair) {
+  if constexpr (S != Storage::bfloat16) return load_as<S>(pair + STEP * HeadCache<S>::ROW_BYTES);
+  else if constexpr (STEP) return (Floats)masked<0xffff0000>(load<Bits>(pair));
+  else return (Floats)(load<Bits>(pair) << 16);
+}
+
+// Scores of whole vectors of slots, seen or not.
+template <Storage S, long COUNT>
+NOINLINE void score(const HeadCache<S>& cache, const Queries& queries, long begin, long end, float* scores,
+                    long stride) {
+  using C = HeadCache<S>;
+  constexpr long STEP = 2 * LANES, PAIR_BYTES = 2 * C::ROW_BYTES;
+  const long ahead = slots_ahead(cache), key_bytes = cache.dim * C::ROW_BYTES;
   // Past the last keys, fetch the first values.
   auto page_ahead = [&](long slot) {
-    slot = (slot / PAGE_SLOTS + PAGES_AHEAD) * PAGE_SLOTS;
+    slot = (slot + ahead) / PAGE_SLOTS * PAGE_SLOTS;
     return slot < end ? cache.key(slot) : cache.value(min(begin + slot - end, end - 1) / PAGE_SLOTS * PAGE_SLOTS);
   };
   for (long slot = begin / STEP * STEP; slot < end; slot += STEP) {
-    long other = slot + LANES < end ? slot + LANES : slot;
+    const long other = slot + LANES < end ? slot + LANES : slot;
     const char *first_keys = cache.key(slot), *second_keys = cache.key(other);
     const char *first_ahead = page_ahead(slot), *second_ahead = page_ahead(other);
+    auto fetch_both = [&](long byte) INLINED {
+      __builtin_prefetch(first_ahead + byte);
+      if (STEP > PAGE_SLOTS) __builtin_prefetch(second_ahead + byte);
+    };
     Floats first[COUNT] = {}, second[COUNT] = {};
-    for (long pair = 0; pair < dim; pair += 2) {
-      UNROLLED for (long byte = 0; byte < 2 * ROW_BYTES; byte += CACHE_LINE) {
-        __builtin_prefetch(first_ahead + pair * ROW_BYTES + byte);
-        if (STEP > PAGE_SLOTS) __builtin_prefetch(second_ahead + pair * ROW_BYTES + byte);
-      }
-      UNROLLED for (long step = 0; step < 2; step++) {
-        long d = pair + step;
-        Floats a = load_as<S>(first_keys + d * ROW_BYTES), b = load_as<S>(second_keys + d * ROW_BYTES);
+    Ints first_integers[COUNT] = {}, second_integers[COUNT] = {};
+    const float* query = queries.data;
+    for (long at = 0; at < key_bytes; at += PAIR_BYTES) {
+      UNROLLED for (long byte = 0; byte < PAIR_BYTES; byte += CACHE_LINE) fetch_both(at + byte);
+      if constexpr (C::SCALED) {
+        Shorts a = widen(load<BytePairs>(first_keys + at)), b = widen(load<BytePairs>(second_keys + at));
         UNROLLED for (long i = 0; i < COUNT; i++) {
-          Floats query = (Floats)broadcast(queries + d * COUNT + i);
-          accumulate(first[i], a, query);
-          accumulate(second[i], b, query);
+          Shorts pair = (Shorts)broadcast(query++);
+          accumulate(first_integers[i], dot_shorts(a, pair));
+          accumulate(second_integers[i], dot_shorts(b, pair));
         }
+      } else {
+        repeat<2>([&](auto step) INLINED {
+          Floats a = load_keys<S, step.value>(first_keys + at), b = load_keys<S, step.value>(second_keys + at);
+          UNROLLED for (long i = 0; i < COUNT; i++) {
+            Floats one = (Floats)broadcast(query++);
+            accumulate(first[i], a, one);
+            accumulate(second[i], b, one);
+          }
+        });
+      }
+    }
+    if constexpr (C::SCALED) {
+      UNROLLED for (long byte = 0; byte < C::SCALES_BYTES; byte += CACHE_LINE) fetch_both(key_bytes + byte);
+      const Floats a = load<Floats>(cache.key_scale(slot)), b = load<Floats>(cache.key_scale(other));
+      UNROLLED for (long i = 0; i < COUNT; i++) {
+        first[i] = to_floats(first_integers[i]) * a * queries.scales[i];
+        second[i] = to_floats(second_integers[i]) * b * queries.scales[i];
       }
     }
     UNROLLED for (long i = 0; i < COUNT; i++) {
@@ -124,37 +134,60 @@ float weigh(float* scores, const View& view, const float* sink) {
   return sink ? sum_of(sums) + exp(splat(*sink - top))[0] : sum_of(sums);
 }
 
+// Multiplies each weight by the scale of its int8 value.
+void scale_weights(const HeadCache<Storage::int8>& cache, float* weights, const View& view) {
+  for (long slot = view.begin / LANES * LANES; slot < view.prefix; slot += LANES) {
+    Floats scales = lane_indices() + int(slot) < int(view.prefix) ? load<Floats>(cache.value_scale(slot)) : splat(1);
+    store(weights + slot, load<Floats>(weights + slot) * scales);
+  }
+  view.each_guess([&](long position, long slot) { weights[position] *= *cache.value_scale(slot); });
+}
+
+// Adds `count` slots of a page, in PAIRS pairs of vectors of their values. Returns how far it has fetched.
+template <Storage S, long COUNT, long PAIRS>
+INLINE const char* gather_columns(const char* values, long value_bytes, long count, const float* weights, long stride,
+                                  float* sums, const char* ahead) {
+  constexpr long SIZE = HeadCache<S>::SIZE, PAIR_BYTES = 2 * LANES * SIZE;
+  const long dim = value_bytes / SIZE;
+  Floats own[PAIRS][2][COUNT];
+  auto each_sum = [&](auto visit) INLINED {
+    UNROLLED for (long vector = 0; vector < 2 * PAIRS; vector++) {
+      UNROLLED for (long i = 0; i < COUNT; i++) visit(own[vector / 2][vector % 2][i], sums + i * dim + vector * LANES);
+    }
+  };
+  each_sum([](Floats& sum, float* kept) INLINED { sum = load<Floats>(kept); });
+#pragma GCC unroll 2
+  for (long j = 0; j < count; j++, values += value_bytes, ahead += PAIRS * PAIR_BYTES) {
+    UNROLLED for (long byte = 0; byte < PAIRS * PAIR_BYTES; byte += CACHE_LINE) __builtin_prefetch(ahead + byte);
+    UNROLLED for (long pair = 0; pair < PAIRS; pair++) {
+      const Pair value = load_values<S>(values + pair * PAIR_BYTES);
+      UNROLLED for (long i = 0; i < COUNT; i++) {
+        Floats weight = (Floats)broadcast(weights + i * stride + j);
+        accumulate(own[pair][0][i], value.first, weight);
+        accumulate(own[pair][1][i], value.second, weight);
+      }
+    }
+  }
+  each_sum([](Floats& sum, float* kept) INLINED { store(kept, sum); });
+  return ahead;
+}
+
 // Adds the values of the slots from `begin` to `end`, which all COUNT queries see. `weights` starts at `begin`.
-template <Storage S, long COUNT> __attribute__((noinline)) void gather(const HeadCache<S>& cache, long begin, long end,
-                                                                       const float* weights, long stride, float* sums) {
-  constexpr long SIZE = ELEMENT_BYTES<S>;
-  const long value_bytes = cache.value_bytes, dim = value_bytes / SIZE;
+template <Storage S, long COUNT>
+NOINLINE void gather(const HeadCache<S>& cache, long begin, long end, const float* weights, long stride, float* sums) {
+  // Few queries take more of a value at once, so that no sum waits for its last addition.
+  constexpr long SIZE = HeadCache<S>::SIZE, PAIRS = COUNT > 2 ? 1 : COUNT == 2 || LANES == 16 ? 2 : 4;
+  const long value_bytes = cache.value_bytes, dim = value_bytes / SIZE, distance = slots_ahead(cache);
   for (long slot = begin, count; slot < end; slot += count, weights += count) {
     count = min(end, (slot / PAGE_SLOTS + 1) * PAGE_SLOTS) - slot;
     const char* page = cache.value(slot);
-    const char* ahead = cache.value(min(slot + PAGES_AHEAD * PAGE_SLOTS, end - 1) / PAGE_SLOTS * PAGE_SLOTS);
-    for (long d = 0; d < dim; d += 2 * LANES) {
-      Floats first[COUNT], second[COUNT];
-      UNROLLED for (long i = 0; i < COUNT; i++) {
-        first[i] = load<Floats>(sums + i * dim + d);
-        second[i] = load<Floats>(sums + i * dim + d + LANES);
-      }
-      const char* values = page + d * SIZE;
-#pragma GCC unroll 2
-      for (long j = 0; j < count; j++, values += value_bytes, ahead += 2 * LANES * SIZE) {
-        __builtin_prefetch(ahead);
-        Floats a = load_as<S>(values), b = load_as<S>(values + LANES * SIZE);
-        UNROLLED for (long i = 0; i < COUNT; i++) {
-          Floats weight = (Floats)broadcast(weights + i * stride + j);
-          accumulate(first[i], a, weight);
-          accumulate(second[i], b, weight);
-        }
-      }
-      UNROLLED for (long i = 0; i < COUNT; i++) {
-        store(sums + i * dim + d, first[i]);
-        store(sums + i * dim + d + LANES, second[i]);
-      }
-    }
+    const char* ahead = cache.value(min(slot + distance, end - 1) / PAGE_SLOTS * PAGE_SLOTS);
+    long d = 0;
+    if constexpr (PAIRS > 1)
+      for (; d + PAIRS * 2 * LANES <= dim; d += PAIRS * 2 * LANES)
+        ahead = gather_columns<S, COUNT, PAIRS>(page + d * SIZE, value_bytes, count, weights, stride, sums + d, ahead);
+    for (; d < dim; d += 2 * LANES)
+      ahead = gather_columns<S, COUNT, 1>(page + d * SIZE, value_bytes, count, weights, stride, sums + d, ahead);
   }
 }
 
@@ -162,8 +195,10 @@ template <Storage S> void attend_tile(const AttentionPass& pass, const QueryTile
   const Attention& attention = *pass.attention;
   const long dim = attention.head_dim, value_dim = pass.pages->value_dim, stride = pass.score_stride;
   const long share = attention.heads / attention.kv_heads;
-  const HeadCache<S> cache(*pass.pages, pass.layer, tile.kv_head, pass.rows[tile.first / share].table);
-  float *sums = scratch, *queries = sums + TILE * value_dim, *scores = queries + TILE * value_dim;
+  const HeadCache<S> cache(*pass.pages, pass.layer * attention.kv_heads + tile.kv_head,
+                           pass.rows[tile.first / share].table);
+  float *sums = scratch, *scores = sums + 2 * TILE * value_dim;
+  Queries queries{sums + TILE * value_dim, tile.count, {}};
 
   View views[TILE];
   float *outs[TILE], totals[TILE];
@@ -175,14 +210,12 @@ template <Storage S> void attend_tile(const AttentionPass& pass, const QueryTile
     const View& view = views[i] = {attention.window ? max(0L, seen - attention.window) : 0, seen, row.prefix, row.mask};
     begin = min(begin, view.begin), end = max(end, view.end_slot());
     shared_begin = max(shared_begin, view.begin), shared_end = min(shared_end, view.prefix);
-    const float* query = pass.queries.data + index * pass.queries.stride + head * dim;
-    for (long d = 0; d < dim; d++) queries[d * tile.count + i] = query[d] * attention.scale;
+    queries.set<S>(i, pass.queries.data + index * pass.queries.stride + head * dim, dim, attention.scale);
     outs[i] = pass.out + (index * attention.heads + head) * dim;
   }
   if (shared_begin >= shared_end) shared_begin = shared_end = 0;
 
-  with_count(tile.count,
-             [&](auto n) { score<S, decltype(n)::value>(cache, queries, dim, begin, end, scores, stride); });
+  with_count(tile.count, [&](auto n) { score<S, decltype(n)::value>(cache, queries, begin, end, scores, stride); });
   memset(sums, 0, tile.count * value_dim * sizeof(float));
   auto gather_alone = [&](long i, long position, long slot, long count) {
     if (count > 0) gather<S, 1>(cache, slot, slot + count, scores + i * stride + position, 0, sums + i * value_dim);
@@ -190,6 +223,7 @@ template <Storage S> void attend_tile(const AttentionPass& pass, const QueryTile
   for (long i = 0; i < tile.count; i++) {
     long head = tile.kv_head * share + (tile.first + i) % share;
     totals[i] = weigh(scores + i * stride, views[i], attention.sinks ? attention.sinks + head : nullptr);
+    if constexpr (S == Storage::int8) scale_weights(cache, scores + i * stride, views[i]);
     gather_alone(i, views[i].begin, views[i].begin, shared_begin - views[i].begin);
   }
   with_count(tile.count, [&](auto n) {
@@ -206,7 +240,7 @@ template <Storage S> void attend_tile(const AttentionPass& pass, const QueryTile
 }
 
 void attend(const AttentionPass& pass, const QueryTile& tile, float* scratch) {
-  with_float_storage(pass.pages->storage,
+  with_cache_storage(pass.pages->storage,
                      [&](auto storage) { attend_tile<decltype(storage)::value>(pass, tile, scratch); });
 }
 

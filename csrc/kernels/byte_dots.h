@@ -1,6 +1,6 @@
 // What the products of bytes ask of an instruction set:
-//   ByteSums, add_bytes       running sums of products of bytes, four to a 32-bit lane
-//   whole_sums                those as one integer for each lane
+//   ByteSums, add_bytes       running sums of products of bytes, four to a 32-bit lane; but see neon_dots.h
+//   times_multiple            those as one float for each lane, times a ByteGroup's scale in Layout::groups
 //   ScaledSums, add_scaled    running sums of those times an `integer_scale`, which takes one of a lane's two shorts
 //   look_up                   replaces each byte, from 0 to 15, with that entry of a table
 #pragma once
@@ -36,17 +36,17 @@ INLINE Bits look_up(const uint8_t* table, Bits codes) { return shuffle_bytes(in_
 using ByteSums = Ints;
 using ScaledSums = Floats;  // a product of 32-bit integers takes longer than converting them
 
+#if defined(FORERUN_VNNI)
 template <bool FRESH> INLINE void add_bytes(Ints& sum, Bits a, Ints b) {
   if constexpr (FRESH) sum = Ints{};
-#if defined(FORERUN_NEON_DOT)
-  sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
-#elif defined(FORERUN_EMULATED)
+#if defined(FORERUN_EMULATED)
   for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(a >> shift & 255) * ((Ints)((Bits)b << (24 - shift)) >> 24);
 #else
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #endif
 }
-INLINE Ints whole_sums(Ints sums) { return sums; }
+#endif
+INLINE Floats times_multiple(Ints sums, Ints multiple) { return to_floats(sums) * (Floats)multiple; }
 template <int HALF> INLINE Floats integer_scale(Shorts both) {
   return to_floats((Ints)((Bits)both << (HALF ? 0 : 16)) >> 16);
 }
@@ -61,7 +61,7 @@ template <bool FRESH> INLINE void add_bytes(Shorts& sum, Bits a, Ints b) {
   if constexpr (FRESH) sum = dot_bytes(a, b), settle(sum);
   else accumulate(sum, dot_bytes(a, b));
 }
-INLINE Ints whole_sums(Shorts sums) { return dot_shorts(sums, Shorts{} + 1); }
+INLINE Floats times_multiple(Shorts sums, Ints multiple) { return to_floats(dot_shorts(sums, (Shorts)multiple)); }
 template <int HALF> INLINE Shorts integer_scale(Shorts both) {
 #if defined(FORERUN_GENERIC)
   return (Shorts)(((Bits)both >> 16 * HALF & 0xffff) * 0x10001);

@@ -25,19 +25,20 @@ constexpr long UNIT = 16, UNIT_VECTORS = 8, MOST_GROUPS = 8, GROUP_SCALE_BITS = 
 constexpr uint32_t EACH_BYTE = 0x01010101;
 constexpr long RUN_FLOATS = 8;
 
-struct Pair {
-  Floats first, second;
-};
-
 // 32 activations of one row, rounded to steps of `scale`.
 struct ByteGroup {
   int8_t steps[GROUP];
-  float scale;
+  // In Layout::groups the scale is a whole multiple of the row's. Where products are summed in 16-bit lanes, the
+  // multiplication that widens them can then apply it.
+  union {
+    float scale;
+    int16_t multiples[2];
+  };
   union {
     // What a sum of products starts from, so that the codes count from their centre: minus that, times the sum of the
     // steps. Where products are summed in 16-bit lanes, the low half has it for the even pairs of steps and the high
     // half for the odd. If groups are of 16, the second is for the second of them. In Layout::groups, a block's first
-    // group has the float sum of the block's rounded activations there.
+    // group has the float sum of the block's steps times their scales there.
     uint32_t corrections[2];
     int16_t step_sums[2];  // of this group and the next, for the integer minimums
   };
@@ -50,8 +51,7 @@ template <Storage S> INLINE Pair load_weights(const char* from) {
   if constexpr (PAIRED<S>) {
     return {load<Floats>(from), load<Floats>(from + VECTOR_BYTES)};
   } else if constexpr (S == Storage::bfloat16) {
-    Bits both = load<Bits>(from), high = masked<0xffff0000>(both);
-    return {(Floats)(both << 16), (Floats)high};
+    return split_bfloat16(from);
   } else {
     return {load_as<S>(from), load_as<S>(from + LANES * ELEMENT_BYTES<S>)};
   }

@@ -6,6 +6,11 @@ namespace forerun {
 namespace {
 
 constexpr float INFINITE = __builtin_inff(), LARGEST_HALF = 65504.f, LARGEST_FLOAT = __FLT_MAX__;
+constexpr float LARGEST_SHORT = 32767;
+
+struct Pair {
+  Floats first, second;
+};
 
 // Both keep a NaN in `a`.
 template <class T> INLINE T min(T a, T b) { return b < a ? b : a; }
@@ -49,6 +54,16 @@ template <class V> INLINE auto max_of(V x) {
   return reduce(x, [](auto a, auto b) { return max(a, b); });
 }
 
+// Compares bits, so that a NaN wins and reaches the result through the scale.
+INLINE float largest_magnitude(const float* x, long count) {
+  Ints largest = {};
+  long i = 0;
+  for (; i + LANES <= count; i += LANES) largest = max(largest, (Ints)magnitude(load<Floats>(x + i)));
+  if (i < count) largest = max(largest, (Ints)magnitude(load_some(x + i, count - i)));
+  int32_t bits = max_of(largest);
+  return load<float>(&bits);
+}
+
 INLINE Bits to_bfloat16_bits(Floats x) {
   Bits bits = (Bits)x;
   return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
@@ -60,6 +75,12 @@ template <Storage S> INLINE Floats load_as(const void* from) {
   if constexpr (S == Storage::float32) return load<Floats>(from);
   else if constexpr (S == Storage::float16) return from_half(load<Halves>(from));
   else return (Floats)(widen(load<Halves>(from)) << 16);
+}
+
+// The low halves of a vector's lanes, and the high ones.
+INLINE Pair split_bfloat16(const char* from) {
+  Bits both = load<Bits>(from), high = masked<0xffff0000>(both);
+  return {(Floats)(both << 16), (Floats)high};
 }
 
 // float16 saturates.

@@ -114,7 +114,7 @@ void apply_gates(Activation activation, Pair* sums, long count) {
 // Applies the scale, the bias and the activation to a tile's sums, and writes them out.
 void finish(const Product& product, long panel, long first_row, long rows, Pair* sums) {
   const Matrix& matrix = *product.matrix;
-  if (matrix.layout == Layout::shorts) {
+  if (matrix.layout == Layout::shorts || matrix.layout == Layout::groups) {
     for (long row = 0; row < rows; row++) {
       float scale = product.row_scales[first_row + row];
       sums[row] = {sums[row].first * scale, sums[row].second * scale};

@@ -13,21 +13,13 @@ INLINE char* tile_input(const Product& product, long first_row) {
   return product.prepared + first_row * product.matrix->row_bytes;
 }
 
-// Compares bits, so that a NaN wins and reaches the result through the scale.
-INLINE float largest_magnitude(const float* x, long count) {
-  Ints largest = {};
-  for (long i = 0; i < count; i += LANES) largest = max(largest, (Ints)magnitude(load<Floats>(x + i)));
-  int32_t bits = max_of(largest);
-  return load<float>(&bits);
-}
-
 float prepare_shorts(const float* x, long groups, char* to, long stride) {
-  float largest = largest_magnitude(x, groups * GROUP), factor = largest > 1e-30f ? 32767 / largest : 0;
+  float largest = largest_magnitude(x, groups * GROUP), factor = largest > 1e-30f ? LARGEST_SHORT / largest : 0;
   for (long group = 0; group < groups; group++, x += GROUP, to += stride) {
     UNROLLED for (long k = 0; k < GROUP; k += LANES)
         store(to + 2 * k, __builtin_convertvector(nearest_ints(load<Floats>(x + k) * factor), Halves));
   }
-  return largest / 32767;
+  return largest / LARGEST_SHORT;
 }
 
 // Sums of steps: of those in even pairs, and of those in odd pairs.
@@ -50,8 +42,11 @@ INLINE StepSums round_unit(const float* x, float factor, int8_t* to) {
   return {sums[0] + sums[1], sums[2] + sums[3]};
 }
 
-void prepare_bytes(const Matrix& matrix, const float* x, ByteGroup* to, long stride) {
+// Returns the row's scale, which only Layout::groups has.
+float prepare_bytes(const Matrix& matrix, const float* x, ByteGroup* to, long stride) {
   const Format& format = matrix.format;
+  const float row_largest = format.group ? 0 : largest_magnitude(x, matrix.groups * GROUP);
+  const float per_multiple = row_largest > 1e-28f ? LARGEST_SHORT / row_largest : 0;
   const long block = format.block / GROUP;
   const int centre = centre_of(format);
   for (long left = matrix.groups; left > 0; left -= block) {
@@ -59,12 +54,18 @@ void prepare_bytes(const Matrix& matrix, const float* x, ByteGroup* to, long str
     ByteGroup* first = to;
     float largest = format.group ? largest_magnitude(x, groups * GROUP) : 0, block_sum = 0;
     for (long group = 0; group < groups; group++, x += GROUP, to += stride) {
-      if (!format.group) largest = largest_magnitude(x, GROUP);
-      const float factor = largest > 1e-30f ? 127 / largest : 0;
+      float factor = largest > 1e-30f ? 127 / largest : 0, multiple = 0;
+      if (format.group) {
+        to->scale = largest / 127;
+      } else {
+        multiple = float(int(min(LARGEST_SHORT - 1, largest_magnitude(x, GROUP) * per_multiple)) + 1);
+        factor = 127 * per_multiple / multiple;
+        if (DOTS_BYTES) to->scale = multiple;
+        else to->multiples[0] = to->multiples[1] = int16_t(multiple);
+      }
       const StepSums low = round_unit(x, factor, to->steps), high = round_unit(x + UNIT, factor, to->steps + UNIT);
       const int32_t sum = (low + high).all();
-      to->scale = largest / 127;
-      block_sum += to->scale * float(sum);
+      block_sum += multiple * float(sum);
       if (format.group && format.offset == Offset::minimum) {
         to->step_sums[0] = int16_t(sum), to->step_sums[1] = 0;
         if (group % 2) to[-stride].step_sums[1] = int16_t(sum);
@@ -76,6 +77,7 @@ void prepare_bytes(const Matrix& matrix, const float* x, ByteGroup* to, long str
     }
     if (!format.group) store(first->corrections + 1, block_sum);
   }
+  return row_largest / LARGEST_SHORT / 127;
 }
 
 void prepare(const Product& product, long row, float* scratch) {
@@ -96,7 +98,7 @@ void prepare(const Product& product, long row, float* scratch) {
   long first = product.starts[tile], rows = product.starts[tile + 1] - first;
   char* to = tile_input(product, first);
   if (matrix.layout >= Layout::groups) {
-    prepare_bytes(matrix, x, (ByteGroup*)to + (row - first), rows);
+    product.row_scales[row] = prepare_bytes(matrix, x, (ByteGroup*)to + (row - first), rows);
   } else if (matrix.layout == Layout::shorts) {
     product.row_scales[row] = prepare_shorts(x, matrix.groups, to + (row - first) * 2 * GROUP, rows * 2 * GROUP);
   } else if (DOTS_BFLOAT16 && matrix.layout == Layout::floats && matrix.format.scale_type == Storage::bfloat16) {

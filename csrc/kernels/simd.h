@@ -63,6 +63,7 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 //   mul_add(a, b, c)     a * b + c, rounded in the same way wherever it is used
 //   from_half, to_half   IEEE binary16, to nearest even
 //   widen                zero-extends Halves, and sign-extends BytePairs
+//   widen_bytes(from)    sign-extends a byte for each lane
 //   dot_shorts(a, b)     sums the two products in each 32-bit lane
 //   dot_bytes(a, b)      sums the two products in each 16-bit lane; `a` holds 0 to 63, and `b` is signed
 //   any(mask)
@@ -73,6 +74,7 @@ INLINE Floats from_half(Halves h) { return (Floats)_mm512_cvtph_ps((__m256i)h); 
 INLINE Halves to_half(Floats x) { return (Halves)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Bits widen(Halves h) { return (Bits)_mm512_cvtepu16_epi32((__m256i)h); }
 INLINE Shorts widen(BytePairs b) { return (Shorts)_mm512_cvtepi8_epi16((__m256i)b); }
+INLINE Ints widen_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
 INLINE Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE Shorts dot_bytes(Bits a, Ints b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
 INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
@@ -84,6 +86,7 @@ INLINE Floats from_half(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 INLINE Halves to_half(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Bits widen(Halves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h); }
 INLINE Shorts widen(BytePairs b) { return (Shorts)_mm256_cvtepi8_epi16((__m128i)b); }
+INLINE Ints widen_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE Ints dot_shorts(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Shorts dot_bytes(Bits a, Ints b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
@@ -97,6 +100,9 @@ INLINE Floats from_half(Halves h) { return (Floats)vcvt_f32_f16((float16x4_t)h);
 INLINE Halves to_half(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
 INLINE Bits widen(Halves h) { return (Bits)vmovl_u16((uint16x4_t)h); }
 INLINE Shorts widen(BytePairs b) { return (Shorts)vmovl_s8((int8x8_t)b); }
+INLINE Ints widen_bytes(const void* from) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(from)))));
+}
 INLINE Ints dot_shorts(Shorts a, Shorts b) {
   int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
   return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
@@ -112,6 +118,9 @@ INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
 INLINE Shorts widen(BytePairs b) { return __builtin_convertvector(b, Shorts); }
+INLINE Ints widen_bytes(const void* from) {
+  return __builtin_convertvector(load<LaneBytes>(from) ^ 128, Ints) - 128;
+}
 INLINE Floats from_half(Halves h) {
   Bits bits = widen(h), magnitude = (bits & 0x7fff) << 13;
   Bits finite = (Bits)((Floats)magnitude * 0x1p112f);

@@ -4,6 +4,9 @@
 #include "byte_dots.h"
 #include "layout.h"
 #include "prefetch.h"
+#if defined(FORERUN_NEON_DOT)
+#include "neon_dots.h"
+#endif
 
 namespace forerun {
 namespace {
@@ -29,7 +32,26 @@ template <long CODE_BITS, bool HAS_TABLE = false> struct Codes {
   }
 };
 
-// Adds the products of one unit. `steps` are the first row's. A FRESH sum has no value yet.
+// Adds the products of one unit. `steps` are the first row's. A FRESH sum has no value yet. Other sums must go through
+// `exchange_rows` before their first unit, and all must after their last.
+#if defined(FORERUN_NEON_DOT)
+template <class C, bool FRESH, long ROWS> INLINE void add_unit(const Matrix& matrix, const char* unit, long plane,
+                                                               const int8_t* steps, Prefetcher& ahead,
+                                                               ByteSums (&sums)[ROWS][2]) {
+  ahead.lines<C::UNIT_BYTES>();
+  UNROLLED for (long row = 0; FRESH && row < ROWS; row++) sums[row][0] = sums[row][1] = Ints{};
+  repeat<2>([&](auto half) INLINED {
+    constexpr long K = 2 * half.value;
+    Bits a[2], b[2];
+    C::template read<K>(matrix, unit, plane, a[0], b[0]);
+    C::template read<K + 1>(matrix, unit, plane, a[1], b[1]);
+    add_eight<K>(a, steps, 0, sums);
+    add_eight<K>(b, steps, 1, sums);
+  });
+}
+#else
+template <long ROWS> INLINE void exchange_rows(ByteSums (&)[ROWS][2]) {}
+
 template <class C, bool FRESH, long ROWS> INLINE void add_unit(const Matrix& matrix, const char* unit, long plane,
                                                                const int8_t* steps, Prefetcher& ahead,
                                                                ByteSums (&sums)[ROWS][2]) {
@@ -48,6 +70,7 @@ template <class C, bool FRESH, long ROWS> INLINE void add_unit(const Matrix& mat
   });
   if constexpr (C::UNIT_BYTES % CACHE_LINE) ahead.part(C::UNIT_BYTES % CACHE_LINE);
 }
+#endif
 
 // The sums over RUN inputs of a group, from its `first`, with the codes counted from their centre. A 16-bit lane then
 // holds at most 16 * 16 * 127 or 8 * 32 * 127; what wraps around on the way wraps back.
@@ -56,8 +79,10 @@ template <class C, long RUN, long ROWS> INLINE void sum_centred(const Matrix& ma
                                                                 ByteSums (&sums)[ROWS][2]) {
   UNROLLED for (long row = 0; row < ROWS; row++)
       sums[row][0] = sums[row][1] = (ByteSums)broadcast(x[row].corrections + first / UNIT);
+  exchange_rows(sums);
   ROLLED for (long k = 0; k < RUN; k += UNIT, units += C::UNIT_BYTES)
       add_unit<C, false>(matrix, units, plane, x->steps + first + k, ahead, sums);
+  exchange_rows(sums);
 }
 
 // Adds what a block's weights exceed the scale times their centred levels by, times the sum of the activations.
@@ -99,9 +124,9 @@ NOINLINE void sum_groups(const Matrix& matrix, const char* weights, const ByteGr
       if constexpr (C::PLANES) scale = {scale.first * PLANE_WORTH[plane], scale.second * PLANE_WORTH[plane]};
       forget(*(Pair(*)[ROWS])out);
       UNROLLED for (long row = 0; row < ROWS; row++) {
-        Floats input_scale = (Floats)broadcast(&x[row].scale);
-        out[row].first = mul_add(to_floats(whole_sums(sums[row][0])) * input_scale, scale.first, out[row].first);
-        out[row].second = mul_add(to_floats(whole_sums(sums[row][1])) * input_scale, scale.second, out[row].second);
+        Ints multiple = broadcast(&x[row].scale);
+        out[row].first = mul_add(times_multiple(sums[row][0], multiple), scale.first, out[row].first);
+        out[row].second = mul_add(times_multiple(sums[row][1], multiple), scale.second, out[row].second);
       }
       forget(*(Pair(*)[ROWS])out);
     } while (++plane < planes);
@@ -181,6 +206,7 @@ NOINLINE void sum_blocks(const Matrix& matrix, const char* weights, const ByteGr
           add_unit<C, true>(matrix, weights, 0, x->steps + first, ahead, sums);
           if constexpr (RUN > UNIT)
             add_unit<C, false>(matrix, weights + C::UNIT_BYTES, 0, x->steps + UNIT, ahead, sums);
+          exchange_rows(sums);
           totals.add(sums, (Shorts)masked<0x00ff00ff>(*integers));
         } else {
           const char* group_scales = weights;

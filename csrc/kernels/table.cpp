@@ -6,7 +6,7 @@
 #include "attention.h"
 #include "choose.h"
 #include "delta.h"
-#define OTHER_KERNELS normalize, sum_squares, map, rotate, store_row, attend, recur, apply, choose
+#define OTHER_KERNELS normalize, sum_squares, map, rotate, store_row, move_slot, attend, recur, apply, choose
 #endif
 
 namespace forerun {
@@ -22,6 +22,8 @@ const ProductKernels avx512_vnni_products = PRODUCTS;
 KERNELS(avx512);
 #elif defined(FORERUN_AVX2)
 KERNELS(avx2);
+#elif defined(FORERUN_NEON_I8MM)
+const ProductKernels neon_i8mm_products = PRODUCTS;
 #elif defined(FORERUN_NEON_DOT)
 const ProductKernels neon_dot_products = PRODUCTS;
 #elif defined(FORERUN_NEON)

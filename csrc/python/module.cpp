@@ -39,18 +39,19 @@ class WithoutGil {
 struct OwnedPages : Pages {
   using Bytes = Array<uint8_t, 5>;
   OwnedPages(Bytes key_bytes, Bytes value_bytes, Storage type) : arrays(key_bytes, value_bytes) {
-    long size = type == Storage::float32 ? 4 : 2;
-    require(type < Storage::int8, "The cache holds float32, float16 or bfloat16.");
+    require(type != Storage::int4, "The cache holds float32, float16, bfloat16 or int8.");
+    const long size = type == Storage::float32 ? 4 : type == Storage::int8 ? 1 : 2;
+    const long head_dim = long(key_bytes.shape(3)) - (type == Storage::int8 ? PAGE_SCALES_BYTES / PAGE_SLOTS : 0);
     for (size_t axis = 0; axis < 3; axis++)
       require(key_bytes.shape(axis) == value_bytes.shape(axis), "Keys and values differ in shape.");
     require(long(key_bytes.shape(4)) == PAGE_SLOTS * size && long(value_bytes.shape(3)) == PAGE_SLOTS &&
-                value_bytes.shape(4) % size == 0,
+                value_bytes.shape(4) % size == 0 && head_dim > 0 && head_dim % 2 == 0,
             "A page has the wrong shape.");
     static_cast<Pages&>(*this) = {type,
                                   long(key_bytes.shape(0)),
                                   long(key_bytes.shape(1)),
                                   long(key_bytes.shape(2)),
-                                  long(key_bytes.shape(3)),
+                                  head_dim,
                                   long(value_bytes.shape(4)) / size,
                                   (char*)key_bytes.data(),
                                   (char*)value_bytes.data()};

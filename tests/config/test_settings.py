@@ -111,7 +111,7 @@ def test_settings_survive_pickling_and_replacing():
         ({"quantization": "awq"}, "'int8', 'int4'"),
         ({"gpu_memory_utilization": 1.5}, "at most 1"),
         ({"pipeline_parallel_size": 2}, "tensor_parallel_size alone"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype must be 'auto'"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype must be one of 'auto', 'int8'"),
         ({"hf_token": "hf_a b"}, "^hf_token must be a Hugging Face token, which is one word of ASCII. Copy it again.$"),
         ({"hf_overrides": print}, "hf_overrides must be a dictionary"),
         ({"enforce_eager": "yes"}, "true or false"),

@@ -64,7 +64,8 @@ class Bound:
         for kind, layers in program.state.items():
             if isinstance(kind, KeyValues):
                 stored = self.state.pages[kind] = ops.new_pages(kind, layers, 12, dtype)
-                stored.keys.fill_(torch.nan), stored.values.fill_(torch.nan)
+                unwritten = -1 if dtype == torch.int8 else torch.nan  # four such bytes are a NaN
+                stored.keys.fill_(unwritten), stored.values.fill_(unwritten)
             else:
                 stored = self.state.recurrent[kind] = ops.new_states(kind, layers, 3, 2)
                 stored.committed.fill_(torch.nan), stored.records.fill_(torch.nan)

@@ -6,7 +6,7 @@ from forerun.ops.reference import ReferenceOps
 from forerun.runtime.batch import Guess, Segment
 from tests.ops.programs import PAGES, PARENTS, Bound, path_of, record, tree
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 SHAPES = {
     "plain": dict(heads=2, kv_heads=2, head_dim=64),
     "grouped": dict(heads=6, kv_heads=2, head_dim=32, normed=True),
@@ -35,6 +35,8 @@ def attention(heads, kv_heads, head_dim, window=None, normed=False, gain=1.0, si
 
 class Layer(Bound):
     def __init__(self, ops, shape, dtype):
+        if dtype == torch.int8 and ops.name == "cuda":
+            pytest.skip("The CUDA back end has no int8 cache.")
         super().__init__(ops, attention(**SHAPES[shape]), dtype=dtype)
         (self.pages,) = self.state.pages.values()
 
@@ -51,8 +53,8 @@ def test_attention_matches_the_reference(ops, shape, dtype):
         [Segment([1, 3], 1, [0] * 17), Segment(PAGES, 45, [0, 0], tree(PARENTS))],
         [Segment(PAGES, 47, [], [*tree(PARENTS)[-1:], Guess(0, 1 << 62 | 0b101)])],
     ]
-    # A key that differs in its last bit may round the other way in a 16-bit cache.
-    tolerance = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[dtype]
+    # A key that differs in its last bit may round the other way in a cache of 16 or 8 bits.
+    tolerance = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.int8: 2e-2}[dtype]
     for segments in passes:
         qkv = ours.random_rows(sum(segment.rows for segment in segments))
         torch.testing.assert_close(ours(qkv, *segments), theirs(qkv, *segments), rtol=0, atol=tolerance)
@@ -85,6 +87,16 @@ def test_a_tree_node_has_the_bits_of_plain_decoding_before_and_after_it_is_moved
 
     ops.move(layer.pages, cache_slots(path), cache_slots(range(len(path))))
     assert torch.equal(layer.text(following, 29 + len(path))[0], plain[-1])
+
+
+def test_an_int8_cache_stays_near_float32_for_tokens_of_any_size():
+    exact, rounded = (Layer(reference, "plain", dtype) for dtype in (torch.float32, torch.int8))
+    qkv = exact.random_rows(40)
+    qkv[:, 256:] *= torch.logspace(-4, 4, 40)[:, None]  # the values
+    qkv[3] = 0
+    expected = exact.text(qkv, 0)
+    errors = (rounded.text(qkv, 0) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.min() > 1e-3 and errors.max() < 0.03
 
 
 def test_a_sliding_layer_reads_its_own_table_and_no_page_that_was_returned(ops):

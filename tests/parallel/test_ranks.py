@@ -72,6 +72,11 @@ def speculates_as_plain(llm):
     return sum(output.speculation for output in guessed)
 
 
+def test_ranks_keep_an_int8_cache_and_speculate_as_they_decode(ranks, tiny_target, monkeypatch):
+    with llm_on(ranks, tiny_target, monkeypatch, kv_cache_dtype="int8", speculative_model="[ngram]") as llm:
+        assert speculates_as_plain(llm).drafted
+
+
 def tree_then_text(runner):
     """The logits of a text with two rival guesses, and of a row after the second one is accepted."""
     text = [5, 300, 161, 159, 80, 79, 240, 0, 318, 9, 44, 17, 200, 201, 202]

@@ -108,5 +108,5 @@ class _SharedLoader(ModelLoader):
         if self._target is None:
             self._target = super().load(checkpoint, dtype, quantization, sizes)
             model = self._target.model
-            self._held = model.nbytes + Footprint.of(model.spec, dtype, dtype).cache_bytes(sizes)
+            self._held = model.nbytes + Footprint.of(model.spec, self._target.cache.dtype, dtype).cache_bytes(sizes)
         return self._target

@@ -114,7 +114,7 @@ def _load(lineup: Lineup, configs: Mapping[str, EngineConfig], baselines: list[s
 
 
 def _replica(engine: Engine, trials: Trials, spec: ModelSpec) -> Replica:
-    dtype, cache = engine.config.dtype_for(spec.dtype), engine.info.cache
+    dtype, cache = engine.config.cache_dtype_for(engine.config.dtype_for(spec.dtype)), engine.info.cache
     full, sliding = (spec.attention_cost(dtype, sliding) for sliding in (False, True))
     costs = fit_costs(trials.steps[PLAIN] + trials.every_size, engine.info, full, sliding)
     return Replica(

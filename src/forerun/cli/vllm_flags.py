@@ -40,7 +40,6 @@ _IDLE_OPTIONS = {
 _ONLY_VALUES = {
     "--cpu-offload-gb": ("0",),
     "--data-parallel-size": ("1",),
-    "--kv-cache-dtype": ("auto",),
     "--pipeline-parallel-size": ("1",),
     "--runner": ("auto", "generate"),
     "--tokenizer-mode": ("auto", "hf"),

@@ -49,6 +49,9 @@ class EngineConfig(Settings):
     )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = setting("auto", "How weights and cache are stored.")
     quantization: Literal["int8", "int4"] | None = setting(None, "Quantize the target as it loads.")
+    kv_cache_dtype: Literal["auto", "int8"] = setting(
+        "auto", "int8 halves the cache of keys and values, and speeds up long texts. Not on the CUDA back end."
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = setting(
         "auto", "dummy makes random weights, to time a shape. The model may then be llama-3-8b or llama-3-70b."
     )
@@ -104,6 +107,8 @@ class EngineConfig(Settings):
     def __post_init__(self) -> None:
         dtype = str(self.dtype).removeprefix("torch.")
         self._set("dtype", DTYPE_ALIASES.get(dtype, dtype))
+        if self.kv_cache_dtype is None:
+            self._set("kv_cache_dtype", "auto")
         if self.speculative_model_quantization is None:
             self._set("speculative_model_quantization", "auto")
         if self.speculative_draft_tensor_parallel_size is None:
@@ -126,6 +131,10 @@ class EngineConfig(Settings):
     def dtype_for(self, stored: _Stored) -> _Stored | Literal["float16", "bfloat16", "float32"]:
         """The dtype in which to run a model whose checkpoint has the dtype `stored`."""
         return stored if self.dtype == "auto" else self.dtype
+
+    def cache_dtype_for(self, dtype: _Stored) -> _Stored | Literal["int8"]:
+        """How a model that runs in `dtype` keeps its keys and values."""
+        return dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
 
     def context_for(self, native: int) -> int:
         """The longest text for a model whose own context is `native`. A `max_model_len` beyond that is refused."""

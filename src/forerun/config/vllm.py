@@ -53,7 +53,6 @@ VLLM_ARGUMENTS: dict[str, VllmArgument] = {
     "runner": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
     "speculative_disable_by_batch_size": VllmArgument(int, "the controller backs off by itself"),
     "guided_decoding_backend": VllmArgument(str, "structured output always uses llguidance"),
-    "kv_cache_dtype": VllmArgument(str, "the cache is stored as dtype says", allowed=("auto",)),
     "tokenizer_mode": VllmArgument(str, "the model's fast tokenizer is used", allowed=("auto", "hf")),
     "task": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
 }

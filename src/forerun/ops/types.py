@@ -14,6 +14,9 @@ g * sigmoid(1.702 g) * (u + 1) with g at most 7 and u within ±7."""
 QUANTIZATION_GROUP = 32
 """Consecutive inputs of one output that share a scale."""
 
+HEAD_SCALE_BYTES = 4
+"""In an int8 cache, each head's key and value of each token has a float32 scale, which makes its largest number 127."""
+
 
 def is_gated(activation: Activation) -> bool:
     return activation not in ("none", "gelu_tanh")

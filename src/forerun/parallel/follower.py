@@ -34,6 +34,7 @@ class LoadRequest(NamedTuple):
     dtype: Storage
     quantization: Storage | None
     sizes: CacheSizes
+    cache_dtype: Storage
     padding: int = 0
 
     def load_part(self, ops: Ops, group: Group) -> tuple[ModelSpec, Parameters]:
@@ -68,7 +69,7 @@ class Follower:
         """Returns the bytes that it holds, and those that a pass reads."""
         spec, parameters = request.load_part(self._ops, self._group)
         model = RankModel(spec, self._ops, parameters, self._group)
-        self._models.append((model, Cache(self._ops, spec, request.sizes, request.dtype, request.padding)))
+        self._models.append((model, Cache(self._ops, spec, request.sizes, request.cache_dtype, request.padding)))
         return model.nbytes, model.pass_bytes
 
     def follow(self) -> None:

@@ -74,7 +74,7 @@ class LeadingModel(RankModel):
 
 class _LeadingCache(Cache):
     def __init__(self, ops: Ops, spec: ModelSpec, request: LoadRequest) -> None:
-        super().__init__(ops, spec, request.sizes, request.dtype, request.padding)
+        super().__init__(ops, spec, request.sizes, request.cache_dtype, request.padding)
         self.commits: list[Any] = []
         """Those that the followers have yet to make. They go with the next call."""
 

@@ -33,7 +33,8 @@ class ParallelLoader(ModelLoader):
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
         if not self._ranks.followers:
             return super().load(checkpoint, dtype, quantization, sizes)
-        return load_on_ranks(LoadRequest(checkpoint, dtype, quantization, sizes), self.ops, self._ranks)
+        request = LoadRequest(checkpoint, dtype, quantization, sizes, self.config.cache_dtype_for(dtype))
+        return load_on_ranks(request, self.ops, self._ranks)
 
     def load_drafter(
         self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int

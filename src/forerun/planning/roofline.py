@@ -90,7 +90,8 @@ def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing
     knee = max(part.pass_bytes(storage, _EVERY_EXPERT) / hardware.bandwidth / row, 1)
     counts = [2**power for power in range(math.ceil(math.log2(knee)))] if spec.has_experts else []
     seconds = [max(part.pass_bytes(storage, count) / hardware.bandwidth, count * row) for count in counts]
-    (read, use), (sliding_read, sliding_use) = (part.attention_cost(dtype, sliding) for sliding in (False, True))
+    cache = config.cache_dtype_for(dtype)
+    (read, use), (sliding_read, sliding_use) = (part.attention_cost(cache, sliding) for sliding in (False, True))
     costs = StepCosts(
         rows=[*counts, knee],
         seconds=[*seconds, knee * row],

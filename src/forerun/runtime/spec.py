@@ -15,7 +15,7 @@ from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
 from forerun.ops.state import KeyValues, Recurrent
-from forerun.ops.types import QUANTIZATION_GROUP, Storage
+from forerun.ops.types import HEAD_SCALE_BYTES, QUANTIZATION_GROUP, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS
 
 _SCALE_BYTES = 2 / QUANTIZATION_GROUP
@@ -177,4 +177,5 @@ def matrix_bytes(weights: int, storage: Storage) -> int:
 
 
 def _token_bytes(kind: KeyValues, dtype: Storage) -> float:
-    return 2 * kind.kv_heads * kind.head_dim * _BYTES[dtype]
+    head = kind.head_dim + HEAD_SCALE_BYTES if dtype == "int8" else kind.head_dim * _BYTES[dtype]
+    return 2 * kind.kv_heads * head

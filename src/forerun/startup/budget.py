@@ -37,8 +37,8 @@ class Footprint:
     records: int = 0
 
     @classmethod
-    def of(cls, spec: ModelSpec, dtype: Storage, storage: Storage) -> "Footprint":
-        pages = spec.page_bytes(dtype, sliding=False), spec.page_bytes(dtype, sliding=True)
+    def of(cls, spec: ModelSpec, cache: Storage, storage: Storage) -> "Footprint":
+        pages = spec.page_bytes(cache, sliding=False), spec.page_bytes(cache, sliding=True)
         return cls(spec.weight_bytes(storage), *pages, spec.state_bytes, spec.record_bytes)
 
     def __add__(self, other: "Footprint") -> "Footprint":
@@ -79,7 +79,7 @@ class Budget:
         self._window = spec.window
         total, available, ranks = memory or Memory(*memory_limit())
         part = spec.part(0, config.tensor_parallel_size)
-        self._target = Footprint.of(part, dtype, config.quantization or dtype) * ranks
+        self._target = Footprint.of(part, config.cache_dtype_for(dtype), config.quantization or dtype) * ranks
         self._bytes = min(int(total * config.gpu_memory_utilization), available)
         if shortfall := self.shortfall(Footprint()):
             raise ModelError(

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from forerun.config import EngineConfig
-from forerun.errors import ModelError
+from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Draw, Storage
@@ -32,6 +32,8 @@ def recorder(ops: Ops, enforce_eager: bool) -> Recorder | None:
 
 def checked(ops: Ops, config: EngineConfig, spec: ModelSpec) -> Ops:
     """The CUDA back end if this model's operations pass the self-check in its formats, and else the reference."""
+    if ops.name == "cuda" and config.kv_cache_dtype != "auto":
+        raise InputError("The CUDA back end has no int8 cache. Leave out kv_cache_dtype, or choose the device cpu.")
     if ops.name != "cuda" or not on_gpu(ops):
         return ops
     dtype = config.dtype_for(spec.dtype)
@@ -54,7 +56,7 @@ def on_gpu(ops: Ops) -> bool:
 
 
 def create_runner(model: Model, config: EngineConfig, sizes: CacheSizes, dtype: Storage) -> Runner:
-    ops = model.ops
+    ops, dtype = model.ops, config.cache_dtype_for(dtype)
     if not on_gpu(ops):
         return Runner(model, Cache(ops, model.spec, sizes, dtype))
     torch.cuda.empty_cache()  # of what packing the weights left behind
@@ -83,7 +85,7 @@ def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Stora
 def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) -> int:
     sizes = CacheSizes(0, spec.window)
     model = stand_in(spec, ops, Storages.of(dtype, config.quantization), ops.device)
-    runner = Runner(model, Cache(ops, spec, sizes, dtype, padding=1))
+    runner = Runner(model, Cache(ops, spec, sizes, config.cache_dtype_for(dtype), padding=1))
     pages = [0] * _most_pages(config, spec)  # attention's buffers grow with the page table
 
     def peak(rows: int, sampled: bool) -> int:

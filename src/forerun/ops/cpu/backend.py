@@ -32,7 +32,7 @@ from forerun.ops.cpu.threads import default_threads
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrence, Recurrent
-from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage
+from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Draw, Linear, Pages, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 _BUILD = hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()
@@ -85,9 +85,10 @@ class CpuOps(MappingOps):
 
     def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
         # In memory a head's pages follow one another, so that a sequence's keys tend to be one stream.
-        keys = untouched((layers, kind.kv_heads, pages, kind.head_dim, PAGE_SLOTS), dtype)
+        scales = 2 * HEAD_SCALE_BYTES if dtype == torch.int8 else 0  # a page of keys has those of its values too
+        keys = untouched((layers, kind.kv_heads, pages, kind.head_dim + scales, PAGE_SLOTS), dtype)
         values = untouched((layers, kind.kv_heads, pages, PAGE_SLOTS, self._core.value_dim(kind.head_dim)), dtype)
-        view = _core.Pages(as_bytes(keys), as_bytes(values), FLOAT_STORAGE[dtype])
+        view = _core.Pages(as_bytes(keys), as_bytes(values), _core.Storage.int8 if scales else FLOAT_STORAGE[dtype])
         return CorePages(keys.transpose(1, 2), values.transpose(1, 2), view)
 
     def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forerun.ops.operations import Attend, Rotary, Store
 from forerun.ops.state import KeyValues
-from forerun.ops.types import Batch, Pages
+from forerun.ops.types import HEAD_SCALE_BYTES, Batch, Pages
 from forerun.step import PAGE_SLOTS
 
 
@@ -24,7 +24,7 @@ def store(operation: Store, keys: Tensor, values: Tensor, pages: Pages, batch: B
         own = batch.slots[rows]
         for stored, new in ((pages.keys[operation.layer], keys), (pages.values[operation.layer], values)):
             heads = new[rows].unflatten(1, (-1, operation.kind.head_dim))
-            stored[table[own // PAGE_SLOTS], :, own % PAGE_SLOTS] = heads.to(stored.dtype)
+            stored[table[own // PAGE_SLOTS], :, own % PAGE_SLOTS] = _rounded(heads, stored.dtype)
 
 
 def attend(operation: Attend, queries: Tensor, sinks: Tensor | None, pages: Pages, batch: Batch) -> Tensor:
@@ -35,7 +35,7 @@ def attend(operation: Attend, queries: Tensor, sinks: Tensor | None, pages: Page
         seen = visible.any(0)  # the other slots may hold NaN
         slots, visible = slots[seen], visible[:, seen]
         keys, values = (
-            stored[operation.layer, table[slots // PAGE_SLOTS], :, slots % PAGE_SLOTS].float()
+            _widened(stored[operation.layer, table[slots // PAGE_SLOTS], :, slots % PAGE_SLOTS])
             for stored in (pages.keys, pages.values)
         )
         grouped = queries[rows].unflatten(1, (kind.kv_heads, -1, kind.head_dim))
@@ -44,6 +44,21 @@ def attend(operation: Attend, queries: Tensor, sinks: Tensor | None, pages: Page
             scores = torch.cat([scores, sinks.view(kind.kv_heads, -1, 1, 1).expand(-1, -1, len(grouped), 1)], dim=3)
         results.append(torch.einsum("kgrs,skd->rkgd", scores.softmax(3)[..., : len(slots)], values).flatten(1))
     return torch.cat(results)
+
+
+def _rounded(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """In int8, the bytes of a head's scale follow its numbers."""
+    if dtype != torch.int8:
+        return heads.to(dtype)
+    scales = heads.abs().amax(2, keepdim=True) / 127
+    return torch.cat([(heads / scales).nan_to_num(0, 0, 0).round().to(dtype), scales.view(dtype)], dim=2)
+
+
+def _widened(heads: Tensor) -> Tensor:
+    if heads.dtype != torch.int8:
+        return heads.float()
+    scales = heads[..., -HEAD_SCALE_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+    return heads[..., :-HEAD_SCALE_BYTES] * scales
 
 
 def _sequences(batch: Batch, kind: KeyValues) -> Iterator[tuple[Tensor, slice]]:

@@ -13,7 +13,7 @@ from forerun.ops.reference import matrix, recurrent
 from forerun.ops.reference.choose import choose
 from forerun.ops.reference.frame import ReferenceFrame
 from forerun.ops.state import KeyValues, Recurrent
-from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage
+from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Draw, Linear, Pages, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 
@@ -38,7 +38,8 @@ class ReferenceOps(Ops):
         return matrix.linear(x, weights)
 
     def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
-        keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, kind.head_dim, dtype=dtype, device=self.device)
+        width = kind.head_dim + (HEAD_SCALE_BYTES if dtype == torch.int8 else 0)
+        keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, width, dtype=dtype, device=self.device)
         return Pages(keys, torch.empty_like(keys))
 
     def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:
