@@ -89,7 +89,7 @@ def server_url(model):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_examples_run(page, model, server_url, monkeypatch, tmp_path):
     find = Source.find
-    monkeypatch.setattr(Source, "find", lambda *_: find(model))
+    monkeypatch.setattr(Source, "find", lambda *_, **__: find(model))
     monkeypatch.chdir(tmp_path)
     examples, names = blocks(page, "python"), {}
     if not any(map(imports, examples)):
