@@ -59,7 +59,7 @@ class ChatTemplate:
         without, with_tools = Abilities.probe(self._run, with_tools=False), Abilities.probe(self._run, with_tools=True)
         found = call_format(with_tools.sample, tokenizer.added_token_ids, tool_format)
         self.call_format = form = found or HERMES
-        self.thought_style = ThoughtStyle.probe(self._run, source or str(tokenizer.hf.chat_template), reasoning_parser)
+        self.thought_style = ThoughtStyle.probe(self._run, source or str(tokenizer.chat_template), reasoning_parser)
         own_way = with_tools.tools and found if reads_calls else with_tools.tools or with_tools.calls
         fitter = partial(Fitter, self._run, thoughts=self.thought_style)
         self._fitter = fitter(without, form, plain_tools=not own_way)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
+from forerun.checkpoints.cache.tokenizer import cached_tokenizer, files_of_tokenizer
 from forerun.checkpoints.gguf import files as gguf_files
 from forerun.checkpoints.overrides import overridden
 from forerun.checkpoints.quantized.scheme import Scheme, read_scheme
@@ -112,8 +113,10 @@ class Checkpoint:
         return [*paths, self.adapter.source.folder / ADAPTER_WEIGHTS] if self.adapter else paths
 
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
-        own = self.gguf.load_tokenizer if self.gguf else self.folder
-        return Tokenizer(self.other_tokenizer or own, chat_template)
+        if self.gguf and not self.other_tokenizer:
+            return cached_tokenizer(self.gguf.load_tokenizer, [self.gguf.path], chat_template)
+        folder = self.other_tokenizer or self.folder
+        return cached_tokenizer(folder, files_of_tokenizer(folder), chat_template)
 
     def fetch_weights(self) -> None:
         """Download, with progress, the weights that are not here yet."""

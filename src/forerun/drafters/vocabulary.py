@@ -35,6 +35,8 @@ class Vocabulary(Protocol):
 
 def share_tokens(target: Tokenizer, draft: Tokenizer) -> bool:
     """Whether ids mean the same to both. A fine-tune's few added or renamed tokens cost no more than a wrong guess."""
+    if target.backend is draft.backend:
+        return True
     ours, theirs = target.vocabulary(), draft.vocabulary()
     return len(ours.items() & theirs.items()) >= 0.98 * min(len(ours), len(theirs))
 

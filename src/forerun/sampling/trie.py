@@ -22,10 +22,10 @@ def build_trie(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
     """
     from llguidance import LLTokenizer
 
-    description = json.loads(tokenizer.hf.backend_tokenizer.to_str())
+    description = json.loads(tokenizer.backend.to_str())
     _hide_control_tokens(description)
     description |= {"normalizer": _without_unicode_forms(description["normalizer"]), "post_processor": None}
-    size = max(vocab_size, len(tokenizer.hf))
+    size = max(vocab_size, tokenizer.backend.get_vocab_size())
     return LLTokenizer(json.dumps(description), n_vocab=size, eos_token=tokenizer.eos_token)
 
 

@@ -76,7 +76,7 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
     async def tokenize(request: TokenizeTextRequest | TokenizeChatRequest) -> Response:
         def work() -> Response:
             tokens = prompter.tokenize(request)
-            spellings = tokenizer.hf.convert_ids_to_tokens(tokens) if request.return_token_strs else None
+            spellings = list(map(tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": engine.info.max_model_len}
             return LongJsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
 

@@ -58,14 +58,14 @@ class LiteralEncoder:
     def _is_unknown(self, token: int, text: str, span: tuple[int, int] | None) -> bool:
         """Whether `token` stands for characters that the vocabulary lacks."""
         spelled = span is not None and self._spellings[token] in text[span[0] : span[1]]
-        return token == self._tokenizer.hf.unk_token_id and not spelled
+        return token == self._tokenizer.conventions.unk_token and not spelled
 
     @cached_property
     def _plain(self) -> tuple["tokenizers.Tokenizer", dict[int, int]]:
         """A tokenizer that shares the model's vocabulary but has no control tokens, and the real ids of its others."""
         import tokenizers
 
-        backend = self._tokenizer.hf.backend_tokenizer
+        backend = self._tokenizer.backend
         plain = tokenizers.Tokenizer(backend.model)
         plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         kept = {

@@ -4,13 +4,15 @@ import copy
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
+    from tokenizers import Tokenizer as Backend
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A folder has a tokenizer if it has any of these files."""
@@ -40,31 +42,55 @@ def read_chat_template(template: str) -> str:
         raise InputError(f"The chat template {template} cannot be read as UTF-8 text: {error}") from error
 
 
+class Conventions(NamedTuple):
+    """What transformers knows of a tokenizer, and the tokenizers library does not."""
+
+    eos_token: int | None
+    bos_token: int | None
+    unk_token: int | None
+    spellings: dict[str, str]
+    """Of the tokens with a role, under the names that a template has for them."""
+    chat_template: str | dict[str, str] | None
+
+    @classmethod
+    def of(cls, hf: Any) -> "Conventions":
+        return cls(hf.eos_token_id, hf.bos_token_id, hf.unk_token_id, hf.special_tokens_map, hf.chat_template)
+
+
 class Tokenizer:
     """Turns text into tokens and back. Several threads may use one, since no call changes it."""
 
-    def __init__(self, origin: str | os.PathLike[str] | Callable[[], Any], chat_template: str | None = None) -> None:
-        """`origin` is a model's folder, or builds a transformers tokenizer."""
+    def __init__(
+        self,
+        origin: str | os.PathLike[str] | Callable[[], Any],
+        chat_template: str | None = None,
+        known: "tuple[Backend, Conventions] | None" = None,
+    ) -> None:
+        """`origin` is a model's folder, or builds a transformers tokenizer. If that is `known`, only `hf` reads it."""
+        self._origin = origin
         template = None if chat_template is None else read_chat_template(chat_template)
-        self.hf = origin() if callable(origin) else _load(Path(origin))
-        if template is not None:
-            self.hf.chat_template = template
-        self._backend = self.hf.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        added = self._backend.get_added_tokens_decoder()
+        self.backend, self.conventions = known or (self._original.backend_tokenizer, Conventions.of(self._original))
+        self.chat_template = self.conventions.chat_template if template is None else template
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
         self.added_tokens = {token: entry.content for token, entry in added.items()}
         self.added_token_ids = {spelling: token for token, spelling in self.added_tokens.items()}
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
-        self.eos_token: int | None = self.hf.eos_token_id
-        self._bos_token: int | None = self.hf.bos_token_id
+        self.eos_token = self.conventions.eos_token
         self._byte_level = self._spell(["a", "\u0120"]) == "a "
         self._byte_fallback = self._spell(["<0x41>"]) == "A"
         self._token_bytes: dict[int, bytes] = {}
 
     @property
+    def hf(self) -> Any:
+        """The transformers tokenizer. The first use may take seconds."""
+        self._original.chat_template = self.chat_template
+        return self._original
+
+    @property
     def has_chat_template(self) -> bool:
-        return bool(self.hf.chat_template)
+        return bool(self.chat_template)
 
     def encode(
         self, text: str, add_special_tokens: bool = True, revise: "Callable[[Encoding], list[int]] | None" = None
@@ -80,17 +106,17 @@ class Tokenizer:
                 "which is not valid Unicode. Remove it."
             ) from None
         # The batch forms let other threads run meanwhile. The fast one gives no offsets.
-        encode = self._backend.encode_batch_fast if revise is None else self._backend.encode_batch
+        encode = self.backend.encode_batch_fast if revise is None else self.backend.encode_batch
         [encoding] = encode([text], add_special_tokens=add_special_tokens)
         tokens: list[int] = encoding.ids if revise is None else revise(encoding)
-        if add_special_tokens and tokens[:2] == [self._bos_token] * 2 and encoding.special_tokens_mask[0]:
+        if add_special_tokens and tokens[:2] == [self.conventions.bos_token] * 2 and encoding.special_tokens_mask[0]:
             return tokens[1:]
         return tokens
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The text of `ids`. Ids that only pad the model's vocabulary have none."""
         try:
-            return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+            return self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
         except (OverflowError, TypeError) as error:
             raise InputError("Token ids must be whole numbers within the vocabulary.") from error
 
@@ -99,7 +125,7 @@ class Tokenizer:
         if chat_template is None and not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain prompts, or supply one as chat_template.")
         try:
-            return self.hf.apply_chat_template(messages, chat_template=chat_template, tokenize=False, **options)
+            return self._renderer.apply_chat_template(messages, chat_template=chat_template, tokenize=False, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"The chat template cannot render these messages: {error}") from error
 
@@ -111,16 +137,28 @@ class Tokenizer:
         return known
 
     def vocabulary(self) -> dict[str, int]:
-        return self._backend.get_vocab(with_added_tokens=True)
+        return self.backend.get_vocab(with_added_tokens=True)
 
     def copy_hf(self) -> Any:
         """A transformers tokenizer that the caller may change (padding, truncation) without changing this one."""
         return copy.deepcopy(self.hf)
 
+    @cached_property
+    def _original(self) -> Any:
+        return self._origin() if callable(self._origin) else _load(Path(self._origin))
+
+    @cached_property
+    def _renderer(self) -> Any:
+        """All tokenizers render a template as their base class does, which needs no vocabulary and few imports."""
+        from transformers import PreTrainedTokenizerBase
+
+        spellings = self.conventions.spellings
+        return PreTrainedTokenizerBase(chat_template=self.chat_template, model_specific_special_tokens=spellings)
+
     def _find_bytes(self, token: int) -> bytes:
         if self._byte_level and token in self.added_tokens:
             return self.added_tokens[token].encode()  # It is spelled as text, not in the alphabet of bytes.
-        piece = self._backend.id_to_token(token)
+        piece = self.backend.id_to_token(token)
         if piece is None:
             return b""
         if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
@@ -131,7 +169,7 @@ class Tokenizer:
         return self._spell(["a", piece]).removeprefix("a").encode()
 
     def _spell(self, pieces: list[str]) -> str:
-        decoder = self._backend.decoder
+        decoder = self.backend.decoder
         return " ".join(pieces) if decoder is None else decoder.decode(pieces)
 
 

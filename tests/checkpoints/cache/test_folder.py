@@ -1,6 +1,7 @@
 """The cache's files and their folder, whatever they hold."""
 
 import errno
+import mmap
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from forerun.checkpoints.cache import file
+from forerun.checkpoints.cache import file, huge_pages
 from forerun.checkpoints.cache.file import Entry, map_entry, write_entry
 from forerun.checkpoints.cache.folder import CacheFolder
 from forerun.errors import InputError
@@ -46,6 +47,16 @@ def test_arrays_that_cross_huge_pages_come_back_aligned():
     assert plain(found) == plain(many)
     assert all(array.ctypes.data % 64 == 0 for array in found.arrays)
     assert (CacheFolder().path / "a.packed").stat().st_size == many.file_bytes
+
+
+@pytest.mark.skipif(not huge_pages.system_has_huge_pages(), reason="a copy would have none either")
+def test_file_that_cannot_have_huge_pages_is_copied(cache, monkeypatch):
+    large = entry(35 << 20)
+    CacheFolder().keep("a", large)
+    monkeypatch.setattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NOHUGEPAGE)
+    found = CacheFolder().find("a", threads=2)
+    assert plain(found) == plain(large)
+    assert str(cache) not in Path("/proc/self/maps").read_text()
 
 
 def flipped(place):

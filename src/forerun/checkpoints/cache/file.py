@@ -10,7 +10,6 @@ import mmap
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.cache.huge_pages import HUGE_PAGE, ask_for_huge_pages, in_huge_pages
 from forerun.files.atomic import write_atomically
 
 Bytes = NDArray[np.uint8]
@@ -28,8 +28,7 @@ _HEADER = struct.Struct("<8sQQ")  # the magic, the version, and the length of th
 _ALIGNMENT = 64
 _STRETCH = 4096
 _CHECKSUM_BYTES = 32
-_HUGE_PAGE = 2 << 20
-_CHECKED_AT_ONCE = 16 * _HUGE_PAGE
+_CHECKED_AT_ONCE = 16 * HUGE_PAGE
 
 
 class Entry(NamedTuple):
@@ -47,7 +46,7 @@ class Damaged(Exception):
 
 def write_entry(path: Path, entry: Entry) -> None:
     """It does not wait for the disk, since the checksum shows what a power cut has lost."""
-    write_atomically(path, _with_checksum(_in_huge_pages(_contents(entry))), sync=False)
+    write_atomically(path, _with_checksum(_page_by_page(_contents(entry))), sync=False)
 
 
 def map_entry(path: Path, threads: int = 1) -> Entry:
@@ -59,16 +58,16 @@ def map_entry(path: Path, threads: int = 1) -> Entry:
     magic, version, length = _HEADER.unpack_from(memory)
     if (magic, version) != (_MAGIC, VERSION):
         raise Damaged("it is in another format")
-    with suppress(AttributeError, OSError):  # a system without transparent huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    ask_for_huge_pages(memory)
     data = np.frombuffer(memory, np.uint8)[:-_CHECKSUM_BYTES]
     shares = (data[start : start + _CHECKED_AT_ONCE] for start in range(0, len(data), _CHECKED_AT_ONCE))
     with ThreadPoolExecutor(threads) as pool:
         if hashlib.sha256(b"".join(pool.map(_sums, shares))).digest() != memory[-_CHECKSUM_BYTES:]:
             raise Damaged("its checksum does not match")
+        memory = in_huge_pages(memory, pool)
     index = json.loads(memory[_HEADER.size : _HEADER.size + length])
     starts = accumulate(size + -size % _ALIGNMENT for size in [_HEADER.size + length, *index["sizes"]])
-    arrays = [data[start : start + size] for start, size in zip(starts, index["sizes"], strict=False)]
+    arrays = [np.frombuffer(memory, np.uint8, size, start) for start, size in zip(starts, index["sizes"], strict=False)]
     return Entry(index["notes"], arrays)
 
 
@@ -82,14 +81,14 @@ def _contents(entry: Entry) -> Iterator[Bytes]:
     yield np.zeros(-length % _STRETCH, np.uint8)
 
 
-def _in_huge_pages(arrays: Iterable[Bytes]) -> Iterator[Bytes]:
+def _page_by_page(arrays: Iterable[Bytes]) -> Iterator[Bytes]:
     """Linux keeps a file in a huge page only where one write fills it. Each result overwrites the one before."""
-    page, filled = np.empty(_HUGE_PAGE, np.uint8), 0
+    page, filled = np.empty(HUGE_PAGE, np.uint8), 0
     for array in arrays:
         while len(array):
-            taken, array = array[: _HUGE_PAGE - filled], array[_HUGE_PAGE - filled :]
+            taken, array = array[: HUGE_PAGE - filled], array[HUGE_PAGE - filled :]
             page[filled : filled + len(taken)] = taken
-            filled = (filled + len(taken)) % _HUGE_PAGE
+            filled = (filled + len(taken)) % HUGE_PAGE
             if not filled:
                 yield page
     yield page[:filled]

@@ -48,8 +48,8 @@ class CacheFolder:
             os.utime(path)
         return entry
 
-    def keep(self, key: str, entry: Entry, subject: str) -> bool:
-        """Whether the cache now has an entry for `key`, perhaps from another process. `subject` is for a message."""
+    def keep(self, key: str, entry: Entry, subject: str | None = None) -> bool:
+        """Whether the cache now has an entry for `key`, perhaps another process's. If not, a notice names `subject`."""
         if not self.limit:
             return False
         from filelock import FileLock  # a start that only reads should not wait for it
@@ -62,10 +62,11 @@ class CacheFolder:
                     self._make_room(entry.file_bytes)
                     write_entry(path, entry)
         except OSError as error:
-            logger.info(
+            logger.log(
+                logging.INFO if subject else logging.DEBUG,
                 "The next start will be no quicker: %s cannot be kept in %s (%s). Set FORERUN_CACHE to another "
-                "folder, or %s to another limit.",
-                *(subject, self.path, _cause(error), LIMIT_VARIABLE),
+                "folder, or %s to another limit (0 for no cache).",
+                *(subject or key, self.path, _cause(error), LIMIT_VARIABLE),
             )
             return False
         return True

@@ -42,6 +42,7 @@ class GgufModel:
         architecture = metadata.get(ARCHITECTURE)
         config.check_architecture(name, architecture)
         _check_types(name, tensors.values())
+        tokenizer.warn_of_differences(metadata)
         return cls(
             name,
             paths[0],

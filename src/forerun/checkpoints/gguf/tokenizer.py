@@ -38,6 +38,14 @@ def read_end_tokens(metadata: Fields) -> frozenset[int]:
     return frozenset(token for token in (*named, *ends.values()) if token is not None)
 
 
+def warn_of_differences(metadata: Fields) -> None:
+    """Apart from `build_tokenizer`, which a start from the cache does not call."""
+    if metadata.get(f"{_KEY}model") == "gpt2" and metadata.get(f"{_KEY}pre") is None:
+        logger.warning("Answers may suffer, since %s does not say how to split a text into words.", metadata.origin)
+    if metadata.flag(f"{_KEY}add_eos_token"):
+        logger.warning("Forerun puts no end token after a prompt, though %s asks for one.", metadata.origin)
+
+
 def build_tokenizer(metadata: Fields) -> Any:
     """A transformers tokenizer, with the file's chat templates."""
     kind = metadata.get(f"{_KEY}model", "none")
@@ -69,8 +77,6 @@ def build_tokenizer(metadata: Fields) -> Any:
     if metadata.flag(f"{_KEY}add_bos_token", adds_start) and "bos_token" in named:
         start = {"id": "start", "ids": [ids["bos_token"]], "tokens": [named["bos_token"]]}
         backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B", [start])
-    if metadata.flag(f"{_KEY}add_eos_token"):
-        logger.warning("Forerun puts no end token after a prompt, though %s asks for one.", metadata.origin)
 
     from transformers import PreTrainedTokenizerFast  # seconds, which the errors above should not wait for
 
@@ -80,8 +86,6 @@ def build_tokenizer(metadata: Fields) -> Any:
 def _byte_level(metadata: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
     """Also whether it begins a text with the start token, if the file does not say."""
     metadata.allow_only(f"{_KEY}pre", SPLITTINGS)
-    if metadata.get(f"{_KEY}pre") is None:
-        logger.warning("Answers may suffer, since %s does not say how to split a text into words.", metadata.origin)
     rule = SPLITTINGS[metadata.get(f"{_KEY}pre", "default")]
     backend = Tokenizer(models.BPE(vocabulary, _listed_merges(metadata, vocabulary), ignore_merges=rule.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]

@@ -1,0 +1,51 @@
+"""A tokenizer as an entry of the cache. transformers takes seconds to find a tokenizer's class, and to build it."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import tokenizers
+
+from forerun.checkpoints.cache.file import Entry
+from forerun.checkpoints.cache.folder import CacheFolder
+from forerun.checkpoints.cache.keys import key_of
+from forerun.text.tokenizer import Conventions, Tokenizer
+
+_in_use: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
+"""By the hash of their saved form. A draft model's is often its target's, and need not be parsed again."""
+
+
+def cached_tokenizer(origin: Path | Callable[[], Any], files: Iterable[Path], chat_template: str | None) -> Tokenizer:
+    """`files` are all that `origin` may read."""
+    folder, key = CacheFolder(), key_of(files, "tokenizer", version("transformers"), tokenizers.__version__)
+    if entry := folder.find(key):
+        saved = entry.arrays[0].tobytes()
+        twin = _in_use.get(digest := hashlib.sha256(saved).digest())
+        backend = twin.backend if twin else tokenizers.Tokenizer.from_buffer(saved)
+        tokenizer = _in_use[digest] = Tokenizer(origin, chat_template, known=(backend, Conventions(**entry.notes)))
+        return tokenizer
+    tokenizer = Tokenizer(origin, chat_template)
+    if folder.limit and (text := _saved(tokenizer.backend)):
+        folder.keep(key, Entry(tokenizer.conventions._asdict(), [np.frombuffer(text.encode(), np.uint8)]))
+    return tokenizer
+
+
+def files_of_tokenizer(folder: Path) -> list[Path]:
+    """All that transformers might read there. Weights are left out, since they may be fetched later."""
+    paths = *folder.glob("*"), *folder.glob("additional_chat_templates/*")
+    return sorted(path for path in paths if path.suffix not in (".safetensors", ".gguf") and not os.path.isdir(path))
+
+
+def _saved(backend: tokenizers.Tokenizer) -> str | None:
+    """None for one that would not come back the same."""
+    try:
+        text = backend.to_str()
+        again = tokenizers.Tokenizer.from_str(text)
+    except Exception:  # The library raises a bare one for a part that is written in Python.
+        return None
+    return text if again.to_str() == text and again.encode_special_tokens == backend.encode_special_tokens else None
