@@ -73,6 +73,10 @@ def test_switches_lists_and_json_reach_their_fields():
         ("bench m --batch-size 16", "workload has 15"),
         ("bench m --repeats 0", "--repeats"),
         ("chat m --n 2", "--n"),
+        ("chat", "Name a MODEL"),
+        ("chat --url localhost:8000", "needs a URL such as"),
+        ("chat --url x --dtype float16", "--dtype is for a model that runs here"),
+        ("generate m hi --prompt-column a", "--input"),
     ],
 )
 def test_a_bad_argument_is_named_before_the_model_is_looked_for(forerun, arguments, cause, tmp_path, monkeypatch):

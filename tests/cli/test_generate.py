@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from forerun import LLM, SamplingParams, Update
-from forerun.cli.answer import Printer
+from forerun.cli.printer import Printer
 
 GREEDY = ("--temperature", 0, "--max-tokens", 24, "--ignore-eos")
 PARAMS = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
@@ -92,10 +92,10 @@ def test_compare_writes_the_same_sampled_text_twice(forerun, models):
 
 
 def test_compare_fails_if_speculation_changes_the_text(forerun, models, monkeypatch):
-    stream = LLM.stream
-    monkeypatch.setattr(
-        LLM, "stream", lambda llm, tokens, params, trace: stream(llm, tokens + [9] * params.speculate, params)
-    )
+    def stream(llm, turn, trace):
+        return llm.stream(turn.prompt.tokens() + [9] * turn.params.speculate, turn.params)
+
+    monkeypatch.setattr(LLM, "stream_turn", stream)
     ended = forerun("generate", *models, "Hello", "--compare", *GREEDY)
     assert ended.status == 1
     assert "texts differ" in ended.err
@@ -156,10 +156,10 @@ def test_chat_remembers_the_conversation_until_reset(forerun, tiny_target, plain
 def test_chat_goes_on_after_ctrl_c_and_after_a_message_that_is_too_long(forerun, tiny_target, plain, monkeypatch):
     write, interrupts = Printer.write, [KeyboardInterrupt()]
 
-    def interrupt_once(printer, update):
+    def interrupt_once(printer, *arguments):
         if interrupts:
             raise interrupts.pop()
-        write(printer, update)
+        write(printer, *arguments)
 
     monkeypatch.setattr(Printer, "write", interrupt_once)
     lines = b"Hello\n/reset\n" + b"x" * 500 + b"\nMore\n"

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.cli.journal import Journal, open_journal
+from forerun.cli.jobs.journal import Journal, open_journal
+from forerun.cli.jobs.rows import RESULTS
 from forerun.cli.loading import load
 from forerun.engine import Engine
 from forerun.worker import Worker
@@ -137,7 +138,7 @@ def test_the_input_cannot_be_the_output(job):
 
 
 def test_a_second_job_on_one_output_is_refused(job):
-    with open_journal(job.output):
+    with open_journal(job.output, RESULTS):
         ended = job.run()
     assert ended.status == 2
     assert "Another job" in ended.err
@@ -146,8 +147,8 @@ def test_a_second_job_on_one_output_is_refused(job):
 
 def test_only_a_few_batches_of_rows_are_in_flight(job, monkeypatch):
     in_flight = [0]
-    submit, append = Engine.submit, Journal.append
-    monkeypatch.setattr(Engine, "submit", lambda *args: (in_flight.append(in_flight[-1] + 1), submit(*args)))
+    start, append = Engine.start, Journal.append
+    monkeypatch.setattr(Engine, "start", lambda *args: (in_flight.append(in_flight[-1] + 1), start(*args)))
     monkeypatch.setattr(Journal, "append", lambda *args: (in_flight.append(in_flight[-1] - 1), append(*args)))
     job.write([{"prompt": "Hi"}] * 12)
     job.run("--max-num-seqs", 2)
@@ -188,12 +189,12 @@ def test_a_killed_job_resumes_to_the_same_results(job):
 
 def test_a_rows_settings_under_openais_names_are_obeyed_or_refused_by_name(job):
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": "yes"}}}
-    settings = [{"max_completion_tokens": 2}, {"response_format": form, "ignore_eos": False}, {"tools": [{}]}]
+    settings = [{"max_completion_tokens": 2}, {"response_format": form, "ignore_eos": False}, {"best_of": 2}]
     job.write([{"prompt": "Hi"} | each for each in settings])
     assert job.run("--max-tokens", 20).status == 3
     records = job.records()
     assert (records[1]["completion_tokens"], records[2]["text"]) == (2, '"yes"')
-    assert "cannot set tools" in records[3]["error"]
+    assert "cannot set best_of" in records[3]["error"]
 
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -229,7 +230,8 @@ def test_a_job_with_fingerprints_of_the_first_scheme_resumes(forerun, tiny_targe
     """Release 0.1.0 wrote the fixture's results with this command, and the last two were then removed."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("job_v1"), tmp_path / "job"))
     monkeypatch.setattr(
-        "forerun.cli.job.load", lambda config, raw: load(dataclasses.replace(config, model=str(tiny_target)), raw)
+        "forerun.cli.jobs.running.load",
+        lambda config, raw: load(dataclasses.replace(config, model=str(tiny_target)), raw),
     )
     command = ["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--input", "rows.jsonl", "--output", "results.jsonl"]
     command += ["--chat-template", "chat.jinja", "--system", "Be brief.", "--temperature", 0, "--max-tokens", 4]

@@ -55,9 +55,10 @@ class AnswerReader:
             parts.append(Text(self._space))
         return joined(parts)
 
-    def fold(self, update: Update, sample: CompletionOutput) -> None:
-        """Add what an update says to a sample's `content`, `reasoning` and `tool_calls`."""
-        for part in self.read(update):
+    def fold(self, update: Update, sample: CompletionOutput) -> list[Part]:
+        """Add what an update says to a sample's `content`, `reasoning` and `tool_calls`, and return those parts."""
+        parts = self.read(update)
+        for part in parts:
             match part:
                 case Text(text):
                     sample.content += text
@@ -68,6 +69,7 @@ class AnswerReader:
                     sample.tool_calls.append({"id": identity, "type": "function", "function": function})
                 case Arguments(text):
                     sample.tool_calls[-1]["function"]["arguments"] += text
+        return parts
 
     def _with_tags(self, update: Update) -> str:
         for token, written in zip(update.token_ids, update.token_texts, strict=True):

@@ -1,77 +1,44 @@
 """Streams one answer to standard output, and tells how fast it came."""
 
-import sys
-from collections import Counter, deque
-from itertools import groupby
+from collections import Counter
 from typing import TYPE_CHECKING
 
-import typer
 from rich import box
 from rich.table import Table
 
 from forerun.bench.mode import Reply
 from forerun.bench.summary import decoding_speed, tokens_per_pass
-from forerun.cli.terminal import console, notice, printable
-from forerun.config import SamplingParams
+from forerun.chat.turn import Turn
+from forerun.cli.printer import Printer
+from forerun.cli.terminal import console, notice
 from forerun.errors import GenerationError
 from forerun.outputs import RequestOutput, Update
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
 
-_COLORS = {"model": "green", "head": "green", "lookup": "cyan"}
-_OTHER_COLOR = "magenta"
-
-
-class Printer:
-    """Writes one sample's text as it comes. A file or a pipe gets it exactly; a terminal gets it `printable`."""
-
-    def __init__(self, color: bool | None) -> None:
-        screen = console(stderr=False)
-        self._color = screen.is_terminal and not screen.no_color if color is None else color
-        self._exact = not (self._color or sys.stdout.isatty())
-        self._sources: deque[str | None] = deque()
-        """For each character that the engine has written but not yet released, its drafter."""
-        self._line_is_open = False
-
-    def write(self, update: Update) -> None:
-        for text, source in zip(update.token_texts, update.sources, strict=True):
-            self._sources.extend([source] * len(text))
-        characters = [(self._sources.popleft() if self._sources else None, each) for each in update.text]
-        for source, run in groupby(characters, key=lambda pair: pair[0]):
-            text = "".join(character for _, character in run)
-            self._line_is_open = not text.endswith("\n")
-            if not self._exact:
-                text = printable(text)
-            if self._color and source is not None:
-                text = typer.style(text, fg=_COLORS.get(source, _OTHER_COLOR))
-            sys.stdout.write(text)
-        sys.stdout.flush()
-
-    def end_line(self) -> None:
-        if self._line_is_open:
-            self._line_is_open = False
-            print(flush=True)
-
 
 class Answer:
-    """One request. If `write` is interrupted, `output` holds what had come by then."""
+    """One turn. If `write` is interrupted, `output` holds what had come by then."""
 
-    def __init__(self, llm: "LLM", tokens: list[int], params: SamplingParams, *, trace: bool = False) -> None:
-        self._llm, self._params, self._trace = llm, params, trace
-        self.output = RequestOutput.start(tokens, params.n)
+    def __init__(self, llm: "LLM", turn: Turn, *, trace: bool = False) -> None:
+        self._llm, self._turn, self._params, self._trace = llm, turn, turn.params, trace
+        self.output = RequestOutput.start(turn.prompt.tokens(), turn.params.n)
         self.updates: list[Update] = []
 
     def write(self, color: bool | None, *, quiet: bool = False) -> None:
         """Run the request, streaming its first sample. Any others follow once all have finished."""
         printer = Printer(color)
+        readers = [self._turn.new_reader() for _ in self.output.outputs]
+        parts = []
         try:
             # Leaving the loop drops the stream, which aborts the request.
-            for update in self._llm.stream(self.output.prompt_token_ids, self._params, trace=self._trace):
+            for update in self._llm.stream_turn(self._turn, trace=self._trace):
                 self.output.add(update)
                 self.updates.append(update)
+                parts.append(readers[update.index].fold(update, self.output.outputs[update.index]))
                 if update.index == 0 and not quiet:
-                    printer.write(update)
+                    printer.write(update, parts[-1])
         finally:
             printer.end_line()
         if self.output.error is not None:
@@ -79,9 +46,9 @@ class Answer:
         for index in range(1, 0 if quiet else self._params.n):
             print(f"\n--- Sample {index + 1} ---")
             printer = Printer(color)
-            for update in self.updates:
+            for update, its_parts in zip(self.updates, parts, strict=True):
                 if update.index == index:
-                    printer.write(update)
+                    printer.write(update, its_parts)
             printer.end_line()
 
     @property

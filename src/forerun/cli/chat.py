@@ -1,62 +1,94 @@
 """`forerun chat`: a conversation in the terminal."""
 
-import sys
-from contextlib import suppress
+from dataclasses import fields
+from typing import Annotated
 
-from forerun.cli.answer import Answer
-from forerun.cli.flags import settings_as_flags
+import typer
+
+from forerun.cli.dialogue.keyboard import read_messages
+from forerun.cli.dialogue.partners import LocalPartner, Message, Partner
+from forerun.cli.flags import NO_MODEL, settings_as_flags
 from forerun.cli.loading import load
-from forerun.cli.options import Color, Stats, System
+from forerun.cli.options import Color, ReasoningEffort, Stats, System
 from forerun.cli.terminal import notice
+from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 
+_HELP = """\
+Enter       Send the message. A pasted block is one message.
+Alt-Enter   Begin a new line.
+Up, Ctrl-R  Recall or search earlier messages.
+Ctrl-C      Stop an answer, or clear the line.
+/reset      Forget the conversation.
+/help       Show this.
+/exit       End, as Ctrl-D does."""
 
-@settings_as_flags(without=("n", "logprobs", "prompt_logprobs"), max_tokens=None)
+
+@settings_as_flags(without=("n", "logprobs", "prompt_logprobs"), model=NO_MODEL, max_tokens=None)
 def chat(
-    config: EngineConfig, params: SamplingParams, system: System = None, color: Color = None, stats: Stats = False
+    config: EngineConfig,
+    params: SamplingParams,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="Talk to this running server. MODEL is then one of its names, or left out."
+        ),
+    ] = None,
+    system: System = None,
+    reasoning_effort: ReasoningEffort = None,
+    color: Color = None,
+    stats: Stats = False,
 ) -> None:
-    """Talk with a model.
+    """Talk with a model, here or on a server.
 
-    Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.
+    Ctrl-C stops an answer, /help lists the commands, and Ctrl-D ends it.
     """
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    history: list[dict[str, str]] = []
-    with load(config, raw=False) as llm:
-        llm.template.encode([*opening, {"role": "user", "content": "Hello"}])  # A refused --system ends it here.
-        notice("Ctrl-C stops an answer, /reset forgets the conversation, and /exit or Ctrl-D ends it.", style="dim")
-        while (line := _read_line()) not in (None, "/exit"):
-            if line == "/reset":
-                history = []
-                notice("The conversation is forgotten.", style="dim")
-            if not line or line == "/reset":
-                continue
-            question = {"role": "user", "content": line}
-            try:
-                answer = Answer(llm, llm.template.encode([*opening, *history, question]), params)
-                try:
-                    answer.write(color)
-                    answer.report(stats)
-                except KeyboardInterrupt:
-                    notice("Stopped.", style="dim")
-            except (InputError, GenerationError) as error:
-                if llm.engine.failure is not None:
-                    raise
-                notice(f"Error: {error}" + (" /reset starts a new conversation." if history else ""), style="red")
-                continue
-            if llm.engine.tokenizer.has_chat_template and (text := answer.output.outputs[0].text):
-                history += [question, {"role": "assistant", "content": text}]
+    asking = Asking(system=system, effort=reasoning_effort)
+    if url is not None:
+        from forerun.cli.dialogue.remote import RemotePartner
+
+        _refuse_local_flags(config, stats)
+        _converse(RemotePartner(url, None if config.model == NO_MODEL else config.model, params, asking, color))
+    elif config.model == NO_MODEL:
+        raise InputError("Name a MODEL, or give the --url of a running server.")
+    else:
+        with load(config, raw=False) as llm:
+            _converse(LocalPartner(llm, params, asking, color, stats))
 
 
-def _read_line() -> str | None:
-    """The user's next message, or None at the end of the input."""
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (Importing it gives `input` editing and history.)
+def _refuse_local_flags(config: EngineConfig, stats: bool) -> None:
+    unset = EngineConfig(model=config.model, seed=config.seed)
+    given = [each.name for each in fields(config) if getattr(config, each.name) != getattr(unset, each.name)]
+    for name in [*given, *["stats"] * stats]:
+        raise InputError(f"--{name.replace('_', '-')} is for a model that runs here. Leave out that or --url.")
+
+
+def _converse(partner: Partner) -> None:
+    history: list[Message] = []
+    notice("Ctrl-C stops an answer, /help lists the commands, and Ctrl-D ends it.", style="dim")
+    for text in read_messages(commands=("/exit", "/help", "/reset")):
+        if text == "/exit":
+            return
+        if text == "/help":
+            notice(_HELP, style="dim")
+        elif text == "/reset":
+            history = []
+            notice("The conversation is forgotten.", style="dim")
+        else:
+            history += _exchange(partner, history, {"role": "user", "content": text})
+
+
+def _exchange(partner: Partner, history: list[Message], question: Message) -> list[Message]:
+    """What the conversation gains: nothing, unless some of an answer has come."""
+    answer = {"role": "assistant", "content": ""}
     try:
-        return input("\n> " if interactive else "").strip()
-    except EOFError:
-        return None
-    except UnicodeDecodeError:
-        raise InputError("Standard input is not text in this terminal's encoding. Convert it to UTF-8.") from None
+        partner.answer([*history, question], answer)
+    except KeyboardInterrupt:
+        notice("Stopped.", style="dim")
+    except (InputError, GenerationError) as error:
+        if partner.is_dead:
+            raise
+        notice(f"Error: {error}" + (" /reset starts a new conversation." if history else ""), style="red")
+        return []
+    return [question, answer] if partner.remembers and (answer["content"] or len(answer) > 2) else []

@@ -16,6 +16,8 @@ from forerun.errors import InputError
 
 Command = Callable[..., None]
 
+NO_MODEL = "(none)"
+"""The default of MODEL in a command that can do without one."""
 _SETTINGS = (SamplingParams, EngineConfig)
 
 
@@ -74,14 +76,16 @@ class _Flag:
         self._field = field
         self._default = default
         self._spelling = "--" + field.name.replace("_", "-")
-        self.is_argument = default is dataclasses.MISSING
+        self.is_argument = field.name == "model"
         self._type = spelled_as(field)
 
     def parameter(self) -> inspect.Parameter:
         name, kind = self._field.name, inspect.Parameter.KEYWORD_ONLY
         if self.is_argument:
-            argument = typer.Argument(metavar="MODEL", help="A Hugging Face model id, a folder, or a GGUF file.")
-            return inspect.Parameter(name, kind, annotation=Annotated[str, argument])
+            sentence = "A Hugging Face model id, a folder, or a GGUF file."
+            argument = typer.Argument(metavar="MODEL", help=sentence, show_default=False)
+            default = inspect.Parameter.empty if self._default is dataclasses.MISSING else self._default
+            return inspect.Parameter(name, kind, default=default, annotation=Annotated[str, argument])
         is_json = get_origin(self._type) is dict
         sentence = self._field.metadata.get("help", "") + (
             " May be repeated." if get_origin(self._type) is list else ""

@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forerun.bench import EngineMode
+from forerun.chat.turn import Turn
 from forerun.cli import records
 from forerun.cli.answer import Answer
 from forerun.cli.flags import settings_as_flags
-from forerun.cli.job import run_job
+from forerun.cli.jobs import run_job
 from forerun.cli.loading import load, require_speculation
-from forerun.cli.options import Color, Raw, Stats, System, check_destination
+from forerun.cli.options import Color, Raw, ReasoningEffort, Stats, System, check_destination
 from forerun.cli.terminal import notice
 from forerun.cli.trace import trace_page
+from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.files import decode
+from forerun.files.templates import PromptTemplate
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
@@ -32,6 +35,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="By default, standard input.")] = None,
     raw: Raw = False,
     system: System = None,
+    reasoning_effort: ReasoningEffort = None,
     color: Color = None,
     stats: Stats = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as a record, not as text.")] = False,
@@ -42,46 +46,64 @@ def generate(
         Path | None, typer.Option(metavar="FILE", help="Write an HTML page that shows each pass's tree of guesses.")
     ] = None,
     input: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Answer each row of a text, JSON Lines, JSON or CSV file.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Answer each row of a text, JSON Lines, JSON, CSV or OpenAI Batch file."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Where the rows' results go. A rerun does only what is left.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Where the results go, as JSON Lines or .csv. A rerun does only what is left."
+        ),
+    ] = None,
+    prompt_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column of --input that holds the prompts.")
+    ] = None,
+    prompt_template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Make each row's prompt from its columns: 'Translate: {text}'.")
     ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Run again the rows that --output records as failed.")
     ] = False,
 ) -> None:
     """Answer a prompt, or every row of a file."""
-    _refuse_together("--raw", raw, {"--system": system is not None})
+    _refuse_together("--raw", raw, {"--system": system is not None, "--reasoning-effort": reasoning_effort is not None})
+    _refuse_together("--prompt-column", prompt_column is not None, {"--prompt-template": prompt_template is not None})
+    asking = Asking(system=system, raw=raw, effort=reasoning_effort)
     if input is not None or output is not None:
         if input is None or output is None:
             raise InputError("--input and --output go together: a file of prompts, and a file for their results.")
         one_answer = {"a PROMPT": prompt is not None, "--trace": trace is not None, "--color": bool(color)}
         _refuse_together("--input", True, one_answer | {"--compare": compare, "--json": as_json, "--stats": stats})
-        run_job(config, params, input, output, system=system, raw=raw, retry_failed=retry_failed)
+        template = None if prompt_column is None else PromptTemplate.of_column(prompt_column)
+        template = template if prompt_template is None else PromptTemplate.parse(prompt_template)
+        run_job(config, params, asking, input, output, template=template, retry_failed=retry_failed)
         return
 
-    if retry_failed:
-        raise InputError("--retry-failed is for a file of prompts. Add --input and --output, or leave it out.")
+    for flag, given in (
+        ("--retry-failed", retry_failed),
+        ("--prompt-column", prompt_column is not None),
+        ("--prompt-template", prompt_template is not None),
+    ):
+        if given:
+            raise InputError(f"{flag} is for a file of prompts. Add --input and --output, or leave it out.")
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise InputError("Log-probabilities have no place in plain text. Add --json.")
     _refuse_together("--n", params.n > 1, {"--trace": trace is not None, "--compare": compare})
     _refuse_together("--json", as_json, {"--compare": compare, "--color": bool(color)})
     if compare:
         require_speculation(config, params)
+        params = params if params.seed is not None else dataclasses.replace(params, seed=secrets.randbits(31))
     if trace is not None:
         check_destination(trace)
     prompt = _read_prompt(prompt)
-    messages = [] if system is None else [{"role": "system", "content": system}]
 
     with load(config, raw) as llm:
-        tokens = llm.template.encode([*messages, {"role": "user", "content": prompt}], raw)
+        turn = asking.turn(llm.template, [*asking.opening, {"role": "user", "content": prompt}], params)
         plain = None
         if compare:
-            params = params if params.seed is not None else dataclasses.replace(params, seed=secrets.randbits(31))
-            plain = _write_plainly(llm, tokens, params, color)
+            plain = _write_plainly(llm, turn, color)
             notice("\nWith speculation", style="bold")
-        answer = Answer(llm, tokens, params, trace=trace is not None)
+        answer = Answer(llm, turn, trace=trace is not None)
         answer.write(color, quiet=as_json)
         if as_json:
             print(records.line(records.result(answer.output)), end="")
@@ -110,12 +132,12 @@ def _read_prompt(argument: str | None) -> str:
     return prompt
 
 
-def _write_plainly(llm: "LLM", tokens: list[int], params: SamplingParams, color: bool | None) -> Answer:
+def _write_plainly(llm: "LLM", turn: Turn, color: bool | None) -> Answer:
     """Leaves the prefix cache as cold for the next answer as it was for this one."""
     EngineMode(llm).warm_up()
     llm.reset_prefix_cache()
     notice("\nPlain decoding", style="bold")
-    answer = Answer(llm, tokens, dataclasses.replace(params, speculate=False))
+    answer = Answer(llm, dataclasses.replace(turn, params=dataclasses.replace(turn.params, speculate=False)))
     answer.write(color)
     answer.report(detailed=False)
     llm.reset_prefix_cache()

@@ -6,13 +6,20 @@ from typing import Annotated
 
 import typer
 
+from forerun.chat.thoughts import Effort
 from forerun.errors import InputError
+
+KEY_VARIABLES = ("FORERUN_API_KEY", "VLLM_API_KEY")
+"""Where a server's API key is looked for, in order."""
 
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to put first.")]
+ReasoningEffort = Annotated[Effort | None, typer.Option(help="How long a model that reasons may do so.")]
 Color = Annotated[
     bool | None,
-    typer.Option("--color/--no-color", help="Colour accepted guesses by drafter; by default, on a terminal."),
+    typer.Option(
+        "--color/--no-color", help="Colour accepted guesses by drafter, and dim thoughts; by default, on a terminal."
+    ),
 ]
 Stats = Annotated[
     bool, typer.Option("--stats", help="Show acceptance by depth and by drafter, and why passes made no guess.")

@@ -48,6 +48,8 @@ def _sample(sample: CompletionOutput) -> Record:
         "stop_reason": sample.stop_reason,
         "completion_tokens": len(sample.token_ids),
     }
+    if sample.reasoning or sample.tool_calls:
+        fields |= {"reasoning": sample.reasoning, "content": sample.content, "tool_calls": sample.tool_calls}
     if sample.logprobs is not None:
         fields["logprobs"] = [_position(position) for position in sample.logprobs]
     return fields

@@ -11,14 +11,13 @@ from forerun.chat.formats import ToolFormat
 from forerun.chat.thoughts import ReasoningParser
 from forerun.cli.flags import json_object, json_texts, settings_as_flags
 from forerun.cli.loading import load
+from forerun.cli.options import KEY_VARIABLES
 from forerun.cli.serve_log import loading_progress, log_settings, log_with_times
 from forerun.cli.vllm_flags import translate
 from forerun.config import EngineConfig
 from forerun.server.access import Cors, Tls
 from forerun.server.port import claim_port
 from forerun.server.settings import ServerConfig
-
-_KEY_VARIABLES = ("FORERUN_API_KEY", "VLLM_API_KEY")
 
 
 class ServeCommand(TyperCommand):
@@ -38,7 +37,7 @@ def serve(
     ] = None,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(help=f"Require this key; by default {' or '.join(_KEY_VARIABLES)}. May be repeated."),
+        typer.Option(help=f"Require this key; by default {' or '.join(KEY_VARIABLES)}. May be repeated."),
     ] = None,
     max_queued_requests: Annotated[
         int, typer.Option(min=0, help="Most samples that wait beyond --max-num-seqs; more get HTTP 429.")
@@ -89,7 +88,7 @@ def serve(
     """Serve a model over OpenAI's HTTP API."""
     settings = ServerConfig(
         model_names=tuple(served_model_name or [config.model]),
-        api_keys=tuple(api_key or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]),
+        api_keys=tuple(api_key or [os.environ[name] for name in KEY_VARIABLES if os.environ.get(name)][:1]),
         max_queued_requests=max_queued_requests,
         shutdown_timeout=shutdown_timeout,
         tool_format=tool_call_parser,

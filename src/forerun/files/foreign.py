@@ -32,13 +32,32 @@ _LACKED = {name: idle for name, idle in LACKED.items() if name not in _OURS + _D
     "do_sample": (True,),
     "echo": (False,),
     "num_beams": (1,),
+    "parallel_tool_calls": (True,),
+    "reasoning_effort": (),
     "repeat_last_n": (-1,),
+    "thinking_token_budget": (-1,),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
 """Settings that would change the answer and that a row cannot have, with the values at which they change nothing."""
 
-FOREIGN_SETTINGS = (*_ALIASES, *_LACKED)
+CHAT_OPTIONS = (
+    "chat_template_kwargs",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "thinking_token_budget",
+    "tool_choice",
+    "tools",
+)
+"""Arguments of `LLM.chat` that a job's row may have, and a benchmark's may not."""
+
+FOREIGN_SETTINGS = tuple(dict.fromkeys((*_ALIASES, *_LACKED, *CHAT_OPTIONS)))
+
+
+def chat_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that change anything."""
+    idle = _LACKED | ({"tool_choice": ()} if settings.get("tools") else {"parallel_tool_calls": (True, False)})
+    return {name: settings[name] for name in CHAT_OPTIONS if name in settings and settings[name] not in idle[name]}
 
 
 def in_our_terms(settings: Mapping[str, Any]) -> dict[str, Any]:

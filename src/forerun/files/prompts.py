@@ -6,14 +6,15 @@ import difflib
 import json
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from forerun.config import SamplingParams
 from forerun.errors import InputError
-from forerun.files.foreign import FOREIGN_SETTINGS, in_our_terms
-from forerun.files.tables import Entry, read_entries
+from forerun.files.foreign import CHAT_OPTIONS, FOREIGN_SETTINGS, chat_options, in_our_terms
+from forerun.files.tables import Entry, field_name, read_entries
 
 logger = logging.getLogger("forerun.files")
 
@@ -23,6 +24,7 @@ _SETTINGS = (
     *FOREIGN_SETTINGS,
 )
 _COLUMNS = (*_CONTENT, "id", "task", "system", *_SETTINGS)
+_ASKED = frozenset(_COLUMNS) - {"task"}
 NOTES = ("source", "note", "comment", "metadata")
 """Fields that are for people, and so are skipped without a warning."""
 _STOPS = ("stop", "stop_sequences")
@@ -41,6 +43,8 @@ class Row:
     task: str | None
     request: dict[str, Any]
     """Whichever it gave of `prompt`, `messages`, `system` and the sampling settings, ours or another API's."""
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Its fields that are only carried through to the result, as they were written."""
 
     def conversation(self, system: str | None = None) -> list[dict[str, Any]]:
         """The row as chat messages. `system` opens them unless the row has a system message of its own."""
@@ -69,22 +73,37 @@ class Row:
         own = in_our_terms({name: value for name, value in self.request.items() if name in _SETTINGS})
         return dataclasses.replace(defaults, **_NO_CONSTRAINT | own if own.keys() & _NO_CONSTRAINT else own)
 
+    def params_and_options(self, defaults: SamplingParams) -> tuple[SamplingParams, dict[str, Any]]:
+        """For a front that also obeys tools and reasoning, which `params` refuses."""
+        others = {name: value for name, value in self.request.items() if name not in CHAT_OPTIONS}
+        return dataclasses.replace(self, request=others).params(defaults), chat_options(self.request)
+
 
 def read_prompts(path: Path) -> list[Row]:
     """Every row of a file. A file that is broken as a whole raises `InputError`; one bad row does not."""
+    return rows_of(path, read_prompt_entries(path))
+
+
+def read_prompt_entries(path: Path) -> list[Entry]:
     entries = read_entries(path, _CONTENT, _COLUMNS + NOTES)
     if not entries:
         raise InputError(f"{path} holds no prompts. Write one on each line.")
+    return entries
+
+
+def rows_of(path: Path, entries: Sequence[Entry], copies_others: bool = False) -> list[Row]:
+    """One for each entry. `copies_others` says that the caller's results will have the rows' `columns`."""
     found = list(dict.fromkeys(name for entry in entries for name in entry.fields))
     if not any(name in found for name in _CONTENT):
         raise InputError(
             f"{path}, line {entries[0].line}: No row has a prompt or messages, only {', '.join(found) or 'nothing'}. "
-            "Name the field that holds the text prompt."
+            "Name the field that holds the text prompt" + (", or give --prompt-column." if copies_others else ".")
         )
     for name in found:
         if name not in _COLUMNS + NOTES:
             likely = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, _COLUMNS, 1, 0.7))
-            logger.warning("%s: The field %s is not used.%s", path, name, likely)
+            copied = ", only copied to the output" if copies_others else ""
+            logger.warning("%s: The field %s is not used%s.%s", path, name, copied, likely)
     rows: dict[str, Row] = {}
     for number, entry in enumerate(entries, 1):
         row = row_of(path, number, entry)
@@ -102,7 +121,8 @@ def row_of(path: Path, number: int, entry: Entry) -> Row:
     identity, task = fields.pop("id", number), fields.pop("task", None)
     if isinstance(identity, bool) or not isinstance(identity, str | int):
         raise InputError(f"{path}, line {entry.line}: An id must be text or a whole number, not {identity!r}.")
-    return Row(entry.line, identity, None if task is None else str(task), fields)
+    columns = {heading: value for heading, value in entry.written.items() if field_name(heading) not in _ASKED}
+    return Row(entry.line, identity, None if task is None else str(task), fields, columns)
 
 
 def _cell(name: str, cell: str) -> Any:

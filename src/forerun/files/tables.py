@@ -23,7 +23,7 @@ _HEADER_WITHIN = 20
 """How many lines of titles and notes may stand above a header."""
 _HEADING_WORDS = 4
 _SENTENCE = re.compile(r"[:.?!](_\D|$)")
-"""Punctuation that a heading does not have, in a name as `_name` spells it. pandas writes "Unnamed: 0"."""
+"""Punctuation that a heading does not have, in a name as `field_name` spells it. pandas writes "Unnamed: 0"."""
 _SPACE = re.compile(r"\s*")
 
 
@@ -32,8 +32,14 @@ class Entry:
     line: int
     fields: dict[str, Any]
     """By name in lower case, with underscores. Empty cells and nulls are left out."""
-    typed: bool = True
-    """False for a table's cells, which are all strings."""
+    written: dict[str, Any]
+    """By its heading or key as the file has it, with the empty ones."""
+    delimiter: str | None = None
+
+    @property
+    def typed(self) -> bool:
+        """False for a table's cells, which are all strings."""
+        return self.delimiter is None
 
 
 class _BrokenError(Exception):
@@ -41,11 +47,12 @@ class _BrokenError(Exception):
         super().__init__(f"line {line}: {cause}")
 
 
-def read_entries(path: Path, keys: tuple[str, ...], columns: Collection[str]) -> list[Entry]:
+def read_entries(path: Path, keys: tuple[str, ...], columns: Collection[str], all_keys: bool = False) -> list[Entry]:
     """Read text, JSON Lines, JSON or CSV. A broken file raises `InputError` with its name, the line and the cause.
 
     `keys` are the fields that carry an entry's content. A table's header is the line that has one of them, and a line
     of text or a bare JSON string is the first of them. `columns` are all the fields that have a meaning.
+    With `all_keys` the user has named them, so the file is no plain text, and its header has every one.
     """
     try:
         text = decode(path.read_bytes(), str(path))
@@ -59,23 +66,31 @@ def read_entries(path: Path, keys: tuple[str, ...], columns: Collection[str]) ->
             return []
         if suffix in (".jsonl", ".ndjson", ".json") or _opens_as_json(text):
             return list(_json_entries(text, keys))
-        is_table = suffix in (".csv", ".tsv")
-        header = _find_header(text, keys, _HEADER_WITHIN if is_table else 1)
+        is_table = all_keys or suffix in (".csv", ".tsv")
+        header = _find_header(text, keys, _HEADER_WITHIN if is_table else 1, all_keys)
         if header is not None and (is_table or _heads_a_table(header, text, columns)):
             return list(_table_entries(text, header))
+        if all_keys:
+            first_line = text.strip().partition("\n")[0][:200]
+            wanted = " and ".join(dict.fromkeys(keys))
+            raise _BrokenError(1, f"No line has the headings {wanted}. The file begins with {first_line!r}.")
         if is_table:
             raise _BrokenError(
                 1,
-                f"No column is headed {' or '.join(keys)}. Add that header, "
+                f"No column is headed {' or '.join(keys)}. Add that header, name a job's --prompt-column, "
                 "or give the file a name that ends in .txt to read each line whole.",
             )
         lines = enumerate(text.split("\n"), 1)
-        return [Entry(number, {keys[0]: line.strip()}) for number, line in lines if line.strip()]
+        return [_lone(number, keys[0], line.strip()) for number, line in lines if line.strip()]
     except _BrokenError as error:
         raise InputError(f"{path}, {error}") from None
 
 
-def _name(heading: str) -> str:
+def _lone(line: int, key: str, text: str) -> Entry:
+    return Entry(line, {key: text}, {key: text})
+
+
+def field_name(heading: str) -> str:
     return re.sub(r"[\s-]+", "_", heading.strip().lower())
 
 
@@ -84,9 +99,9 @@ def _fields(line: int, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for heading, value in pairs:
         if value is None:
             continue
-        if _name(heading) in fields and fields[_name(heading)] != value:
-            raise _BrokenError(line, f"{_name(heading)} is given twice. Keep one of them.")
-        fields[_name(heading)] = value
+        if field_name(heading) in fields and fields[field_name(heading)] != value:
+            raise _BrokenError(line, f"{field_name(heading)} is given twice. Keep one of them.")
+        fields[field_name(heading)] = value
     return fields
 
 
@@ -104,15 +119,15 @@ def _opens_as_json(text: str) -> bool:
 
 def _json_entries(text: str, keys: tuple[str, ...]) -> Iterator[Entry]:
     values = list(_json_values(text))
-    if len(values) == 1 and isinstance(wrapper := values[0][1], dict) and not set(map(_name, wrapper)) & set(keys):
+    if len(values) == 1 and isinstance(wrapper := values[0][1], dict) and not set(map(field_name, wrapper)) & set(keys):
         lists = [value for value in wrapper.values() if isinstance(value, list)]
         if len(lists) == 1:  # As in {"prompts": [...]}.
             values = [(values[0][0], value) for value in lists[0]]
     for line, value in values:
         if isinstance(value, str):
-            yield Entry(line, {keys[0]: value})
+            yield _lone(line, keys[0], value)
         elif isinstance(value, dict):
-            yield Entry(line, _fields(line, value.items()))
+            yield Entry(line, _fields(line, value.items()), value)
         else:
             raise _BrokenError(line, f'Each row must be an object such as {{"{keys[0]}": "..."}}, or a string.')
 
@@ -161,12 +176,12 @@ class _Header:
     names: list[str]
 
 
-def _find_header(text: str, keys: Collection[str], within: int) -> _Header | None:
+def _find_header(text: str, keys: Collection[str], within: int, all_keys: bool) -> _Header | None:
     blank = text.count("\n", 0, len(text) - len(text.lstrip()))
     for number, line in enumerate(text.split("\n", blank + within)[blank : blank + within], blank + 1):
         for delimiter in _DELIMITERS:
-            names = [_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
-            if any(name in keys for name in names):
+            names = [field_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            if (all if all_keys else any)(key in names for key in keys):
                 return _Header(number, delimiter if len(names) > 1 else _NO_DELIMITER, names)
     return None
 
@@ -200,7 +215,7 @@ def _table_entries(text: str, header: _Header) -> Iterator[Entry]:
     line = header.line
     try:
         headings = next(reader)
-        names = [_name(heading) for heading in headings]
+        names = [field_name(heading) for heading in headings]
         line = header.line + reader.line_num
         for cells in reader:
             filled = {column: cell for column, cell in enumerate(cells) if cell.strip()}
@@ -210,9 +225,11 @@ def _table_entries(text: str, header: _Header) -> Iterator[Entry]:
                     f"The row has {max(filled) + 1} cells, but the header has {len(names)}. "
                     f"Put double quotes around a cell that holds {header.delimiter!r}.",
                 )
-            if filled and [_name(cell) for cell in cells] != names:
+            if filled and [field_name(cell) for cell in cells] != names:
                 pairs = ((names[column] or f"column {column + 1}", cell) for column, cell in filled.items())
-                yield Entry(line, _fields(line, pairs), typed=False)
+                written = {heading.strip(): "" for heading in headings if heading.strip()}
+                written |= {headings[at].strip() or f"column {at + 1}": cell for at, cell in filled.items()}
+                yield Entry(line, _fields(line, pairs), written, header.delimiter)
             line = header.line + reader.line_num
     except csv.Error as error:
         raise _BrokenError(

@@ -3,11 +3,11 @@
 import json
 import os
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,37 +16,43 @@ from forerun.cli.records import Record
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
 
-_OPENING = json.dumps({"format": records.FORMAT}).removesuffix("}").encode()
-"""How every record starts, which tells a torn record from a line that is not ours."""
-
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     """What a job needs to remember of a record."""
 
+    key: str
+    """The row's id, as text."""
     fingerprint: str
-    failed: bool
+    error: str | None
     truncated: bool
+    tokens: int
 
-    @classmethod
-    def of(cls, record: Record) -> Self:
-        truncated = any(sample["finish_reason"] == "length" for sample in records.samples(record))
-        return cls(record["fingerprint"], record["error"] is not None, truncated and record["error"] is None)
+
+@dataclass(frozen=True)
+class Layout:
+    """One kind of record."""
+
+    opening: bytes
+    """How every record starts, which tells a torn record from a line that is not ours."""
+    version: int
+    version_of: Callable[[Record], Any]
+    """None for an object that is not of this kind."""
+    outcome: Callable[[Record], Outcome]
 
 
 class Journal:
     """JSON Lines with one record for each finished row. Reading it changes nothing; `mend` comes before `append`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, layout: Layout) -> None:
         self._path = path
+        self._layout = layout
         self.outcomes: dict[str, Outcome] = {}
-        """By the row's id, as text."""
         self._is_whole = True
         if path.is_file():
-            for record in self._read():
-                if str(record["id"]) in self.outcomes:
-                    raise InputError(f"{path} has two results for the id {record['id']!r}. Remove one of them.")
-                self.outcomes[str(record["id"])] = Outcome.of(record)
+            for _, outcome in self._read():
+                if self.outcomes.setdefault(outcome.key, outcome) is not outcome:
+                    raise InputError(f"{path} has two results for the id {outcome.key!r}. Remove one of them.")
 
     def mend(self, forget: Collection[str]) -> None:
         """Drop the records with the ids in `forget`, and end the file with a whole line."""
@@ -56,7 +62,7 @@ class Journal:
             # In place, because the disk may have no room for a copy.
             with self._path.open("r+b") as file:
                 last = deque(file, maxlen=1)[0]
-                if _parse(last) is None:
+                if self._parse(last) is None:
                     file.truncate(file.tell() - len(last))
                 else:
                     file.write(b"\n")
@@ -73,40 +79,54 @@ class Journal:
         except OSError as error:
             error.filename = str(self._path)
             raise
-        self.outcomes[str(record["id"])] = Outcome.of(record)
+        outcome = self._layout.outcome(record)
+        self.outcomes[outcome.key] = outcome
 
-    def _read(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
+        return (record for record, _ in self._read())
+
+    def _read(self) -> Iterator[tuple[Record, Outcome]]:
+        layout = self._layout
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 self._is_whole = line.endswith(b"\n")
-                record = _parse(line)
+                record = self._parse(line)
                 # A power cut can leave zeros where the last write should be.
-                start = line.rstrip(b"\0")[: len(_OPENING)]
-                if record is None and (not line.strip() or (not self._is_whole and _OPENING.startswith(start))):
+                is_torn = not self._is_whole and layout.opening.startswith(line.rstrip(b"\0")[: len(layout.opening)])
+                if record is None and (is_torn or not line.strip()):
                     continue
-                if record is not None and record.get("version") != records.VERSION:
+                if record is not None and layout.version_of(record) != layout.version:
                     raise InputError(
-                        f"{self._path}, line {number}: Its records have version {record.get('version')}, and this "
-                        f"Forerun writes version {records.VERSION}. Name another --output."
+                        f"{self._path}, line {number}: Its records have version {layout.version_of(record)}, and this "
+                        f"Forerun writes version {layout.version}. Name another --output."
                     )
-                if record is None or not {"id", "fingerprint", "error", "finish_reason"} <= record.keys():
+                try:
+                    outcome = layout.outcome(record or {})
+                except (LookupError, TypeError, AttributeError):
                     raise InputError(
-                        f"{self._path}, line {number}: This is not the result of a batch job, so the file is left as "
-                        "it is. Name another --output, or remove the line."
-                    )
-                yield record
+                        f"{self._path}, line {number}: This is not a result of such a batch job, so the file is left "
+                        "as it is. Name another --output, or remove the line."
+                    ) from None
+                yield record or {}, outcome
+
+    def _parse(self, line: bytes) -> Record | None:
+        try:
+            record = json.loads(line.decode("utf-8-sig"))
+        except (ValueError, RecursionError):
+            return None
+        return record if isinstance(record, dict) and self._layout.version_of(record) is not None else None
 
     def _rewrite_without(self, forget: Collection[str]) -> None:
-        kept = (record for record in self._read() if str(record["id"]) not in forget)
+        kept = (record for record, outcome in self._read() if outcome.key not in forget)
         write_atomically(self._path, (records.line(record).encode() for record in kept))
         self.outcomes = {key: outcome for key, outcome in self.outcomes.items() if key not in forget}
 
 
 @contextmanager
-def open_journal(path: Path) -> Iterator[Journal]:
+def open_journal(path: Path, layout: Layout) -> Iterator[Journal]:
     """The journal at `path`, for this process alone. A device gets the records, but cannot be resumed."""
     if path.exists() and not path.is_file():
-        yield Journal(path)
+        yield Journal(path, layout)
         return
     real = path.resolve()
     try:
@@ -114,12 +134,4 @@ def open_journal(path: Path) -> Iterator[Journal]:
     except Timeout:
         raise InputError(f"Another job is writing {path}. Wait for it to end, or name another --output.") from None
     with lock:
-        yield Journal(path)
-
-
-def _parse(line: bytes) -> Record | None:
-    try:
-        record = json.loads(line.decode("utf-8-sig"))
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) and record.get("format") == records.FORMAT else None
+        yield Journal(path, layout)

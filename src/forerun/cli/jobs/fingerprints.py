@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
 from forerun.files import Row
 from forerun.files.foreign import FOREIGN_SETTINGS
@@ -16,6 +17,7 @@ from forerun.text.tokenizer import read_chat_template
 _FIRST_SHAPED_THE_TEXT = ("revision", "chat_template", "dtype", "quantization")
 _SHAPES_THE_TEXT = (
     *_FIRST_SHAPED_THE_TEXT,
+    "kv_cache_dtype",
     "load_format",
     "allow_control_tokens",
     "tokenizer",
@@ -30,10 +32,10 @@ _SPEED_ONLY = ("speculate", "prediction")
 class Fingerprints:
     """Hashes of all that decides a row's answer."""
 
-    def __init__(self, config: EngineConfig, params: SamplingParams, system: str | None, raw: bool) -> None:
-        prompting = {"system": system, "raw": raw}
+    def __init__(self, config: EngineConfig, params: SamplingParams, asking: Asking) -> None:
+        prompting = {"system": asking.system, "raw": asking.raw} | ({"effort": asking.effort} if asking.effort else {})
         template = {
-            "chat_template": None if raw else hashlib.sha256(json.dumps(_template(config)).encode()).hexdigest()
+            "chat_template": None if asking.raw else hashlib.sha256(json.dumps(_template(config)).encode()).hexdigest()
         }
         self._settings = _settings(config, params, _SHAPES_THE_TEXT) | prompting | template | {"scheme": 2}
         self._first_settings = _settings(config, params, _FIRST_SHAPED_THE_TEXT) | prompting

@@ -1,0 +1,45 @@
+"""The user's side of a conversation."""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+
+from forerun.cli.terminal import notice
+from forerun.errors import InputError
+
+
+def read_messages(commands: Sequence[str]) -> Iterator[str]:
+    """Each message or command, until the input ends. From a pipe or a file, each line is one."""
+    return _typed(commands) if sys.stdin.isatty() else _piped()
+
+
+def _piped() -> Iterator[str]:
+    try:
+        yield from filter(None, map(str.strip, sys.stdin))
+    except UnicodeDecodeError:
+        raise InputError("Standard input is not text in this terminal's encoding. Convert it to UTF-8.") from None
+
+
+def _typed(commands: Sequence[str]) -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    # The history stays in memory, and the prompt stays out of a standard output that goes to a file.
+    session: PromptSession[str] = PromptSession(
+        "\n> ", key_bindings=keys, prompt_continuation="  ", output=create_output(always_prefer_tty=True)
+    )
+    while True:
+        try:
+            text = session.prompt().rstrip()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+        if re.fullmatch(r"/[a-z?]*", text) and text not in commands:
+            notice(f"The commands are {', '.join(commands)}. To send {text} as a message, put a space before it.")
+        elif text:
+            # A pasted block of code needs the indentation of its first line.
+            yield re.sub(r"\A\s*\n", "", text) if "\n" in text else text.lstrip()

@@ -1,0 +1,86 @@
+"""A conversation with a running server, over OpenAI's Chat Completions."""
+
+import os
+import time
+from dataclasses import asdict
+from typing import Any
+
+from forerun.bench.peers.endpoint import Endpoint
+from forerun.chat.answer import AnswerReader
+from forerun.chat.parts import Part, Reasoning, Text
+from forerun.chat.readers import Expected
+from forerun.cli.dialogue.partners import Message, Partner
+from forerun.cli.options import KEY_VARIABLES
+from forerun.cli.printer import Printer
+from forerun.cli.terminal import notice
+from forerun.cli.turns import Asking
+from forerun.config import SamplingParams
+from forerun.errors import GenerationError, InputError
+from forerun.outputs import Update
+
+_ALWAYS_SENT = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+"""A server has defaults of its own for these, which would silently replace a flag's value that equals ours."""
+
+
+class RemotePartner(Partner):
+    def __init__(self, url: str, model: str | None, params: SamplingParams, asking: Asking, color: bool | None) -> None:
+        key_variable = next((name for name in KEY_VARIABLES if os.environ.get(name)), KEY_VARIABLES[0])
+        self._endpoint = Endpoint("server", url, key_variable)
+        listed = self._endpoint.models()
+        if model is not None and model not in listed:
+            raise InputError(f"The server has no model {model}, only {', '.join(listed)}. Leave MODEL out.")
+        self._body = _settings(params, asking) | {"model": model or listed[0]}
+        self._opening, self._color = asking.opening, color
+        notice(f"Talking to {self._body['model']}.", style="dim")
+
+    def answer(self, messages: list[Message], reply: Message) -> None:
+        printer = Printer(self._color)
+        # A server may leave the thoughts in the content, with their tags.
+        reader = AnswerReader(Expected(openers=(), bare_openings=()), {}, apart=True)
+        times: list[float] = []
+        usage: dict[str, Any] = {}
+        ending = None
+        try:
+            with self._endpoint.request(
+                "/chat/completions", self._body | {"messages": [*self._opening, *messages]}
+            ) as response:
+                for event in self._endpoint.events(response):
+                    usage = event.get("usage") or usage
+                    for choice in event.get("choices") or ():
+                        delta, ending = choice.get("delta") or {}, choice.get("finish_reason") or ending
+                        thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
+                        update = Update(0, delta.get("content") or "", finish_reason=choice.get("finish_reason"))
+                        times += [time.perf_counter()] * bool(thought or update.text)
+                        parts = [Reasoning(thought), *reader.read(update)]
+                        _keep(parts, reply)
+                        printer.write_parts(parts if printer.color else [Reasoning(thought), Text(update.text)])
+        finally:
+            printer.end_line()
+        if ending is None:
+            raise GenerationError("The server ended the answer half way.")
+        if isinstance(tokens := usage.get("completion_tokens"), int):
+            speed = f", {(tokens - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(set(times)) > 1 else ""
+            notice(f"{tokens} token{'s' * (tokens != 1)}{speed}", style="dim")
+        if ending == "length":
+            notice("The answer was cut short by --max-tokens or the end of the context.", style="dim")
+
+
+def _keep(parts: list[Part], reply: Message) -> None:
+    for part in parts:
+        if isinstance(part, Text | Reasoning) and part.text:
+            field = "content" if isinstance(part, Text) else "reasoning_content"
+            reply[field] = reply.get(field, "") + part.text
+
+
+def _settings(params: SamplingParams, asking: Asking) -> dict[str, Any]:
+    unset = asdict(SamplingParams(max_tokens=None))
+    body = {name: value for name, value in asdict(params).items() if value != unset[name] or name in _ALWAYS_SENT}
+    body["top_k"] = params.top_k or -1  # the spelling that every server takes
+    if "json_schema" in body:
+        schema = {"name": "answer", "schema": body.pop("json_schema")}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if "prediction" in body:
+        body["prediction"] = {"type": "content", "content": body["prediction"]}
+    if asking.effort is not None:
+        body["reasoning_effort"] = asking.effort
+    return body | {"stream": True, "stream_options": {"include_usage": True}}

@@ -1,0 +1,74 @@
+"""Writes an answer to standard output as it comes."""
+
+import sys
+from collections.abc import Iterable
+from itertools import groupby
+
+import typer
+
+from forerun.chat.parts import Part, Reasoning, Text
+from forerun.cli.terminal import console, printable
+from forerun.outputs import Update
+
+_COLORS = {"model": "green", "head": "green", "lookup": "cyan"}
+_OTHER_COLOR = "magenta"
+
+
+class Printer:
+    """Writes one sample. A file or a pipe gets its text exactly; a terminal gets it `printable`.
+
+    In colour, accepted guesses are coloured by drafter, and thoughts are dimmed and lose their tags.
+    """
+
+    def __init__(self, color: bool | None) -> None:
+        screen = console(stderr=False)
+        self.color = screen.is_terminal and not screen.no_color if color is None else color
+        self._exact = not (self.color or sys.stdout.isatty())
+        self._unprinted = ""
+        self._sources: list[str | None] = []
+        """For each character that the engine has written and that is not printed yet, its drafter."""
+        self._line_is_open = False
+        self._thinking = False
+
+    def write(self, update: Update, parts: Iterable[Part] | None = None) -> None:
+        """`parts` are what a reader has made of the update."""
+        if self.color:
+            for text, source in zip(update.token_texts, update.sources, strict=True):
+                self._unprinted += text
+                self._sources += [source] * len(text)
+        self.write_parts(parts if self.color and parts is not None else [Text(update.text)])
+
+    def write_parts(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if not isinstance(part, Text | Reasoning) or not part.text:
+                continue
+            if self._thinking and isinstance(part, Text):
+                self.end_line()
+                print()
+            self._thinking = isinstance(part, Reasoning)
+            for source, run in groupby(zip(self._sources_of(part.text), part.text, strict=True), lambda pair: pair[0]):
+                self._put("".join(character for _, character in run), source)
+        sys.stdout.flush()
+
+    def end_line(self) -> None:
+        if self._line_is_open:
+            self._line_is_open = False
+            print(flush=True)
+
+    def _sources_of(self, text: str) -> list[str | None]:
+        """Whatever came before `text` was a tag or a space that the reader dropped."""
+        if (start := self._unprinted.find(text)) < 0:
+            return [None] * len(text)
+        end = start + len(text)
+        sources = self._sources[start:end]
+        self._unprinted, self._sources = self._unprinted[end:], self._sources[end:]
+        return sources
+
+    def _put(self, text: str, source: str | None) -> None:
+        self._line_is_open = not text.endswith("\n")
+        if not self._exact:
+            text = printable(text)
+        if self.color and (source is not None or self._thinking):
+            color = None if source is None else _COLORS.get(source, _OTHER_COLOR)
+            text = typer.style(text, fg=color, dim=self._thinking or None)
+        sys.stdout.write(text)

@@ -1,0 +1,49 @@
+"""From the messages of a command to the model's turn, with or without the chat template."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from forerun.chat.answer import AnswerReader
+from forerun.chat.conversation import Conversation
+from forerun.chat.readers import Expected
+from forerun.chat.template import ChatTemplate, Prompt
+from forerun.chat.thoughts import Effort
+from forerun.chat.turn import Turn, TurnOptions, next_turn
+from forerun.config import SamplingParams
+from forerun.config.fields import checked
+from forerun.errors import InputError
+
+_ONLY_TEXT = Expected(openers=(), bare_openings=(), thoughts=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asking:
+    """The flags that shape a prompt."""
+
+    system: str | None = None
+    raw: bool = False
+    effort: Effort | None = None
+
+    @property
+    def opening(self) -> list[dict[str, Any]]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+    def turn(
+        self,
+        template: ChatTemplate,
+        messages: list[dict[str, Any]],
+        params: SamplingParams,
+        options: Mapping[str, Any] | None = None,
+    ) -> Turn:
+        """`options` are a row's own arguments of `LLM.chat`. The messages have their system message already."""
+        given = ({"reasoning_effort": self.effort} if self.effort else {}) | dict(options or {})
+        if template.tokenizer.has_chat_template and not self.raw:
+            variables = checked("chat_template_kwargs", given.pop("chat_template_kwargs", {}), dict[str, Any])
+            conversation = Conversation.read(messages, given.pop("tools", None), variables=variables)
+            return next_turn(template, conversation, params, TurnOptions.read(**given))
+        if given:
+            raise InputError(f"{next(iter(given))} needs a chat template, and this prompt is continued as raw text.")
+        tokens = template.encode(messages, self.raw)
+        return Turn(Prompt("", "", lambda *_: tokens), params, None, partial(AnswerReader, _ONLY_TEXT, {}, False))
