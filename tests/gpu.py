@@ -35,6 +35,8 @@ _SAMPLED = {
     "test_recurrent_text_has_the_same_bits_however_it_is_cut": r"^(convolution|delta)",
     "test_a_recurrent_node_has_the_bits_of_text_before_and_after_its_commit": r"^(convolution|delta)",
     "test_a_state_that_is_saved_in_a_text_or_in_a_commit_goes_on_with_the_same_bits": r"^(convolution|delta)",
+    "test_rows_that_see_their_whole_block_do_so_whatever_their_positions": r"100",
+    "test_logits_match_on_the_cuda_back_end": r"^$",
     "test_choices_match_the_references": r"-(1|13|1000)$",
 }
 

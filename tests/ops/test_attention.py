@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from forerun.ops.recording import Rotary
 from forerun.ops.reference import ReferenceOps
-from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.batch import Guess, Segment, build_batch
 from tests.ops.programs import PAGES, PARENTS, Bound, path_of, record, tree
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
@@ -97,6 +99,19 @@ def test_an_int8_cache_stays_near_float32_for_tokens_of_any_size():
     expected = exact.text(qkv, 0)
     errors = (rounded.text(qkv, 0) - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.min() > 1e-3 and errors.max() < 0.03
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_rows_that_see_their_whole_block_do_so_whatever_their_positions(ops, window):
+    def forward(weights, q, k, v):
+        return weights.attend(q, weights.store(k, v, 16, window), 0.25)
+
+    layer, (q, k, v) = Bound(ops, record(forward, 16, 16, 16)), torch.randn(3, 130, 16)
+    text = build_batch([Segment(range(9), 0, [0] * 130)], ops.device)
+    batch = replace(text, prefixes=torch.full_like(text.prefixes, 130))
+    ours = layer.replay.run([each.to(ops.device) for each in (q, k, v)], batch, layer.state).output.cpu()
+    seen = slice(-(window or 130), None)
+    torch.testing.assert_close(ours, (q @ k[seen].T / 4).softmax(1) @ v[seen], rtol=0, atol=2e-5)
 
 
 def test_a_sliding_layer_reads_its_own_table_and_no_page_that_was_returned(ops):

@@ -70,6 +70,9 @@ class Batch:
     slots below its `prefix`, then slot `prefix + i` for each bit i of its `mask`. In that order they hold positions
     0, 1, 2 and so on, ending with the row's own. A row of ordinary text has `prefix = slot + 1` and no mask. A
     sequence's text comes before its guesses, and a guess comes after its ancestors, in this pass or an earlier one.
+
+    Attention goes by `prefixes` and `masks` alone, and counts a window back from the last slot that a row sees. So a
+    drafter's row may see the whole of its block, or stand one position past the keys that it sees.
     """
 
     tokens: Tensor

@@ -18,6 +18,7 @@ from forerun.ops.state import KeyValues, State
 from forerun.ops.types import Batch, LinearStack
 
 _LINE_FLOATS = 16  # each buffer begins on a line of the cache
+_PAGED = op.Store, op.Attend
 _ABSENT = np.empty(0, np.float32)
 
 
@@ -25,7 +26,7 @@ class CoreProgram:
     def __init__(self, core: _core.Core, program: Program, parameters: Parameters) -> None:
         self.core = core
         self.places, self.row_floats = _place_buffers(program)
-        self.paged = [kind for kind in program.state if isinstance(kind, KeyValues)]
+        self.paged = list(dict.fromkeys(each.kind for each in program.operations if isinstance(each, _PAGED)))
         self.recurrent = [kind for kind in program.state if not isinstance(kind, KeyValues)]
         self.steps = _core.Program(core, self.row_floats)
         self._parameters = parameters

@@ -206,7 +206,7 @@ def attend(
         # How many tiles there are is known only on the device, so a few lanes take turns at them.
         _attend_far[kv_heads, splits, min(triton.cdiv(rows, 4), _MOST_LANES)](
             *tensors,
-            *(batch.positions, batch.starts, reach.table),
+            *(reach.lasts, batch.starts, reach.table),
             *(reach.sequences, reach.boundaries, tiles.leaders, tiles.number, table_width, tiles.rows),
             *(*sizes, far_queries, far_keys, FAR_BLOCK // far_keys),
             num_warps=8 if wide else 4,
@@ -215,7 +215,7 @@ def attend(
         )
     _attend_near[rows, kv_heads](
         *tensors,
-        *(sinks, out, batch.positions, reach.boundaries, reach.near),
+        *(sinks, out, reach.lasts, reach.boundaries, reach.near),
         *(*sizes, _side(group), far_keys * NEAR_KEYS // FAR_BLOCK),
         num_warps=8 if wide else 4,
         maxnreg=255 if wide else None,  # left to itself, the assembler may spill in order to stay at 128

@@ -31,6 +31,8 @@ class Reach:
     """[rows]: the sequence of each row."""
     own: Tensor
     """[rows]: the place of each row's own key."""
+    lasts: Tensor
+    """[rows]: the position of the last key that each row sees, which is usually its own."""
     boundaries: Tensor
     """[rows]: the position of each row's first near key."""
     near: Tensor
@@ -59,14 +61,15 @@ def find_reach(batch: Batch, kind: KeyValues) -> Reach:
     def places(slots: Tensor) -> Tensor:
         return table[sequences[:, None], slots // PAGE_SLOTS] * (kind.kv_heads * PAGE_SLOTS) + slots % PAGE_SLOTS
 
-    boundaries = (batch.positions - (MASK_BITS - 1)).clamp(min=0) // FAR_BLOCK * FAR_BLOCK
-    positions = boundaries[:, None] + torch.arange(NEAR_KEYS, device=device)
-    prefixes, unseen = batch.prefixes[:, None], positions > batch.positions[:, None]
     ancestors = ((batch.masks[:, None] >> torch.arange(MASK_BITS, device=device)) & 1).cumsum(1)
+    lasts = batch.prefixes + ancestors[:, -1] - 1
+    boundaries = (lasts - (MASK_BITS - 1)).clamp(min=0) // FAR_BLOCK * FAR_BLOCK
+    positions = boundaries[:, None] + torch.arange(NEAR_KEYS, device=device)
+    prefixes, unseen = batch.prefixes[:, None], positions > lasts[:, None]
     in_tree = prefixes + torch.searchsorted(ancestors, positions - prefixes, right=True)
     slots = torch.where(positions < prefixes, positions, in_tree).masked_fill(unseen, 0)
     own = places(batch.slots[:, None]).flatten()
-    return Reach(table, sequences, own, boundaries, places(slots).masked_fill(unseen, -1))
+    return Reach(table, sequences, own, lasts, boundaries, places(slots).masked_fill(unseen, -1))
 
 
 def find_tiles(batch: Batch, sequences: Tensor, rows: int) -> Tiles:

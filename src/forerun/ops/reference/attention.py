@@ -75,5 +75,5 @@ def _visible(slots: Tensor, batch: Batch, rows: slice, window: int | None) -> Te
     bit = slots - batch.prefixes[rows, None]
     visible = (bit < 0) | ((batch.masks[rows, None] >> bit.clamp(0, 63)) & 1).bool()
     if window is not None:
-        visible &= visible.cumsum(1) - 1 > batch.positions[rows, None] - window
+        visible &= visible.cumsum(1) > visible.sum(1, keepdim=True) - window
     return visible
