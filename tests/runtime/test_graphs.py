@@ -94,6 +94,16 @@ def test_padded_passes_give_the_bits_of_eager_ones_and_write_no_other_state(mode
     assert replays.replayed == [graph for _, _, graph in passes if graph is not None]
 
 
+def test_a_graph_gives_the_hidden_states_that_it_was_captured_with_and_no_others(model):
+    replays = Replays()
+    graphs, eager = GraphRunner(model, cache_of(model), replays, 4, (8,), (0, 1)), Runner(model, cache_of(model))
+    replays.replayed.clear()
+    for taps in ([0, 1], [1]):
+        request = [with_state(Segment([0], 0, [3, 9, 4], TREE))], [2], taps, [1, 2, 5]
+        assert torch.equal(graphs.run(*request).hidden, eager.run(*request).hidden)
+    assert replays.replayed == [0]
+
+
 def test_logits_outlive_the_next_pass(model):
     runner = GraphRunner(model, cache_of(model), Replays(), 1, (1,))
     logits = runner.run([with_state(Segment([0], 0, [3]))], [0]).logits

@@ -113,20 +113,28 @@ class GraphRunner(Runner):
         record: Recorder | None,
         most_pages: int = 1,
         buckets: Sequence[int] = BUCKETS,
+        taps: Sequence[int] = (),
     ) -> None:
-        """Without `record`, every pass runs eagerly. So does one with a sequence of more than `most_pages`."""
+        """Without `record`, every pass runs eagerly. So does one with a sequence of more than `most_pages`.
+
+        Each graph keeps the hidden states at `taps` for all its rows. A pass that wants others runs eagerly too.
+        """
         super().__init__(model, cache)
         self._most_pages = most_pages
+        self._taps = list(taps)
         self._graphs: dict[int, tuple[StaticBatch, Work]] = {}
         if record is None:
             return
         device = model.ops.device
         self._hidden = torch.empty(max(buckets), model.spec.hidden_size, dtype=torch.float32, device=device)
+        self._tapped = self._hidden.new_empty(max(buckets), len(taps), model.spec.hidden_size)
         tables = torch.zeros(2, max(buckets), most_pages, dtype=torch.int64, device=device)
         for rows in sorted(buckets, reverse=True):  # the smaller ones then find their memory in the largest's
             static = StaticBatch(rows, tables, partial(padding, cache.sizes))
             static.fill([])
-            self._graphs[rows] = static, record(partial(_pass, model, cache, static.batch, self._hidden[:rows]))
+            every_row = Taps(taps, torch.arange(rows, device=device))
+            work = partial(_pass, model, cache, static.batch, every_row, self._hidden[:rows], self._tapped[:rows])
+            self._graphs[rows] = static, record(work)
         # The kernels that stay outside the graphs compile now too, and not in the first request.
         self.run([padding(cache.sizes, 1)], [0])
         for pages in cache.state.pages.values():
@@ -139,12 +147,13 @@ class GraphRunner(Runner):
         """The next pass may overwrite the result."""
         rows = sum(segment.rows for segment in segments)
         bucket = min((bucket for bucket in self._graphs if bucket >= rows), default=None)
-        if taps or bucket is None or any(len(segment.pages) > self._most_pages for segment in segments):
+        other_taps = taps and list(taps.layers) != self._taps
+        if other_taps or bucket is None or any(len(segment.pages) > self._most_pages for segment in segments):
             return super()._states(segments, taps)
         static, replay = self._graphs[bucket]
         static.fill(segments)
         replay()
-        return Replayed(self._hidden[:rows], None)
+        return Replayed(self._hidden[:rows], self._tapped[taps.rows] if taps else None)
 
     def measure(self) -> PassCost:
         """Time whole passes, as they really run. It may run between any two steps."""
@@ -201,6 +210,9 @@ class GraphRunner(Runner):
             torch.cuda.current_stream(device).synchronize()
 
 
-def _pass(model: Model, cache: Cache, batch: Batch, hidden: Tensor) -> None:
+def _pass(model: Model, cache: Cache, batch: Batch, taps: Taps, hidden: Tensor, tapped: Tensor) -> None:
     """What a graph captures."""
-    hidden.copy_(model.run(batch, cache.state).output)
+    output, states = model.run(batch, cache.state, taps)
+    hidden.copy_(output)
+    if states is not None:
+        tapped.copy_(states)

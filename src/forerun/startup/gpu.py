@@ -55,7 +55,9 @@ def on_gpu(ops: Ops) -> bool:
     return ops.device.type == "cuda"
 
 
-def create_runner(model: Model, config: EngineConfig, sizes: CacheSizes, dtype: Storage) -> Runner:
+def create_runner(
+    model: Model, config: EngineConfig, sizes: CacheSizes, dtype: Storage, taps: tuple[int, ...] = ()
+) -> Runner:
     ops, dtype = model.ops, config.cache_dtype_for(dtype)
     if not on_gpu(ops):
         return Runner(model, Cache(ops, model.spec, sizes, dtype))
@@ -63,7 +65,7 @@ def create_runner(model: Model, config: EngineConfig, sizes: CacheSizes, dtype: 
     cache = Cache(ops, model.spec, sizes, dtype, PADDING_PAGES)
     buckets = [rows for rows in BUCKETS if rows < 2 * _most_rows(config)]
     most_pages = min(_most_pages(config, model.spec), sizes.pages)
-    return GraphRunner(model, cache, recorder(ops, config.enforce_eager), most_pages, buckets)
+    return GraphRunner(model, cache, recorder(ops, config.enforce_eager), most_pages, buckets, taps)
 
 
 def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) -> int:

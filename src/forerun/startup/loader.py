@@ -20,13 +20,17 @@ class ModelLoader:
     def __init__(self, config: EngineConfig, ops: Ops) -> None:
         self.config = config
         self.ops = ops
+        self.taps: tuple[int, ...] = ()
+        """The hidden states that every pass of the target will be asked for."""
 
     def memory(self) -> Memory:
         """The memory that the target has to fit; of several, the tightest."""
         return memory_of(self.ops)
 
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
-        return create_runner(load_model(checkpoint, self.ops, dtype, quantization), self.config, sizes, dtype)
+        return create_runner(
+            load_model(checkpoint, self.ops, dtype, quantization), self.config, sizes, dtype, self.taps
+        )
 
     def load_drafter(
         self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int
