@@ -133,7 +133,7 @@ class SequenceResult:
     tokens: list[int] = field(default_factory=list)
     """New tokens. They end at a stop token or at `max_length`; stop strings are the engine's to find."""
     sources: list[str | None] = field(default_factory=list)
-    """For each token, the drafter that foresaw it ("model", "lookup", "grammar"), or None. Token i has depth i + 1."""
+    """For each token, the drafter that foresaw it (such as "model" or "lookup"), or None. Token i has depth i + 1."""
     guesses: list[tuple[str, int]] = field(default_factory=list)
     """The drafter and the depth (from 1) of each guess that the target checked."""
     backoff: str | None = None

@@ -122,7 +122,8 @@ def test_settings_survive_pickling_and_replacing():
         ({"speculative_model": "a", "speculative_config": {"method": "ngram"}}, "does not go with"),
         ({"num_speculative_tokens": 3, "speculative_config": {"num_speculative_tokens": 4}}, "Give only one"),
         ({"speculative_model": "[ngram]", "speculative_model_quantization": "int8"}, "no draft model"),
-        ({"speculative_config": {"method": "eagle"}}, "method must be"),
+        ({"speculative_config": {"method": "medusa"}}, "method must be"),
+        ({"speculative_model": "self", "speculative_config": {"method": "mtp"}}, "does not go with"),
         ({"speculative_config": {"shap": [1]}}, "Did you mean 'shape'"),
         ({"speculative_config": {"shape": "chain"}}, "needs its length"),
         ({"speculative_config": {"shape": [2, 0]}}, "at least 1"),
@@ -145,6 +146,7 @@ def test_bad_engine_settings_are_refused_by_name(arguments, message):
         ({"speculative_model": "none"}, {"model": None}),
         ({"speculative_model": Path("draft"), "speculative_max_model_len": 9}, {"model": "draft", "max_model_len": 9}),
         ({"speculative_config": {"method": "draft_model", "model": "a"}}, {"model": "a"}),
+        ({"speculative_config": {"method": "qwen3_next_mtp"}}, {"model": "auto", "method": "mtp"}),
         ({"speculative_model": "[ngram]", "ngram_prompt_lookup_max": 3}, {"model": "[ngram]", "prompt_lookup_max": 3}),
         (
             {"speculative_config": {"method": "ngram", "prompt_lookup_min": 5}},

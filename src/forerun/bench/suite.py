@@ -22,9 +22,12 @@ from forerun.bench.settings import BenchSettings, engine_flags, with_drafter
 from forerun.bench.trials import Progress, Trials
 from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.speculators import open_target
 from forerun.config import EngineConfig
 from forerun.config.speculation import LOOKUP, SELF
 from forerun.drafters.head.folder import cached_head
+from forerun.drafters.published import KINDS
+from forerun.drafters.published.target import Target
 from forerun.drafters.siblings import sibling_of
 from forerun.engine import Engine
 from forerun.errors import InputError
@@ -43,7 +46,7 @@ def run_benchmark(
 ) -> Report:
     if settings.transformers and config.hf_overrides:
         raise InputError("hf_overrides cannot be passed on to the peer transformers. Leave out one of the two.")
-    checkpoint = Checkpoint.of(config)
+    config, checkpoint = open_target(config)
     settings = _checked(settings, config, checkpoint, servers)
     ops = create_ops(config.backend, config.device)
     device, memory = ops.device, memory_of(ops).total
@@ -139,7 +142,7 @@ def _configs(
     own, others = config.speculation.model, settings.drafters
     if others is None:
         others = [LOOKUP, *([SELF] if cached_head(checkpoint) else [])] if config.in_process else []
-        if own == "auto" and not sibling_of(read_spec(checkpoint)) and (device.type == "cpu" or SELF not in others):
+        if own == "auto" and not _has_own_drafter(checkpoint) and (device.type == "cpu" or SELF not in others):
             others = others[:-1]  # which is what auto takes
     configs: dict[str, EngineConfig] = {}
     for drafter in dict.fromkeys([own, *others]):
@@ -148,6 +151,11 @@ def _configs(
         name = f"drafter {drafter}" if short in (*configs, *taken) else short
         configs[name] = config if drafter == own else with_drafter(config, drafter)
     return configs
+
+
+def _has_own_drafter(checkpoint: Checkpoint) -> bool:
+    target = Target(checkpoint, read_spec(checkpoint))
+    return bool(sibling_of(target.spec)) or any(kind.is_built_into(target) for kind in KINDS)
 
 
 def _peaks(configs: Mapping[str, EngineConfig], settings: BenchSettings, progress: Progress) -> dict[str, int]:
@@ -173,6 +181,7 @@ def _entrant(name: str, lineup: Lineup, configs: Mapping[str, EngineConfig], pea
         flags = engine_flags(with_drafter(next(iter(configs.values())), None))
     else:
         known = {"model": "a draft model", "head": "a head", "lookup": "lookup"}
+        known |= {kind.name: f"the model's {kind.title}" for kind in KINDS}
         drafters = reversed(lineup.modes[name].llm.engine.info.drafters)
         description = " and ".join(known[each] for each in drafters if each in known) or "no drafter"
         flags = engine_flags(configs[name])

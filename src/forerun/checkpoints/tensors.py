@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _CONSTANTS = r"rotary_emb\.inv_freq$"  # older checkpoints save them
 _DRAFTING_MODULES = r"^mtp\."  # multi-token prediction
+_INTEGERS = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.uint8}
 _ROWS_AT_ONCE = 4096
 
 
@@ -30,6 +31,14 @@ class TensorSource(ABC):
     @abstractmethod
     def read(self, parts: Sequence[Part]) -> Sequence[MatrixPart]:
         """The whole tensor of each part, outputs first. Parts that a checkpoint may have fused come together."""
+
+    def holds(self, name: str) -> bool:
+        """For a tensor that a checkpoint may leave out."""
+        return False
+
+    def integers(self, name: str, length: int) -> torch.Tensor:
+        """A list of tokens or of marks, as int64."""
+        raise ModelError(f"The tensor {name} can only be read from safetensors. Use the drafter in that format.")
 
     def tie(self, embeddings: str, output: str) -> bool:
         """Whether these two, which the config ties, are indeed one matrix. It is asked before either is read."""
@@ -61,6 +70,18 @@ class FileTensors(TensorSource):
             else:
                 tensors += [fused[start:stop] for start, stop in pairwise(accumulate(heights, initial=0))]
         return tensors
+
+    def holds(self, name: str) -> bool:
+        return locate(name, self._tensors) is not None
+
+    def integers(self, name: str, length: int) -> torch.Tensor:
+        stored = self._tensors[self._locate(Part(name, (length,), ())).name]
+        if stored.dtype not in _INTEGERS or stored.shape != (length,):
+            raise ModelError(
+                f"{name} in {self._name} holds {list(stored.shape)} of {stored.dtype}, but the config calls for "
+                f"{length:,} whole numbers. Check that config.json belongs to these weights."
+            )
+        return stored.map(_INTEGERS[stored.dtype]).to(torch.int64, copy=True)
 
     def tie(self, embeddings: str, output: str) -> bool:
         names = short_name(embeddings), short_name(output)

@@ -10,7 +10,8 @@ from forerun.chat.parts import Part, Reasoning, Text
 from forerun.cli.terminal import console, printable
 from forerun.outputs import Update
 
-_COLORS = {"model": "green", "head": "green", "lookup": "cyan"}
+DRAFTERS = ("model", "head", "eagle3", "mtp", "dflash", "dspark", "assistant")
+_COLORS = dict.fromkeys(DRAFTERS, "green") | {"lookup": "cyan"}
 _OTHER_COLOR = "magenta"
 
 

@@ -8,6 +8,7 @@ from string import Template
 from typing import TYPE_CHECKING
 
 from forerun.cli.answer import Answer
+from forerun.cli.printer import DRAFTERS
 from forerun.cli.terminal import printable
 from forerun.outputs import Update
 
@@ -129,7 +130,7 @@ def _label(token: int, tokenizer: "Tokenizer") -> str:
 
 
 def _css(source: str) -> str:
-    return source if source in _COLOURED else "other"
+    return source if source in _COLOURED else "model" if source in DRAFTERS else "other"
 
 
 def _text(text: str) -> str:

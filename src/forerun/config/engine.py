@@ -81,7 +81,9 @@ class EngineConfig(Settings):
     )
     max_logprobs: int = setting(20, "Most alternatives that a request may ask for at each token.", least=0)
     seed: int | None = setting(None, "Seeds the seeds that requests without one draw.")
-    speculative_model: str | None = setting("auto", "auto, none, [ngram], [self], a draft model or a head.")
+    speculative_model: str | None = setting(
+        "auto", "auto, none, [ngram], [self], a draft model, a published drafter or a head."
+    )
     num_speculative_tokens: int | None = setting(None, "A ceiling on how far ahead to guess.", least=1)
     speculative_model_quantization: Literal["auto", "none", "int8", "int4"] = setting(
         "auto", "Quantize the draft model as it loads."

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from forerun.config.fields import Settings, checked, read_count, refuse_unknown, shown
 from forerun.errors import InputError
@@ -15,7 +15,8 @@ MAX_GUESSES = 62
 SELF = "[self]"
 LOOKUP = "[ngram]"
 _MODEL_ALIASES = {"none": None, "None": None, "ngram": LOOKUP, "self": SELF}
-_VLLM_KEYS = ("method",)
+_PUBLISHED = Literal["mtp", "eagle3", "dflash", "dspark"]
+_METHOD_ALIASES = {"eagle": "eagle3", "gemma4_mtp": "mtp", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
 _DRAFT_MODEL_KEYS = ("quantization", "revision", "max_model_len", "draft_tensor_parallel_size", "asynchronous")
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
 _COUNT = {"least": 1, "most": MAX_GUESSES}
@@ -26,7 +27,9 @@ class SpeculationConfig(Settings):
     """`LLM`'s speculative arguments and its `speculative_config` dictionary, merged. The fields are that one's keys."""
 
     model: str | None = "auto"
-    """"auto", "[ngram]", "[self]", the id or folder of a draft model or a head, or None for plain decoding."""
+    """"auto", "[ngram]", "[self]", the id or folder of a drafter, or None for plain decoding."""
+    method: _PUBLISHED | None = None
+    """The kind of published drafter that `model` must be. With "auto", "mtp" is the target's own module."""
     num_speculative_tokens: int | None = field(default=None, metadata={"least": 1})
     """A ceiling on a tree's depth."""
     quantization: Literal["auto", "none", "int8", "int4"] = "auto"
@@ -91,7 +94,7 @@ class SpeculationConfig(Settings):
 def merge_speculation(flat: Mapping[str, Any], dictionary: Mapping[str, Any]) -> SpeculationConfig:
     """Join `LLM`'s flat arguments, here under the dictionary's keys, with its `speculative_config`."""
     defaults = SpeculationConfig()
-    refuse_unknown(dictionary, [*defaults.__dataclass_fields__, *_VLLM_KEYS], "key of speculative_config")
+    refuse_unknown(dictionary, [*defaults.__dataclass_fields__], "key of speculative_config")
     # In the dictionary, as in vLLM's, None means that a key is not set.
     given = _with_plain_model({key: value for key, value in dictionary.items() if value is not None})
     for key, value in _with_plain_model(flat).items():
@@ -130,11 +133,16 @@ def _with_plain_model(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _apply_vllm_keys(given: dict[str, Any]) -> None:
     if given.get("draft_tensor_parallel_size") == 1:  # vLLM's examples give it with lookup too
         del given["draft_tensor_parallel_size"]
-    method = checked("method", given.pop("method", None), Literal["ngram", "draft_model"] | None)
+    method = given.pop("method", None)
+    method = _METHOD_ALIASES.get(method, method) if isinstance(method, str) else method
+    method = checked("method", method, Literal["ngram", "draft_model", _PUBLISHED] | None)
     if method == "ngram":
         given.setdefault("model", LOOKUP)
     model = given.get("model", "auto")
-    if method is not None and (model is None or (method == "ngram") != (model == LOOKUP)):
+    if method in get_args(_PUBLISHED):
+        given["method"] = method
+    without_drafter = model is None or (model == SELF and "method" in given)
+    if method is not None and (without_drafter or (method == "ngram") != (model == LOOKUP)):
         raise InputError(f"The method {method!r} does not go with the speculative model {shown(model)}. Drop one.")
 
 

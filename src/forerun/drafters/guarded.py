@@ -24,6 +24,7 @@ class GuardedDrafter(Drafter):
         self.name = drafter.name
         self.cost = drafter.cost
         self.runs_ahead = drafter.runs_ahead
+        self.levels = drafter.levels
         self.taps = drafter.taps
         self.wants_logits = drafter.wants_logits
         self._drafter = drafter

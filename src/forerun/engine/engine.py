@@ -34,9 +34,9 @@ class Engine:
     def __init__(self, config: EngineConfig, start_executor: Callable[..., Executor] = start_executor) -> None:
         # Cheapest first, imports too, so that an error comes as early as it can be known.
         template = None if config.chat_template is None else read_chat_template(config.chat_template)
-        from forerun.checkpoints.checkpoint import Checkpoint
+        from forerun.checkpoints.speculators import open_target
 
-        checkpoint = Checkpoint.of(config)
+        config, checkpoint = open_target(config)
         if checkpoint.dummy:
             logger.warning("The weights are random (load_format 'dummy'): the text is noise, and speculation is off.")
         if checkpoint.gguf and config.load_format == "safetensors":

@@ -61,6 +61,11 @@ class Matrix:
     def size(self) -> int:
         return self.rows * self.inputs * max(self.experts, 1)
 
+    @property
+    def contents(self) -> tuple[object, ...]:
+        """Equal for matrices that can share their weights."""
+        return tuple(vars(self).values())
+
     def parts_of(self, expert: int, biases: bool = False) -> list[Part]:
         """Under the names that one expert's have. A matrix without experts is its own expert 0."""
         parts = self.biases if biases else self.parts

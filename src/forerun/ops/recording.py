@@ -1,7 +1,7 @@
 """What a family is written with. Each call appends operations to a program; none reads a weight."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,7 @@ from forerun.ops.spans import Rank, Span
 from forerun.ops.state import Convolution, KeyValues, Kind, Recurrence
 from forerun.ops.types import Activation, Storage
 
-__all__ = ["Activation", "Function", "Rotary", "Span", "Storage", "Stored", "Value", "Weights"]
+__all__ = ["Activation", "Function", "Rotary", "Span", "Storage", "Stored", "Value", "Weights", "record"]
 
 
 @dataclass
@@ -133,6 +133,17 @@ class Weights:
         matrix = self._matrix(x.span, modules, bias)
         return self.recording.add(Span.of(matrix.outputs), op.Product, x.columns, matrix).split(*modules.values())
 
+    def project_joined(self, xs: Sequence[Value], modules: Mapping[str, Span | int], bias: bool = False) -> list[Value]:
+        """The same for modules that read several values side by side: the sum of a product for each."""
+        starts = list(accumulate((x.span.whole for x in xs), initial=0))
+        products: list[Value] = []
+        for x, start in zip(xs, starts, strict=False):
+            inputs = Span(starts[-1], (range(start, start + x.span.whole),))
+            matrix = self._matrix(inputs, modules, bias and not start)
+            product = self.recording.add(Span.of(matrix.outputs), op.Product, x.columns, matrix)
+            products.append(products[-1] + product if products else product)
+        return products[-1].split(*modules.values())
+
     def linear(self, x: Value, module: str, outputs: Span | int, bias: bool = False) -> Value:
         matrix = self._matrix(x.span, {module: outputs}, bias)
         return _summed(self.recording.add(Span.of(outputs), op.Product, x.columns, matrix), x.span)
@@ -245,6 +256,14 @@ class Weights:
 class Routing(NamedTuple):
     chosen: Columns
     experts: int
+
+
+def record(function: Callable[..., Value], *widths: int) -> Program:
+    """The program of `function(weights, *inputs)` on one rank, for inputs of these widths."""
+    recording = Recording(Rank())
+    inputs = [Value(recording, Columns(-1 - place, 0, width), Span.of(width)) for place, width in enumerate(widths)]
+    output = function(Weights(recording), *inputs)
+    return fused(recording.operations, output.columns, tuple(value.columns for value in inputs))
 
 
 def _summed(value: Value, over: Span) -> Value:

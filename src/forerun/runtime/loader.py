@@ -109,6 +109,14 @@ class _Packer:
         return torch.cat([whole[rows.start : rows.stop] for part, whole in wholes for rows in part.rows]).float()
 
 
+def pack_parameters(named: Sequence[Matrix | Vector], source: TensorSource, ops: Ops, storages: Storages) -> Parameters:
+    """For programs that are no whole model. Matrices with the same contents are packed once."""
+    packer, matrices = _Packer(source, ops, storages), [each for each in named if isinstance(each, Matrix)]
+    packed = {contents: packer._matrix(matrix) for contents, matrix in {m.contents: m for m in matrices}.items()}
+    vectors = {v: (packer._vector([v.part]) + v.offset).to(ops.device) for v in named if isinstance(v, Vector)}
+    return Parameters({matrix: packed[matrix.contents] for matrix in matrices}, vectors)
+
+
 class _SharingPacker(_Packer):
     def __init__(self, source: TensorSource, ops: Ops, storages: Storages) -> None:
         super().__init__(source, ops, storages)

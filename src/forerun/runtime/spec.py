@@ -86,6 +86,11 @@ class ModelSpec:
         return spec
 
     @property
+    def definition(self) -> Family:
+        """For a drafter that is made of the same layers."""
+        return self._family
+
+    @property
     def has_experts(self) -> bool:
         return any(matrix.experts for matrix, _ in self.body.multiplied())
 

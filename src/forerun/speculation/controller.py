@@ -1,5 +1,6 @@
 """Decides, step by step, how much guessing pays."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
@@ -131,7 +132,7 @@ class Controller(Policy):
         free = {
             drafter: [growth for growth in growths if drafter.backlog(growth.sequence, 0) is not None]
             for drafter in self.drafters
-            if drafter.cost is None or drafter.runs_ahead
+            if drafter.cost is None or drafter.runs_ahead or drafter.levels > 1
         }
         backlogs = {drafter: self._backlogs(drafter, growths, prices) for drafter in self.drafters if drafter.cost}
         while True:
@@ -169,6 +170,8 @@ class Controller(Policy):
             if not level:
                 return
             self._ask(drafter, level)
+            for growth, nodes in level.items() if self._keep_grown and drafter.cost else ():
+                growth.pinned.update(nodes)
 
     def _backlogs(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> _Backlogs:
         assert drafter.cost
@@ -196,7 +199,8 @@ class Controller(Policy):
         tokens = 1.0
         for depth in range(1, _LONGEST_CHAIN + 1):
             tokens += chance**depth
-            best = min(best, (self._cost.rows(batch * (depth + 1)) + depth * drafter.cost.rows(batch)) / tokens)
+            drafting = math.ceil(depth / drafter.levels) * drafter.cost.rows(batch)
+            best = min(best, (self._cost.rows(batch * (depth + 1)) + drafting) / tokens)
         return (plain - best) / batch
 
     def _next_level(
@@ -209,13 +213,15 @@ class Controller(Policy):
     ) -> _Level:
         """The nodes that this drafter should extend next, if any."""
         assert drafter.cost
-        nodes = [(growth, growth.tree.root) for growth in growths] + now.nodes
+        nodes = [(growth, growth.tree.root) for growth in growths] + (now.nodes if drafter.levels == 1 else [])
         served = backlogs.tokens.keys() - backlogs.unrepaid
         nodes = [(growth, node) for growth, node in nodes if growth in served and growth.is_open(node, drafter.name)]
         if not nodes:
             return {}
         unsettled = [(g.tree.reach[node] * g.doubt(node), g, node) for g, node in nodes]
         offers = [(reach * chance, g, node) for reach, g, node in unsettled for chance in self._usual(drafter, g)]
+        for depth in range(2, drafter.levels + 1):  # one call brings a whole chain
+            offers += [(reach * self._usual(drafter, g)[0] ** depth, g, node) for reach, g, node in unsettled]
         then = prices.select(growths, offers)
         level = _with_ancestors(then.tips, drafter.name)
         if level and then.value - now.value > prices.throughput * self._charge(drafter, level, backlogs.tokens):

@@ -58,6 +58,8 @@ class Drafter(HiddenReader, ABC):
     """What a call of `grow` costs, with a row for each tip and each token of backlog. None if next to nothing."""
     runs_ahead = False
     """It has a device of its own, and may have grown a node before it is asked: see `ready`."""
+    levels = 1
+    """How deep one call at the root guesses. If that is more than 1, the nodes below are then `ready`."""
 
     def admit(self, sequence: SequenceState) -> None:
         """The target is about to read the prompt of a sequence that may speculate."""

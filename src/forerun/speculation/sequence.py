@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.tree import Path, Token
-from forerun.step import Admission
+from forerun.step import Admission, Chunk
 
 
 class Proposal(NamedTuple):
@@ -30,6 +30,8 @@ class SequenceState:
     """Whether an asynchronous drafter had this step's whole draft ready. None if none was asked."""
     stopped: bool = False
     """Whether the engine found a stop string in its text."""
+    chunk: Chunk = field(init=False)
+    """Its part in the latest pass, which says where its text lies in the target's cache. It is set before drafting."""
 
     @property
     def written(self) -> int:

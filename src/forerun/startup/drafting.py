@@ -12,10 +12,11 @@ from forerun.drafters.guarded import GuardedDrafter
 from forerun.drafters.head.folder import cached_head, is_head
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
+from forerun.drafters.published.target import Target
 from forerun.drafters.ranking import Ranking
 from forerun.drafters.siblings import sibling_of
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
-from forerun.errors import ModelError
+from forerun.errors import InputError, ModelError
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, check_split, read_spec
@@ -25,6 +26,7 @@ from forerun.speculation.fixed import FixedShape
 from forerun.speculation.policy import Policy
 from forerun.startup.budget import Budget, Footprint
 from forerun.startup.heads import DraftHead, open_head
+from forerun.startup.published import PublishedDraft, built_in_kind, named_kind, open_published
 from forerun.startup.sample_text import use_sample_text
 from forerun.text.tokenizer import Tokenizer
 
@@ -57,18 +59,23 @@ class DraftModel:
 
 def choose_drafter(
     config: EngineConfig, target: Checkpoint, spec: ModelSpec, budget: Budget, on_gpu: bool
-) -> DraftModel | DraftHead | None:
+) -> DraftModel | DraftHead | PublishedDraft | None:
     """One that was asked for by name must work. "auto" goes on without one that does not. Logs what was chosen."""
     settings = config.speculation
     if settings.model in (None, "[ngram]"):
         return None
     if settings.model not in ("auto", SELF):
         source = Checkpoint.open(settings.model, settings.revision, hub=target.source.hub)
+        if kind := named_kind(source, Target(target, spec), settings.method):
+            return open_published(kind, source, config, Target(target, spec), budget)
         if is_head(source.config):
             return open_head(source, config, target, spec, budget)
         return _open_model(source, config, budget, on_gpu)
     also = " and lookup" if settings.lookup and not settings.shape else ""
     without = "Speculating with lookup alone" if settings.lookup else "Decoding plainly"
+    if settings.model == "auto" and (built_in := _open_built_in(config, Target(target, spec), budget)):
+        logger.info("Speculating with the model's own %s (%s)%s.", built_in.design.kind.title, built_in.storage, also)
+        return built_in
     cause = "no small sibling of this model is known."
     if settings.model == "auto" and (sibling := sibling_of(spec)):
         try:
@@ -99,6 +106,25 @@ def choose_drafter(
     else:
         logger.info("%s: %s %s", without, cause, _how_to_train(config))
     return None
+
+
+def _open_built_in(config: EngineConfig, target: Target, budget: Budget) -> PublishedDraft | None:
+    """If a method asks for it, it must work."""
+    settings = config.speculation
+    if settings.method not in (None, "mtp"):
+        raise InputError(f"The method {settings.method!r} needs a drafter. Name its hub id or folder as the model.")
+    if settings.revision and settings.method:
+        raise InputError("revision is set, but the model's own multi-token module has the model's. Drop it.")
+    if (settings.needs_draft_model or settings.revision) and not settings.method:  # these are about a sibling
+        return None
+    kind = built_in_kind(target, settings.method)
+    try:
+        return open_published(kind, target.checkpoint, config, target, budget) if kind else None
+    except ModelError as error:
+        if settings.method:
+            raise
+        logger.warning("Going on without the model's own drafter: %s", error)
+        return None
 
 
 def _how_to_train(config: EngineConfig) -> str:
@@ -156,6 +182,10 @@ def load_model_drafter(
         settings.max_model_len or max_model_len,
         config.enable_prefix_caching,
     )
+
+
+def load_published_drafter(draft: PublishedDraft, config: EngineConfig, target: Runner, max_model_len: int) -> Drafter:
+    return draft.load(config, target, _width(config), max_model_len)
 
 
 def load_head_drafter(draft: DraftHead, config: EngineConfig, target: Runner, max_model_len: int) -> Drafter:

@@ -13,10 +13,17 @@ from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget, Footprint, draft_sizes, own_sizes
-from forerun.startup.drafting import DraftModel, choose_drafter, create_policy, load_head_drafter
+from forerun.startup.drafting import (
+    DraftModel,
+    choose_drafter,
+    create_policy,
+    load_head_drafter,
+    load_published_drafter,
+)
 from forerun.startup.gpu import checked, working_memory
 from forerun.startup.heads import DraftHead
 from forerun.startup.loader import ModelLoader
+from forerun.startup.published import PublishedDraft
 from forerun.startup.sample_text import use_sample_text
 from forerun.step import MAX_GUESSES, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
@@ -44,6 +51,7 @@ def load_worker(
 
     if isinstance(draft, DraftHead):  # no pass would replay a graph, so the controller must not time one
         loader.config = replace(config, enforce_eager=True)
+    loader.taps = draft.design.kind.taps if isinstance(draft, PublishedDraft) else ()
     runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))
     use_sample_text(runner, tokenizer)
     model, ops = runner.model, loader.ops
@@ -53,12 +61,18 @@ def load_worker(
             drafter = loader.load_drafter(
                 draft, tokenizer, spec.vocab_size, draft_sizes(sizes, draft.spec), max_model_len
             )
+        elif isinstance(draft, PublishedDraft):
+            drafter = load_published_drafter(draft, config, runner, max_model_len)
         elif draft:
             drafter = load_head_drafter(draft, config, runner, max_model_len)
     except ModelError as error:
-        if config.speculation.model != "auto" or config.speculation.asynchronous:
+        if config.speculation.model != "auto" or config.speculation.asynchronous or config.speculation.method:
             raise
-        logger.warning("Going on without the %s: %s", "head" if isinstance(draft, DraftHead) else "draft model", error)
+        logger.warning(
+            "Going on without the %s: %s",
+            "draft model" if isinstance(draft, DraftModel) else "head" if isinstance(draft, DraftHead) else "drafter",
+            error,
+        )
         drafter, footprint = None, Footprint()
     policy = create_policy(config, runner, drafter)
     info = WorkerInfo(

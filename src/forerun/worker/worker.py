@@ -97,6 +97,7 @@ class Worker:
 
     def _draft_for(self, chunk: Chunk) -> Draft:
         sequence = self._sequences[chunk.sequence_id]
+        sequence.chunk = chunk
         sequence.proposals.clear()
         sequence.draft_was_ready = None
         share = most_guesses(len(self._sequences)) // len(self._sequences)

@@ -23,7 +23,7 @@ def restore(name: str, tensor: MatrixPart, architecture: str, config: Mapping[st
         return tensor[torch.arange(len(tensor)).view(-1, config["head_dim"] // 2, 2).transpose(1, 2).flatten()]
     if architecture in _DELTA_NETS and ".linear_attn." in name:
         return _restore_delta_net(name.partition(".linear_attn.")[2].removesuffix(".weight"), tensor, config)
-    if architecture in _NORMS_WITH_ONE and name.endswith("norm.weight"):
+    if architecture in _NORMS_WITH_ONE and (name.endswith("norm.weight") or name.startswith("mtp.pre_fc_norm_")):
         assert isinstance(tensor, Tensor)
         return tensor.float() - 1
     return tensor

@@ -32,10 +32,20 @@ _FUSED = {
     "ssm_alpha": "ssm_beta_alpha",
 }
 """Where a matrix may be if it is not by itself. Those that share a tensor lie in it in this order."""
+_DRAFTING = {
+    "mtp.fc.weight": "eh_proj",
+    "mtp.norm.weight": "shared_head_norm",
+    "mtp.pre_fc_norm_embedding.weight": "enorm",
+    "mtp.pre_fc_norm_hidden.weight": "hnorm",
+}
+"""The converter puts a multi-token module after the model's layers, with these under `nextn`."""
 
 
-def locate(name: str, architecture: str, stored: Container[str]) -> Location:
+def locate(name: str, architecture: str, stored: Container[str], layers: int) -> Location:
     """If the file lacks the tensor, this is where it would usually be."""
+    if name in _DRAFTING:
+        return Location(f"blk.{layers}.nextn.{_DRAFTING[name]}.weight")
+    name = name.replace("mtp.layers.0.", f"model.layers.{layers}.")
     candidates = list(_candidates(name, architecture))
     return next((location for location in candidates if location.name in stored), candidates[0])
 

@@ -12,6 +12,7 @@ from forerun.checkpoints.gguf.conversion import restore
 from forerun.checkpoints.gguf.header import GgufTensor
 from forerun.checkpoints.gguf.model import GgufModel
 from forerun.checkpoints.gguf.names import locate
+from forerun.checkpoints.names import Location
 from forerun.checkpoints.tensors import TensorSource
 from forerun.errors import ModelError
 from forerun.ops.blocks import BlockFormat, MatrixPart, widened
@@ -48,6 +49,9 @@ class GgufTensors(TensorSource):
             results.append(restore(part.name, values, model.architecture, model.config))
         return results
 
+    def holds(self, name: str) -> bool:
+        return _locate(self._model, name).name in self._model.tensors
+
     def check_all_used(self, unused: Sequence[str]) -> None:
         """A converter drops what is not needed, so a tensor that is left stands for arithmetic that we lack."""
         model = self._model
@@ -69,7 +73,7 @@ def stored_formats(model: GgufModel, matrix: Matrix) -> list[BlockFormat | None]
 
 def _find(model: GgufModel, parts: Sequence[Part]) -> Iterator[_Place]:
     """Refuses a tensor that is missing, or has another shape than the header's sizes call for."""
-    for (name, expert), group in groupby(parts, lambda part: locate(part.name, model.architecture, model.tensors)):
+    for (name, expert), group in groupby(parts, lambda part: _locate(model, part.name)):
         if name not in model.tensors:
             raise ModelError(f"{model.name} lacks the tensor {name}, which its header calls for. {_WAY_OUT}")
         tensor, together = model.tensors[name], list(group)
@@ -84,6 +88,10 @@ def _find(model: GgufModel, parts: Sequence[Part]) -> Iterator[_Place]:
         for part in together:
             yield _Place(tensor, slice(start, start + part.shape[0]))
             start += part.shape[0]
+
+
+def _locate(model: GgufModel, name: str) -> Location:
+    return locate(name, model.architecture, model.tensors, model.config["num_hidden_layers"])
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

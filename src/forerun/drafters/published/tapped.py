@@ -1,0 +1,117 @@
+"""What all published drafters do alike: follow the text, rank their logits, and notice if they are never right."""
+
+import logging
+import math
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from torch import Tensor
+
+from forerun.drafters.published.base import Published
+from forerun.drafters.published.network import Network
+from forerun.drafters.published.text import TappedText
+from forerun.drafters.ranking import Ranking
+from forerun.ops.types import Draw
+from forerun.runtime.cost import PassCost
+from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import Token
+
+logger = logging.getLogger(__name__)
+
+_ROUNDS = 2
+_TRIALS = 48  # first guesses before a drafter is judged
+_HARDLY_EVER = 0.08
+_HOT = 1.2  # temperature above which even the right drafter may miss that often
+
+
+class TappedDrafter(Drafter):
+    """Its kind records `features`, from the tapped states, and a `body` and a `head` that go on from there."""
+
+    shifted: ClassVar[bool]
+    """Whether the states at a position go with the token after it."""
+    timed_rows: ClassVar[tuple[int, ...]]
+
+    def __init__(self, kind: Published, network: Network, ranking: Ranking, max_length: int, sharing: bool) -> None:
+        """It rests once a sequence holds `max_length` tokens. `sharing` says that the prefix cache is on."""
+        self.kind, self.name, self.taps = kind, kind.name, kind.taps
+        self._network = network
+        self._ranking = ranking
+        self._max_length = max_length
+        self._text = TappedText(network, self.shifted, sharing)
+        self._serves_all = sharing and self._text.has_keys
+        self._vocabulary = None if kind.vocabulary is None else kind.vocabulary.to(network.ops.device)
+        self._first_guesses: dict[SequenceState, Token] = {}
+        self._trials = self._hits = 0
+        self._warned = False
+        self.cost = self._measure()
+
+    def first_wanted(self, sequence: SequenceState) -> int | None:
+        """A request that does not speculate may leave its pages to one that does."""
+        if sequence.chunk.start >= self._max_length or not (sequence.admission.params.speculate or self._serves_all):
+            return None
+        return 0 if self._text.has_keys else len(sequence.tokens) - 1
+
+    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
+        self._text.add(sequence, start, hidden)
+
+    def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
+        if sequence not in self._text or len(sequence.tokens) >= self._max_length:
+            return None
+        return self._text.waiting(sequence) - 1
+
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        logits, answered = self.logits(tips)
+        grown = iter(() if logits is None else self._ranking.candidates(logits, answered))
+        found = {(sequence, path): next(grown) for sequence, paths in answered.items() for path in paths}
+        for sequence in answered:
+            if (candidates := found.get((sequence, ()))) and sequence.admission.params.temperature <= _HOT:
+                self._first_guesses[sequence] = candidates[0].token
+        return [found.get((sequence, path), []) for sequence, paths in tips.items() for path in paths]
+
+    @abstractmethod
+    def logits(self, tips: Tips) -> tuple[Tensor | None, Tips]:
+        """Over the target's vocabulary, for those of the tips that it has room for, and which those are."""
+
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
+        self._end_step(sequence)
+        guess = self._first_guesses.pop(sequence, None)
+        if guess is None or not tokens:
+            return
+        self._trials += 1
+        self._hits += guess == tokens[0]
+        if self._trials >= _TRIALS and self._hits < _HARDLY_EVER * self._trials and not self._warned:
+            self._warned = True
+            logger.warning(
+                "The %s in %s was right in only %d of %d first guesses. It may belong to another model than %s.",
+                *(self.kind.title, self.kind.source, self._hits, self._trials, self.kind.target.checkpoint.name),
+            )
+
+    def release(self, sequence: SequenceState) -> None:
+        self._end_step(sequence)
+        self._first_guesses.pop(sequence, None)
+        self._text.release(sequence)
+
+    @abstractmethod
+    def _end_step(self, sequence: SequenceState) -> None:
+        """Forget what was drafted for it."""
+
+    @abstractmethod
+    def _timed_pass(self, rows: int) -> Tensor:
+        """The work of a call of `grow` with this many tips, on no sequence's state. Gives the head's logits."""
+
+    def _widened(self, logits: Tensor) -> Tensor:
+        if self._vocabulary is None:
+            return logits
+        whole = logits.new_full((len(logits), self.kind.target.spec.vocab_size), -math.inf)
+        return whole.index_copy_(1, self._vocabulary, logits)
+
+    def _measure(self) -> PassCost:
+        seconds = dict.fromkeys(self.timed_rows, math.inf)
+        for rows in self.timed_rows * _ROUNDS:
+            began = time.perf_counter()
+            self._network.ops.choose(self._widened(self._timed_pass(rows)[:rows]), [Draw()] * rows)
+            seconds[rows] = min(seconds[rows], time.perf_counter() - began)
+        return PassCost(seconds)

@@ -1,0 +1,37 @@
+"""The target as a published drafter knows it: the sizes that it must match, and the weights that it borrows."""
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.ops import operations as op
+from forerun.ops.parameters import Matrix, Vector
+from forerun.ops.recording import Span, Value, Weights
+from forerun.runtime.spec import ModelSpec
+
+
+class Target:
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+        self.checkpoint = checkpoint
+        self.spec = spec
+        self.family = spec.definition
+
+    def embed(self, weights: Weights) -> Value:
+        """The rows of its table, without any factor that its family puts on them."""
+        return weights.recording.add(Span.of(self.spec.hidden_size), op.Embed, self.spec.embeddings)
+
+    def last_norm(self, x: Value) -> Value:
+        return x.recording.add(x.span, op.Normalize, x.columns, _last_norm(self.spec), x.span.width)
+
+    def logits(self, x: Value) -> Value:
+        """The product with its output layer alone."""
+        return x.recording.add(Span.of(self.spec.vocab_size), op.Product, x.columns, self.spec.output)
+
+
+def lent_by(spec: ModelSpec) -> list[Matrix | Vector]:
+    """What a drafter's programs may name of a target's. It is in the same order for each rank's part."""
+    norm = _last_norm(spec)
+    return [spec.embeddings, spec.output, *filter(None, (norm.weight, norm.bias))]
+
+
+def _last_norm(spec: ModelSpec) -> op.Norm:
+    (norm,) = (each.norm for each in spec.head.operations if isinstance(each, op.Product))
+    assert norm
+    return norm

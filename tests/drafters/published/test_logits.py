@@ -1,0 +1,127 @@
+"""Draft logits at three depths against those of each drafter's authors, however the engine came to the text."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+from forerun import SamplingParams
+from forerun.drafters.published.base import Published
+from forerun.drafters.published.stepwise import StepwiseDrafter
+from forerun.drafters.published.text import QUEUED_ROWS, TappedText
+from tests.drafters.published.cases import FORCED, PROMPT, TEXT, names
+from tests.drafters.published.probe import PARAMS, draft_logits, probed
+
+EACH_KIND = ["eagle3-original", "mtp-qwen3_5", "dflash-sliding", "dspark-speculators", "assistant"]
+
+
+def assert_recorded(logits, case, tolerance=5e-4):
+    torch.testing.assert_close(logits, case.logits, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", names())
+def test_logits_match_the_authors_after_trees_with_accepted_and_rejected_guesses(cases, name):
+    assert_recorded(draft_logits(cases(name), busy=True), cases(name))
+
+
+@pytest.mark.parametrize("name", [*EACH_KIND, "dflash-speculators"])
+def test_logits_match_on_the_reference_back_end(cases, name):
+    assert_recorded(draft_logits(cases(name), busy=True, backend="reference"), cases(name))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", ["eagle3-norm-each", "dflash-speculators", "assistant"])
+def test_logits_match_on_the_cuda_back_end(cases, name, triton_ops):
+    with (
+        mock.patch("forerun.startup.loading.create_ops", return_value=triton_ops),
+        probed(cases(name)) as (llm, found),
+    ):
+        llm.generate([TEXT[:-1]], dataclasses.replace(PARAMS, max_tokens=3))
+    assert_recorded(*found, cases(name), 2e-3)
+
+
+@pytest.mark.parametrize("name", [*EACH_KIND, "eagle3-norm-each"])
+def test_logits_match_after_chunked_prefill_and_idle_steps_with_a_bounded_queue(cases, name):
+    add, waiting = TappedText.add, []
+
+    def counted(text, sequence, *rest):
+        add(text, sequence, *rest)
+        waiting.append(text.waiting(sequence))
+
+    with mock.patch.object(TappedText, "add", counted):
+        assert_recorded(draft_logits(cases(name), max_num_batched_tokens=7), cases(name))
+    assert max(waiting) <= QUEUED_ROWS < len(TEXT) - len(PROMPT)
+
+
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_logits_match_after_a_hit_on_pages_of_a_request_that_went_on_otherwise_and_never_drafted(cases, name):
+    with probed(cases(name), max_num_batched_tokens=11) as (llm, found):
+        llm.generate([[*PROMPT[:32], FORCED]], SamplingParams(max_tokens=1, speculate=False))
+        (output,) = llm.generate([PROMPT], PARAMS)
+    assert output.num_cached_tokens == 32
+    assert_recorded(*found, cases(name))
+
+
+@pytest.mark.parametrize("name", ["eagle3-original", "dspark-speculators"])
+def test_samples_that_share_a_prompt_while_it_is_read_all_match(cases, name):
+    with probed(cases(name), max_num_batched_tokens=11) as (llm, found):
+        llm.generate([PROMPT], dataclasses.replace(PARAMS, n=3, temperature=0.1))
+    assert len(found) == 3
+    for logits in found:
+        assert_recorded(logits, cases(name))
+
+
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize("name", ["eagle3-original", "dflash-sliding"])
+def test_logits_match_after_preemption(cases, name, caching):
+    other = dataclasses.replace(PARAMS, max_tokens=40)
+    with probed(cases(name), num_gpu_blocks_override=7, enable_prefix_caching=caching) as (llm, found):
+        llm.generate([PROMPT[:0:-1], PROMPT], [other, PARAMS])
+        assert llm.engine.stats().preemptions
+    assert_recorded(*found, cases(name))
+
+
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_quantized_drafter_beside_a_quantized_target_stays_close(cases, name):
+    logits = draft_logits(cases(name), quantization="int8", speculative_model_quantization="int8")
+    scored = cases(name).logits.isfinite()
+    assert 1e-3 < (logits - cases(name).logits)[scored].abs().mean() < 0.2 * cases(name).logits[scored].std()
+
+
+def test_drafter_borrows_both_tables_from_a_target_that_is_split_among_ranks(cases):
+    assert_recorded(draft_logits(cases("mtp-qwen3_5"), busy=True, tensor_parallel_size=2), cases("mtp-qwen3_5"))
+
+
+def _taps_off_by(offset):
+    read = Published.read_taps
+    return mock.patch.object(Published, "read_taps", lambda *a, **k: tuple(tap + offset for tap in read(*a, **k)))
+
+
+def _d2t_as_ids():
+    def read(kind, tensors, size):
+        kind.vocabulary = tensors.integers("d2t", size)
+
+    return mock.patch.object(Published, "read_vocabulary", read)
+
+
+MISTAKES = {
+    "layers one too late": ("eagle3-original", lambda: _taps_off_by(1)),
+    "outputs of layers taken for inputs": ("dflash-original", lambda: _taps_off_by(-1)),
+    "d2t read as ids": ("eagle3-speculators", _d2t_as_ids),
+    "tokens not shifted": ("eagle3-speculators", lambda: mock.patch.object(StepwiseDrafter, "shifted", False)),
+    "module's tokens not shifted": ("mtp-qwen3_5", lambda: mock.patch.object(StepwiseDrafter, "shifted", False)),
+    "block one row early": (
+        "dflash-original",
+        lambda: mock.patch("forerun.drafters.published.dflash.DFlash.predicts_next", True),
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_wrong_convention_would_fail_these_tests(cases, mistake):
+    name, mistaken = MISTAKES[mistake]
+    with mistaken():
+        logits = draft_logits(cases(name))
+    with pytest.raises(AssertionError, match="not close"):
+        assert_recorded(logits, cases(name), 0.1)
