@@ -11,8 +11,10 @@ Tokens = tuple[int, ...]
 class Thinking:
     """A block of thoughts that may begin the answer. A request's constraint applies after it."""
 
-    opener: Tokens
-    """Empty if the prompt has opened the block."""
+    is_open: bool
+    """Whether the prompt has opened it."""
+    opener: bytes
+    opening: Tokens
     closer: bytes
     closing: Tokens
     """The closer's tokens, which are dictated once the budget is spent."""

@@ -70,6 +70,6 @@ class Abilities:
             calls=len(exchange) > len(prompt(_USER, replace(_CALLING, calls=()), _RESULT)),
             many_calls=len(prompt(_USER, twice, _RESULT)) > len(exchange),
             text_beside_calls=len(prompt(_USER, replace(_CALLING, text=_ASSISTANT.text), _RESULT)) > len(exchange),
-            results=len(exchange) > len(prompt(_USER, _CALLING)),
+            results=_RESULT.text in exchange or len(exchange) > len(prompt(_USER, _CALLING)),
             thoughts=len(prompt(_USER, replace(_CALLING, reasoning=_ASSISTANT.text), _RESULT)) > len(exchange),
         )

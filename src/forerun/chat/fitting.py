@@ -39,6 +39,10 @@ class Fitter:
         if can.system and not can.later_system:
             messages = _with_one_system(messages)
         messages = self._alternating(messages)
+        if ending := self._thoughts.format.added_ending:
+            messages = [
+                replace(each, reasoning=each.reasoning and each.reasoning.removesuffix(ending)) for each in messages
+            ]
         if self._thoughts.known and not (can.thoughts or self._thoughts.format.always_apart):
             messages = list(map(self._thoughts_as_text, self._with_calls_shown(_without_old_thoughts(messages))))
         else:

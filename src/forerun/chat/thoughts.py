@@ -27,6 +27,8 @@ class ThoughtFormat:
     """What follows the closer."""
     answer_head: str = ""
     """What must come before an answer, though not before a call."""
+    added_ending: str = ""
+    """What its template adds to the thoughts without trimming them, though the model's own end with it."""
     always_apart: bool = False
     """Its tags are special tokens, so within an answer's text nothing would show where the thoughts end."""
 
@@ -37,7 +39,7 @@ CHANNELS = ThoughtFormat(
 )
 _FORMATS = {
     "openai_gptoss": CHANNELS,
-    "gemma4": ThoughtFormat("<|channel>thought\n", "<channel|>", always_apart=True),
+    "gemma4": ThoughtFormat("<|channel>thought\n", "<channel|>", added_ending="\n", always_apart=True),
     "mistral": ThoughtFormat("[THINK]", "[/THINK]"),
     **dict.fromkeys(("deepseek_r1", "qwen3", "olmo3"), THINK),
     "granite": ThoughtFormat("Here is my thought process:", "Here is my response:", gap="\n"),

@@ -168,10 +168,8 @@ def _opened(
         return prompt.followed_by(form.opener + ending), None
     if held and form.answer_head and not is_open:
         prompt, is_open = prompt.followed_by(form.opener), True
-    opener = () if is_open else tokens_of(form.opener)
-    return prompt, Thinking(
-        opener, form.closer.encode(), tokens_of(form.closer), tokens_of(ending[len(form.closer) :]), budget
-    )
+    opening, closing, gap = map(tokens_of, (form.opener, form.closer, ending.removeprefix(form.closer)))
+    return prompt, Thinking(is_open, form.opener.encode(), opening, form.closer.encode(), closing, gap, budget)
 
 
 def _left_off(

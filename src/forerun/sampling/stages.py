@@ -56,10 +56,11 @@ class StagedGrammar:
         self._stop_tokens = stop_tokens
         self._vocab_size = vocab_size
         self._spell = spell
-        self._opener = b"".join(map(spell, self._thinking.opener)) if self._thinking else b""
         self._unused: dict[CompiledConstraint, Grammar] = {}
         """Parsers for calls that only guesses have begun."""
-        start = _Place("opening" if self._opener else "thinking") if self._thinking else self._answering()
+        start = _Place("held" if grammar else "free", grammar=grammar)
+        if self._thinking:
+            start = _Place("thinking" if self._thinking.is_open else "opening")
         self._places: dict[Tokens, _Place] = {(): start}
 
     def allowed(self) -> Mask | None:
@@ -74,7 +75,7 @@ class StagedGrammar:
         if self._grammar is None or self._thinking is None:
             return None
         if place.stage == "opening":
-            return self._grammar.allowed() | (np.arange(self._vocab_size) == self._thinking.opener[0])
+            return self._grammar.allowed() | (np.arange(self._vocab_size) == self._thinking.opening[0])
         mask = np.ones(self._vocab_size, dtype=np.bool_)  # The text may not end before its constraint has been met.
         mask[[token for token in self._stop_tokens if token < self._vocab_size]] = False
         return mask
@@ -107,40 +108,42 @@ class StagedGrammar:
             return _Place("free") if is_over else replace(place, within=within)
         tail = (place.tail + self._spell(token))[-_TAIL:]
         if place.stage == "opening":
-            return self._opening(token, tail)
+            return self._opening(token, tail, place.thought)
         return self._thinking_on(tail, place.thought + 1) if place.stage == "thinking" else self._cued(tail)
 
-    def _opening(self, token: int, tail: bytes) -> _Place:
+    def _opening(self, token: int, tail: bytes, thought: int) -> _Place:
         assert self._thinking
         if self._grammar is not None:
-            if token == self._thinking.opener[0] and not self._grammar.allowed()[token]:
-                return _Place("thinking", dictated=self._thinking.opener[1:])
+            if token == self._thinking.opening[0] and not self._grammar.allowed()[token]:
+                return _Place("thinking", dictated=self._thinking.opening[1:])
             return _Place("held", grammar=self._grammar, within=(token,))
         written = tail.removeprefix(_START).lstrip()
-        if written.startswith(self._opener):
-            return _Place("thinking")
+        if written.startswith(self._thinking.opener):
+            return self._thinking_on(_START, thought)
         place = self._cued(tail)
-        return _Place("opening", tail=tail) if place.stage == "free" and self._opener.startswith(written) else place
+        may_open = place.stage == "free" and self._thinking.opener.startswith(written)
+        return _Place("opening", tail=tail, thought=thought) if may_open else place
 
     def _thinking_on(self, tail: bytes, thought: int) -> _Place:
         thinking = self._thinking
         assert thinking
         if thinking.closer in tail:
-            return self._answering(thinking.gap if self._grammar and tail.endswith(thinking.closer) else ())
+            return self._answering(thought, thinking.gap if self._grammar and tail.endswith(thinking.closer) else ())
         # Ordinary tokens that spell the closer could run past its bracket, into what the constraint must hold.
         if (
             self._grammar
             and len(thinking.closing) > 1
             and tail.endswith(b"".join(map(self._spell, thinking.closing[:-1])))
         ):
-            return self._answering((thinking.closing[-1], *thinking.gap))
+            return self._answering(thought, (thinking.closing[-1], *thinking.gap))
         overdrawn = -1 if thinking.budget is None else thought - thinking.budget
         if overdrawn >= _MOST_OVERDRAWN or (overdrawn >= 0 and not _ends_inside_character(tail)):
-            return self._answering((*thinking.closing, *thinking.gap))
+            return self._answering(thought, (*thinking.closing, *thinking.gap))
         return _Place("thinking", tail=tail, thought=thought)
 
-    def _answering(self, dictated: Tokens = ()) -> _Place:
-        return _Place("held" if self._grammar else "free", dictated, grammar=self._grammar)
+    def _answering(self, thought: int, dictated: Tokens) -> _Place:
+        """Without a constraint another block may follow, which shares the budget."""
+        return _Place("held" if self._grammar else "opening", dictated, thought=thought, grammar=self._grammar)
 
     def _cued(self, tail: bytes) -> _Place:
         for trigger, compiled in self._triggers if tail.endswith(self._cues) else ():

@@ -1,4 +1,4 @@
-"""The engine's updates as OpenAI's objects. A whole answer is its chunks added up, so the two cannot differ."""
+"""The engine's updates as OpenAI's objects. A whole answer is its chunks added up."""
 
 import codecs
 import time
@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 
 from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
 from forerun.outputs import PositionLogprobs, Update
+from forerun.server.errors import ApiError
 from forerun.server.prompts import Job
+from forerun.server.wire import END_OF_EVENTS, event, long_event
 from forerun.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -21,12 +23,45 @@ Json = dict[str, Any]
 class Answer(ABC):
     """Give it every update, through `chunks` for a stream or through `gather` for a `whole` answer."""
 
+    END_OF_STREAM: ClassVar[bytes] = b""
+
+    @abstractmethod
+    def opening(self) -> list[Json]:
+        """The chunks that precede any update."""
+
+    @abstractmethod
+    def chunks(self, index: int, update: Update) -> list[Json]: ...
+
+    @abstractmethod
+    def closing(self) -> list[Json]:
+        """The chunks that follow the last update."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> list[Json]:
+        """The chunks that end a stream in place of the rest."""
+
+    @abstractmethod
+    def spell(self, chunk: Json, is_long: bool = False) -> bytes:
+        """A chunk as a server-sent event."""
+
+    @abstractmethod
+    def gather(self, index: int, update: Update) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+
+class ChoicesAnswer(Answer):
+    """That of a chat completion or a completion."""
+
+    END_OF_STREAM = END_OF_EVENTS
     _ID_PREFIX: ClassVar[str]
     _WHOLE_OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, include_usage: bool) -> None:
         self._job = job
+        self._include_usage = include_usage
         self._tokenizer = tokenizer
         self._head = {"id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._choices: dict[int, Json] = {}
@@ -34,15 +69,20 @@ class Answer(ABC):
         self._written = self._drafted = self._accepted = 0
 
     def opening(self) -> list[Json]:
-        """The chunks that precede any update."""
         return []
 
     def chunks(self, index: int, update: Update) -> list[Json]:
         self._count(index, update)
         return [self._chunk([delta]) for delta in self._deltas(index, update)]
 
-    def usage_chunk(self) -> Json:
-        return self._chunk([]) | {"usage": self._usage()}
+    def closing(self) -> list[Json]:
+        return [self._chunk([]) | {"usage": self._usage()}] if self._include_usage else []
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.body()]
+
+    def spell(self, chunk: Json, is_long: bool = False) -> bytes:
+        return long_event(chunk) if is_long else event(chunk)
 
     def gather(self, index: int, update: Update) -> None:
         self._count(index, update)
@@ -68,7 +108,8 @@ class Answer(ABC):
         """Add a delta's text to a whole choice."""
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return self._head | {"object": self._CHUNK_OBJECT, "choices": choices}
+        no_usage = {"usage": None} if self._include_usage else {}
+        return self._head | {"object": self._CHUNK_OBJECT, "choices": choices} | no_usage
 
     def _count(self, index: int, update: Update) -> None:
         self._written += len(update.token_ids)
@@ -99,11 +140,11 @@ class Answer(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-class ChatAnswer(Answer):
+class ChatAnswer(ChoicesAnswer):
     _ID_PREFIX, _WHOLE_OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(job, model, tokenizer)
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, include_usage: bool) -> None:
+        super().__init__(job, model, tokenizer, include_usage)
         assert job.new_reader
         self._readers = [job.new_reader() for _ in range(job.params.n)]
         self._calls = [0] * job.params.n
@@ -169,11 +210,11 @@ def _chat_delta(index: int, change: Json) -> Json:
     return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
 
 
-class CompletionAnswer(Answer):
+class CompletionAnswer(ChoicesAnswer):
     _ID_PREFIX, _WHOLE_OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(job, model, tokenizer)
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, include_usage: bool) -> None:
+        super().__init__(job, model, tokenizer, include_usage)
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, where its next token's text begins."""
 

@@ -24,12 +24,13 @@ class RequireApiKey:
         if scope["type"] == "lifespan" or scope["path"] in unguarded or self._has_key(Headers(scope=scope)):
             await self._app(scope, receive, send)
             return
-        message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
+        message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY, or in x-api-key."
         refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        await refusal.response()(scope, receive, send)
+        await refusal.response(scope["path"])(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        offered = hashlib.sha256(key.strip(" ").encode("latin-1")).digest()
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        return scheme.lower() == "bearer" and any(matches)
+        keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        offered = [hashlib.sha256(each.strip(" ").encode("latin-1")).digest() for each in keys]
+        matches = [hmac.compare_digest(each, digest) for each in offered for digest in self._digests]
+        return any(matches)

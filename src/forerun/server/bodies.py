@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import accumulate
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
 
 from forerun.server import limits
@@ -22,6 +22,8 @@ _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _OPENING = ord("[")
 _LONE_SURROGATE = re.compile(r"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F])")
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class BoundedRoute(APIRoute):
@@ -99,10 +101,26 @@ def _validate(adapter: TypeAdapter[Any], body: bytearray) -> Any:
     try:
         return adapter.validate_python(parse_json(body))
     except ValidationError as error:
-        problems = error.errors(include_url=False)
+        raise _refusal(error, "") from None
+
+
+def validated(kind: type[_Model], given: Any, where: str = "") -> _Model:
+    """A part of a body, whose path is `where`."""
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise _refusal(error, where) from None
+
+
+def _refusal(error: ValidationError, where: str) -> ApiError:
+    problems = error.errors(include_url=False)
     # Of the alternatives of a union, the one that got furthest is likeliest the one that was meant.
     problem = max((each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda e: len(e["loc"]))
-    path = ".".join(str(part) for part in problem["loc"] if "[" not in str(part) and part not in ("str", "int"))
+    path = ".".join(
+        str(part)
+        for part in (where, *problem["loc"])
+        if part != "" and "[" not in str(part) and part not in ("str", "int")
+    )
     if not path:
-        raise ApiError(400, _NOT_AN_OBJECT)
-    raise ApiError(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}.", param=path)
+        return ApiError(400, _NOT_AN_OBJECT)
+    return ApiError(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}.", param=path)

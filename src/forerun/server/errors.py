@@ -1,5 +1,6 @@
-"""Every failure, in OpenAI's error shape."""
+"""Every failure, in OpenAI's error shape or, on its routes, in Anthropic's."""
 
+import re
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,6 +10,8 @@ from forerun.errors import GenerationError, InputError, PromptTooLongError
 from forerun.server.wire import JsonResponse
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 503: "api_error"}
+_ANTHROPIC_PATH = re.compile(r"/v1/messages(/|$)")
 _LONGEST_MESSAGE = 1000
 
 
@@ -32,17 +35,28 @@ class ApiError(HTTPException):
         kind = "server_error" if self.status_code >= 500 else _TYPES.get(self.status_code, "invalid_request_error")
         return {"error": {"message": self.detail, "type": kind, "param": self._param, "code": self._code}}
 
-    def response(self) -> JsonResponse:
-        return JsonResponse(self.body(), self.status_code, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status_code, "invalid_request_error")
+        # Its clients look for these words, to shorten a conversation.
+        lead = "prompt is too long: " if self._code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": lead + self.detail}}
+
+    def response(self, path: str) -> JsonResponse:
+        body = self.anthropic_body() if _ANTHROPIC_PATH.search(path) else self.body()
+        return JsonResponse(body, self.status_code, self.headers)
 
 
 def engine_stopped(cause: str) -> ApiError:
     return ApiError(503, f"The server must be restarted. {cause}", code="engine_stopped")
 
 
+def unexpected() -> ApiError:
+    return ApiError(500, "The server failed on this request. Its log has the cause.")
+
+
 def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> JsonResponse:
-        return _translate(request, error).response()
+        return _translate(request, error).response(request.scope["path"])
 
     for kind in HTTPException, InputError, GenerationError, Exception:
         app.add_exception_handler(kind, handle)
@@ -61,4 +75,4 @@ def _translate(request: Request, error: Exception) -> ApiError:
             return ApiError(400, str(error))
         case GenerationError():
             return engine_stopped(str(error))
-    return ApiError(500, "The server failed on this request. Its log has the cause.")
+    return unexpected()

@@ -19,6 +19,10 @@ TOKENS_PER_MESSAGE = 8
 """A chat may have one message for this many tokens of the context. ChatML's frame alone takes five."""
 FEW_MESSAGES = 1024
 """It may have this many in any case."""
+MAX_INPUT_ITEMS = 8192
+"""Of a response. An assistant's turn is several."""
+MAX_STORED_RESPONSES = 4096
+MAX_STORED_BYTES = 128 * 1024 * 1024
 MAX_TOOLS = 128
 MAX_N = 16
 MAX_SAMPLES = 128

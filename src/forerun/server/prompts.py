@@ -72,6 +72,12 @@ class Prompter:
             reasoning_parser=config.reasoning_parser,
         )
 
+    @property
+    def variables_without_thinking(self) -> Json:
+        """What turns off the template's reasoning, unless the server's own defaults speak of that."""
+        off = self.template.thought_style.variables("none")
+        return {} if off.keys() & self._variables.keys() else off
+
     def completion(self, request: CompletionRequest) -> Job:
         prompt_logprobs = request.logprobs if request.echo else None
         if request.token_limit == 0 and prompt_logprobs is None:

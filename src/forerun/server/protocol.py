@@ -25,10 +25,11 @@ TokenLimit = Annotated[int, Field(ge=-1), _WHOLE]
 TokenIds = Annotated[list[int], Field(fail_fast=True), BeforeValidator(_all_whole)]
 _ListedTokenIds = Annotated[list[int], Field(max_length=limits.MAX_LISTED_TOKENS), BeforeValidator(_all_whole)]
 _Choices = Annotated[list[str], Field(fail_fast=True)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 
 
-class _Part(BaseModel):
+class Part(BaseModel):
     """An object in which null means the same as leaving a field out."""
 
     model_config = ConfigDict(strict=True, extra="allow")
@@ -39,7 +40,7 @@ class _Part(BaseModel):
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class TextPart(_Part):
+class TextPart(Part):
     type: Literal["text"]
     text: str
 
@@ -51,18 +52,18 @@ def text_of(content: Content, separator: str = "\n") -> str:
     return content if isinstance(content, str) else separator.join(part.text for part in content)
 
 
-class FunctionCall(_Part):
+class FunctionCall(Part):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(_Part):
+class ToolCall(Part):
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class Message(_Part):
+class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     """`forerun.chat` reads the parts, and refuses those that are not text."""
@@ -77,23 +78,23 @@ class Message(_Part):
         return self
 
 
-class Function(_Part):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+class Function(Part):
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(_Part):
+class Tool(Part):
     type: Literal["function"] = "function"
     function: Function
 
 
-class JsonSchema(_Part):
+class JsonSchema(Part):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -106,7 +107,7 @@ class ResponseFormat(_Part):
         return self
 
 
-class StructuredOutputs(_Part):
+class StructuredOutputs(Part):
     model_config = ConfigDict(extra="forbid")
 
     definition: dict[str, Any] | str | None = Field(None, alias="json")
@@ -119,12 +120,12 @@ class StructuredOutputs(_Part):
     disable_additional_properties: Literal[False] = False
 
 
-class Prediction(_Part):
+class Prediction(Part):
     type: Literal["content"] = "content"
     content: Content
 
 
-class StreamOptions(_Part):
+class StreamOptions(Part):
     include_usage: bool = False
 
     @model_validator(mode="after")
@@ -133,7 +134,7 @@ class StreamOptions(_Part):
         return self
 
 
-class Body(_Part):
+class Body(Part):
     model: str | None = None
 
     @model_validator(mode="after")
@@ -142,7 +143,7 @@ class Body(_Part):
         return self
 
 
-class Sampling(_Part):
+class Sampling(Part):
     """The fields that go to `SamplingParams` as they are."""
 
     n: Annotated[int, Field(ge=1, le=limits.MAX_N), _WHOLE] = 1
@@ -200,7 +201,7 @@ class GenerationRequest(Body, Sampling):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
-class Thinking(_Part):
+class Thinking(Part):
     """Anthropic's field, which other servers take in a chat completion too."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
@@ -208,7 +209,7 @@ class Thinking(_Part):
     display: Literal["summarized", "omitted"] = "summarized"
 
 
-class Conversation(_Part):
+class Conversation(Part):
     """What a chat template is given."""
 
     messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)]

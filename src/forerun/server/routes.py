@@ -11,6 +11,7 @@ from forerun.server.answers import ChatAnswer, CompletionAnswer
 from forerun.server.bodies import BoundedRoute
 from forerun.server.errors import ApiError, engine_stopped
 from forerun.server.generation import Generations
+from forerun.server.messages import routes as messages
 from forerun.server.prompts import Prompter
 from forerun.server.protocol import (
     ChatRequest,
@@ -19,12 +20,13 @@ from forerun.server.protocol import (
     TokenizeChatRequest,
     TokenizeTextRequest,
 )
+from forerun.server.responses import routes as responses
 from forerun.server.streaming import Delivery
 from forerun.server.wire import JsonResponse, LongJsonResponse
 from forerun.version import installed_version
 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"description": "The request is refused, in OpenAI's error shape."},
+    "4XX": {"description": "The request is refused, in its protocol's error shape."},
     503: {"description": "The engine has stopped, or the server is shutting down."},
 }
 
@@ -47,21 +49,31 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
     async def chat_completions(request: ChatRequest) -> Response:
         check_model(request.model)
         return Delivery(
-            request,
+            request.stream,
             partial(generations.open, request.n),
             partial(prompter.chat, request),
-            partial(ChatAnswer, model=names[0], tokenizer=tokenizer),
+            partial(
+                ChatAnswer, model=names[0], tokenizer=tokenizer, include_usage=request.stream_options.include_usage
+            ),
         )
 
     @router.post("/v1/completions")
     async def completions(request: CompletionRequest) -> Response:
         check_model(request.model)
         return Delivery(
-            request,
+            request.stream,
             partial(generations.open, request.n * len(request.prompts)),
             partial(prompter.completion, request),
-            partial(CompletionAnswer, model=names[0], tokenizer=tokenizer),
+            partial(
+                CompletionAnswer,
+                model=names[0],
+                tokenizer=tokenizer,
+                include_usage=request.stream_options.include_usage,
+            ),
         )
+
+    responses.add_routes(router, generations, prompter, names[0], check_model)
+    messages.add_routes(router, generations, prompter, names[0], check_model)
 
     @router.get("/v1/models")
     async def models() -> Response:

@@ -4,19 +4,17 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.outputs import Update
 from forerun.server import limits
-from forerun.server.answers import Answer
-from forerun.server.errors import ApiError
+from forerun.server.answers import Answer, Json
+from forerun.server.errors import ApiError, unexpected
 from forerun.server.generation import Generation
 from forerun.server.prompts import Job
-from forerun.server.protocol import GenerationRequest
-from forerun.server.wire import END_OF_EVENTS, LongJsonResponse, event, long_event
+from forerun.server.wire import LongJsonResponse
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +33,13 @@ class Delivery(Response):
 
     def __init__(
         self,
-        request: GenerationRequest,
+        stream: bool,
         open_generation: Callable[[], Generation],
         prepare: Callable[[], Job],
         new_answer: Callable[[Job], Answer],
     ) -> None:
         super().__init__()
-        self._request = request
+        self._is_stream = stream
         self._open_generation = open_generation
         self._prepare = prepare
         self._new_answer = new_answer
@@ -61,7 +59,7 @@ class Delivery(Response):
 
     async def _deliver(self, generation: Generation, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._new_answer(await generation.start(self._prepare))
-        if not self._request.stream:
+        if not self._is_stream:
             async for index, update in generation.updates():
                 if update.prompt_logprobs:
                     await asyncio.to_thread(answer.gather, index, update)
@@ -82,22 +80,28 @@ class Delivery(Response):
                 async with asyncio.timeout(limits.MAX_STALL_SECONDS):
                     await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        def events(index: int, update: Update, encode: Callable[[Any], bytes]) -> bytes:
-            return b"".join(encode(chunk | no_usage) for chunk in answer.chunks(index, update))
+        def spelled(chunks: list[Json], is_long: bool = False) -> bytes:
+            return b"".join(answer.spell(chunk, is_long) for chunk in chunks)
 
-        include_usage = self._request.stream_options.include_usage
-        no_usage = {"usage": None} if include_usage else {}
-        await write(b"".join(event(chunk | no_usage) for chunk in answer.opening()))
+        def long_events(index: int, update: Update) -> bytes:
+            return spelled(answer.chunks(index, update), is_long=True)
+
+        await write(spelled(answer.opening()))
         try:
             async for index, update in generation.updates():
                 if update.prompt_logprobs:  # the one kind of update that grows with the request
-                    await write(await asyncio.to_thread(events, index, update, long_event))
+                    await write(await asyncio.to_thread(long_events, index, update))
                 else:
-                    await write(events(index, update, event))
-            ending = event(answer.usage_chunk()) if include_usage else b""
+                    await write(spelled(answer.chunks(index, update)))
+            ending = answer.closing()
         except ApiError as error:
-            ending = event(error.body())
-        await write(ending + END_OF_EVENTS, more=False)
+            ending = answer.failure(error)
+        except OSError:  # The client has stalled or left.
+            raise
+        except Exception:
+            logger.exception("A stream failed.")
+            ending = answer.failure(unexpected())
+        await write(spelled(ending) + answer.END_OF_STREAM, more=False)
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -1,0 +1,97 @@
+"""The items of a response's input, as chat messages."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Literal
+
+from pydantic import Field
+
+from forerun.server import limits
+from forerun.server.errors import ApiError
+from forerun.server.protocol import Part
+from forerun.server.responses.store import ResponseStore
+from forerun.server.translation import Json, Objects, assistant_message, of_its_type, text_in
+
+_TEXT_KINDS = ("input_text", "output_text", "text", "refusal")
+
+
+class _Message(Part):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Objects
+
+
+class _Reasoning(Part):
+    content: Objects = Field(default_factory=list)
+    summary: Objects = Field(default_factory=list)
+
+
+class _Call(Part):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str = "{}"
+
+
+class _Result(Part):
+    call_id: str
+    output: str | Objects
+
+
+class _Reference(Part):
+    id: str
+
+
+_KINDS: dict[str, type[Part]] = {
+    "message": _Message,
+    "reasoning": _Reasoning,
+    "function_call": _Call,
+    "function_call_output": _Result,
+    "item_reference": _Reference,
+}
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    """What the model calls a function of a namespace."""
+    return f"{namespace}.{name}" if namespace else name
+
+
+def messages_of(items: Iterable[Json], store: ResponseStore) -> Iterator[Json]:
+    """An assistant's thoughts, text and calls that follow each other are one turn."""
+    for is_assistants, run in groupby(_checked(items, store), key=lambda pair: _is_assistants(pair[0])):
+        texts, thoughts, calls = [], [], []
+        for item, where in run:
+            match item:
+                case _Message(role="assistant"):
+                    texts.append(text_in(item.content, f"{where}.content", _TEXT_KINDS))
+                case _Message():
+                    yield {"role": item.role, "content": text_in(item.content, f"{where}.content", _TEXT_KINDS)}
+                case _Reasoning():
+                    kinds = ("reasoning_text", "summary_text", "text")
+                    thoughts.append(text_in(item.content or item.summary, f"{where}.content", kinds))
+                case _Call():
+                    function = {"name": full_name(item.namespace, item.name), "arguments": item.arguments}
+                    calls.append({"id": item.call_id, "function": function})
+                case _Result():
+                    text = text_in(item.output, f"{where}.output", _TEXT_KINDS)
+                    yield {"role": "tool", "tool_call_id": item.call_id, "content": text}
+        if is_assistants:
+            yield assistant_message(texts, thoughts, calls)
+
+
+def _checked(items: Iterable[Json], store: ResponseStore) -> Iterator[tuple[Part, str]]:
+    room = limits.MAX_BODY_BYTES
+    for place, given in enumerate(items):
+        where = f"input.{place}"
+        item = of_its_type(given, _KINDS, where, "item_reference" if given.keys() <= {"id", "type"} else "message")
+        if isinstance(item, _Reference):
+            stored = store.item(item.id, where)
+            if (room := room - len(stored)) < 0:
+                message = f"The items that input refers to have more than the limit of {limits.MAX_BODY_BYTES:,} bytes."
+                raise ApiError(400, f"{message} Send fewer.", param="input")
+            item = of_its_type(json.loads(stored), _KINDS, where)
+        yield item, where
+
+
+def _is_assistants(item: Part) -> bool:
+    return isinstance(item, _Reasoning | _Call) or (isinstance(item, _Message) and item.role == "assistant")
