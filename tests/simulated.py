@@ -98,7 +98,7 @@ class SimulatedExecutor:
     def __init__(self, pages=64, depth=0, next_token=hashed_token, context=512):
         """`pages` is a count, or the `CacheSizes` of a model with other kinds of layer."""
         sizes = pages if isinstance(pages, CacheSizes) else CacheSizes(pages)
-        self.info = WorkerInfo(sizes, 1, context, () if depth == 0 else ("model",), "simulated", 0, 0, 0, 0)
+        self.info = WorkerInfo(sizes, context, () if depth == 0 else ("model",), "simulated", 0, 0, 0, 0)
         self.depth = depth
         self.next_token = next_token
         self.before_step = lambda plan: None

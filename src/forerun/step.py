@@ -161,7 +161,6 @@ class WorkerInfo:
     """What a worker knows once it has loaded."""
 
     cache: CacheSizes
-    page_bytes: int
     max_model_len: int
     drafters: tuple[str, ...]
     """Names of the drafters in use; empty for plain decoding."""

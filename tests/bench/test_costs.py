@@ -6,7 +6,7 @@ from forerun.bench.costs import Gains, StepCosts, fit_costs, fit_gains
 from forerun.bench.steps import Step
 from forerun.step import CacheSizes, WorkerInfo
 
-INFO = WorkerInfo(CacheSizes(64), 16, 512, (), "cpu", 0, 0, pass_bytes=1000, pass_flops=1000)
+INFO = WorkerInfo(CacheSizes(64), 512, (), "cpu", 0, 0, pass_bytes=1000, pass_flops=1000)
 
 
 def decode(sequences, seconds, tokens_each=1):

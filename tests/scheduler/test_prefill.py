@@ -13,7 +13,7 @@ LONG, SHORT = [1] * 4000, [2] * 20
 
 def scheduler_for(backend="cpu", weight_bytes=1):
     """With the arithmetic of SmolLM2-135M."""
-    info = WorkerInfo(CacheSizes(10_000), 0, 8192, (), backend, weight_bytes, 0, 1, 212_000_000, 69_000)
+    info = WorkerInfo(CacheSizes(10_000), 8192, (), backend, weight_bytes, 0, 1, 212_000_000, 69_000)
     return Scheduler(EngineConfig(model="simulated"), info)
 
 

@@ -18,7 +18,6 @@ class ScriptedWorker:
 
     info = WorkerInfo(
         cache=CacheSizes(4096),
-        page_bytes=1,
         max_model_len=32768,
         drafters=(),
         backend="scripted",

@@ -77,7 +77,6 @@ def load_worker(
     policy = create_policy(config, runner, drafter)
     info = WorkerInfo(
         cache=runner.cache.sizes,
-        page_bytes=model.spec.page_bytes(dtype),
         max_model_len=max_model_len,
         drafters=tuple(drafter.name for drafter in policy.drafters) if policy else (),
         backend=ops.name,
