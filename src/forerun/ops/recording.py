@@ -258,9 +258,9 @@ class Routing(NamedTuple):
     experts: int
 
 
-def record(function: Callable[..., Value], *widths: int) -> Program:
-    """The program of `function(weights, *inputs)` on one rank, for inputs of these widths."""
-    recording = Recording(Rank())
+def record(function: Callable[..., Value], *widths: int, rank: Rank | None = None) -> Program:
+    """The program of `function(weights, *inputs)` for inputs of these widths: by default the whole of it."""
+    recording = Recording(rank or Rank())
     inputs = [Value(recording, Columns(-1 - place, 0, width), Span.of(width)) for place, width in enumerate(widths)]
     output = function(Weights(recording), *inputs)
     return fused(recording.operations, output.columns, tuple(value.columns for value in inputs))

@@ -17,6 +17,7 @@ from forerun.ops.types import Batch, Storage
 from forerun.parallel.placement import Placement, divide_machine
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
+from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.loader import load_parameters
 from forerun.runtime.rank_model import RankModel
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
@@ -46,6 +47,7 @@ class LoadRequest(NamedTuple):
 class Follower:
     def __init__(self) -> None:
         self._models: list[tuple[RankModel, Cache]] = []
+        self._guests: dict[int, GuestPass] = {}
 
     def choose_placement(self, index: int, ranks: int) -> Placement:
         """On a machine that rank 0 cannot see, as one of its `ranks`."""
@@ -72,6 +74,10 @@ class Follower:
         self._models.append((model, Cache(self._ops, spec, request.sizes, request.cache_dtype, request.padding)))
         return model.nbytes, model.pass_bytes
 
+    def host(self, index: int, guest: Guest) -> None:
+        here = replace(guest, checkpoint=_on_this_machine(guest.checkpoint))
+        self._guests[index] = here.load(self._models[index][0])
+
     def follow(self) -> None:
         """Until rank 0 announces None."""
         while message := self._group.listen():
@@ -86,9 +92,13 @@ class Follower:
                     model.run(self._batch(columns), cache.scratch if is_scratch else cache.state)
                 case ["layers", columns, is_scratch, first, end]:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
-                    model.run_layers(self._receive(model, len(batch.tokens)), batch, state, range(first, end))
+                    x = self._receive(len(batch.tokens), model.spec.hidden_size)
+                    model.run_layers(x, batch, state, range(first, end))
+                case ["guest", columns, is_scratch, width]:
+                    batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
+                    self._guests[index](self._receive(len(batch.tokens), width), batch, state)
                 case ["logits", rows]:
-                    model.logits(self._receive(model, rows))
+                    model.logits(self._receive(rows, model.spec.hidden_size))
 
     def _batch(self, columns: list[Any]) -> Batch:
         *first, page_table, window_table, states = columns
@@ -97,8 +107,8 @@ class Follower:
     def _tensor(self, values: list[Any]) -> torch.Tensor:
         return upload(np.array(values, np.int64), self._ops.device)
 
-    def _receive(self, model: RankModel, rows: int) -> torch.Tensor:
-        x = torch.empty(rows, model.spec.hidden_size, dtype=torch.float32, device=self._ops.device)
+    def _receive(self, rows: int, width: int) -> torch.Tensor:
+        x = torch.empty(rows, width, dtype=torch.float32, device=self._ops.device)
         self._group.broadcast(x)
         return x
 

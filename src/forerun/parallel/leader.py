@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from forerun.parallel.ranks import Ranks
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
 from forerun.runtime.graphs import GraphRunner
+from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.rank_model import RankModel
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
@@ -59,6 +61,16 @@ class LeadingModel(RankModel):
         with self._leading("logits", len(x)):
             self._group.broadcast(x.contiguous())
             return super().logits(x)
+
+    def host(self, guest: Guest) -> GuestPass:
+        own = self._ranks.host(self._index, guest, partial(guest.load, self))
+
+        def run(x: Tensor, batch: Batch, state: State) -> Tensor:
+            with self._leading("guest", *self._described(batch, state), x.shape[1]):
+                self._group.broadcast(x.contiguous())
+                return own(x, batch, state)
+
+        return run
 
     def _described(self, batch: Batch, state: State) -> tuple[list[Any], int]:
         """The batch's fields, and whether the state is the scratch one: the followers have no third."""

@@ -16,6 +16,7 @@ from forerun.ops import Ops
 from forerun.parallel.follower import LoadRequest, Rendezvous
 from forerun.parallel.placement import Placement
 from forerun.parallel.remote import Lost, Remote
+from forerun.runtime.guest import Guest
 from forerun.startup.budget import Memory, memory_of
 
 _T = TypeVar("_T")
@@ -71,14 +72,13 @@ class Ranks(ABC):
 
     def load(self, request: LoadRequest, own_part: Callable[[], _T]) -> tuple[list[Any], _T]:
         """Have every rank load at once. Returns the followers' reports, and this rank's part."""
-        if self._following:
-            self._following = False
-            self._await(partial(self.group.announce, None))
-        loaded = self._call("load", [(request,)] * len(self.followers), own_part)
-        self._start("follow", [()] * len(self.followers))
-        self._following = True
+        loaded = self._between_passes("load", (request,), own_part)
         self.models += 1
         return loaded
+
+    def host(self, model: int, guest: Guest, own_part: Callable[[], _T]) -> _T:
+        """The same for a guest of the model with this number."""
+        return self._between_passes("host", (model, guest), own_part)[1]
 
     @contextmanager
     def leading(self, message: Any) -> Iterator[None]:
@@ -95,6 +95,15 @@ class Ranks(ABC):
     def raise_if_failed(self) -> None:
         if self._failure:
             raise GenerationError(self._failure)
+
+    def _between_passes(self, method: str, arguments: tuple, own_part: Callable[[], _T]) -> tuple[list[Any], _T]:
+        if self._following:
+            self._following = False
+            self._await(partial(self.group.announce, None))
+        results = self._call(method, [arguments] * len(self.followers), own_part)
+        self._start("follow", [()] * len(self.followers))
+        self._following = True
+        return results
 
     def _call(self, method: str, arguments: Sequence[tuple], meanwhile: Callable[[], _T]) -> tuple[list[Any], _T]:
         self._start(method, arguments)

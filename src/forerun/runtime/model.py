@@ -11,6 +11,7 @@ from forerun.ops.parameters import Parameters
 from forerun.ops.replay import AddUp, Replay, Replayed, Taps
 from forerun.ops.state import State
 from forerun.ops.types import Batch, Linear
+from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.spec import ModelSpec
 
 
@@ -30,6 +31,7 @@ class Model:
         self.ops = ops
         self.parameters = parameters
         self.embeddings, self.output = parameters.matrices[spec.embeddings], parameters.matrices[spec.output]
+        self.add_up = add_up
         self._body = Replay(ops, spec.body, parameters, add_up)
         self._head = Replay(ops, spec.head, parameters, add_up)
 
@@ -73,6 +75,9 @@ class Model:
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
         """The same for some of the layers, from the hidden states before them."""
         return self._body.run_layers(x, batch, state, layers)
+
+    def host(self, guest: Guest) -> GuestPass:
+        return guest.load(self)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._head.run([x]).output

@@ -68,17 +68,14 @@ def open_published(
     settings, name, split = config.speculation, source.name, config.tensor_parallel_size > 1
     if reason := settings.needs_draft_model:
         raise InputError(f"{reason} is for a draft model, but the {kind.title} in {name} runs beside its target.")
-    if kind.shares_cache and split:
-        raise InputError(
-            f"The {kind.title} in {name} reads the target's cache, which tensor_parallel_size splits among the ranks. "
-            "Run the target on one rank, or choose another drafter."
-        )
     published = kind(name, _fields(source), target)
+    published.check_split(config.tensor_parallel_size)
     dtype, targets = config.dtype_for(published.dtype), config.dtype_for(target.spec.dtype)
     storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
     storage = storages.get(settings.quantization, "int8")
     tensors = open_tensors(source, getattr(torch, dtype))
-    design = Design(published, tensors, Storages.of(dtype, storage), Storages.of(targets, config.quantization))
+    own = Storages.of(dtype, storage)
+    design = Design(published, tensors, own, Storages.of(targets, config.quantization), published.guest(source, own))
     if source.name != target.checkpoint.name:
         tensors.check_all_used(kind.unused)
 

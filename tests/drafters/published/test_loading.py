@@ -98,6 +98,13 @@ def test_method_of_vllm_gives_its_kind(cases, name, method, kind):
     assert draft.design.kind.name == kind
 
 
+def test_assistant_is_refused_beside_ranks_that_do_not_divide_its_heads(tmp_path):
+    case = Case(tmp_path, "assistant")
+    edit(case.drafter, {"text_config.num_attention_heads": 2})
+    with pytest.raises(InputError, match="tensor_parallel_size is 4, which does not divide the 2 attention heads"):
+        choose(case.target, speculative_model=str(case.drafter), tensor_parallel_size=4)
+
+
 def test_settings_that_do_not_go_with_the_drafter_are_refused(cases):
     target, drafter = cases("eagle3-original").target, str(cases("eagle3-original").drafter)
     for settings, message in [

@@ -89,8 +89,10 @@ def test_quantized_drafter_beside_a_quantized_target_stays_close(cases, name):
     assert 1e-3 < (logits - cases(name).logits)[scored].abs().mean() < 0.2 * cases(name).logits[scored].std()
 
 
-def test_drafter_borrows_both_tables_from_a_target_that_is_split_among_ranks(cases):
-    assert_recorded(draft_logits(cases("mtp-qwen3_5"), busy=True, tensor_parallel_size=2), cases("mtp-qwen3_5"))
+@pytest.mark.parametrize("name", ["mtp-qwen3_5", "assistant"])
+def test_logits_match_beside_a_target_that_is_split_among_ranks(cases, name):
+    """The module borrows both of the target's tables, and the assistant its cache."""
+    assert_recorded(draft_logits(cases(name), busy=True, tensor_parallel_size=2), cases(name))
 
 
 def _taps_off_by(offset):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.tensors import TensorSource
 from forerun.config.model_fields import Fields
 from forerun.drafters.published.target import Target
@@ -14,6 +15,8 @@ from forerun.errors import ModelError
 from forerun.families.llama import Llama
 from forerun.ops.program import Program
 from forerun.ops.recording import Storage, Value, Weights
+from forerun.runtime.guest import Guest
+from forerun.runtime.spec import Storages
 
 if TYPE_CHECKING:
     from forerun.drafters.published.tapped import TappedDrafter
@@ -36,8 +39,6 @@ class Published(ABC):
     """What runs its programs, and says which it needs."""
     unused: ClassVar[tuple[str, ...]] = ()
     """Regular expressions for tensors that its checkpoints may hold and its programs do not read."""
-    shares_cache: ClassVar[bool] = False
-    """Whether it attends to the target's own keys and values."""
 
     taps: tuple[int, ...]
     """After how many of the target's layers it reads the hidden states, in ascending order."""
@@ -73,6 +74,13 @@ class Published(ABC):
     @abstractmethod
     def record(self, tensors: TensorSource) -> dict[str, Program]:
         """Its programs. `tensors` says which of the optional ones there are, and gives those that are no weights."""
+
+    def check_split(self, ranks: int) -> None:  # noqa: B027
+        """Refuse a number of the target's ranks that it cannot run beside."""
+
+    def guest(self, source: Checkpoint, storages: Storages) -> Guest | None:
+        """What stands in for the program `body`, if that attends to the target's own keys and values."""
+        return None
 
     def working_floats(self, sequences: int) -> int:
         """The most that it keeps within a step, beyond the buffers of a pass."""

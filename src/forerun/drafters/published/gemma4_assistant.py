@@ -2,23 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.readers import open_tensors
 from forerun.checkpoints.tensors import TensorSource
 from forerun.config.model_fields import Fields
 from forerun.drafters.published.base import Published
 from forerun.drafters.published.stepwise import Node, StepwiseDrafter
-from forerun.errors import ModelError
+from forerun.drafters.published.target import Target
+from forerun.errors import InputError, ModelError
 from forerun.families.gemma4 import Gemma4
 from forerun.ops.operations import Attend
 from forerun.ops.program import Program
 from forerun.ops.recording import Stored, Value, Weights, record
-from forerun.ops.state import State
+from forerun.ops.replay import Replay
+from forerun.ops.spans import CannotSplit
+from forerun.ops.state import KeyValues, State
+from forerun.ops.types import Batch
 from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.guest import Guest, GuestPass
+from forerun.runtime.loader import pack_parameters
+from forerun.runtime.model import Model
+from forerun.runtime.spec import ModelSpec, Storages
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
 
@@ -40,9 +50,14 @@ class AssistantDrafter(StepwiseDrafter):
         for sequence, token in rows:
             chunk = sequence.chunk
             segments.append(Segment(chunk.pages, len(sequence.tokens) - 2, [], [Guess(token, 1)], chunk.window_pages))
-        batch = self._network.batch(segments)  # its rows end at the last key, which is one position too early
-        state = self._borrow(self._network.target_cache.state)
-        return self._network.run("body", features, replace(batch, positions=batch.positions + 1), state)
+        return self._attend(segments, features, self._network.target.cache.state)
+
+    def _attend(self, segments: Sequence[Segment], features: Tensor, state: State) -> Tensor:
+        network, target = self._network, self._network.target.model
+        batch = network.batch(segments)  # its rows stand at the last key, which is one position too early
+        x = network.run("enter", torch.cat([target.rows(target.embeddings, batch.tokens), features], dim=1))
+        assert network.guest
+        return network.guest(x, replace(batch, positions=batch.positions + 1), state)
 
     def _head(self, states: Tensor) -> Tensor:
         logits = super()._head(states)
@@ -53,11 +68,9 @@ class AssistantDrafter(StepwiseDrafter):
         dropped = torch.ones_like(scores, dtype=torch.bool).scatter_(1, best, False)
         return logits.masked_fill_(dropped[:, self._clusters], -math.inf)
 
-    def _timed_state(self) -> State:
-        return self._borrow(self._network.target_cache.scratch)
-
-    def _borrow(self, state: State) -> State:
-        return State({own.kind: state.pages[theirs.kind] for own, theirs in self.kind.caches.values()}, {})
+    def _timed_pass(self, rows: int) -> Tensor:
+        features = torch.ones(rows, self.kind.target.spec.hidden_size, device=self._network.ops.device)
+        return self._head(self._attend([Segment([0], 0, [0] * rows)], features, self._network.target.cache.scratch))
 
     @cached_property
     def _clusters(self) -> Tensor:
@@ -65,12 +78,32 @@ class AssistantDrafter(StepwiseDrafter):
         return self.kind.clusters.to(self._network.ops.device)
 
 
+@dataclass(frozen=True)
+class _Layers(Guest):
+    target: Checkpoint
+    storages: Storages
+
+    def load(self, host: Model) -> GuestPass:
+        config = Fields(self.checkpoint.config, self.checkpoint.config_origin)
+        kind = Gemma4Assistant(self.checkpoint.name, config, Target(self.target, host.spec.part(0, 1)))
+        program, caches = kind.record_body(host.spec), kind.caches_in(host.spec).values()
+        tensors = open_tensors(self.checkpoint, getattr(torch, self.storages.router))
+        parameters = pack_parameters(program.parameters, tensors, host.ops, self.storages)
+        replay = Replay(host.ops, program, parameters, host.add_up)
+
+        def run(x: Tensor, batch: Batch, state: State) -> Tensor:
+            return replay.run(
+                [x], batch, State({_seen(each.kind): state.pages[each.kind] for each in caches}, {})
+            ).output
+
+        return run
+
+
 class Gemma4Assistant(Published):
     name, title, methods = "assistant", "Gemma 4 assistant", ("mtp",)
     architectures = ("Gemma4AssistantForCausalLM",)
     drafter = AssistantDrafter
     unused = (r"^masked_embedding\.", r"^lm_head\.", r"^embed_tokens\.")
-    shares_cache = True
     layers: Gemma4
     clusters: Tensor | None = None
     """For each token, if it scores only those of its best few."""
@@ -79,15 +112,21 @@ class Gemma4Assistant(Published):
         spec, family, text = self.target.spec, self.target.family, config.section("text_config")
         if not isinstance(family, Gemma4):
             raise self.foreign(f"it reads the cache of a Gemma 4, and this is a {spec.family}")
-        for key, only in (("hidden_size_per_layer_input", 0), ("enable_moe_block", 0), ("use_double_wide_mlp", 0)):
-            text.allow_only(key, [only])
+        text.allow_only("hidden_size_per_layer_input", [0])
+        text.allow_only("enable_moe_block", [False])
+        text.allow_only("use_double_wide_mlp", [False])
         self.layers = layers = self.read_layers(Gemma4, text, num_kv_shared_layers=0, hidden_size_per_layer_input=0)
         layers.unshared = 0
         self.match("hidden size", config.size("backbone_hidden_size", 1536), spec.hidden_size)
         self.match("vocabulary size", layers.vocab_size, spec.vocab_size)
         self.taps, self.input_scale = (spec.layers,), family.rounded_root(spec.hidden_size)
-        self.caches = {index: self._cache_for(family, index) for index in layers.last_stored.values()}
-        """By the last of its layers of each type: the target's cache as it sees it, and as the target does."""
+        for layer_type, index in layers.last_stored.items():
+            if layer_type not in family.last_stored:
+                raise self.foreign(f"it reads a layer with {layer_type}, and this one has none")
+            own, theirs = layers.layer_heads[index], family.layer_heads[family.last_stored[layer_type]]
+            self.match(f"number of key heads in {layer_type}", own[0], theirs[0])
+            self.match(f"width of a head in {layer_type}", own[1], theirs[1])
+        self._read_layers = {index: family.last_stored[each] for each, index in layers.last_stored.items()}
         self.output = "model.embed_tokens" if config.flag("tie_word_embeddings", True) else "lm_head"
         self.cluster_count = config.size("num_centroids", 2048) if config.flag("use_ordered_embeddings") else 0
         if self.cluster_count:
@@ -95,22 +134,29 @@ class Gemma4Assistant(Published):
             if spec.vocab_size % self.cluster_count:
                 raise config.invalid("num_centroids", f"a divisor of vocab_size ({spec.vocab_size})")
 
-    def _cache_for(self, family: Gemma4, index: int) -> tuple[Stored, Stored]:
-        layer_type = self.layers.layer_types[index]
-        if layer_type not in family.last_stored:
-            raise self.foreign(f"it reads a layer with {layer_type}, and this one has none")
-        attends = [each for each in self.target.spec.body.operations if isinstance(each, Attend)]
-        kind, layer = attends[family.last_stored[layer_type]].kind, attends[family.last_stored[layer_type]].layer
-        self.match(f"number of key heads in {layer_type}", self.layers.layer_heads[index][0], kind.kv_heads)
-        self.match(f"width of a head in {layer_type}", self.layers.layer_heads[index][1], kind.head_dim)
-        # A window counts the row's own position, for which there is no key yet.
-        return Stored(replace(kind, window=kind.window and max(kind.window - 1, 1)), layer), Stored(kind, layer)
+    def caches_in(self, part: ModelSpec) -> dict[int, Stored]:
+        """By the last of its own layers of each type, what that type attends to in a rank's part of the target."""
+        attends = [each for each in part.body.operations if isinstance(each, Attend)]
+        return {own: Stored(attends[read].kind, attends[read].layer) for own, read in self._read_layers.items()}
+
+    def check_split(self, ranks: int) -> None:
+        try:
+            self.record_body(self.target.spec.part(0, ranks))
+        except CannotSplit as error:
+            raise InputError(
+                f"tensor_parallel_size is {ranks}, which does not divide {error} of {self.source}. The assistant reads "
+                "the target's cache, and must be split like it. Use fewer ranks, or another drafter."
+            ) from None
+
+    def guest(self, source: Checkpoint, storages: Storages) -> Guest:
+        return _Layers(source, self.target.checkpoint, storages)
 
     def record(self, tensors: TensorSource) -> dict[str, Program]:
         spec, width = self.target.spec, self.layers.hidden_size
         programs = {
             "features": record(lambda _, x: self.target.last_norm(x), spec.hidden_size),
-            "body": record(self.body, spec.hidden_size),
+            "enter": record(self.enter, 2 * spec.hidden_size),
+            "body": self.record_body(spec),
             "carry": record(lambda weights, x: weights.linear(x, "post_projection", spec.hidden_size), width),
             "head": record(lambda weights, x: weights.linear(x, self.output, spec.vocab_size), width),
         }
@@ -122,11 +168,24 @@ class Gemma4Assistant(Published):
             programs["clusters"] = record(lambda w, x: w.linear(x, "masked_embedding.centroids", count), width)
         return programs
 
-    def body(self, weights: Weights, x: Value) -> Value:
-        layers, token = self.layers, self.target.embed(weights) * self.input_scale
-        weights.recording.stored |= {index: own for index, (own, _) in self.caches.items()}
-        (x,) = weights.project_joined([token, x], {"pre_projection": layers.hidden_size})
-        for index in range(layers.layers):
-            layer = weights[f"model.layers.{index}"]
-            x = layer.scale(layers.layer(layer, x, index), "layer_scalar", 1)
-        return layers.norm(weights, x, "model.norm")
+    def enter(self, weights: Weights, x: Value) -> Value:
+        token, feature = x.split(*[self.target.spec.hidden_size] * 2)
+        return weights.project_joined([token * self.input_scale, feature], {"pre_projection": self.layers.hidden_size})[
+            0
+        ]
+
+    def record_body(self, part: ModelSpec) -> Program:
+        def body(weights: Weights, x: Value) -> Value:
+            for index, (kind, layer) in self.caches_in(part).items():
+                weights.recording.stored[index] = Stored(_seen(kind), layer)
+            for index in range(self.layers.layers):
+                own = weights[f"model.layers.{index}"]
+                x = own.scale(self.layers.layer(own, x, index), "layer_scalar", 1)
+            return self.layers.norm(weights, x, "model.norm")
+
+        return record(body, self.layers.hidden_size, rank=part.rank)
+
+
+def _seen(kind: KeyValues) -> KeyValues:
+    """A window counts the row's own position, for which there is no key yet."""
+    return replace(kind, window=kind.window and max(kind.window - 1, 1))

@@ -16,6 +16,7 @@ from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
 from forerun.ops.types import Batch, Storage
 from forerun.runtime.batch import Segment, build_batch
+from forerun.runtime.guest import Guest
 from forerun.runtime.loader import pack_parameters
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
@@ -28,9 +29,12 @@ TIMED_PAGES = pages_for(MAX_GUESSES)
 class Design:
     """Before the weights are packed. It refuses a tensor that is missing or has another shape."""
 
-    def __init__(self, kind: Published, tensors: TensorSource, storages: Storages, targets: Storages) -> None:
+    def __init__(
+        self, kind: Published, tensors: TensorSource, storages: Storages, targets: Storages, guest: Guest | None = None
+    ) -> None:
         """`storages` are the drafter's, and `targets` the target's."""
         self.kind, self._tensors, self._storages, self._targets = kind, tensors, storages, targets
+        self.guest = guest
         self.programs = kind.record(tensors)
         body = self.programs["body"]
         if "keys" not in self.programs and body.state:
@@ -56,7 +60,9 @@ class Design:
         return matrix_bytes(PAGE_SLOTS * floats, dtype)
 
     def load(self, target: Model) -> Parameters:
-        own, lent = pack_parameters(self._own, self._tensors, target.ops, self._storages), self._lent(target)
+        """A guest's weights are not among these."""
+        named = [each for each in self._own if not (self.guest and each in self.programs["body"].parameters)]
+        own, lent = pack_parameters(named, self._tensors, target.ops, self._storages), self._lent(target)
         return Parameters({**own.matrices, **lent.matrices}, {**own.vectors, **lent.vectors})
 
     def _lent(self, model: Model) -> Parameters:
@@ -80,12 +86,14 @@ class Network:
     def __init__(self, design: Design, target: Runner, dtype: Storage) -> None:
         self.ops = ops = target.model.ops
         self.programs: Mapping[str, Program] = design.programs
-        self.target_cache = target.cache
+        self.target = target
         self.pages = target.cache.sizes.pages
         self.state = self._new_state(design, self.pages, dtype)
         self.scratch = self._new_state(design, TIMED_PAGES, dtype)
         parameters = design.load(target.model)
-        self._replays = {name: Replay(ops, program, parameters) for name, program in design.programs.items()}
+        self.guest = target.model.host(design.guest) if design.guest else None
+        own = {name: program for name, program in design.programs.items() if name != "body" or not design.guest}
+        self._replays = {name: Replay(ops, program, parameters) for name, program in own.items()}
 
     def batch(self, segments: Sequence[Segment]) -> Batch:
         return build_batch(segments, self.ops.device)

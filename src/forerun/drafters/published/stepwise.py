@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from forerun.drafters.published.tapped import TappedDrafter
-from forerun.ops.state import State
 from forerun.runtime.batch import Guess, Segment
 from forerun.speculation.drafter import Tips
 from forerun.speculation.sequence import SequenceState
@@ -82,11 +81,8 @@ class StepwiseDrafter(TappedDrafter):
     def _end_step(self, sequence: SequenceState) -> None:
         self._trees.pop(sequence, None)
 
-    def _timed_state(self) -> State:
-        return self._network.scratch
-
     def _timed_pass(self, rows: int) -> Tensor:
         network = self._network
         features = torch.ones(rows, network.programs["body"].inputs[0].width, device=network.ops.device)
         batch = network.batch([Segment([0], 0, [0] * rows)])
-        return self._head(network.run("body", features, batch, self._timed_state()))
+        return self._head(network.run("body", features, batch, network.scratch))
