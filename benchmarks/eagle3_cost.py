@@ -23,7 +23,7 @@ from forerun.startup import load_worker
 from forerun.step import MAX_GUESSES, Admission, Chunk, StepPlan
 
 SHAPES = [(1, 1, 1, 1), (2, 1, 1, 1), (2, 2, 1, 1)]
-PROMPT, PAGES, VOCABULARY, ROUNDS = 48, 16, 32_000, 4
+PROMPT, PAGES, VOCABULARY, ROUNDS = 48, 16, 32_000, 6
 
 
 class RandomDrafter(RandomTensors):
@@ -57,11 +57,14 @@ def step(worker, drafter, shape, plan):
 def measure(worker, drafter):
     pages, params = list(range(PAGES)), SamplingParams(temperature=0)
     first, plain, drafting = {False: [], True: []}, [], {shape: [] for shape in SHAPES}
+    after_pass = {False: [], True: []}  # far steadier than the difference of two passes
     for turn in range(2 * ROUNDS):
         drafts = turn % 4 in (1, 2)  # neither always goes first
         admission = Admission(turn, list(range(PROMPT)), PROMPT, 200, params, 0, 0, frozenset())
         plan = StepPlan([Chunk(turn, 0, PROMPT, pages)], [admission])
-        first[drafts].append(step(worker, drafter, drafts and SHAPES[0], plan)[1])
+        result, seconds = step(worker, drafter, drafts and SHAPES[0], plan)
+        first[drafts].append(seconds)
+        after_pass[drafts].append(seconds / result.target_seconds - 1)
         length = PROMPT
         for shape in SHAPES:
             result, seconds = step(
@@ -75,6 +78,7 @@ def measure(worker, drafter):
         print(f"Drafting {list(shape)}: {1000 * median(seconds):.0f} ms, {median(seconds) / median(plain):.1%}")
     ratios = ", ".join(f"{late / early:.3f}" for early, late in zip(first[False], first[True], strict=True))
     print(f"First token of {PROMPT}: {median(first[False]):.2f} s, and {median(first[True]):.2f} s with it ({ratios})")
+    print(f"Work after its pass: {median(after_pass[False]):.2%} of it, and {median(after_pass[True]):.2%} with it")
 
 
 if __name__ == "__main__":

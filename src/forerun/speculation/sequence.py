@@ -30,7 +30,7 @@ class SequenceState:
     """Whether an asynchronous drafter had this step's whole draft ready. None if none was asked."""
     stopped: bool = False
     """Whether the engine found a stop string in its text."""
-    chunk: Chunk = field(init=False)
+    chunk: Chunk = field(init=False, repr=False)
     """Its part in the latest pass, which says where its text lies in the target's cache. It is set before drafting."""
 
     @property
