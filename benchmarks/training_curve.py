@@ -8,20 +8,21 @@ Each is scored on the held-out texts that `forerun train` scored its head on.
 import argparse
 import itertools
 import math
-import tempfile
 from pathlib import Path
 
 import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
+from forerun.drafters.head.model import head_spec
 from forerun.ops import create_ops
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
 from forerun.training.corpus import Corpus
 from forerun.training.fit import Fit
-from forerun.training.run import WORK, head_spec
-from forerun.training.student import Tables
+from forerun.training.folders import WORK
+from forerun.training.syllabus import syllabus_of
+from forerun.training.tables import Tables
 
 
 def main() -> None:
@@ -39,16 +40,14 @@ def main() -> None:
     corpus = Corpus(arguments.head / WORK, fingerprint(checkpoint), spec.taps)
     shards, totals = corpus.shards, list(itertools.accumulate(shard.tokens for shard in corpus.shards))
     print("tokens  first guess  within three  next level")
-    with tempfile.TemporaryDirectory() as scratch:
-        judge = Fit(spec, tables, corpus, 1, math.inf, Path(scratch, "unused"))
-        for tokens in arguments.tokens:
-            corpus.shards = shards[: 1 + sum(total < tokens for total in totals)]
-            fit = Fit(spec, tables, corpus, arguments.epochs, math.inf, Path(scratch, str(tokens)))
-            for _ in fit.run():
-                pass
-            judge.student = fit.student
-            first, within_three, second_level, _ = judge.acceptance()
-            print(f"{corpus.tokens:6} {first:12.1%} {within_three:13.1%} {second_level:11.1%}", flush=True)
+    held_out = syllabus_of(corpus).held_out
+    for tokens in arguments.tokens:
+        corpus.shards = shards[: 1 + sum(total < tokens for total in totals)]
+        fit = Fit(spec, tables, syllabus_of(corpus)._replace(held_out=held_out), arguments.epochs, math.inf, None)
+        for _ in fit.run():
+            pass
+        first, within_three, second_level, _ = fit.acceptance()
+        print(f"{corpus.tokens:6} {first:12.1%} {within_three:13.1%} {second_level:11.1%}", flush=True)
 
 
 if __name__ == "__main__":

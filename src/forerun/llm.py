@@ -60,6 +60,14 @@ class LLM:
         self.engine = engine
         self._request_ids = itertools.count()
         self._users_tokenizer: Any = None
+        if engine.info.learning_bytes:
+            from forerun.training.learner import Learner
+
+            try:
+                engine.run_when_idle(partial(Learner, engine.config, engine.tokenizer))
+            except BaseException:
+                engine.close()
+                raise
 
     @cached_property
     def template(self) -> ChatTemplate:

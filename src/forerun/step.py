@@ -174,6 +174,8 @@ class WorkerInfo:
     """Arithmetic of the target's layers for one row, without attention over the context or the output layer."""
     attention_flops: int = 0
     """Arithmetic of one row on one token of its context."""
+    learning_bytes: int = 0
+    """Memory that is set aside for learning while serving."""
 
     @property
     def pages(self) -> int:

@@ -19,17 +19,17 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
 from forerun.drafters.head.folder import read_head
-from forerun.drafters.head.model import HeadModel
+from forerun.drafters.head.model import HeadModel, head_spec
 from forerun.errors import ForerunError, InputError
 from forerun.files.samples import Sample
 from forerun.runtime.batch import Segment
 from forerun.text.tokenizer import Tokenizer
-from forerun.training import fit
+from forerun.training import fit, syllabus
 from forerun.training.corpus import Corpus
 from forerun.training.examples import Examples
-from forerun.training.run import head_spec, train
+from forerun.training.run import train
 from forerun.training.settings import TrainingSettings
-from forerun.training.student import Tables
+from forerun.training.tables import Tables
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_exact_model
 from tests.tiny import write_tiny_model
@@ -56,8 +56,12 @@ def notices(caplog):
     caplog.set_level(logging.INFO, "forerun")
 
 
+def corpus_in(folder, target):
+    return Corpus(folder / "training", fingerprint(Checkpoint.open(target)), (1, 2))
+
+
 def lessons_in(folder, target):
-    corpus = Corpus(folder / "training", fingerprint(Checkpoint.open(target)), (1, 2))
+    corpus = corpus_in(folder, target)
     return [lesson for shard in corpus.shards for lesson in corpus.lessons(shard)]
 
 
@@ -81,10 +85,11 @@ def test_held_out_acceptance_rises_and_the_saved_head_drafts_as_it_was_scored(fa
 
     model = load_runner(target).model
     head = HeadModel(read_head(Checkpoint.open(folder), Checkpoint.open(target), model.spec), model, "float32")
-    examples = Examples(lessons_in(folder, target), 0)
-    rows = examples.held_out
-    assert not torch.isin(rows, examples.training).any()
-    logits = head.logits(examples.hidden[rows - 1].float(), [0] * len(rows), [examples.texts[row] for row in rows])
+    plan = syllabus.syllabus_of(corpus_in(folder, target))
+    assert not {x.number for x in plan.held_out} & {x.number for read in plan.windows for x in read()}
+    examples = Examples(plan.held_out)
+    rows = examples.answers
+    logits = head.logits(examples.hidden(rows - 1).float(), [0] * len(rows), [examples.text(row) for row in rows])
     right = (logits.argmax(1) == examples.alternatives[rows, 0]).float().mean()
     assert float(right) == pytest.approx(notes_of(folder)["held_out"]["first"], abs=0.02)
 
@@ -138,7 +143,7 @@ def test_a_killed_run_resumes_without_doing_its_work_again(tiny_target, tmp_path
 
 
 def test_a_finished_run_is_not_repeated_and_a_higher_limit_goes_on_from_it(tiny_target, tmp_path, monkeypatch):
-    monkeypatch.setattr(fit, "_WINDOW_TOKENS", 4000)
+    monkeypatch.setattr(syllabus, "_WINDOW_TOKENS", 4000)
     weights = train_head(tiny_target, tmp_path, tokens=6000, epochs=1) / "model.safetensors"
     before, lessons = weights.read_bytes(), lessons_in(tmp_path, tiny_target)
     train_head(tiny_target, tmp_path, tokens=6000, epochs=1)
@@ -152,8 +157,8 @@ def test_a_finished_run_is_not_repeated_and_a_higher_limit_goes_on_from_it(tiny_
 def new_fit(tiny_target, tmp_path_factory):
     folder = train_head(tiny_target, tmp_path_factory.mktemp("taught"), tokens=6000, epochs=1)
     model = load_runner(tiny_target).model
-    corpus = Corpus(folder / "training", fingerprint(Checkpoint.open(tiny_target)), (1, 2))
-    return lambda path, seconds=1e9: fit.Fit(head_spec(model.spec), Tables.of(model), corpus, 1, seconds, path)
+    plan = syllabus.syllabus_of(corpus_in(folder, tiny_target))
+    return lambda path, seconds=1e9: fit.Fit(head_spec(model.spec), Tables.of(model), plan, 1, seconds, path)
 
 
 def test_a_restored_fit_takes_the_step_that_the_saved_one_would_have(new_fit, tmp_path, monkeypatch):

@@ -42,7 +42,11 @@ class BenchSettings:
 
 def with_drafter(config: EngineConfig, drafter: str | None) -> EngineConfig:
     """The same engine with another `speculative_model`, and the other speculative settings at their defaults."""
-    defaults = {field.name: field.default for field in dataclasses.fields(config) if "speculative" in field.name}
+    defaults = {
+        field.name: field.default
+        for field in dataclasses.fields(config)
+        if field.name.startswith(("speculative", "num_speculative", "learn"))
+    }
     return dataclasses.replace(config, **defaults | {"speculative_model": drafter})  # type: ignore[arg-type]
 
 

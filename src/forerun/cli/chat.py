@@ -53,7 +53,7 @@ def chat(
     elif config.model == NO_MODEL:
         raise InputError("Name a MODEL, or give the --url of a running server.")
     else:
-        with load(config, raw=False) as llm:
+        with load(config.learning_by_default(), raw=False) as llm:
             _converse(LocalPartner(llm, params, asking, color, stats))
 
 

@@ -109,7 +109,7 @@ def serve(
     log_with_times()
     with claim_port(host, port) as claimed, ExitStack() as stack:
         with loading_progress(config.model):
-            llm = stack.enter_context(load(config))
+            llm = stack.enter_context(load(config.learning_by_default()))
             llm.engine.grammars.index_vocabulary()  # Later it would stop every stream for a second.
             from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
 

@@ -1,12 +1,12 @@
 """The settings of an engine: the arguments of `LLM`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from types import NoneType
 from typing import Any, Literal, Self, TypeVar, get_args
 
 from forerun.config.fields import Settings, read_count, refuse_unknown, setting
-from forerun.config.speculation import SpeculationConfig, merge_speculation
+from forerun.config.speculation import SELF, SpeculationConfig, merge_speculation
 from forerun.config.vllm import VLLM_ARGUMENTS, translate_vllm_arguments
 from forerun.errors import InputError
 
@@ -94,6 +94,9 @@ class EngineConfig(Settings):
     )
     speculative_async: bool = setting(False, "Draft on a GPU or cores set apart, while the target verifies.")
     speculative_config: dict[str, Any] | None = setting(None, "Finer settings of speculation, as a JSON object.")
+    learn: bool | None = setting(None, "Improve the head of [self] while idle. By default only serve and chat do.")
+    learn_dir: str | None = setting(None, "Keep what is learnt from users' text in this folder, not only in memory.")
+    learn_memory_gb: float = setting(2.0, "Most memory for learning.", above=0, most=1e6)
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> Self:
@@ -125,6 +128,34 @@ class EngineConfig(Settings):
             )
         if self.distributed_executor_backend == "ray" and self.tensor_parallel_size == 1:
             raise InputError("distributed_executor_backend is 'ray', but there is one rank. Set tensor_parallel_size.")
+        self._check_learning()
+
+    def _check_learning(self) -> None:
+        if self.learn_dir is not None and not self.learn_dir.strip():
+            raise InputError("learn_dir is empty. Name a folder, or leave it out.")
+        if self.learn is False and self._learning_setting:
+            raise InputError(f"{self._learning_setting} is set, but learn is false. Drop one of the two settings.")
+        asked = f"{self._learning_setting or 'learn'} is set, but"
+        if self.learns and self.speculation.model != SELF:
+            raise InputError(f"{asked} only the head of the speculative model {SELF} learns. Drop one of the settings.")
+        if self.learns and not self.in_process:
+            raise InputError(f"{asked} learning uses one device. Drop that or tensor_parallel_size.")
+
+    @property
+    def _learning_setting(self) -> str | None:
+        return next(
+            (key for key in ("learn_dir", "learn_memory_gb") if getattr(self, key) != getattr(EngineConfig, key)), None
+        )
+
+    @property
+    def learns(self) -> bool:
+        """Whether the engine learns while it serves. Any setting of learning asks for it."""
+        return bool(self._learning_setting) if self.learn is None else self.learn
+
+    def learning_by_default(self) -> Self:
+        """For the commands that stay up and are often idle."""
+        able = self.speculation.model == SELF and self.in_process
+        return replace(self, learn=True) if able and self.learn is None else self
 
     def without_secrets(self) -> dict[str, Any]:
         """The settings, for a log or a report."""
@@ -164,6 +195,8 @@ class EngineConfig(Settings):
             "asynchronous": self.speculative_async,
         }
         merged = merge_speculation(flat, self.speculative_config or {})
+        if self.learns and merged.model == "auto" and merged.method is None:
+            merged = replace(merged, model=SELF)
         if self.load_format != "dummy" or merged.model is None:
             return merged
         if merged != SpeculationConfig():

@@ -27,36 +27,36 @@ class GuardedDrafter(Drafter):
         self.levels = drafter.levels
         self.taps = drafter.taps
         self.wants_logits = drafter.wants_logits
-        self._drafter = drafter
+        self.drafter = drafter
         self._vocab_size = vocab_size
         self._abandoned: set[SequenceState] = set()
         self._warned = False
 
     def admit(self, sequence: SequenceState) -> None:
         with self._guard([sequence]):
-            self._drafter.admit(sequence)
+            self.drafter.admit(sequence)
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
-        return None if sequence in self._abandoned else self._drafter.first_wanted(sequence)
+        return None if sequence in self._abandoned else self.drafter.first_wanted(sequence)
 
     def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
         with self._guard([sequence]):
-            self._drafter.read_hidden(sequence, start, hidden, logits)
+            self.drafter.read_hidden(sequence, start, hidden, logits)
 
     def ready(self, sequence: SequenceState, path: Path) -> bool:
-        return self._drafter.ready(sequence, path)
+        return self.drafter.ready(sequence, path)
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
         if sequence not in self._abandoned:
             with self._guard([sequence]):
-                return self._drafter.backlog(sequence, allowance)
+                return self.drafter.backlog(sequence, allowance)
         return None
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
         served = {sequence: paths for sequence, paths in tips.items() if sequence not in self._abandoned}
         found: dict[SequenceState, list[list[Candidate]]] = {}
         with self._guard(served):
-            grown = iter(self._drafter.grow(served) if served else ())
+            grown = iter(self.drafter.grow(served) if served else ())
             for sequence, paths in served.items():
                 with self._guard([sequence]):
                     found[sequence] = list(map(self._checked, [next(grown) for _ in paths]))
@@ -64,21 +64,21 @@ class GuardedDrafter(Drafter):
 
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
         with self._guard(trees):
-            self._drafter.verifying({s: tree for s, tree in trees.items() if s not in self._abandoned})
+            self.drafter.verifying({s: tree for s, tree in trees.items() if s not in self._abandoned})
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         if sequence not in self._abandoned:
             with self._guard([sequence]):
-                self._drafter.commit(sequence, tokens)
+                self.drafter.commit(sequence, tokens)
 
     def release(self, sequence: SequenceState) -> None:
         with self._guard([]):
-            self._drafter.release(sequence)
+            self.drafter.release(sequence)
         self._abandoned.discard(sequence)
 
     def reset_prefix_cache(self) -> None:
         with self._guard([]):
-            self._drafter.reset_prefix_cache()
+            self.drafter.reset_prefix_cache()
 
     def _checked(self, candidates: list[Candidate]) -> list[Candidate]:
         for _, confidence, _ in candidates:

@@ -6,11 +6,13 @@ import random
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.sampling import checked_copy
 from forerun.engine.executor import Executor, start_executor
+from forerun.engine.idle import IdleTask
 from forerun.engine.limits import Limits
 from forerun.engine.loop import EngineStats, Loop
 from forerun.engine.preparation import Preparer
@@ -21,6 +23,10 @@ from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.step import Admission
 from forerun.text.tokenizer import read_chat_template
+
+if TYPE_CHECKING:
+    from forerun.checkpoints.checkpoint import Checkpoint
+    from forerun.worker import Worker
 
 logger = logging.getLogger("forerun.engine")
 
@@ -46,6 +52,7 @@ class Engine:
         spec = read_spec(checkpoint)
         config.context_for(spec.context)  # for its refusal
         self.config = config
+        self._checkpoint = checkpoint
         self.generation_config: dict[str, Any] = checkpoint.generation_config
         self.vocab_size: int = spec.vocab_size
         self.tokenizer = checkpoint.load_tokenizer(template)
@@ -126,6 +133,10 @@ class Engine:
     def start(self, requests: Sequence[Request]) -> None:
         """The second half: queue prepared requests, each once, together and in order."""
         self._loop.add(list(requests))
+
+    def run_when_idle(self, create: Callable[["Checkpoint", "Worker"], IdleTask]) -> None:
+        """Start a task that gives way to requests, and stops with the engine. It must not refer to the engine."""
+        self._loop.run_when_idle(partial(create, self._checkpoint))
 
     def stats(self) -> EngineStats:
         return self._loop.stats()

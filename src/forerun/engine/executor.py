@@ -8,6 +8,7 @@ from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from forerun.checkpoints.checkpoint import Checkpoint
+    from forerun.worker import Worker
 
 
 class Executor(Protocol):
@@ -15,6 +16,10 @@ class Executor(Protocol):
 
     @property
     def info(self) -> WorkerInfo: ...
+
+    @property
+    def worker(self) -> "Worker":
+        """The one in this process."""
 
     def run(self, plan: StepPlan) -> StepResult:
         """One sequence's fault is that sequence's `error`. An exception ends the engine."""

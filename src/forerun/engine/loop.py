@@ -8,15 +8,20 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from forerun.config import EngineConfig
 from forerun.engine.executor import Executor
+from forerun.engine.idle import IdleTask, IdleThread, LearningStats, note_busy
 from forerun.engine.request import Request
 from forerun.engine.sample import Sample
 from forerun.errors import GenerationError
 from forerun.outputs import FinishReason, Update
 from forerun.scheduler import Scheduler
 from forerun.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from forerun.worker import Worker
 
 logger = logging.getLogger("forerun.engine")
 
@@ -39,6 +44,7 @@ class EngineStats:
     target_seconds: float
     step_seconds: float
     """The whole of each step: the two above and all overhead, but not callbacks."""
+    learning: LearningStats | None = None
 
 
 class Loop:
@@ -56,6 +62,7 @@ class Loop:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._posting = threading.Lock()  # So that nothing enters the inbox after it was read for the last time.
         self._open = True
+        self._idle: IdleThread | None = None
         self._posted = self._taken = self._steps = 0
         self._draft_seconds = self._target_seconds = self._step_seconds = 0.0
         # A daemon, because Python waits for other threads before it runs the exit handler that stops this one.
@@ -77,10 +84,16 @@ class Loop:
             self._post(partial(self._reset_prefix_cache, done))
         done.result()
 
+    def run_when_idle(self, create: Callable[["Worker"], IdleTask]) -> None:
+        """At most once, and before any request."""
+        idle = IdleThread(create(self._executor.worker))
+        idle.start()
+        self._idle = idle
+
     def stop(self) -> None:
         """Abort what is open and free the models, after the step that is under way."""
         self._inbox.put(self._refuse_more)
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() not in (self._thread, self._idle):  # either may collect the engine as garbage
             self._thread.join()
 
     def stats(self) -> EngineStats:
@@ -98,13 +111,17 @@ class Loop:
             draft_seconds=self._draft_seconds,
             target_seconds=self._target_seconds,
             step_seconds=self._step_seconds,
+            learning=self._idle.task.stats if self._idle else None,
         )
 
     def _run(self) -> None:
+        note_busy(True)
         try:
             while self._open:
-                if self._scheduler.idle or not self._inbox.empty():
+                if not self._inbox.empty():
                     self._inbox.get()()
+                elif self._scheduler.idle:
+                    self._await_command()()
                 else:
                     self._step()
         except GenerationError as error:  # such as the loss of a rank, which is no bug of ours
@@ -144,6 +161,12 @@ class Loop:
             request.deliver(update)
         if self._scheduler.idle:
             self._scheduler.check_no_leak()
+
+    def _await_command(self) -> Callable[[], None]:
+        note_busy(False)
+        command = self._inbox.get()
+        note_busy(True)
+        return command
 
     def _post(self, command: Callable[[], None], samples: int = 0) -> None:
         if self._open and not self._thread.is_alive():
@@ -213,5 +236,8 @@ class Loop:
                 self._inbox.get()()
             self._end(list(self._samples), "abort" if self.failure is None else "error")
         finally:
+            note_busy(False)
+            if self._idle:
+                self._idle.stop()
             self._executor.close()
             del self._executor

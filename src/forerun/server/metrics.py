@@ -15,6 +15,7 @@ from forerun.outputs import SpeculationStats, Update
 
 if TYPE_CHECKING:
     from forerun.engine import Engine
+    from forerun.engine.idle import LearningStats
 
 _LABELS = ("model_name", "engine")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
@@ -74,6 +75,8 @@ class Metrics(Collector):
             counter = CounterMetricFamily(name, meaning, labels=_LABELS)
             counter.add_metric(self._labels, count)
             yield counter
+        if stats.learning:
+            yield from self._learning(stats.learning)
         accepted_at = {str(depth - 1): guesses.accepted_by_depth[depth] for depth in sorted(guesses.drafted_by_depth)}
         for name, meaning, label, counts in (
             ("vllm:request_success", "Samples that ended.", "finished_reason", self.finished),
@@ -86,6 +89,19 @@ class Metrics(Collector):
             for key, count in counts.items():
                 counter.add_metric([*self._labels, key], count)
             yield counter
+
+    def _learning(self, stats: LearningStats) -> Iterator[Metric]:
+        for kind, name, meaning, value in (
+            (GaugeMetricFamily, "active", "1 until learning has ended.", stats.active),
+            (GaugeMetricFamily, "own_tokens", "Tokens of the model's own text to learn from.", stats.own_tokens),
+            (CounterMetricFamily, "request_tokens", "Tokens of requests learnt from.", stats.request_tokens),
+            (CounterMetricFamily, "swaps", "Better heads that were put to use.", stats.swaps),
+            (GaugeMetricFamily, "first_guess", "Share of held-out tokens that the head foresaw.", stats.first_guess),
+        ):
+            if value is not None:
+                metric = kind(f"forerun:learning_{name}", meaning, labels=_LABELS)
+                metric.add_metric(self._labels, value)
+                yield metric
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
         family = Histogram(f"vllm:{name}", meaning, _LABELS, buckets=buckets, registry=self._registry)

@@ -101,7 +101,9 @@ def choose_drafter(
             return None
         logger.info("Speculating with the head in %s%s.", folder, also)
         return head
-    if settings.model == SELF:
+    if config.learns:
+        logger.info("%s until a head has been learnt.", without)
+    elif settings.model == SELF:
         logger.warning("%s: this model has no head. %s%s", without, _how_to_train(config), _how_to_copy(config, spec))
     else:
         logger.info("%s: %s %s", without, cause, _how_to_train(config))
@@ -129,7 +131,7 @@ def _open_built_in(config: EngineConfig, target: Target, budget: Budget) -> Publ
 
 def _how_to_train(config: EngineConfig) -> str:
     revision = ["--revision", config.revision] if config.revision else []
-    return f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision])}`."
+    return f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision])}`, or add --learn."
 
 
 def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:

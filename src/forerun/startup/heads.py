@@ -1,18 +1,23 @@
 """Checks and loads a head for self-drafting."""
 
+import logging
 from dataclasses import dataclass
+
+import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.head.drafter import HeadDrafter
-from forerun.drafters.head.folder import Head, read_head
-from forerun.drafters.head.model import HeadModel, head_bytes
+from forerun.drafters.head.folder import VOCABULARY, Head, read_head
+from forerun.drafters.head.model import HeadModel, head_bytes, head_spec
 from forerun.drafters.ranking import Ranking
 from forerun.errors import InputError, ModelError
 from forerun.ops.types import Storage
 from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec
 from forerun.startup.budget import Budget, Footprint
+
+logger = logging.getLogger(__name__)
 
 _RIVALS = 48  # a head spreads its bets wider than a draft model does
 
@@ -23,6 +28,8 @@ class DraftHead:
 
     head: Head
     storage: Storage
+    trained: bool = True
+    """Else it holds the place of the first head that is learnt."""
 
     @property
     def footprint(self) -> Footprint:
@@ -31,7 +38,8 @@ class DraftHead:
     def load(self, config: EngineConfig, target: Model, width: int, max_model_len: int) -> HeadDrafter:
         settings = config.speculation
         ranking = Ranking(target.ops, width, settings.verification == "rejection", _RIVALS)
-        return HeadDrafter(HeadModel(self.head, target, self.storage), ranking, settings.max_model_len or max_model_len)
+        model = HeadModel(self.head, target, self.storage)
+        return HeadDrafter(model, ranking, settings.max_model_len or max_model_len, self.trained)
 
 
 def open_head(
@@ -40,11 +48,32 @@ def open_head(
     settings = config.speculation
     if reason := settings.needs_draft_model:
         raise InputError(f"{reason} is for a draft model, but {source.name} is a head, which runs beside its target.")
-    storages: dict[str, Storage] = {"none": "float16", "int4": "int4"}
-    draft = DraftHead(read_head(source, target, spec), storages.get(settings.quantization, "int8"))
+    draft = DraftHead(read_head(source, target, spec), head_storage(config))
     if shortfall := budget.shortfall(draft.footprint):
         raise ModelError(
             f"There is no room for the head {source.name}: with it the engine {shortfall}. "
             "Lookup (speculative_model '[ngram]') needs none."
         )
     return draft
+
+
+def head_storage(config: EngineConfig) -> Storage:
+    storages: dict[str, Storage] = {"none": "float16", "int4": "int4"}
+    return storages.get(config.speculation.quantization, "int8")
+
+
+def make_room_to_learn(
+    config: EngineConfig, target: ModelSpec, budget: Budget, cached: DraftHead | None
+) -> tuple[DraftHead | None, int]:
+    """A head to begin with, and the bytes that learning may use. Without room for them, it warns and gives none."""
+    draft, wanted = cached or _blank_head(config, target), int(config.learn_memory_gb * 1e9)
+    if shortfall := budget.shortfall(draft.footprint + Footprint(wanted)):
+        logger.warning("There is no room to learn: with it the engine %s. Lower learn_memory_gb.", shortfall)
+        return cached, 0
+    return draft, wanted
+
+
+def _blank_head(config: EngineConfig, target: ModelSpec) -> DraftHead:
+    spec = head_spec(target)
+    tensors = {name: torch.ones(shape, dtype=torch.float16) for name, shape in (spec.matrices | spec.vectors).items()}
+    return DraftHead(Head(spec, tensors | {VOCABULARY: torch.arange(spec.vocabulary)}), head_storage(config), False)

@@ -21,7 +21,7 @@ from forerun.startup.drafting import (
     load_published_drafter,
 )
 from forerun.startup.gpu import checked, working_memory
-from forerun.startup.heads import DraftHead
+from forerun.startup.heads import DraftHead, make_room_to_learn
 from forerun.startup.loader import ModelLoader
 from forerun.startup.published import PublishedDraft
 from forerun.startup.sample_text import use_sample_text
@@ -46,8 +46,12 @@ def load_worker(
     draft = choose_drafter(config, checkpoint, spec, budget, on_gpu)
     if config.speculation.asynchronous and not draft:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
+    learning_bytes = 0
+    if config.learns:
+        assert draft is None or isinstance(draft, DraftHead)
+        draft, learning_bytes = make_room_to_learn(config, spec, budget, draft)
     footprint = draft.footprint if draft else Footprint()
-    sizes, max_model_len = budget.cache(footprint)
+    sizes, max_model_len = budget.cache(footprint + Footprint(learning_bytes))
 
     if isinstance(draft, DraftHead):  # no pass would replay a graph, so the controller must not time one
         loader.config = replace(config, enforce_eager=True)
@@ -85,6 +89,7 @@ def load_worker(
         pass_bytes=model.pass_bytes,
         pass_flops=spec.pass_flops,
         attention_flops=spec.attention_flops,
+        learning_bytes=learning_bytes,
     )
     max_depth = config.speculation.num_speculative_tokens or MAX_GUESSES
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)

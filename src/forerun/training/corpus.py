@@ -12,8 +12,11 @@ from torch import Tensor
 
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
+from forerun.training.tables import Pause, never_pause
 
 _VERSION = 1
+_BRANCHING_VERSION = 2  # of a shard with branches
+SHARD_TOKENS = 2048
 
 
 class Lesson(NamedTuple):
@@ -29,6 +32,12 @@ class Lesson(NamedTuple):
     alternatives: Tensor
     """[rows, count]: the likeliest next tokens, best first."""
     logprobs: Tensor
+    branches: Sequence[tuple[int, int]] = ()
+    """Rejected guesses, each as the row that it followed and its token. Their rows come after those of the text."""
+
+    @property
+    def text_rows(self) -> int:
+        return len(self.hidden) - len(self.branches)
 
 
 class Shard(NamedTuple):
@@ -42,10 +51,11 @@ class Shard(NamedTuple):
 class Corpus:
     """Refuses a folder whose shards are damaged, or come from another target or another version."""
 
-    def __init__(self, folder: Path, target: str, taps: Sequence[int]) -> None:
+    def __init__(self, folder: Path, target: str, taps: Sequence[int], pause: Pause = never_pause) -> None:
         self.taps = tuple(taps)
+        self._pause = pause
         self._folder = folder
-        self._identity = json.dumps({"version": _VERSION, "target": target})
+        self._identities = [json.dumps({"version": each, "target": target}) for each in (_VERSION, _BRANCHING_VERSION)]
         self.shards = [self._open(path) for path in sorted(folder.glob("shard-*.safetensors"))]
 
     @property
@@ -56,6 +66,10 @@ class Corpus:
     def seconds(self) -> float:
         return sum(shard.seconds for shard in self.shards)
 
+    @property
+    def numbers(self) -> set[int]:
+        return {number for shard in self.shards for number in shard.numbers}
+
     def add(self, lessons: Sequence[Lesson], seconds: float) -> None:
         hidden = torch.cat([lesson.hidden for lesson in lessons])
         tensors = {f"hidden.{tap}": hidden[:, place].contiguous() for place, tap in enumerate(self.taps)}
@@ -63,18 +77,29 @@ class Corpus:
         tensors["tokens"] = torch.tensor([token for lesson in lessons for token in lesson.tokens], dtype=torch.int32)
         tensors["alternatives"] = torch.cat([lesson.alternatives for lesson in lessons])
         tensors["logprobs"] = torch.cat([lesson.logprobs for lesson in lessons])
+        if branches := [(place, *branch) for place, lesson in enumerate(lessons) for branch in lesson.branches]:
+            tensors["branches"] = torch.tensor(branches, dtype=torch.int32)
         place = int(self.shards[-1].path.stem.removeprefix("shard-")) + 1 if self.shards else 0
         path = self._folder / f"shard-{place:06}.safetensors"
-        write_atomically(path, save(tensors, {"identity": self._identity, "seconds": str(seconds)}))
+        write_atomically(path, save(tensors, {"identity": self._identities[bool(branches)], "seconds": str(seconds)}))
         self.shards.append(self._open(path))
 
+    def keep_latest(self, tokens: int) -> None:
+        """Delete the oldest shards, for as long as the others have this many tokens."""
+        while len(self.shards) > 1 and self.tokens - self.shards[0].tokens >= tokens:
+            self.shards.pop(0).path.unlink()
+
     def lessons(self, shard: Shard) -> Iterator[Lesson]:
+        self._pause()
         with safe_open(shard.path, "pt") as file:
             numbers, lengths, rows, answers = file.get_tensor("texts").T.tolist()
             texts = [text.tolist() for text in file.get_tensor("tokens").split(lengths)]
             hidden = torch.stack([file.get_tensor(f"hidden.{tap}") for tap in self.taps], dim=1)
             columns = hidden, file.get_tensor("alternatives"), file.get_tensor("logprobs")
-        return map(Lesson, numbers, texts, answers, *(column.split(rows) for column in columns))
+            branches: list[list[tuple[int, int]]] = [[] for _ in numbers]
+            for place, row, token in file.get_tensor("branches").tolist() if "branches" in file.keys() else ():  # noqa: SIM118
+                branches[place].append((row, token))
+        return map(Lesson, numbers, texts, answers, *(column.split(rows) for column in columns), branches)
 
     def _open(self, path: Path) -> Shard:
         try:
@@ -82,9 +107,9 @@ class Corpus:
                 notes, texts = file.metadata() or {}, file.get_tensor("texts")
         except SafetensorError as error:
             raise InputError(f"{path} is damaged ({error}). Delete it and run again: the rest is kept.") from None
-        if notes.get("identity") != self._identity:
+        if notes.get("identity") not in self._identities:
             raise InputError(
                 f"{self._folder} holds the training of another model, or of another version of Forerun. "
-                "Delete it, or give another --output."
+                "Delete it, or name another folder."
             )
         return Shard(path, texts[:, 0].tolist(), int(texts[:, 2].sum()), float(notes["seconds"]))

@@ -1,7 +1,8 @@
 """Runs many scripts at once through the engine's scheduler and worker, and records what a head learns from."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,29 +10,43 @@ from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
+from forerun.drafters.head.model import head_spec
 from forerun.drafters.head.network import unit_scale
 from forerun.ops import create_ops
 from forerun.ops.types import Storage
+from forerun.runtime.cache import Cache
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
+from forerun.sampling.grammar import GrammarCompiler
 from forerun.scheduler import Scheduler
 from forerun.speculation.drafter import HiddenReader
 from forerun.speculation.sequence import SequenceState
 from forerun.startup import load_worker
 from forerun.startup.gpu import checked, on_gpu
 from forerun.startup.loader import ModelLoader
-from forerun.step import Admission, CacheSizes, pages_for
+from forerun.step import PAGE_SLOTS, Admission, CacheSizes, pages_for
 from forerun.text.tokenizer import Tokenizer
-from forerun.training.corpus import Lesson
+from forerun.training.corpus import SHARD_TOKENS, Corpus, Lesson
+from forerun.training.memory import Shares
+from forerun.training.pausing import PausingModel
 from forerun.training.scripts import Part, Script
 from forerun.training.settings import TeacherQuantization
+from forerun.training.tables import Pause, never_pause
 from forerun.worker import Worker
 
 _ALTERNATIVES = 32  # of the target's distribution at each token, the likeliest that are kept
+TEXT_TOKENS = 1024
 _MIN_P = 0.03
 _CPU_BATCH = 32, 256  # texts at once, and tokens in a pass
 _GPU_BATCH = 64, 1024
+_IDLE_ROWS = 96  # in a pass beside a server, whose sampling cannot pause
 _USUAL_LENGTH = 384  # the tokens of cache for each text of a batch; of longer texts, fewer run at once
+
+
+def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """A lesson's `alternatives` and `logprobs`."""
+    best = logits.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1]))
+    return best.indices.int().cpu(), best.values.half().cpu()
 
 
 @dataclass
@@ -62,7 +77,8 @@ class _Scorer(HiddenReader):
 
     wants_logits = True
 
-    def __init__(self, taps: Sequence[int], texts: dict[int, _Text]) -> None:
+    def __init__(self, taps: Sequence[int], texts: dict[int, _Text], pause: Pause) -> None:
+        self._pause = pause
         self.taps = tuple(taps)
         self._texts = texts
 
@@ -71,11 +87,11 @@ class _Scorer(HiddenReader):
 
     def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
         assert logits is not None
+        self._pause()
         text = self._texts[sequence.admission.sequence_id]
         if start > text.scored.stop:  # the prefix cache gave the rest, so another text has all the rows up to here
             text.scored, text.rows = range(start, start), []
-        best = logits.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1]))
-        text.rows.append((unit_scale(hidden).half().cpu(), best.indices.int().cpu(), best.values.half().cpu()))
+        text.rows.append((unit_scale(hidden).half().cpu(), *likeliest(logits)))
         text.scored = range(text.scored.start, start + len(hidden))
 
 
@@ -89,6 +105,7 @@ class Teacher:
         scripts: Iterator[tuple[int, Script]],
         taps: Sequence[int],
         stop_tokens: Collection[int],
+        pause: Pause = never_pause,
     ) -> None:
         """The scripts are numbered, and endless."""
         self.model = worker.runner.model
@@ -100,7 +117,7 @@ class Teacher:
         self._sequence_ids = itertools.count()
         self._texts: dict[int, _Text] = {}
         self._finished_tokens = 0
-        worker.readers.append(_Scorer(taps, self._texts))
+        worker.readers.append(_Scorer(taps, self._texts, pause))
 
     @property
     def tokens(self) -> int:
@@ -156,6 +173,28 @@ class Teacher:
         self._scheduler.add(admission)
 
 
+def teach(
+    teacher: Teacher,
+    corpus: Corpus,
+    is_enough: Callable[[int, float], bool],
+    clock: Callable[[], float] = time.monotonic,
+) -> None:
+    """Add lessons to the corpus, until its tokens and the seconds that they took are enough."""
+    earlier_tokens, earlier_seconds = corpus.tokens, corpus.seconds
+    began = saved = clock()
+    lessons: list[Lesson] = []
+    try:
+        while not is_enough(earlier_tokens + teacher.tokens, earlier_seconds + clock() - began):
+            lessons += teacher.step()
+            if sum(len(lesson.hidden) for lesson in lessons) >= SHARD_TOKENS:
+                full, lessons, now = lessons, [], clock()
+                corpus.add(full, now - saved)
+                saved = now
+    finally:  # Ctrl-C, too, keeps the texts that were being written.
+        if lessons := lessons + teacher.unfinished():
+            corpus.add(lessons, clock() - saved)
+
+
 class _SmallCacheLoader(ModelLoader):
     """Finished texts stay in the prefix cache, where they would come to fill a cache of any size for no gain."""
 
@@ -191,5 +230,28 @@ def load_teacher(
         enforce_eager=True,  # a pass with taps replays no graph
     )
     loader = _SmallCacheLoader(config, checked(ops, config, read_spec(checkpoint)))
-    stop_tokens = [token for token in (*checkpoint.eos_tokens, tokenizer.eos_token) if token is not None]
-    return Teacher(config, load_worker(config, checkpoint, tokenizer, loader), scripts, taps, stop_tokens)
+    worker = load_worker(config, checkpoint, tokenizer, loader)
+    return Teacher(config, worker, scripts, taps, _stop_tokens(checkpoint, tokenizer))
+
+
+def teacher_beside(
+    serving: Worker,
+    model: PausingModel,
+    shares: Shares,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    scripts: Iterator[tuple[int, Script]],
+) -> Teacher:
+    """On a serving worker's weights. It has a cache of its own, so it neither sees nor evicts users' prefixes."""
+    rows = min(model.most_rows, _IDLE_ROWS)
+    config = EngineConfig(model=checkpoint.name, max_num_seqs=min(shares.texts, rows), max_num_batched_tokens=rows)
+    length = min(TEXT_TOKENS, model.spec.context, shares.cache.pages * PAGE_SLOTS)
+    runner = Runner(model, Cache(model.ops, model.spec, shares.cache, serving.runner.cache.dtype))
+    info = replace(serving.info, cache=shares.cache, max_model_len=length, drafters=())
+    worker = Worker(runner, None, 0, GrammarCompiler(tokenizer, model.spec.vocab_size), info)
+    taps = head_spec(model.spec).taps
+    return Teacher(config, worker, scripts, taps, _stop_tokens(checkpoint, tokenizer), model.pause)
+
+
+def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
+    return [token for token in (*checkpoint.eos_tokens, tokenizer.eos_token) if token is not None]

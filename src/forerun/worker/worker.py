@@ -40,6 +40,11 @@ class Worker:
         self._sequences: dict[int, SequenceState] = {}
         self._refused: dict[int, str] = {}
 
+    @property
+    def worker(self) -> "Worker":
+        """As its own executor."""
+        return self
+
     def run(self, plan: StepPlan) -> StepResult:
         for sequence_id in plan.stopped:
             self._sequences[sequence_id].stopped = True

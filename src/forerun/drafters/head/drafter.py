@@ -26,14 +26,20 @@ class HeadDrafter(Drafter):
 
     name = "head"
 
-    def __init__(self, model: HeadModel, ranking: Ranking, max_length: int) -> None:
-        """It rests once a sequence holds `max_length` tokens."""
+    def __init__(self, model: HeadModel, ranking: Ranking, max_length: int, trained: bool = True) -> None:
+        """It rests once a sequence holds `max_length` tokens. A head that is not `trained` is only timed."""
         self.taps = model.spec.taps
         self._model = model
+        self._trained = trained
         self._ranking = ranking
         self._max_length = max_length
         self._hidden: dict[SequenceState, Tensor] = {}
         self.cost = self._measure()
+
+    def use(self, model: HeadModel) -> None:
+        """Guess with another head of the same sizes from now on. Any thread may call this."""
+        self._model = model
+        self._trained = True
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
         return len(sequence.tokens) - 1 if sequence.admission.params.speculate else None
@@ -45,7 +51,7 @@ class HeadDrafter(Drafter):
         self._hidden.pop(sequence, None)
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
-        return 0 if sequence in self._hidden and len(sequence.tokens) < self._max_length else None
+        return 0 if self._trained and sequence in self._hidden and len(sequence.tokens) < self._max_length else None
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
         hidden, texts = [], []

@@ -13,9 +13,20 @@ from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import Clues, HeadSpec, capped, predict, unit_scale
 from forerun.ops.types import Storage
 from forerun.runtime.model import Model
-from forerun.runtime.spec import matrix_bytes
+from forerun.runtime.spec import ModelSpec, matrix_bytes
 
 _ROWS_AT_ONCE = 1024  # of the output layer, as it is copied: bounds the peak of memory
+
+
+def head_spec(target: ModelSpec) -> HeadSpec:
+    """The sizes that a new head gets."""
+    return HeadSpec(
+        hidden_size=target.hidden_size,
+        taps=tuple(sorted({max(2 * target.layers // 3, 1), target.layers})),
+        width=min(target.hidden_size, max(512, target.hidden_size // 4)),
+        blocks=2,
+        vocabulary=min(target.vocab_size, max(12288, target.vocab_size // 8)),
+    )
 
 
 def head_bytes(spec: HeadSpec, storage: Storage) -> int:

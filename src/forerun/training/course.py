@@ -1,0 +1,211 @@
+"""Rounds of lessons and fitting, each of which may give a better head.
+
+There are two heads. The general one learns only from the target's own text, so it may go to the cache. The private
+one is the general one fitted further to users' requests, and nothing is ever copied from it to the other.
+"""
+
+import logging
+import math
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
+from forerun.checkpoints.source import CONFIG
+from forerun.drafters.head.folder import Head, cached_head, heads_folder, read_head, write_head
+from forerun.drafters.head.model import head_spec
+from forerun.engine.idle import IdleThread
+from forerun.errors import ModelError
+from forerun.ops.cpu.threads import default_threads
+from forerun.ops.torch_threads import set_own_torch_threads
+from forerun.runtime.model import Model
+from forerun.training.corpus import Corpus, Lesson
+from forerun.training.fit import Fit, TooFewTokens
+from forerun.training.folders import REQUESTS, ROUNDS, WORK
+from forerun.training.memory import Shares, give_back, row_bytes
+from forerun.training.requests import RequestLessons
+from forerun.training.rounds import Rounds
+from forerun.training.syllabus import Syllabus, held_out_of, lessons_of, syllabus_of
+from forerun.training.tables import Tables
+from forerun.training.teacher import Teacher, teach
+from forerun.training.torch_head import Acceptance, TorchHead
+
+logger = logging.getLogger("forerun.training")
+
+_OWN_EPOCHS = 3
+_PRIVATE_EPOCHS = 4
+_REHEARSED_SHARE = 0.3  # of the requests' tokens, how many of the target's own go with them, against forgetting
+_OWN_JUDGED = 512  # held-out tokens of the target's own that judge a private head too
+_DISK_BYTES = 4e9  # for the target's own text
+_WAIT = 0.25  # seconds between looks for new requests
+
+
+def general_folder(target: Checkpoint) -> Path:
+    return heads_folder() / fingerprint(target)
+
+
+class Course:
+    def __init__(
+        self,
+        target: Model,
+        checkpoint: Checkpoint,
+        shares: Shares,
+        requests: RequestLessons,
+        private_folder: Path | None,
+        new_teacher: Callable[[Corpus], Teacher],
+        swap: Callable[[Head, Acceptance | None], None],
+        idle: IdleThread,
+    ) -> None:
+        """It goes on from what is in the cache and in `private_folder`. The caller has claimed both."""
+        self._target, self._checkpoint, self._spec = target, checkpoint, head_spec(target.spec)
+        self._shares, self._requests, self._private_folder = shares, requests, private_folder
+        self._new_teacher, self._swap, self._idle = new_teacher, swap, idle
+        self._threads = min(torch.get_num_threads(), default_threads())
+        self._folder = general_folder(checkpoint)
+        self.corpus = Corpus(self._folder / WORK, fingerprint(checkpoint), self._spec.taps, idle.pause)
+        self._general, self._private = self._read(cached_head(checkpoint)), self._read(private_folder)
+        self._rounds_path = self._folder / WORK / ROUNDS
+        if not self._general:
+            self._own_rounds = Rounds()
+        elif self._rounds_path.exists():
+            self._own_rounds = Rounds.read(self._rounds_path)
+        else:  # `forerun train` made it
+            self._own_rounds = Rounds(self.corpus.tokens)
+        requests.restore()
+        self._private_rounds = Rounds(requests.tokens if self._private else 0)
+        self._fitted_mark = 0 if self._private else -requests.tokens  # `requests.taken` at the last private fit
+        self._own_turn_ends = 0.0
+        if self._private:
+            swap(self._private, None)
+
+    def run(self, report: Callable[[], None]) -> None:
+        """Until neither head improves any more. `report` is called whenever the counts of tokens may have changed."""
+        said = False
+        while not (self._own_is_done and self._private_rounds.converged):
+            self._requests.score(self._target)
+            report()
+            if self._private_is_due():
+                self._fit_private(counts=True)
+            elif self._own_is_done:
+                if not said:
+                    logger.info("The head has converged on the model's own text. It goes on to learn from requests.")
+                said = True
+                self._idle.pause(_WAIT)
+                continue
+            elif self.corpus.tokens < self._own_goal:
+                self._write(report)
+            elif self._fit_general() and self._private:
+                self._give_back()
+                self._fit_private(counts=False)
+            self._give_back()
+
+    def _give_back(self) -> None:
+        self._idle.pause()
+        give_back()
+        self._idle.pause()
+
+    @property
+    def _own_goal(self) -> int:
+        return min(self._own_rounds.tokens + self._own_rounds.wanted, self._most_own_tokens)
+
+    @property
+    def _most_own_tokens(self) -> int:
+        return int(_DISK_BYTES / row_bytes(self._spec))
+
+    @property
+    def _own_is_done(self) -> bool:
+        return self._own_rounds.converged or self._own_rounds.tokens >= self._most_own_tokens
+
+    def _private_is_due(self) -> bool:
+        """However many requests come, the general head gets half of the time until it is done."""
+        its_turn = self._own_is_done or self._idle.clock() >= self._own_turn_ends
+        is_enough = self._requests.taken - self._fitted_mark >= self._private_rounds.wanted
+        return its_turn and is_enough and not self._private_rounds.converged
+
+    def _write(self, report: Callable[[], None]) -> None:
+        def is_enough(tokens: int, seconds: float) -> bool:
+            self._requests.score(self._target)
+            report()
+            return tokens >= self._own_goal or self._private_is_due()
+
+        teach(self._new_teacher(self.corpus), self.corpus, is_enough, self._idle.clock)
+
+    def _fit_general(self) -> bool:
+        state = self._folder / WORK / "round.safetensors"
+        syllabus = syllabus_of(self.corpus, self._shares.window_tokens)
+        head, acceptance, gain = self._fit("of the model's own text", syllabus, _OWN_EPOCHS, self._general, state)
+        if head:
+            self._general = head
+            if not self._private:
+                self._swap(head, acceptance)
+            write_head(self._folder, head, self._checkpoint, _notes(syllabus, acceptance))
+        self._own_rounds.tokens = syllabus.tokens
+        self._own_rounds.record(gain, acceptance.tokens)
+        self._own_rounds.save(self._rounds_path)
+        state.unlink(missing_ok=True)
+        return head is not None
+
+    def _fit_private(self, counts: bool) -> None:
+        """Unless it `counts`, the cause is a new general head, and the gain says nothing of the requests."""
+        began, requests, rounds = self._idle.clock(), self._requests, self._private_rounds
+        requests.save()
+        lessons = requests.part(held_out=False)
+        lessons += self._rehearsal(min(int(_REHEARSED_SHARE * requests.tokens), self._shares.window_tokens))
+        held_out = held_out_of(self.corpus, _OWN_JUDGED) + requests.part(held_out=True)
+        syllabus = Syllabus(sum(len(lesson.hidden) for lesson in lessons), [lambda: lessons], held_out)
+        rival = self._private or self._general
+        head, acceptance, gain = self._fit("with those of requests", syllabus, _PRIVATE_EPOCHS, rival, None)
+        if head:
+            self._private = head
+            self._swap(head, acceptance)
+            if self._private_folder:
+                notes = _notes(syllabus, acceptance) | {REQUESTS: True}
+                write_head(self._private_folder, head, self._checkpoint, notes)
+        rounds.tokens, self._fitted_mark = requests.tokens, requests.taken
+        if counts:
+            rounds.record(gain, acceptance.tokens)
+            self._own_turn_ends = 2 * self._idle.clock() - began
+
+    def _fit(
+        self, source: str, syllabus: Syllabus, epochs: int, rival: Head | None, state: Path | None
+    ) -> tuple[Head | None, Acceptance, float]:
+        """Goes on from the general head. Returns the result if it beats `rival`, its acceptance and its lead."""
+        pause = self._idle.pause
+        set_own_torch_threads(self._threads)  # the C++ core had taken them
+        tables = Tables.of(self._target, pause)
+        try:
+            fit = Fit(self._general or self._spec, tables, syllabus, epochs, math.inf, state, pause)
+        except TooFewTokens:
+            return None, Acceptance(0, 0, 0, 0), 0.0
+        for _ in fit.run():
+            pass
+        acceptance = fit.acceptance()
+        gain = acceptance.merit - (TorchHead(rival, tables, pause).acceptance(fit.held_out).merit if rival else 0)
+        pause()
+        verdict = "That is the best so far." if gain > 0 else "That is no better, so the last head stays."
+        logger.info("Fitted a head to %s tokens %s. %s %s", f"{syllabus.tokens:,}", source, acceptance, verdict)
+        return fit.student.head() if gain > 0 else None, acceptance, gain
+
+    def _rehearsal(self, tokens: int) -> list[Lesson]:
+        shards = random.Random(self._requests.taken).sample(self.corpus.shards, len(self.corpus.shards))
+        lessons = []
+        for lesson in lessons_of(self.corpus, shards, held_out=False):
+            if (tokens := tokens - len(lesson.hidden)) < 0:
+                break
+            lessons.append(lesson)
+        return lessons
+
+    def _read(self, folder: Path | None) -> Head | None:
+        if folder is None or not (folder / CONFIG).is_file():
+            return None
+        head = read_head(Checkpoint.open(folder), self._checkpoint, self._target.spec)
+        if head.spec != self._spec:
+            raise ModelError(f"The head in {folder} has other sizes than Forerun gives one. Move it away.")
+        return head
+
+
+def _notes(syllabus: Syllabus, acceptance: Acceptance) -> dict[str, object]:
+    return {"tokens": syllabus.tokens, "held_out": acceptance._asdict()}

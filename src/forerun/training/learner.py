@@ -1,0 +1,131 @@
+"""Learning while serving: ties a course to a running engine, and keeps its failures from the requests."""
+
+import itertools
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from forerun.chat.template import ChatTemplate
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
+from forerun.config import EngineConfig
+from forerun.drafters.guarded import GuardedDrafter
+from forerun.drafters.head.drafter import HeadDrafter
+from forerun.drafters.head.folder import Head, heads_folder
+from forerun.drafters.head.model import HeadModel, head_spec
+from forerun.engine.idle import IdleThread, LearningStats, Stopped
+from forerun.errors import ForerunError, InputError
+from forerun.startup.heads import head_storage
+from forerun.text.tokenizer import Tokenizer
+from forerun.training.corpus import Corpus
+from forerun.training.course import Course, general_folder
+from forerun.training.folders import REQUESTS, check_folder, claim, is_disk_full
+from forerun.training.memory import divide, give_back
+from forerun.training.pausing import PausingModel
+from forerun.training.requests import RequestLessons
+from forerun.training.scripts import Seeds
+from forerun.training.teacher import Teacher, teacher_beside
+from forerun.training.torch_head import Acceptance
+from forerun.worker import Worker
+
+logger = logging.getLogger("forerun.training")
+
+
+class Learner:
+    """Making it refuses a `learn_dir` that cannot be used. Any later failure ends learning with one warning."""
+
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, checkpoint: Checkpoint, worker: Worker) -> None:
+        self.stats = LearningStats()
+        self._config, self._tokenizer, self._checkpoint, self._worker = config, tokenizer, checkpoint, worker
+        self._folder = Path(config.learn_dir).expanduser() if config.learn_dir else None
+        self._claims = ExitStack()
+        if self._folder:
+            self._claim(self._folder)
+        model = worker.runner.model
+        self._requests: RequestLessons | None = None
+        try:
+            self._shares = divide(
+                worker.info.learning_bytes, head_spec(model.spec), model.spec, worker.runner.cache.dtype
+            )
+            folder = self._folder and self._folder / REQUESTS
+            requests = RequestLessons(
+                head_spec(model.spec), self._shares.request_bytes, folder, fingerprint(checkpoint)
+            )
+        except ForerunError as error:
+            self._warn(error)
+        else:
+            # The first optimizer imports much of PyTorch, which takes seconds and could not give way to a request.
+            torch.optim.AdamW([torch.zeros(1)])
+            self._requests = requests
+            worker.readers = [*worker.readers, requests.recorder]
+
+    def run(self, idle: IdleThread) -> None:
+        try:
+            with self._claims:
+                if self._requests:
+                    self._learn(self._requests, idle)
+        except Stopped:
+            pass
+        except Exception as error:
+            self._warn(error)
+        finally:
+            if self._requests:
+                self._worker.readers = [each for each in self._worker.readers if each is not self._requests.recorder]
+            del self._requests, self._worker
+            give_back()
+            self.stats = replace(self.stats, active=False)
+
+    def _learn(self, requests: RequestLessons, idle: IdleThread) -> None:
+        idle.pause()
+        self._claims.enter_context(claim(general_folder(self._checkpoint)))
+        target = PausingModel(self._worker.runner.model, idle.pause)
+        seeds = Seeds(ChatTemplate(self._tokenizer, self._config.allow_control_tokens))
+
+        def new_teacher(corpus: Corpus) -> Teacher:
+            known = corpus.numbers
+            scripts = ((number, seeds(number)) for number in itertools.count() if number not in known)
+            return teacher_beside(self._worker, target, self._shares, self._checkpoint, self._tokenizer, scripts)
+
+        def report() -> None:
+            self.stats = replace(self.stats, own_tokens=course.corpus.tokens, request_tokens=requests.taken)
+
+        course = Course(target, self._checkpoint, self._shares, requests, self._folder, new_teacher, self._swap, idle)
+        logger.info(
+            "Learning while idle, in up to %g GB. The model's own text goes to %s, and what requests teach %s.",
+            self._config.learn_memory_gb,
+            general_folder(self._checkpoint),
+            f"to {self._folder}" if self._folder else "stays in memory",
+        )
+        try:
+            course.run(report)
+        finally:
+            requests.save()
+        logger.info("The head has converged, so learning has ended.")
+
+    def _swap(self, head: Head, acceptance: Acceptance | None) -> None:
+        assert self._worker.policy
+        drafters = (each.drafter for each in self._worker.policy.drafters if isinstance(each, GuardedDrafter))
+        (drafter,) = (each for each in drafters if isinstance(each, HeadDrafter))
+        drafter.use(HeadModel(head, self._worker.runner.model, head_storage(self._config)))
+        if acceptance:
+            self.stats = replace(self.stats, swaps=self.stats.swaps + 1, first_guess=acceptance.first)
+
+    def _claim(self, folder: Path) -> None:
+        if folder.resolve().is_relative_to(heads_folder().resolve()):
+            raise InputError(f"learn_dir is {folder}, but users' text must stay out of the cache. Name another folder.")
+        try:
+            check_folder(folder, fingerprint(self._checkpoint), "learn_dir")
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._claims.enter_context(claim(folder))
+            (folder / REQUESTS).mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"learn_dir is {folder}, which cannot be written: {error.strerror}.") from None
+
+    def _warn(self, error: Exception) -> None:
+        cause = str(error) if isinstance(error, ForerunError) else f"{type(error).__name__}: {error}"
+        if is_disk_full(error):
+            cause = f"The disk is full ({error}). Free some space, and the next start goes on from what was saved."
+        logger.warning("Learning has stopped, and serving goes on with the best head so far. %s", cause)

@@ -1,0 +1,72 @@
+"""How learning divides the memory that it may use, and gives it back."""
+
+import ctypes
+import gc
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+
+from forerun.drafters.head.network import HeadSpec
+from forerun.errors import ForerunError
+from forerun.ops.types import Storage
+from forerun.runtime.spec import ModelSpec
+from forerun.startup.budget import Footprint
+from forerun.step import CacheSizes, pages_for
+from forerun.training.syllabus import JUDGED_TOKENS
+from forerun.training.tables import kept_rows
+
+_ROW_OVERHEAD = 900  # bytes of a row beside its hidden states: its likeliest tokens, and its entries in `Examples`
+_PARAMETER_BYTES = 52  # a weight, its gradient and moments, the copies that saving them makes, and three more heads
+_STEP_ROWS = 24_000  # a step of fitting takes about as much as this many rows of a table in 16 bits
+_OVERHEAD = 160 << 20  # PyTorch's optimizer, autograd and kernels, and what the allocator wastes
+_LOGIT_ROWS = 1024  # of floats, for a pass's logits and the copies that scoring makes
+_REQUESTS_SHARE = 0.35  # of what a fit leaves
+_LEAST_ROWS = 16_000
+_TEXT_PAGES = pages_for(192)  # for a text under way, on average
+_LEAST_TEXTS, _MOST_TEXTS = 3, 32
+
+
+def row_bytes(spec: HeadSpec) -> int:
+    return 2 * len(spec.taps) * spec.hidden_size + _ROW_OVERHEAD
+
+
+class Shares(NamedTuple):
+    """The text of requests has its share for good. Writing and fitting take turns, so each has all the rest."""
+
+    request_bytes: int
+    window_tokens: int
+    """Of the target's own text, in memory while a head is fitted."""
+    texts: int
+    """How many the target writes at once, in a cache of their own."""
+    cache: CacheSizes
+
+
+def divide(total: int, head: HeadSpec, target: ModelSpec, dtype: Storage) -> Shares:
+    """Refuses too little."""
+    parameters, row = sum(map(math.prod, head.matrices.values())), row_bytes(head)
+    unpacked = 2 * head.hidden_size * (_STEP_ROWS + kept_rows(target) * (1 if target.output.tied_to else 2))
+    fitting = _OVERHEAD + _PARAMETER_BYTES * parameters + unpacked + 2 * JUDGED_TOKENS * row
+    writing = _OVERHEAD + 8 * parameters + 4 * _LOGIT_ROWS * target.vocab_size
+
+    def cache(texts: int) -> CacheSizes:
+        pages, states = texts * _TEXT_PAGES, texts if target.state_bytes else 0
+        return CacheSizes(pages, target.window, pages if target.window else 0, states, states)
+
+    text = Footprint.of(target, dtype, dtype).cache_bytes(cache(1))
+    requests = int(_REQUESTS_SHARE * (total - fitting))
+    texts = min((total - requests - writing) // text, _MOST_TEXTS)
+    if total - fitting < _LEAST_ROWS * row or texts < _LEAST_TEXTS:
+        for_writing = (writing + _LEAST_TEXTS * text - _REQUESTS_SHARE * fitting) / (1 - _REQUESTS_SHARE)
+        least = math.ceil(max(fitting + _LEAST_ROWS * row, for_writing) / 1e8) / 10
+        raise ForerunError(f"learn_memory_gb is {total / 1e9:g}, but this model needs at least {least:g}.")
+    return Shares(requests, (total - fitting - requests) // row, texts, cache(texts))
+
+
+def give_back() -> None:
+    """Return freed memory to the system, which neither glibc nor PyTorch does by itself."""
+    gc.collect(1)
+    torch.cuda.empty_cache()
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,49 @@
+"""How far learning has come: when the next fit is due, and whether fits still help."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from forerun.config.model_fields import Fields, read_json
+from forerun.errors import InputError
+from forerun.files.atomic import write_atomically
+
+_VERSION = 1
+_LEAST_TOKENS = 8192
+_GROWTH = 0.5  # of the tokens that the last fit had, how many new ones the next waits for
+_LEAST_GAIN = 0.005
+_LEAST_JUDGED = 2000  # held-out tokens; with fewer, luck could hide a gain
+_PATIENCE = 2
+
+
+@dataclass
+class Rounds:
+    tokens: int = 0
+    """How many the last fit had."""
+    stalls: int = 0
+    """How many fits in a row have gained next to nothing."""
+
+    @property
+    def wanted(self) -> int:
+        """New tokens for the next fit."""
+        return max(int(_GROWTH * self.tokens), _LEAST_TOKENS)
+
+    @property
+    def converged(self) -> bool:
+        return self.stalls >= _PATIENCE
+
+    def record(self, gain: float, judged: int) -> None:
+        if gain >= _LEAST_GAIN:
+            self.stalls = 0
+        elif judged >= _LEAST_JUDGED:
+            self.stalls += 1
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, json.dumps({"version": _VERSION, **asdict(self)}).encode())
+
+    @classmethod
+    def read(cls, path: Path) -> "Rounds":
+        fields = Fields(read_json(path), str(path))
+        if fields.get("version") != _VERSION or not all(type(fields.get(key)) is int for key in ("tokens", "stalls")):
+            raise InputError(f"{path} is damaged, or from another version of Forerun. Delete it: the rest is kept.")
+        return cls(fields.get("tokens"), fields.get("stalls"))

@@ -1,0 +1,112 @@
+"""A head on PyTorch's matrices, and how well it guesses."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.drafters.head.folder import VOCABULARY, Head
+from forerun.drafters.head.network import Clues, Prediction, capped, predict
+from forerun.training.examples import Examples
+from forerun.training.syllabus import JUDGED_TOKENS
+from forerun.training.tables import Pause, Tables, never_pause
+
+IMPOSSIBLE = -1e4
+"""A logit. -inf would make NaN of the gradients."""
+
+_ROWS_AT_ONCE = 256
+_TOKENS_AT_ONCE = 2048
+
+
+class Acceptance(NamedTuple):
+    """How often the head foresaw the target's likeliest token, in texts that it was not fitted to."""
+
+    first: float
+    within_three: float
+    second_level: float
+    """Its first guess, after a right one that the target has not read."""
+    tokens: int
+
+    @property
+    def merit(self) -> float:
+        return (self.first + self.within_three + self.second_level) / 3
+
+    def __str__(self) -> str:
+        return (
+            f"On {self.tokens:,} held-out tokens the first guess is right for {self.first:.1%}, one of three for "
+            f"{self.within_three:.1%}, and the first at the next level for {self.second_level:.1%}."
+        )
+
+
+class TorchHead:
+    def __init__(self, head: Head, tables: Tables, pause: Pause = never_pause) -> None:
+        """It works on a copy of the head."""
+        self.spec = head.spec
+        self._tables = tables
+        self._device = device = tables.output.device
+        self._pause = pause
+        self._vocabulary = head.tensors[VOCABULARY].long()
+        floats = {name: tensor for name, tensor in head.tensors.items() if name != VOCABULARY}
+        self.tensors = {name: x.detach().to(device, torch.float32, copy=True) for name, x in floats.items()}
+
+    def head(self) -> Head:
+        tensors = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}
+        return Head(self.spec, tensors | {VOCABULARY: self._vocabulary.sort().values})
+
+    @torch.no_grad()
+    def acceptance(self, held_out: Examples) -> Acceptance:
+        rows = held_out.answers[:JUDGED_TOKENS]
+        first, second = (
+            torch.cat([self._ranks(held_out, part, lag, 3) for part in rows.split(_ROWS_AT_ONCE)]) for lag in (0, 1)
+        )
+        return Acceptance(_share(first == 0), _share(first < 3), _share(second == 0), len(rows))
+
+    def _ranks(self, examples: Examples, rows: Tensor, lag: int, count: int) -> Tensor:
+        """For each row, where the target's likeliest token stands among the head's; `count` if not that high."""
+        prediction = self._predict(examples, rows, examples.earlier[rows].sub(1).clamp(max=lag))
+        standing = examples.standing(rows, len(self._tables.output))
+        echoes = examples.echoes[rows]
+        idle = (torch.isin(echoes, self._vocabulary) | (examples.kinds[rows] == 0)).to(self._device)
+        logits, tokens = [self._own_logits(prediction, echoes, standing).masked_fill(idle, -math.inf)], [echoes]
+        for piece in self._vocabulary.split(_TOKENS_AT_ONCE):
+            best = self._shared_logits(prediction, piece, standing).topk(min(count, len(piece)))
+            logits.append(best.values)
+            tokens.append(piece[best.indices.cpu()])
+        guesses = torch.cat(tokens, dim=1).gather(1, torch.cat(logits, dim=1).topk(count).indices.cpu())
+        return (guesses != examples.alternatives[rows, :1]).cumprod(1).sum(1)
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        self._pause()
+        return functional.linear(x, self.tensors[name])
+
+    def _predict(self, examples: Examples, rows: Tensor, lags: Tensor) -> Prediction:
+        embeddings, device = self._tables.embeddings, self._device
+        clues = Clues(
+            examples.hidden(examples.previous[rows] - lags).to(device, torch.float32),
+            lags.to(device),
+            embeddings[examples.tokens[rows]].float(),
+            embeddings[examples.echoes[rows, 0]].float(),
+            examples.kinds[rows, 0].to(device),
+        )
+        return predict(self.spec, self._linear, self.tensors, clues)
+
+    def _own_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
+        """Of other tokens for each row."""
+        self._pause()
+        products = (self._tables.output[tokens].float() @ prediction.feature[:, :, None])[:, :, 0]
+        logits = capped(products, self._tables.logit_cap)
+        return logits + prediction.bonuses.gather(1, standing.gather(1, tokens).to(self._device, torch.int64))
+
+    def _shared_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
+        """Of the same tokens for all rows. A standing of KINDS rules one out."""
+        self._pause()
+        bonuses = functional.pad(prediction.bonuses, (0, 1), value=IMPOSSIBLE)
+        products = functional.linear(prediction.feature, self._tables.output[tokens].float())
+        logits = capped(products, self._tables.logit_cap)
+        return logits + bonuses.gather(1, standing[:, tokens].to(self._device, torch.int64))
+
+
+def _share(hits: Tensor) -> float:
+    return float(hits.float().mean())
