@@ -25,6 +25,7 @@ class GuardedDrafter(Drafter):
         self.cost = drafter.cost
         self.runs_ahead = drafter.runs_ahead
         self.levels = drafter.levels
+        self.wants_scores = drafter.wants_scores
         self.taps = drafter.taps
         self.wants_logits = drafter.wants_logits
         self.drafter = drafter
@@ -65,6 +66,11 @@ class GuardedDrafter(Drafter):
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
         with self._guard(trees):
             self.drafter.verifying({s: tree for s, tree in trees.items() if s not in self._abandoned})
+
+    def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
+        if sequence not in self._abandoned:
+            with self._guard([sequence]):
+                self.drafter.read_scores(sequence, tree, logits)
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         if sequence not in self._abandoned:

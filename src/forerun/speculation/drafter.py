@@ -58,6 +58,8 @@ class Drafter(HiddenReader, ABC):
     """What a call of `grow` costs, with a row for each tip and each token of backlog. None if next to nothing."""
     runs_ahead = False
     """It has a device of its own, and may have grown a node before it is asked: see `ready`."""
+    wants_scores = False
+    """Whether it reads the logits of each tree that the target checks."""
     levels = 1
     """How deep one call at the root guesses. If that is more than 1, the nodes below are then `ready`."""
 
@@ -81,6 +83,9 @@ class Drafter(HiddenReader, ABC):
 
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
         """The target is about to check these trees."""
+
+    def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
+        """The target's raw logits at each node, before any is sampled. They must not be changed or kept."""
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         """The step ended by appending these tokens to the sequence."""

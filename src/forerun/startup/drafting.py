@@ -14,6 +14,7 @@ from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
 from forerun.drafters.published.target import Target
 from forerun.drafters.ranking import Ranking
+from forerun.drafters.recent import RecentDrafter
 from forerun.drafters.siblings import sibling_of
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import InputError, ModelError
@@ -73,6 +74,8 @@ def choose_drafter(
         return _open_model(source, config, budget, on_gpu)
     also = " and lookup" if settings.lookup and not settings.shape else ""
     without = "Speculating with lookup alone" if settings.lookup else "Decoding plainly"
+    if _falls_back_on_recent(config, on_gpu):
+        without = "Speculating with lookup and recent tokens"
     if settings.model == "auto" and (built_in := _open_built_in(config, Target(target, spec), budget)):
         logger.info("Speculating with the model's own %s (%s)%s.", built_in.design.kind.title, built_in.storage, also)
         return built_in
@@ -202,13 +205,22 @@ def create_policy(config: EngineConfig, target: Runner, model: Drafter | None) -
     drafters: list[Drafter] = []
     if settings.lookup:
         drafters.append(LookupDrafter(settings.prompt_lookup_min, settings.prompt_lookup_max, _width(config)))
+    vocab_size, ops = target.model.spec.vocab_size, target.model.ops
     if model:
         drafters.append(model)
-    vocab_size = target.model.spec.vocab_size
+    elif _falls_back_on_recent(config, ops.device.type == "cuda"):
+        drafters.append(RecentDrafter(ops, vocab_size, _width(config)))
     if settings.shape:
         return FixedShape(GuardedDrafter(drafters[-1], vocab_size), settings.shape) if drafters else None
     guarded = [GuardedDrafter(drafter, vocab_size) for drafter in [ForcedDrafter(), *drafters]]
     return Controller(guarded, target.measure, keep_grown=settings.verification == "rejection")
+
+
+def _falls_back_on_recent(config: EngineConfig, on_gpu: bool) -> bool:
+    """Requests share its table, as they do the prefix cache. On a GPU, filling it would wait for the device."""
+    settings = config.speculation
+    is_default = settings.model == "auto" and settings.lookup and not settings.shape
+    return is_default and config.enable_prefix_caching and not on_gpu
 
 
 def _width(config: EngineConfig) -> int:

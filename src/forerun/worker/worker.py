@@ -4,6 +4,8 @@ import time
 from bisect import bisect_left
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from forerun.errors import GenerationError
 from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
@@ -87,6 +89,7 @@ class Worker:
         logits = scores.logits[[bisect_left(outputs, row) for row in sampled]] if kept.scored else scores.logits
         scored = time.perf_counter()
 
+        self._show_scores(parts, drafts, logits)
         results = verify(parts, logits, self.runner)
         if logits.is_cuda:  # the pass was only queued, and it was sampling that waited for it
             scored = time.perf_counter()
@@ -99,6 +102,14 @@ class Worker:
                 if part.draft in drafts:
                     self.policy.commit(part.draft.sequence, result.tokens)
         return StepResult(results, drafted - began, scored - drafted)
+
+    def _show_scores(self, parts: Sequence[Rows], drafts: set[Draft], logits: Tensor) -> None:
+        for drafter in (each for each in self.policy.drafters if each.wants_scores) if self.policy else ():
+            end = 0
+            for part in parts:
+                end += part.prompt_rows + part.nodes
+                if part.draft in drafts:
+                    drafter.read_scores(part.draft.sequence, part.draft.tree, logits[end - part.nodes : end])
 
     def _draft_for(self, chunk: Chunk) -> Draft:
         sequence = self._sequences[chunk.sequence_id]

@@ -1,0 +1,65 @@
+"""Guesses that a token is followed by what the target has lately found likeliest after it (arXiv 2408.08696)."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from forerun.ops import Ops
+from forerun.ops.types import Draw
+from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import DraftTree, Token
+
+KEPT = 8
+"""Followers of each token."""
+_FADING = 0.9
+_DOUBT = 1.5  # as if that many more rows had favoured other tokens
+
+
+class RecentDrafter(Drafter):
+    """One table for all requests, with a row for each token of the vocabulary. It keeps no longer run of any text."""
+
+    name = "recent"
+    wants_scores = True
+
+    def __init__(self, ops: Ops, vocab_size: int, width: int) -> None:
+        self._ops = ops
+        self._width = width
+        self._followers = np.zeros((vocab_size, KEPT), np.int32)
+        self._weights = np.zeros((vocab_size, KEPT), np.float32)
+        """Each follower's chances in the rows of that token, summed as they fade. The highest is first."""
+        self._rows = np.zeros(vocab_size, np.float32)
+        """Those rows, counted in the same way."""
+
+    def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
+        for path, best in zip(tree.paths, self._ops.choose(logits, [Draw()] * len(tree), KEPT), strict=True):
+            if best:
+                self.note(path[-1] if path else sequence.tokens[-1], best)
+
+    def note(self, token: Token, best: Sequence[tuple[Token, float]]) -> None:
+        """After `token`, the target gave these tokens the highest logits, in this order."""
+        known = zip(self._followers[token].tolist(), self._weights[token].tolist(), strict=True)
+        weights = {follower: _FADING * weight for follower, weight in known if weight}
+        odds = [math.exp(logit - best[0][1]) for _, logit in best]
+        total = sum(odds)
+        for (follower, _), each in zip(best, odds, strict=True):
+            weights[follower] = weights.get(follower, 0.0) + each / total
+        kept = sorted(weights, key=weights.__getitem__, reverse=True)[:KEPT]
+        self._followers[token, : len(kept)] = kept
+        self._weights[token, : len(kept)] = [weights[follower] for follower in kept]
+        self._rows[token] = _FADING * self._rows[token] + 1
+
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        tokens = (path[-1] if path else sequence.tokens[-1] for sequence, paths in tips.items() for path in paths)
+        return list(map(self._candidates, tokens))
+
+    def reset_prefix_cache(self) -> None:
+        self._weights.fill(0)
+        self._rows.fill(0)
+
+    def _candidates(self, token: Token) -> list[Candidate]:
+        total, width = float(self._rows[token]) + _DOUBT, self._width
+        known = zip(self._followers[token, :width].tolist(), self._weights[token, :width].tolist(), strict=True)
+        return [Candidate(follower, weight / total, rank) for rank, (follower, weight) in enumerate(known) if weight]
