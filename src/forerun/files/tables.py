@@ -21,6 +21,7 @@ _NO_DELIMITER = "\x1f"
 _FENCED = re.compile(r"```(?:csv|tsv|jsonl?)?\n((?:(?!\n```).)*)\n```\s*", re.DOTALL)
 _HEADER_WITHIN = 20
 """How many lines of titles and notes may stand above a header."""
+_LONGEST_HEADER = 100_000  # characters, which is within the csv module's own limit for a cell
 _HEADING_WORDS = 4
 _SENTENCE = re.compile(r"[:.?!](_\D|$)")
 """Punctuation that a heading does not have, in a name as `field_name` spells it. pandas writes "Unnamed: 0"."""
@@ -180,7 +181,11 @@ def _find_header(text: str, keys: Collection[str], within: int, all_keys: bool) 
     blank = text.count("\n", 0, len(text) - len(text.lstrip()))
     for number, line in enumerate(text.split("\n", blank + within)[blank : blank + within], blank + 1):
         for delimiter in _DELIMITERS:
-            names = [field_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            # A heading that the user names may be a survey's question, with a delimiter inside its quotes.
+            quoted = csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True)
+            names = [
+                field_name(cell.strip().strip('"')) for cell in (next(quoted) if all_keys else line.split(delimiter))
+            ]
             if (all if all_keys else any)(key in names for key in keys):
                 return _Header(number, delimiter if len(names) > 1 else _NO_DELIMITER, names)
     return None

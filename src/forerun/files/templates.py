@@ -1,6 +1,7 @@
 """Prompts that are made from the columns of any table. Here every column is data, and none is a setting."""
 
 import json
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from forerun.config.fields import shown
 from forerun.errors import InputError
 from forerun.files.prompts import Row
 from forerun.files.tables import Entry, field_name, read_entries
+
+logger = logging.getLogger("forerun.files")
 
 _BRACES = re.compile(r'(\{\{|\}\}|\{[^{}"\n]+\}|[{}])')
 
@@ -52,6 +55,9 @@ class PromptTemplate:
         headings = list(dict.fromkeys(heading for entry in entries for heading in entry.written))
         if missing := [name for name in self.columns if name not in map(field_name, headings)]:
             raise InputError(f"{path} has no column {missing[0]}, only {', '.join(map(shown, headings[:30]))}.")
+        for name in dict.fromkeys(self.columns):
+            if lines := [entry.line for entry in entries if entry.fields.get(name, "") == ""]:
+                logger.warning("%s: %s is empty in %d of the rows, first in line %d.", path, name, len(lines), lines[0])
         return entries
 
     def rows_of(self, entries: Sequence[Entry]) -> list[Row]:
