@@ -27,6 +27,7 @@ def _typed(commands: Sequence[str]) -> Iterator[str]:
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    keys.add("c-c")(lambda event: event.current_buffer.reset())
     # The history stays in memory, and the prompt stays out of a standard output that goes to a file.
     session: PromptSession[str] = PromptSession(
         "\n> ", key_bindings=keys, prompt_continuation="  ", output=create_output(always_prefer_tty=True)
@@ -34,8 +35,6 @@ def _typed(commands: Sequence[str]) -> Iterator[str]:
     while True:
         try:
             text = session.prompt().rstrip()
-        except KeyboardInterrupt:
-            continue
         except EOFError:
             return
         if re.fullmatch(r"/[a-z?]*", text) and text not in commands:
