@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -26,11 +26,12 @@ def cluster():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on Linux too, this means loopback only
         patch.setenv("RAY_ADDRESS", f"127.0.0.1:{port}")
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         # Without this file, Ray asks the clouds' metadata services where it is, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        flags = f"--head --block --port={port} --node-ip-address=127.0.0.1 --num-cpus=2 --num-gpus=0"
+        flags = f"--head --block --port={port} --node-ip-address=127.0.0.1 --num-cpus=2 --num-gpus=2"
         flags += f" --include-dashboard=false --disable-usage-stats --object-store-memory=80000000 --temp-dir={home}"
         log = Path(home, "log")
         with log.open("w") as output:
@@ -66,6 +67,18 @@ def is_follower(process):
 def test_more_ranks_than_the_cluster_has_room_for_are_refused(cluster, tiny_target):
     with pytest.raises(InputError, match="needs 4 CPUs here, but the Ray cluster has 2"):
         LLM(tiny_target, tensor_parallel_size=4, distributed_executor_backend="ray")
+
+
+def test_ranks_on_one_machine_see_all_of_its_gpus_and_each_takes_its_own(cluster, monkeypatch):
+    """Ray reserves GPUs that it was only told of. One that hid the others would make each rank's GPU its first."""
+    from forerun.parallel.cluster import RayRanks, _on_gpu
+
+    with ExitStack() as cleanup:
+        assert {each.device for each in RayRanks(2, False, True, cleanup).placements} == {"cuda:0", "cuda:1"}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 1")
+    assert _on_gpu("1").device == "cuda:1"
+    with pytest.raises(InputError, match="reserved the GPU 0"):
+        _on_gpu("0")
 
 
 def test_ranks_on_ray_write_the_same_text_until_one_dies(cluster, tiny_target, tiny_drafter):

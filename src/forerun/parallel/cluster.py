@@ -19,6 +19,8 @@ from forerun.parallel.remote import Lost, Remote
 
 _PLACING_SECONDS = 60
 _RAYS_WORD = 2.0  # seconds for Ray to say why an actor is gone
+_SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+"""Otherwise Ray hides from an actor every GPU but its own, which hampers NCCL's direct transfers between them."""
 
 
 class RayRanks(Ranks):
@@ -46,10 +48,13 @@ class RayRanks(Ranks):
                     "Let the cluster's machines connect to each other on every port."
                 ) from error
         if gpus:
-            # Ray shows each actor its own GPU alone. Those of this process have to be asked for.
+            # This process is no actor, so a task in each of its bundles asks which GPU that is.
+            ask = ray.remote(lambda: ray.get_gpu_ids()[0])  # a lambda travels without this module's imports
             bundles = [0, size] if drafter else [0]
-            own = [_gpu_placement(_options(placement, bundle, gpus)) for bundle in bundles]
-            self.placements = [own[0], *[Placement("cuda:0")] * (size - 1), *own[1:]]
+            own = ray.get([ask.options(**_options(placement, bundle, gpus)).remote() for bundle in bundles])
+            first, *drafters = map(_on_gpu, own)
+            theirs, _ = self._call("choose_gpu", [()] * (size - 1), lambda: None)
+            self.placements = [first, *theirs, *drafters]
             return
         here = divide_machine(self.addresses.count(address), drafter)
         self.placements = []
@@ -78,6 +83,9 @@ class _RayFollower(Follower):
         address = str(ray.util.get_node_ip_address())
         self._listener = listen(address)
         return address, self._listener.getsockname()[1]
+
+    def choose_gpu(self) -> Placement:
+        return _on_gpu(ray.get_gpu_ids()[0])
 
 
 class _Actor(Remote):
@@ -153,10 +161,19 @@ def _reserve(size: int, drafter: bool, resource: str, cleanup: ExitStack) -> Any
 
 def _options(placement: Any, bundle: int, gpus: bool) -> dict[str, Any]:
     strategy = PlacementGroupSchedulingStrategy(placement, bundle)
-    return {"num_cpus": int(not gpus), "num_gpus": int(gpus), "scheduling_strategy": strategy}
+    options = {"num_cpus": int(not gpus), "num_gpus": int(gpus), "scheduling_strategy": strategy}
+    return options | {"runtime_env": {"env_vars": _SHOW_ALL_GPUS}} if gpus else options
 
 
-def _gpu_placement(options: dict[str, Any]) -> Placement:
-    (gpu,) = ray.get(ray.remote(lambda: ray.get_gpu_ids()).options(**options).remote())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return Placement(f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}")
+def _on_gpu(reserved: int | str) -> Placement:
+    """Ray names a GPU as the CUDA_VISIBLE_DEVICES of `ray start` does, and CUDA by its place in this process's."""
+    gpu, visible = str(reserved).strip(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None and gpu.isdecimal():
+        return Placement(f"cuda:{gpu}")
+    names = [name.strip() for name in (visible or "").split(",")]
+    if gpu not in names:
+        raise InputError(
+            f"Ray has reserved the GPU {gpu}, but CUDA_VISIBLE_DEVICES is {visible or 'not set'} here. "
+            "Give Forerun the same value as `ray start`."
+        )
+    return Placement(f"cuda:{names.index(gpu)}")
