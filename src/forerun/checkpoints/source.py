@@ -107,7 +107,10 @@ class Source:
                 raise ModelError(f"{name} is a folder, which has no revisions. Leave out revision={revision!r}.")
             return cls(name, path.resolve(), _files_in(path), hub=hub)
         if path.exists():
-            raise ModelError(f"{name} is a file. Give the folder that holds {CONFIG} and the safetensors weights.")
+            raise ModelError(
+                f"{name} is a file, and not GGUF. Give the folder that holds {CONFIG} and the safetensors weights, "
+                "or unpack the file if it is an archive."
+            )
 
         patience = _DEFAULT_PATIENCE if patience is None else patience
         with _explained(name, revision, hub):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forerun.errors import InputError, ModelError
+from forerun.text.rendering import create_renderer
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -125,7 +126,7 @@ class Tokenizer:
         if chat_template is None and not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain prompts, or supply one as chat_template.")
         try:
-            return self._renderer.apply_chat_template(messages, chat_template=chat_template, tokenize=False, **options)
+            return self._render(messages, chat_template=chat_template, tokenize=False, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"The chat template cannot render these messages: {error}") from error
 
@@ -148,12 +149,8 @@ class Tokenizer:
         return self._origin() if callable(self._origin) else _load(Path(self._origin))
 
     @cached_property
-    def _renderer(self) -> Any:
-        """All tokenizers render a template as their base class does, which needs no vocabulary and few imports."""
-        from transformers import PreTrainedTokenizerBase
-
-        spellings = self.conventions.spellings
-        return PreTrainedTokenizerBase(chat_template=self.chat_template, model_specific_special_tokens=spellings)
+    def _render(self) -> Callable[..., Any]:
+        return create_renderer(self.chat_template, self.conventions.spellings)
 
     def _find_bytes(self, token: int) -> bytes:
         if self._byte_level and token in self.added_tokens:

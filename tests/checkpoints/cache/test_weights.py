@@ -184,7 +184,7 @@ CpuOps.pack = None
 llm = LLM(sys.argv[1], speculative_model=sys.argv[2])
 (output,) = llm.chat([{"role": "user", "content": "the cat"}], SamplingParams(seed=1, max_tokens=20, ignore_eos=True))
 print(output.outputs[0].token_ids)
-assert "transformers.models.auto" not in sys.modules, "seconds of imports are back on the way to a first token"
+assert "transformers" not in sys.modules, "seconds of imports are back on the way to a first token"
 """
     with LLM(tiny_target, speculative_model=str(tiny_drafter)) as llm:
         params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)

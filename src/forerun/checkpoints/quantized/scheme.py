@@ -11,7 +11,7 @@ from forerun.errors import ModelError
 
 _LEAST_GROUP = 32
 _EVERY_MODULE = ".*"
-_OTHER_METHODS = {"fbgemm_fp8": "FBGEMM's FP8", "mlx": "MLX"}
+_OTHER_METHODS = {"fbgemm_fp8": "FBGEMM's FP8", "mlx": "MLX", "": "an unnamed method"}
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ def read_scheme(config: Fields, name: str) -> Scheme | None:
     elif settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
     elif settings.values:
-        method = str(settings.get("quant_method", "an unnamed method")).lower()
+        method = str(settings.get("quant_method", "")).lower()
     else:
         return None
     if method not in _METHODS:
         raise ModelError(
-            f"{name} is quantized with {_OTHER_METHODS.get(method, method)}, which Forerun cannot read. Use a GGUF, "
-            "AWQ or GPTQ version, or the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
+            f"{name} is quantized with {_OTHER_METHODS.get(method, repr(method))}, which Forerun cannot read. Use a "
+            "GGUF, AWQ or GPTQ version, or the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
         )
     try:
         return Scheme(tuple(_Rule(re.compile(modules), packing) for modules, packing in _METHODS[method](settings)))
