@@ -18,6 +18,7 @@ from forerun.drafters.published.target import Target
 from forerun.errors import InputError, ModelError
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.reference import ReferenceOps
+from forerun.runtime.batch import Segment
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
 from forerun.startup.budget import Budget, Memory
@@ -144,6 +145,9 @@ def test_module_in_a_file_of_llama_cpps_converter_has_the_weights_that_were_conv
         original = Part(part.name.replace("mtp.layers.0", "model.layers.1"), part.shape, part.rows)
         expected = tensors.read([original])[0] if ".layers." in part.name else torch.ones(part.shape)
         assert torch.equal(tensors.read([part])[0].float(), expected.float()), part.name
+    network = Network(design, new_runner(load_model(checkpoint, ReferenceOps(), "float32")), "float32")
+    states = network.run("body", torch.ones(2, 24), network.batch([Segment([0], 0, [5, 6])]))
+    torch.testing.assert_close(states.square().mean(1), torch.full((2,), 4.0), atol=0.05, rtol=0)  # a gain of 1 + 1
     without = Checkpoint.open(FOLDER / "qwen3_5_moe.gguf")
     assert not MultiToken.is_built_into(Target(without, read_spec(without)))
 

@@ -84,7 +84,9 @@ def test_logits_match_after_preemption(cases, name, caching):
 
 @pytest.mark.parametrize("name", EACH_KIND)
 def test_quantized_drafter_beside_a_quantized_target_stays_close(cases, name):
-    logits = draft_logits(cases(name), quantization="int8", speculative_model_quantization="int8")
+    logits = draft_logits(
+        cases(name), quantization="int8", kv_cache_dtype="int8", speculative_model_quantization="int8"
+    )
     scored = cases(name).logits.isfinite()
     assert 1e-3 < (logits - cases(name).logits)[scored].abs().mean() < 0.2 * cases(name).logits[scored].std()
 

@@ -20,7 +20,8 @@ class _Layers(Qwen3):
 
 
 class DFlash(Published):
-    name, title, methods = "dflash", "DFlash drafter", ("dflash",)
+    name, title = "dflash", "DFlash drafter"
+    methods: ClassVar[tuple[str, ...]] = ("dflash",)
     architectures = ("DFlashDraftModel",)
     speculators_types = ("dflash",)
     drafter = BlockwiseDrafter
