@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from tests.cli.scripted import script
 from tests.server.scripted import ScriptedWorker
@@ -60,6 +61,15 @@ def test_an_openai_batch_gets_the_servers_answers_and_resumes(run, monkeypatch):
     assert (run("in.jsonl", "out.jsonl", "--max-tokens", 200).status, len(prompts)) == (0, 3)
     assert read_lines("out.jsonl", "custom_id")["call"] == results["call"]
     assert "mix two jobs" in run("in.jsonl", "out.jsonl").err
+
+
+def test_a_batch_may_ask_the_responses_api(run, monkeypatch):
+    script(monkeypatch, "Yes, quite so.")
+    bodies = {"whole": {"input": "Hi"}, "cut": {"input": "Hi", "max_output_tokens": 2}}
+    write_lines("in.jsonl", [request(name, body, "/v1/responses") for name, body in bodies.items()])
+    assert "1 complete, 1 truncated, 0 failed" in run("in.jsonl", "out.jsonl").err
+    body = read_lines("out.jsonl", "custom_id")["whole"]["response"]["body"]
+    assert Response.model_validate(body).output_text == "Yes, quite so."
 
 
 def test_a_batch_that_was_written_in_the_first_version_is_found_done(forerun, tmp_path, monkeypatch):

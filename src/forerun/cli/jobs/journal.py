@@ -70,17 +70,17 @@ class Journal:
 
     def append(self, record: Record) -> None:
         """Returns once the record is on the disk."""
+        outcome = self._layout.outcome(record)
         try:
             with self._path.open("ab") as file:
                 file.write(records.line(record).encode())
                 file.flush()
+                self.outcomes[outcome.key] = outcome  # before the wait, in which Ctrl-C tends to come
                 if self._path.is_file():
                     os.fsync(file.fileno())
         except OSError as error:
             error.filename = str(self._path)
             raise
-        outcome = self._layout.outcome(record)
-        self.outcomes[outcome.key] = outcome
 
     def records(self) -> Iterator[Record]:
         return (record for record, _ in self._read())
