@@ -72,11 +72,16 @@ def cost(arguments: argparse.Namespace, scratch: Path) -> None:
 
         def held(question: Question) -> Reply:
             note_busy(True)
-            readers, worker.readers = worker.readers, [each for each in worker.readers if type(each) is not Recorder]
             time.sleep(0.3)
+            readers, worker.readers = worker.readers, [each for each in worker.readers if type(each) is not Recorder]
             (reply,) = mode.answer([question])
             worker.readers = readers
             return reply
+
+        def learning(question: Question) -> Reply:
+            note_busy(False)
+            time.sleep(random.uniform(0.1, 2 * arguments.gap))
+            return mode.answer([question])[0]
 
         for question in questions:
             held(question)
@@ -84,10 +89,11 @@ def cost(arguments: argparse.Namespace, scratch: Path) -> None:
         threading.Thread(target=follow_memory, args=[memory], daemon=True).start()
         pairs = []
         while time.monotonic() < end:
-            note_busy(False)
-            time.sleep(random.uniform(0, 2 * arguments.gap))
-            question = questions[len(pairs) % len(questions)]
-            pairs.append((*mode.answer([question]), held(question)))
+            question = questions[len(pairs) // 2 % len(questions)]
+            if len(pairs) % 2:  # the second run of a question finds the controller tuned to it
+                pairs.append((learning(question), held(question)))
+            else:
+                pairs.append((held(question), learning(question))[::-1])
         print(llm.engine.stats().learning)
         llm.engine._loop._idle.stop()
         print(f"Learning added at most {max(memory) - memory[0]:.2f} GB, and {resident() - memory[0]:.2f} at its end.")

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from forerun.drafters.context import DraftContext
 from forerun.drafters.ranking import Ranking
+from forerun.drafters.trimmed import TrimmedOutput, Usage
 from forerun.drafters.vocabulary import Reader, Vocabulary
 from forerun.paging import Pools
+from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
@@ -26,6 +30,7 @@ class _State:
     """How many of the sequence's tokens the reader has been given."""
     window: int | None
     """How much of the text it was shortened to, if it was."""
+    usage: Usage | None
 
 
 class ModelDrafter(Drafter):
@@ -34,7 +39,13 @@ class ModelDrafter(Drafter):
     name = "model"
 
     def __init__(
-        self, runner: Runner, vocabulary: Vocabulary, ranking: Ranking, max_length: int, share_prefix: bool
+        self,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        ranking: Ranking,
+        max_length: int,
+        share_prefix: bool,
+        trimmed: TrimmedOutput | None = None,
     ) -> None:
         """It rests once a sequence holds `max_length` tokens."""
         self.cost = runner.measure()
@@ -43,6 +54,7 @@ class ModelDrafter(Drafter):
         self._pools = Pools(runner.cache.sizes, share_prefix)
         self._vocabulary = vocabulary
         self._ranking = ranking
+        self._trimmed = trimmed
         self._max_length = max_length
         self._states: dict[SequenceState, _State] = {}
 
@@ -74,7 +86,8 @@ class ModelDrafter(Drafter):
             first_row += segment.rows
         if not segments:
             return [[] for paths in tips.values() for _ in paths]
-        logits = self._vocabulary.to_target(self._runner.run(segments, outputs).logits)
+        rows_of = [(self._states[sequence].usage, len(paths)) for sequence, paths in zip(tips, answered, strict=True)]
+        logits = self._vocabulary.to_target(self._logits(segments, outputs, rows_of))
         grown = iter(self._ranking.candidates(logits, dict(zip(tips, answered, strict=True))))
         return [
             next(grown) if path in known else []
@@ -92,11 +105,26 @@ class ModelDrafter(Drafter):
 
     def reset_prefix_cache(self) -> None:
         self._pools.clear_cache()
+        if self._trimmed:
+            self._trimmed.forget()
+
+    def _logits(self, segments: list[Segment], outputs: list[int], rows_of: list[tuple[Usage | None, int]]) -> Tensor:
+        """One text that needs the whole output layer gets it for all, since it is read only once."""
+        runner, trimmed = self._runner, self._trimmed
+        suited = [(usage, count) for usage, count in rows_of if trimmed and usage and trimmed.suits(usage)]
+        if not (trimmed and outputs and len(suited) == len(rows_of)):
+            return runner.run(segments, outputs).logits
+        hidden = runner.run(segments, [], [runner.model.spec.layers], outputs).hidden
+        assert hidden is not None
+        return trimmed.logits(hidden[:, 0], suited)
 
     def _follow(self, sequence: SequenceState, state: _State) -> None:
         if state.seen < len(sequence.tokens):
-            state.context.extend(state.reader.settle(sequence.tokens[state.seen :]))
+            tokens = state.reader.settle(sequence.tokens[state.seen :])
+            state.context.extend(tokens)
             state.seen = len(sequence.tokens)
+            if self._trimmed and state.usage:
+                self._trimmed.follow(state.usage, tokens)
 
     def _should_start_over(self, state: _State, allowance: int) -> bool:
         """It has fallen far behind, or filled its context, or can now afford far more of the text than it read."""
@@ -109,11 +137,12 @@ class ModelDrafter(Drafter):
     def _start(self, sequence: SequenceState, allowance: int) -> _State:
         reader = self._vocabulary.reader()
         text = list(reader.settle(sequence.tokens))
+        usage = self._trimmed.begin(text) if self._trimmed else None
         context = DraftContext(text, self._pools, self._runner.cache)
         if context.unread <= allowance and len(text) < self._positions:
-            return _State(reader, context, len(sequence.tokens), None)
+            return _State(reader, context, len(sequence.tokens), None, usage)
         context.close()
         opening = min(_OPENING, allowance // 2)
         shortened = text[:opening] + text[opening - allowance :]
         context = DraftContext(shortened, self._pools, self._runner.cache)
-        return _State(reader, context, len(sequence.tokens), allowance)
+        return _State(reader, context, len(sequence.tokens), allowance, usage)

@@ -16,6 +16,7 @@ from forerun.drafters.published.target import Target
 from forerun.drafters.ranking import Ranking
 from forerun.drafters.recent import RecentDrafter
 from forerun.drafters.siblings import sibling_of
+from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import InputError, ModelError
 from forerun.ops.types import Storage
@@ -180,12 +181,14 @@ def load_model_drafter(
     vocabulary: Vocabulary = SharedVocabulary(*sizes)
     if not share_tokens(tokenizer, draft_tokenizer):
         vocabulary = TextVocabulary(tokenizer, sizes[0], draft_tokenizer, sizes[1])
+    trims = settings.draft_tensor_parallel_size == 1 and worth_trimming(runner.model)
     return ModelDrafter(
         runner,
         vocabulary,
         Ranking(ops, _width(config), rejection=settings.verification == "rejection"),
         settings.max_model_len or max_model_len,
         config.enable_prefix_caching,
+        TrimmedOutput(runner.model, learns=config.enable_prefix_caching) if trims else None,
     )
 
 

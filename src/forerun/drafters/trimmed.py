@@ -1,0 +1,123 @@
+"""A draft model's output layer, cut down to the commonest tokens and those of the text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.drafters.head.model import head_spec
+from forerun.drafters.head.network import capped, unit_scale
+from forerun.ops.types import Linear
+from forerun.runtime.model import Model
+from forerun.speculation.tree import Token
+
+_LEAST_SAVING = 0.3  # of the bytes that a pass reads
+_MISSES_PER_SAVING = 0.2  # drafting is about a fifth of a step, and each token in a hundred that is missed costs 1%
+_MISS_MEMORY = 0.98
+_OWN_TOKENS = 256
+_FIRST_COUNT, _RECOUNT = 1024, 32768  # tokens written, before the first new choice and at most between two
+
+
+class _Shortlist(NamedTuple):
+    tokens: Tensor
+    holds: NDArray[np.bool_]
+    matrix: Linear
+
+
+@dataclass(eq=False)
+class Usage:
+    """Which tokens one text uses."""
+
+    seen: dict[Token, None]
+    """In the order in which they first came."""
+    misses: float = 0.0
+    """The recent share of its tokens that a trimmed layer could not have guessed."""
+    shortlist: _Shortlist | None = None
+    own: tuple[Tensor, Tensor] | None = None
+    """Its latest tokens that this shortlist lacks, and their rows."""
+
+
+def saving(model: Model) -> float:
+    """The share of a pass's bytes that trimming spares."""
+    return model.output.nbytes * (1 - head_spec(model.spec).vocabulary / model.spec.vocab_size) / model.pass_bytes
+
+
+def worth_trimming(model: Model) -> bool:
+    """Below that saving, the rare tokens that it cannot guess cost as much. A GPU's graphs hold the whole layer."""
+    return model.ops.device.type == "cpu" and saving(model) >= _LEAST_SAVING
+
+
+class TrimmedOutput:
+    """It starts with the lowest ids. If it `learns`, it goes over to the tokens that answers use most."""
+
+    def __init__(self, model: Model, learns: bool) -> None:
+        self._model = model
+        self._norm = model.output_norm
+        self._learns = learns
+        self._most_misses = _MISSES_PER_SAVING * saving(model)
+        self._counts = np.zeros(model.spec.vocab_size)
+        self._counted, self._next_choice = 0, _FIRST_COUNT
+        self._first = self._shortlist = self._choose()
+
+    def begin(self, text: Sequence[Token]) -> Usage:
+        return Usage(dict.fromkeys(text))
+
+    def follow(self, usage: Usage, tokens: Sequence[Token]) -> None:
+        """The target has written these."""
+        for token in tokens:
+            missed = token not in usage.seen and not self._shortlist.holds[token]
+            usage.misses = _MISS_MEMORY * usage.misses + (1 - _MISS_MEMORY) * missed
+            if missed:
+                usage.own = None
+            if self._learns and token not in usage.seen:  # a text's repeats need no place in the shortlist
+                self._counts[token] += 1
+            usage.seen[token] = None
+        self._counted += len(tokens) * self._learns
+        if self._counted >= self._next_choice:
+            self._next_choice += min(self._counted, _RECOUNT)
+            self._shortlist = self._choose()
+            self._counts *= 0.8
+
+    def suits(self, usage: Usage) -> bool:
+        """If not, as for another language at first, the whole layer is the better buy."""
+        return usage.misses <= self._most_misses
+
+    def logits(self, hidden: Tensor, usages: Sequence[tuple[Usage, int]]) -> Tensor:
+        """From the states after the last layer: so many rows for each text. Other tokens get -inf."""
+        model, norm, shortlist = self._model, self._norm, self._shortlist
+        if norm.bias is None:
+            features = unit_scale(hidden) * norm.weight
+        else:
+            features = functional.layer_norm(hidden, hidden.shape[1:], norm.weight, norm.bias)
+        logits = features.new_full((len(features), model.spec.vocab_size), -math.inf)
+        logits.index_copy_(1, shortlist.tokens, capped(model.ops.linear(features, shortlist.matrix), model.logit_cap))
+        counts = [count for _, count in usages]
+        for (usage, _), x, out in zip(usages, features.split(counts), logits.split(counts), strict=True):
+            tokens, rows = self._own(usage)
+            out.index_copy_(1, tokens, capped(functional.linear(x, rows), model.logit_cap))
+        return logits
+
+    def forget(self) -> None:
+        self._counts.fill(0)
+        self._counted, self._next_choice, self._shortlist = 0, _FIRST_COUNT, self._first
+
+    def _own(self, usage: Usage) -> tuple[Tensor, Tensor]:
+        if usage.own is None or usage.shortlist is not self._shortlist:
+            seen = np.fromiter(usage.seen, np.int64)
+            tokens = torch.from_numpy(seen[~self._shortlist.holds[seen]][-_OWN_TOKENS:])
+            usage.shortlist, usage.own = self._shortlist, (tokens, self._model.rows(self._model.output, tokens))
+        return usage.own
+
+    def _choose(self) -> _Shortlist:
+        model, size = self._model, head_spec(self._model.spec).vocabulary
+        tokens = torch.from_numpy(np.sort(np.argsort(-self._counts, kind="stable")[:size]))
+        holds = np.zeros(len(self._counts), np.bool_)
+        holds[tokens.numpy()] = True
+        rows = torch.cat([model.rows(model.output, piece).half() for piece in tokens.split(1024)])
+        return _Shortlist(tokens, holds, model.ops.pack([rows], model.output.storage))
