@@ -121,6 +121,13 @@ def test_limit_of_zero_neither_reads_nor_writes(cache, monkeypatch, caplog):
     assert not caplog.records
 
 
+def test_user_without_a_home_gets_no_folder_named_after_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_CACHE", "~no-such-user/cache")
+    monkeypatch.chdir(tmp_path)
+    assert not CacheFolder().keep("a", entry())
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("setting", ["-1", "20GB", "nan", "inf"])
 def test_limit_that_is_no_size_is_refused(monkeypatch, setting):
     monkeypatch.setenv("FORERUN_PACKED_GB", setting)

@@ -32,6 +32,8 @@ class CacheFolder:
         self.path = cache_root() / "packed"
         self.limit = _limit()
         """Bytes. With 0, the cache is neither read nor written."""
+        if str(self.path).startswith("~"):  # a user without a home
+            self.limit = 0
 
     def find(self, key: str, threads: int = 1) -> Entry | None:
         path = self.path / f"{key}{_SUFFIX}"
