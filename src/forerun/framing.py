@@ -1,10 +1,13 @@
 """The stages of a chat's answer, as the sampler must know them. Plain data, which `forerun.chat` makes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from forerun.config.structured import Constraint
 
 Tokens = tuple[int, ...]
+_Compiled = TypeVar("_Compiled")
 
 
 @dataclass(frozen=True)
@@ -17,9 +20,10 @@ class Thinking:
     opening: Tokens
     closer: bytes
     closing: Tokens
-    """The closer's tokens, which are dictated once the budget is spent."""
     gap: Tokens
-    """What is dictated after that, or between the closer and a constraint."""
+    """What is dictated between the closer and a constraint."""
+    cutoff: Tokens
+    """What is dictated once the budget is spent, which holds the closer and the gap."""
     budget: int | None
 
 
@@ -42,3 +46,13 @@ class Framing:
     thinking: Thinking | None
     triggers: tuple[Trigger, ...] = ()
     """For a request without a constraint of its own. None fires within the thoughts."""
+
+    @property
+    def constraints(self) -> list[Constraint]:
+        """Those of the triggers, many of which share one."""
+        return list({id(each.constraint): each.constraint for each in self.triggers}.values())
+
+    def compiled(self, compile_one: Callable[[Constraint], _Compiled]) -> list[_Compiled]:
+        """One for each trigger."""
+        by_identity = {id(each): compile_one(each) for each in self.constraints}
+        return [by_identity[id(each.constraint)] for each in self.triggers]

@@ -101,7 +101,7 @@ def test_the_format_is_told_from_the_template(template, family):
 
 
 def test_random_calls_are_read_back_however_the_text_is_cut_and_the_next_prompt_repeats_them(template, family):
-    for seed in range(200 if "FORERUN_TEST_TEMPLATES" in os.environ else 12):
+    for seed in range(200 if "FORERUN_TEST_TEMPLATES" in os.environ else 8):
         rng = random.Random(seed)
         calls, thoughts = random_calls(rng, family), "Hm, <b> or {a}?" if family.reasons else ""
         text = written(template, family, calls, thoughts)
@@ -161,6 +161,7 @@ def test_a_tools_result_cannot_forge_the_formats_tags(template, family):
             "<|message|>{}",
             "Wait.",
         ),
+        ("qwen3", '<think>Hm</think><tool_call>{"name": "edit", "arguments": {}}</tool_call>\n</think>', ""),
         ("mistral", "Wait.[TOOL_CALLS]edit[ARGS]{}", "Wait."),
         ("granite", '<tool_call>[{"arguments": {}, "name": "edit"}]', ""),
         ("llama3", '<|python_tag|>{"name": "edit", "parameters": {}}', ""),

@@ -51,7 +51,7 @@ def test_a_schema_and_a_forced_call_apply_after_thoughts_that_a_budget_ends(llm,
     [sample] = llm.chat(
         ASK, steered(llm, {"<think>": 100, "<|im_end|>": 90}, json_schema=COLOUR, max_tokens=60), **options
     )[0].outputs
-    assert sample.reasoning == "<think>" * 6 and sample.finish_reason == "stop"
+    assert sample.reasoning == "<think>" * 6 + "\n" and sample.finish_reason == "stop"
     assert sample.text.endswith("</think>\n\n" + sample.content)
     jsonschema.validate(json.loads(sample.content), COLOUR)
 
@@ -71,7 +71,7 @@ def test_unless_thoughts_are_asked_for_a_schemas_text_is_all_json_and_outside_an
 
 def test_an_effort_reaches_the_template_or_becomes_a_budget(llm):
     params = steered(llm, {"<think>": 100}, max_tokens=140)
-    assert llm.chat(ASK, params, reasoning_effort="minimal")[0].outputs[0].reasoning == "<think>" * 128
+    assert llm.chat(ASK, params, reasoning_effort="minimal")[0].outputs[0].reasoning.count("<think>") == 128
     assert llm.chat(ASK, params, reasoning_effort="high")[0].outputs[0].reasoning == "<think>" * 139
     params.max_tokens = 1
     assert llm.chat(ASK, params, reasoning_effort="none")[0].prompt.endswith("assistant\n<think>\n\n</think>\n\n")
@@ -111,7 +111,8 @@ def test_guesses_change_no_text_in_any_stage(llm, model):
 BEGINNINGS = {
     "qwen3": "<think><tool_call>?</think>Sure.<tool_call>",
     "qwen3.5": "</think><tool_call>",
-    "llama3": '{"name',
+    "llama3": '{"name": "paint',
+    "smollm3": '<think>Hm</think>\n{"name": "paint',
     "granite": "<|tool_call|>",
     "lfm2": "<|tool_call_start|>",
     "nemo": "[TOOL_CALLS]",
@@ -151,9 +152,9 @@ def test_a_strict_call_that_the_model_chose_to_begin_fits_its_schema(tmp_path, n
 def test_under_strict_what_no_grammar_held_is_no_call(tmp_path):
     template = ChatTemplate(FAMILIES["qwen3"].tokenizer(tmp_path), reads_calls=True)
     turn = next_turn(template, Conversation.read(ASK, [PAINT]), SamplingParams(), TurnOptions())
-    text = '{"name": "paint", "arguments": {"colour": 7}}'
-    sample, _ = write_at_random(template, turn, text, np.random.default_rng(0))
-    assert (sample.content, sample.tool_calls) == (text, [])
+    for text in '{"arguments": {"colour": 7}, "name": "paint"}', '{"name": "Bob"}':
+        sample, _ = write_at_random(template, turn, text, np.random.default_rng(0))
+        assert (sample.content, sample.tool_calls) == (text, [])
 
 
 @pytest.mark.parametrize(

@@ -131,8 +131,9 @@ def _without_old_thoughts(messages: Messages) -> Messages:
 
 
 def _as_its_format_needs(message: Message, form: CallFormat) -> Message:
-    if form.short_ids and "tool_call_id" in message.others:
-        return replace(message, others=message.others | {"tool_call_id": short_id(str(message.others["tool_call_id"]))})
+    if form.short_ids and message.role == "tool":
+        identity = short_id(str(message.others.get("tool_call_id", "")))
+        return replace(message, others=message.others | {"tool_call_id": identity})
     if not message.calls:
         return message
     if form.text_as_thoughts and message.text.strip():

@@ -66,6 +66,10 @@ class FreeReader:
                 yield Reasoning(space + thoughts.opener, is_tag=True)
                 yield from self._thoughts(thoughts.closer, start)
                 continue
+            if thoughts and self.thought_spans and (yield from cursor.take(thoughts.closer)):
+                # A model whose thoughts were cut off may close them again.
+                yield Reasoning(space + thoughts.closer, is_tag=True)
+                continue
             opener = yield from cursor.take(*self._openers)
             if (opener or (yield from self._sees_bare_call())) and (yield from self._try(self._list_or_call())):
                 continue

@@ -25,6 +25,8 @@ class ThoughtFormat:
     closer: str
     gap: str = ""
     """What follows the closer."""
+    last_space: str = ""
+    """What a model writes before the closer. Thoughts that are cut off without it may not seem over to the model."""
     answer_head: str = ""
     """What must come before an answer, though not before a call."""
     added_ending: str = ""
@@ -33,13 +35,13 @@ class ThoughtFormat:
     """Its tags are special tokens, so within an answer's text nothing would show where the thoughts end."""
 
 
-THINK = ThoughtFormat("<think>", "</think>", gap="\n\n")
+THINK = ThoughtFormat("<think>", "</think>", gap="\n\n", last_space="\n")
 CHANNELS = ThoughtFormat(
-    f"{CHANNEL}analysis{MESSAGE}", END, f"{START}assistant", f"{CHANNEL}final{MESSAGE}", always_apart=True
+    f"{CHANNEL}analysis{MESSAGE}", END, f"{START}assistant", answer_head=f"{CHANNEL}final{MESSAGE}", always_apart=True
 )
 _FORMATS = {
     "openai_gptoss": CHANNELS,
-    "gemma4": ThoughtFormat("<|channel>thought\n", "<channel|>", added_ending="\n", always_apart=True),
+    "gemma4": ThoughtFormat("<|channel>thought\n", "<channel|>", last_space="\n", added_ending="\n", always_apart=True),
     "mistral": ThoughtFormat("[THINK]", "[/THINK]"),
     **dict.fromkeys(("deepseek_r1", "qwen3", "olmo3"), THINK),
     "granite": ThoughtFormat("Here is my thought process:", "Here is my response:", gap="\n"),

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from forerun.chat.answer import AnswerReader
 from forerun.chat.conversation import Conversation, Json, Tool, read_tool
-from forerun.chat.formats import END_CALL, LLAMA
+from forerun.chat.formats import END_CALL
 from forerun.chat.readers import Expected
 from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.thoughts import EFFORT_BUDGETS, Effort, ThoughtFormat
@@ -20,8 +20,8 @@ from forerun.errors import InputError
 from forerun.framing import Framing, Thinking, Trigger
 from forerun.text.tokenizer import Tokenizer
 
-_BARE_CALL = '{"name'
-"""A tokenizer ends a token after the word, whatever follows it."""
+_BARE_CALL = '{"name": "'
+_BEFORE_BARE_CALL = rb"\A\0(\s|;|" + END_CALL.encode() + b")*"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +101,10 @@ def next_turn(template: ChatTemplate, conversation: Conversation, params: Sampli
         begins_in=_left_off(prompt, conversation, style.format),
     )
     if strict:  # Only what a grammar has held counts as a call.
-        expected = replace(expected, bare_openings=(_BARE_CALL,) if form is LLAMA else ())
         if form.before_arguments:
-            expected = replace(expected, openers=(form.opener,), only_own_syntax=True)
+            expected = replace(expected, openers=(form.opener,), bare_openings=(), only_own_syntax=True)
+        else:
+            expected = replace(expected, bare_openings=tuple(f'{_BARE_CALL}{tool.name}"' for tool in tools))
     marks = (style.format.opener, style.format.closer, style.format.gap, END_CALL, form.closer, *form.other_tags)
     spelled = {*expected.openers, *(tag for mark in marks for tag in re.findall(r"[<\[][^<>\[\]]+[>\]]", mark))}
     tags = {tokens[tag]: tag for tag in spelled if tag in tokens}
@@ -154,7 +155,8 @@ def _opened(
     if budget is None and style.known and not style.reads_effort:
         budget = EFFORT_BUDGETS.get(options.effort)
     is_open = left_off == "thoughts"
-    if left_off == "answer" or not (is_open or style.known or budget):
+    may_open = left_off == "opening" and conversation.add_generation_prompt and (style.known or budget)
+    if not (is_open or may_open):
         return prompt, None
 
     ending = form.closer + form.gap + (form.answer_head if held else "")
@@ -169,7 +171,8 @@ def _opened(
     if held and form.answer_head and not is_open:
         prompt, is_open = prompt.followed_by(form.opener), True
     opening, closing, gap = map(tokens_of, (form.opener, form.closer, ending.removeprefix(form.closer)))
-    return prompt, Thinking(is_open, form.opener.encode(), opening, form.closer.encode(), closing, gap, budget)
+    cutoff = (*tokens_of(form.last_space), *closing, *gap)
+    return prompt, Thinking(is_open, form.opener.encode(), opening, form.closer.encode(), closing, gap, cutoff, budget)
 
 
 def _left_off(
@@ -205,9 +208,10 @@ def _triggers(template: ChatTemplate, tools: Sequence[Tool]) -> tuple[Trigger, .
         triggers.append(Trigger(opener.encode(), call, dictated=tokens_of(form.padding)))
         # Ordinary tokens that spell the tag may run past its bracket, but not past the word before it.
         triggers.append(Trigger(opener[:-1].encode(), call, dictated=tokens_of(opener[-1] + form.padding)))
-    if form is LLAMA:
-        before = rb"\A\0(\s|;|" + END_CALL.encode() + b")*"
-        triggers.append(Trigger(_BARE_CALL.encode(), call, before, begun=tokens_of(_BARE_CALL)))
+    alone = _held_to(call_schema(loose, form)) if form.listed else call
+    for tool in tools:
+        cue = _BARE_CALL + tool.name.rstrip("_.:-")
+        triggers.append(Trigger(cue.encode(), alone, _BEFORE_BARE_CALL, begun=tokens_of(cue)))
     return tuple(triggers)
 
 

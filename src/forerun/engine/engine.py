@@ -101,7 +101,7 @@ class Engine:
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
         compiled_constraint = params.constraint and self._preparer.compiled(params.constraint)
-        compiled_triggers = framing and [self._preparer.compiled(each.constraint) for each in framing.triggers]
+        compiled_triggers = framing and framing.compiled(self._preparer.compiled)
         prediction = self._preparer.prediction(params)
         ngram_table = self._preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed

@@ -138,7 +138,7 @@ class StagedGrammar:
             return self._answering(thought, (thinking.closing[-1], *thinking.gap))
         overdrawn = -1 if thinking.budget is None else thought - thinking.budget
         if overdrawn >= _MOST_OVERDRAWN or (overdrawn >= 0 and not _ends_inside_character(tail)):
-            return self._answering(thought, (*thinking.closing, *thinking.gap))
+            return self._answering(thought, thinking.cutoff)
         return _Place("thinking", tail=tail, thought=thought)
 
     def _answering(self, thought: int, dictated: Tokens) -> _Place:
@@ -160,7 +160,7 @@ def start_grammar(grammars: GrammarCompiler, admission: Admission) -> Grammar | 
     if framing is None:
         return grammar
     try:
-        cued = admission.compiled_triggers or [grammars.compile(each.constraint) for each in framing.triggers]
+        cued = admission.compiled_triggers or framing.compiled(grammars.compile)
     except InputError as error:
         raise GenerationError(str(error)) from error
     spell = grammars.tokenizer.token_bytes

@@ -34,7 +34,9 @@ _INSTEAD = {
     **dict.fromkeys(("enable_thinking", "think", "thinking", "reasoning"), "reasoning_effort in a chat"),
 }
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-_BOOKKEEPING = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"})
+_BOOKKEEPING = frozenset(
+    {"client_metadata", "metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"}
+)
 _MOST_NOTICES = 100
 _noticed: set[str] = set()
 

@@ -169,5 +169,6 @@ class Generation:
         if self._owner.engine.failure is not None or update.finish_reason == "abort":
             return engine_stopped(self._owner.engine.failure or "The engine was closed.")
         # A schema or min_tokens can leave no token to write. That shows only on the way, and a retry would not help.
-        status = 400 if job.params.constraint is not None or job.params.min_tokens else 500
+        is_held = job.params.constraint is not None or (job.framing and job.framing.triggers)
+        status = 400 if is_held or job.params.min_tokens else 500
         return ApiError(status, update.error or "Generation failed.", code="generation_failed")

@@ -282,12 +282,12 @@ def _check_schema(request: GenerationRequest, schema: Json, samples: int) -> Non
 
 
 def _check_strict_tools(framing: Framing | None, samples: int) -> None:
-    schemas = {id(each.constraint): each.constraint.source for each in framing.triggers} if framing else {}
-    size = sum(len(json.dumps(each, ensure_ascii=False, separators=(",", ":")).encode()) for each in schemas.values())
+    schemas = [each.source for each in framing.constraints] if framing else []
+    size = sum(len(json.dumps(each, ensure_ascii=False, separators=(",", ":")).encode()) for each in schemas)
     if size > MAX_SCHEMA_BYTES:
         message = f"The schemas of the strict tools have {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}."
         raise ApiError(400, f"{message} Make fewer of them strict.", param="tools")
-    for schema in schemas.values():
+    for schema in schemas:
         _check_sizes(schema, samples)
 
 
