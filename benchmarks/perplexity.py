@@ -20,12 +20,16 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("quantizations", nargs="+", choices=["none", "int8", "int4"])
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "int8"], default="auto")
+    parser.add_argument("--pieces", type=int, help="score only the first so many")
     arguments = parser.parse_args()
+    settings = {"speculative_model": None, "kv_cache_dtype": arguments.kv_cache_dtype}
     for name in arguments.quantizations:
-        with LLM(arguments.model, speculative_model=None, quantization=None if name == "none" else name) as llm:
+        with LLM(arguments.model, quantization=None if name == "none" else name, **settings) as llm:
             tokens = llm.engine.tokenizer.encode(arguments.text.read_text("utf-8"))
             pieces = [tokens[start : start + PIECE] for start in range(0, len(tokens) - PIECE + 1, PIECE)]
-            outputs = llm.generate(pieces, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
+            params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+            outputs = llm.generate(pieces[: arguments.pieces], params, use_tqdm=False)
         scores = [
             output.prompt_logprobs[place][output.prompt_token_ids[place]].logprob
             for output in outputs
