@@ -8,7 +8,7 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// SIMDe 0.7 lacks these three. Each is its 256-bit form on both halves.
+// SIMDe 0.7 lacks these four. Each is its 256-bit form on both halves.
 namespace emulated {
 
 template <class Whole, class Half, class Input, class Convert> static Whole by_halves(Input input, Convert convert) {
@@ -25,8 +25,11 @@ template <class Whole, class Half, class Input, class Convert> static Whole by_h
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
 #define _mm512_cvtph_ps(x) emulated::by_halves<__m512, __m128i>(x, [](__m128i half) { return _mm256_cvtph_ps(half); })
 #define _mm512_cvtps_ph(x, rounding) \
   emulated::by_halves<__m256i, __m256>(x, [](__m256 half) { return _mm256_cvtps_ph(half, rounding); })
 #define _mm512_cvtepu16_epi32(x) \
   emulated::by_halves<__m512i, __m128i>(x, [](__m128i half) { return _mm256_cvtepu16_epi32(half); })
+#define _mm512_cvtepi8_epi32(x) \
+  emulated::by_halves<__m512i, long long>(x, [](long long half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); })
