@@ -70,6 +70,7 @@ class Tokenizer:
         """`origin` is a model's folder, or builds a transformers tokenizer. If that is `known`, only `hf` reads it."""
         self._origin = origin
         template = None if chat_template is None else read_chat_template(chat_template)
+        self.backend: Backend
         self.backend, self.conventions = known or (self._original.backend_tokenizer, Conventions.of(self._original))
         self.chat_template = self.conventions.chat_template if template is None else template
         self.backend.no_truncation()
