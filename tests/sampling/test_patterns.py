@@ -42,12 +42,30 @@ def test_each_choice_can_be_written_and_nothing_else(compiler, tokenizer):
         ("regex", r"^[0-9]{3}-(ab|c/d)+$", r"[0-9]{3}-(ab|c/d)+"),
         ("grammar", '# brackets\nroot ::= "x" | open root ")"\nopen ::= "("', BRACKETS),
         ("grammar", 'start: "x" | "(" start ")"', BRACKETS),
+        ("grammar", 'start: "é the" <[1]> " the" /[0-9]/ // end', "é the.* the[0-9]"),
     ],
 )
 def test_any_walk_matches(compiler, tokenizer, kind, source, pattern):
     texts = set(random_texts(compiler, tokenizer, Constraint(kind, source), 20))
     assert len(texts) > 2
     assert all(re.fullmatch(pattern, text) and text.count("(") == text.count(")") for text in texts)
+
+
+def test_a_dictated_token_hides_no_choice_within_it(compiler, tokenizer):
+    assert len(tokenizer.encode(" the", add_special_tokens=False)) == 1
+    for source, texts in ('" th" ("e" | "~")', {" the", " th~"}), ('" th" "e"?', {" the", " th"}):
+        assert set(random_texts(compiler, tokenizer, Constraint("grammar", f"start: {source}"), 30)) == texts
+
+
+def test_an_endless_dictated_text_is_worked_out_a_token_at_a_time(compiler, tokenizer):
+    source = 'start: /[01]/ loop\nloop: " the the" loop\n%llguidance {"no_forcing": false}'
+    grammar = compiler.compile(Constraint("grammar", source)).start(frozenset({tokenizer.eos_token}))
+    digit, the = tokenizer.encode("0 the", add_special_tokens=False)
+    grammar.advance(digit)
+    for _ in range(5):
+        assert grammar.forced(()) == grammar.forced([the]) == np.flatnonzero(grammar.allowed()).tolist() == [the]
+        grammar.advance(the)
+    assert grammar._matcher.compute_ff_tokens() == []
 
 
 @pytest.mark.parametrize(
@@ -57,13 +75,13 @@ def test_any_walk_matches(compiler, tokenizer, kind, source, pattern):
         ("regex", "(a", "unclosed group"),
         ("regex", r"[^\s\S]", "no text"),
         ("regex", "x|(a{1000}){1000}", "limit of 4,096"),
+        ("regex", "x((a{1000}){1000}){0,1}", "limit of 4,096"),
         ("choice", ["a" * 5000], "limit of 4,096"),
         ("choice", ["abc"] * 20_000, "limit is 65,536"),
         ("grammar", "root ::= word", "'word' not found"),
         ("grammar", "start: word", 'unknown name: "word"'),
         ("grammar", 'start: "\\q"', "syntax is wrong in start"),
         ("grammar", "start: <|nothing|>", "unknown special token"),
-        ("grammar", 'root ::= "a" root', "never ends"),
         ("grammar", 'a ::= "a"\n' * 2000, "1,024 rules"),
         ("grammar", "root ::= " + "(" * 5000, "recursion"),
     ],

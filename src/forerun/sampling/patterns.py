@@ -9,8 +9,8 @@ from forerun.sampling.schemas.sizes import MAX_REQUIRED_STRING, pattern_length
 MAX_BYTES = 64 * 1024
 MAX_RULES = 1024
 """Of a grammar in GBNF, whose conversion takes time that grows with their square."""
-MAX_OPENING_BYTES = 16 * 1024
-"""The text that every answer must begin with. A grammar that can never end shows as one that dictates more."""
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+"""It comes last, where it overrides a grammar's own options. `dictated_token` does that work a token at a time."""
 
 
 def source_of(constraint: Constraint) -> str:
@@ -31,7 +31,7 @@ def source_of(constraint: Constraint) -> str:
     if kind == "grammar" and source.count("::=") > MAX_RULES:
         raise refusal(kind, f"it has more than the limit of {MAX_RULES:,} rules")
     try:
-        return grammar_from(kind, source)
+        return grammar_from(kind, source) + (_NO_FORCING if kind == "grammar" else "")
     except ValueError as error:
         cause = str(error).removeprefix("Failed to convert the grammar from GBNF to Lark: ")[:300]
         raise refusal(kind, f"it has no rule `start:`, as in Lark, and read as GBNF it gives: {cause}") from None

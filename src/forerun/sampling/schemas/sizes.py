@@ -96,7 +96,7 @@ def _count(schema: Json, keyword: str) -> int:
 
 
 def pattern_length(pattern: str) -> int:
-    """The length of the pattern's longest alternative, with each count at its least."""
+    """The length of the pattern's longest alternative, with each count at its least, or 1 where that is 0."""
     outer: list[tuple[int, int]] = []
     longest = length = last = 0
     for piece in _PATTERN_PIECES.finditer(pattern):
@@ -110,7 +110,7 @@ def pattern_length(pattern: str) -> int:
         elif piece[0] == "|":
             longest, length, last = max(longest, length), 0, 0
         elif piece[1]:
-            repeated = min(last * int(piece[1]), MAX_REQUIRED_STRING + 1)
+            repeated = min(last * max(int(piece[1]), 1), MAX_REQUIRED_STRING + 1)
             length, last = length - last + repeated, repeated
         else:
             length, last = length + 1, 1
