@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
 from queue import Empty, SimpleQueue
@@ -18,7 +19,7 @@ from forerun.chat.turn import Turn, TurnOptions, next_turn
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.engine_args import EngineArgs
 from forerun.config.fields import checked
-from forerun.config.sampling import defaults_in
+from forerun.config.sampling import checked_copy, defaults_in
 from forerun.config.vllm import require_plain_request
 from forerun.engine import Engine, Request
 from forerun.errors import GenerationError, InputError
@@ -123,7 +124,13 @@ class LLM:
         }
 
         def turn_of(conversation: Any, params: SamplingParams) -> Turn:
-            return next_turn(template, Conversation.read(conversation, tools, **options), params, asked)
+            own = asked
+            if (budget := params.thinking_token_budget) is not None:
+                own = replace(
+                    asked, budget=budget if asked.budget is None else min(budget, asked.budget), think_first=True
+                )
+                params = replace(params, thinking_token_budget=None)
+            return next_turn(template, Conversation.read(conversation, tools, **options), params, own)
 
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         return self._run(messages if is_batch else [messages], turn_of, sampling_params, use_tqdm)
@@ -207,7 +214,7 @@ class LLM:
                 if turn_of is None or not isinstance(params, SamplingParams):  # The engine refuses the latter.
                     (text, tokens), framing = encode_prompt(self.engine.tokenizer, prompts[place]), None
                 else:
-                    turn = turn_of(prompts[place], params.clone())
+                    turn = turn_of(prompts[place], checked_copy(params))
                     text, tokens, params, framing = turn.prompt.text, turn.prompt.tokens(), turn.params, turn.framing
                     readers[place] = [turn.new_reader() for _ in range(params.n)]
                 requests.append(self.engine.prepare(tokens, params, partial(fold, place), False, framing))

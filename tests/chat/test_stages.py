@@ -91,6 +91,16 @@ def test_a_wrong_option_is_refused_by_name(llm, wrong):
         llm.chat(ASK, **wrong)
 
 
+def test_the_sampling_settings_budget_holds_in_a_chat_and_is_refused_with_a_raw_prompt(llm):
+    params = steered(llm, {"<think>": 100}, max_tokens=8, thinking_token_budget=3)
+    for argument, spent in (None, 3), (5, 3), (2, 2):
+        assert (
+            llm.chat(ASK, params, thinking_token_budget=argument)[0].outputs[0].reasoning.rstrip() == "<think>" * spent
+        )
+    with pytest.raises(InputError, match="thinking_token_budget"):
+        llm.generate("Go.", params)
+
+
 def test_guesses_change_no_text_in_any_stage(llm, model):
     params = [steered(llm, {"<think>": 8, "</think>": 5, "<tool_call>": 8}, max_tokens=120) for _ in range(6)]
     for seed, each in enumerate(params):

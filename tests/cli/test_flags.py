@@ -23,10 +23,10 @@ def parse(*arguments, **options):
 
 def test_every_setting_is_a_flag_of_the_same_name(forerun):
     words = forerun("generate", "--help").out.split()
+    only_in_python = ("model", "structured_outputs", "output_kind", "thinking_token_budget")
     for field in (*dataclasses.fields(EngineConfig), *dataclasses.fields(SamplingParams)):
-        assert (
-            field.name in ("model", "structured_outputs", "output_kind") or "--" + field.name.replace("_", "-") in words
-        )
+        if field.name not in only_in_python and "idle" not in field.metadata:
+            assert "--" + field.name.replace("_", "-") in words
 
 
 def test_no_flags_give_the_dataclasses_defaults():

@@ -90,6 +90,28 @@ def test_sampling_settings_can_be_changed_cloned_and_still_hashed():
         params.max_token = 5
 
 
+def test_subclasses_of_sampling_settings_are_cloned_as_they_are():
+    @dataclasses.dataclass(frozen=True)
+    class Tagged(SamplingParams):
+        tag: str = ""
+
+        def __post_init__(self):
+            super().__post_init__()
+            object.__setattr__(self, "tag", self.tag + "!")
+
+    class Greedy(SamplingParams):
+        def __init__(self):
+            super().__init__(temperature=0)
+            self.note = "mine"
+
+    tagged = Tagged("a", stop="b").clone()
+    assert (tagged.tag, tagged.stop) == ("a!", ["b"])
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        tagged.n = 2
+    greedy = Greedy().clone()
+    assert (greedy.temperature, greedy.note) == (0, "mine")
+
+
 def test_vllms_sampling_settings_are_taken_where_they_change_nothing():
     idle = {"best_of": 2, "bad_words": [], "logits_processors": None, "detokenize": False}
     assert SamplingParams(n=2, **idle) == SamplingParams(n=2, best_of=1) == SamplingParams(n=2)

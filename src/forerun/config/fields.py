@@ -1,5 +1,6 @@
 """How a setting is declared, and checked against its declaration."""
 
+import copy
 import difflib
 import functools
 import os
@@ -7,11 +8,11 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field as Declared
-from dataclasses import field, fields, replace
+from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from numbers import Integral
 from types import NoneType, UnionType
-from typing import Annotated, Any, Self, Union, get_args, get_origin
+from typing import Annotated, Any, Self, TypeVar, Union, dataclass_transform, get_args, get_origin
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -32,6 +33,8 @@ _EXPECTED = {
     "literal_error": "one of {choices}",
 }
 """What the value should have been, for each of pydantic's errors but those of bounds."""
+
+_Class = TypeVar("_Class", bound=type)
 
 
 def setting(
@@ -72,8 +75,8 @@ def read_count(given: Any) -> Any:
 
 
 def idle(*values: Any, reason: str) -> Any:
-    """An `InitVar` for a setting of vLLM's that is accepted only with the values at which it changes nothing."""
-    return field(default=values[0], metadata={"idle": values, "reason": reason})
+    """A field for a setting of vLLM's that is accepted only with the values at which it changes nothing."""
+    return field(default=values[0], repr=False, compare=False, metadata={"idle": values, "reason": reason})
 
 
 def require_idle(name: str, value: Any, values: tuple[Any, ...], reason: str) -> None:
@@ -92,6 +95,10 @@ class Settings:
         for declared in fields(self):  # type: ignore[arg-type]
             bounds = {bound: declared.metadata.get(bound) for bound in ("least", "above", "most")}
             value = getattr(self, declared.name)
+            if "idle" in declared.metadata:
+                require_idle(declared.name, value, declared.metadata["idle"], declared.metadata["reason"])
+                self._set(declared.name, declared.default)
+                continue
             if read := declared.metadata.get("read"):
                 value = read(value)
             self._set(declared.name, checked(declared.name, value, declared.type, **bounds))
@@ -104,20 +111,32 @@ class Settings:
 class Changeable(Settings):
     """Settings whose fields may be assigned, as vLLM's may. What was assigned is checked by `clone`."""
 
-    def __post_init__(self, *idle_values: Any) -> None:
-        declared = [each for each in self.__dataclass_fields__.values() if "idle" in each.metadata]  # type: ignore[attr-defined]
-        for each, value in zip(declared, idle_values, strict=True):
-            require_idle(each.name, value, each.metadata["idle"], each.metadata["reason"])
+    def __post_init__(self) -> None:
+        self._settle()
+
+    def _settle(self) -> None:
+        """Check the fields and put copies in their place. A clone does only this, whatever a subclass adds."""
         super().__post_init__()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in (known := self.__dataclass_fields__):  # type: ignore[attr-defined]
+        is_users_subclass = type(self).__module__.partition(".")[0] != "forerun"  # which may have other attributes
+        if name not in (known := self.__dataclass_fields__) and not is_users_subclass:  # type: ignore[attr-defined]
             refuse_unknown([name], known, f"field of {type(self).__name__}")
         super().__setattr__(name, value)
 
     def clone(self) -> Self:
         """A checked copy that shares nothing with this one."""
-        return replace(self)  # type: ignore[type-var]
+        clone = copy.copy(self)
+        clone._settle()
+        return clone
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+def thawed_dataclass(kind: _Class) -> _Class:
+    """A dataclass whose fields may be assigned, and which a frozen dataclass may still inherit from."""
+    dataclass(frozen=True, kw_only=True)(kind)
+    delattr(kind, "__setattr__")
+    return kind
 
 
 def refuse_unknown(given: Iterable[Any], known: Iterable[str], what: str) -> None:

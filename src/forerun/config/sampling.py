@@ -1,11 +1,11 @@
 """The settings of one request."""
 
 from collections.abc import Mapping
-from dataclasses import InitVar, dataclass, field
+from dataclasses import field, fields
 from enum import StrEnum
 from typing import Any, Literal
 
-from forerun.config.fields import Changeable, checked, idle, setting, shown
+from forerun.config.fields import Changeable, checked, idle, setting, shown, thawed_dataclass
 from forerun.config.structured import Constraint, StructuredOutputsParams, copied_schema, copied_structured_outputs
 from forerun.errors import InputError
 
@@ -35,7 +35,7 @@ def _output_kind(given: Any) -> RequestOutputKind:
     return RequestOutputKind(checked("output_kind", given, Literal["cumulative", "delta", "final_only"]))
 
 
-@dataclass(kw_only=True, unsafe_hash=True)
+@thawed_dataclass
 class SamplingParams(Changeable):
     """How to sample, under vLLM's names. A request takes a copy, so a later change affects only later requests."""
 
@@ -64,23 +64,29 @@ class SamplingParams(Changeable):
     structured_outputs: StructuredOutputsParams | None = field(
         default=None, metadata={"read": copied_structured_outputs}
     )
+    thinking_token_budget: int | None = field(default=None, metadata={"least": -1})
+    """Most tokens of a chat's thoughts. `LLM.chat` moves it into the turn's options, and an engine refuses it."""
     prediction: str | None = setting(None, "Text that the answer is expected to resemble. It changes speed only.")
     speculate: bool = setting(True, "Guess ahead. It changes speed only.")
     output_kind: RequestOutputKind = field(default=RequestOutputKind.CUMULATIVE, metadata={"read": _output_kind})
 
-    best_of: InitVar[int | None] = idle(None, 1, reason="all n samples are returned")
-    allowed_token_ids: InitVar[None] = idle(None, reason="logit_bias and structured_outputs are the nearest")
-    bad_words: InitVar[list[str] | None] = idle(None, [], reason="logit_bias is the nearest")
-    detokenize: InitVar[bool] = idle(True, False, reason="an output always has its text")
-    extra_args: InitVar[dict[str, Any] | None] = idle(None, {}, reason="nothing would read them")
-    logits_processors: InitVar[list[Any] | None] = idle(None, [], reason="logit_bias is the nearest")
-    spaces_between_special_tokens: InitVar[bool] = idle(True, False, reason="no space is ever added")
-    truncate_prompt_tokens: InitVar[None] = idle(None, reason="a prompt is never cut, so shorten it first")
+    best_of: int | None = idle(None, 1, reason="all n samples are returned")
+    allowed_token_ids: None = idle(None, reason="logit_bias and structured_outputs are the nearest")
+    bad_words: list[str] | None = idle(None, [], reason="logit_bias is the nearest")
+    detokenize: bool = idle(True, False, reason="an output always has its text")
+    extra_args: dict[str, Any] | None = idle(None, {}, reason="nothing would read them")
+    logits_processors: list[Any] | None = idle(None, [], reason="logit_bias is the nearest")
+    spaces_between_special_tokens: bool = idle(True, False, reason="no space is ever added")
+    truncate_prompt_tokens: None = idle(None, reason="a prompt is never cut, so shorten it first")
 
-    def __post_init__(self, best_of: Any, *idle_values: Any) -> None:
+    def _settle(self) -> None:
         if isinstance(self.logit_bias, Mapping):
             self._set("logit_bias", dict(map(_normal_bias, self.logit_bias.items())))
-        super().__post_init__(None if best_of == self.n else best_of, *idle_values)
+        if self.best_of == self.n:
+            self._set("best_of", None)
+        super()._settle()
+        if self.thinking_token_budget == -1:
+            self._set("thinking_token_budget", None)
         self._set("stop", [self.stop] if isinstance(self.stop, str) else self.stop or None)
         self._check_stop()
         if self.max_tokens == 0 and self.prompt_logprobs is None:
@@ -113,7 +119,8 @@ def checked_copy(params: Any) -> SamplingParams:
     """What a request keeps. Its caller may have changed `params` since they were checked, and may do so again."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
-    return params.clone()
+    # Never of a subclass, which `dataclasses.replace` may be unable to build and another process to import.
+    return SamplingParams(**{each.name: getattr(params, each.name) for each in fields(SamplingParams)})
 
 
 def defaults_in(generation_config: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from forerun.config.fields import Changeable, idle, setting, shown
@@ -28,13 +28,13 @@ class StructuredOutputsParams(Changeable):
     choice: list[str] | None = setting(None, "Write exactly one of these texts.")
     grammar: str | None = setting(None, "Write only a text of this grammar, in GBNF or in Lark's syntax.")
     json_object: bool | None = None
-    disable_any_whitespace: InitVar[bool] = idle(False, True, reason="JSON always has one layout")
-    disable_additional_properties: InitVar[bool] = idle(False, reason="the schema's additionalProperties decides")
-    whitespace_pattern: InitVar[None] = idle(None, reason="JSON always has one layout")
-    structural_tag: InitVar[None] = idle(None, reason="a grammar in Lark's syntax can hold JSON between tags")
+    disable_any_whitespace: bool = idle(False, True, reason="JSON always has one layout")
+    disable_additional_properties: bool = idle(False, reason="the schema's additionalProperties decides")
+    whitespace_pattern: None = idle(None, reason="JSON always has one layout")
+    structural_tag: None = idle(None, reason="a grammar in Lark's syntax can hold JSON between tags")
 
-    def __post_init__(self, *idle_values: Any) -> None:
-        super().__post_init__(*idle_values)
+    def _settle(self) -> None:
+        super()._settle()
         given = [kind for kind in _KINDS if getattr(self, kind) not in (None, False)]
         if len(given) != 1:
             raise InputError(

@@ -33,6 +33,8 @@ class Limits:
         return prompt
 
     def check_params(self, params: SamplingParams) -> None:
+        if params.thinking_token_budget is not None:
+            raise InputError("thinking_token_budget needs a chat template to find the thoughts. Use it with LLM.chat.")
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
