@@ -214,6 +214,9 @@ def test_no_text_becomes_a_control_token(served, path):
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, 400, "logprobs"),
         (RESPONSES, {"reasoning": {"effort": "some"}}, 400, "reasoning.effort"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, 400, "text.format.schema"),
+        (RESPONSES, {"max_output_tokens": 5, "max_tokens": 9}, 400, "max_tokens differs"),
+        (MESSAGES, {"max_completion_tokens": 5}, 400, "max_completion_tokens differs"),
+        (MESSAGES, {"stop_sequences": ["a"], "stop": ["b"]}, 400, "stop differs"),
         (RESPONSES, {"n": 2}, 400, "support n"),
         (RESPONSES, {"mirostat": 2}, 400, "mirostat"),
         (RESPONSES, {"model": "other"}, 404, "other"),
@@ -241,6 +244,14 @@ def test_a_bad_request_is_refused_before_its_stream_in_its_protocols_shape(serve
 def test_a_body_has_the_same_limits(served, path):
     assert served.call(path, "{", **{"Content-Length": str(limits.MAX_BODY_BYTES + 1)})[0] == 413
     assert "nests deeper" in served.call(path, "[" * 99 + "]" * 99)[1]["error"]["message"]
+
+
+def test_no_nested_setting_is_ignored_in_silence(served, caplog):
+    assert served.call(RESPONSES, BODIES[RESPONSES] | {"reasoning": {"most_thoughts": 5}})[0] == 200
+    assert served.call(MESSAGES, BODIES[MESSAGES] | {"output_config": {"task_budget": 5}})[0] == 200
+    assert "most_thoughts" in caplog.text and "task_budget" in caplog.text
+    hidden = {"messages": ASK, "thinking": THINKING | {"display": "omitted"}}
+    assert served.call(CHAT, hidden)[1]["error"]["param"] == "thinking.display"
 
 
 def test_fields_reach_the_engine(served):

@@ -125,13 +125,17 @@ class Prediction(Part):
     content: Content
 
 
-class StreamOptions(Part):
-    include_usage: bool = False
+class Options(Part):
+    """Settings that are nested in a request. The log names those that are not known, as it does the request's own."""
 
     @model_validator(mode="after")
     def _notice_other_fields(self) -> Self:
         dialects.notice_unknown(self.model_extra or {})
         return self
+
+
+class StreamOptions(Options):
+    include_usage: bool = False
 
 
 class Body(Part):
@@ -201,12 +205,12 @@ class GenerationRequest(Body, Sampling):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
-class Thinking(Part):
+class Thinking(Options):
     """Anthropic's field, which other servers take in a chat completion too."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized"] = "summarized"
 
 
 class Conversation(Part):

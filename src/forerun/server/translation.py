@@ -29,6 +29,9 @@ class Translatable(Part):
             if others.get(name, idle) != idle:
                 raise unsupported(name)
         given = {name: value for name, value in translated.items() if value is not None}
+        for name, value in others.items():
+            if given.get("max_tokens" if name == "max_completion_tokens" else name, value) != value:
+                raise ApiError(400, f"{name} differs from this API's own field for it. Leave it out.", param=name)
         request = validated(ChatRequest, others | given | {"stream": self.stream})
         if request.n != 1:  # under another server's name
             raise unsupported("n")

@@ -9,7 +9,7 @@ from forerun.server import limits, protocol
 from forerun.server.bodies import validated
 from forerun.server.dialects import unsupported
 from forerun.server.messages.signatures import thoughts_in
-from forerun.server.protocol import ChatRequest, Part, StopString, TextPart, ToolName, Whole
+from forerun.server.protocol import ChatRequest, Options, Part, StopString, TextPart, ToolName, Whole
 from forerun.server.translation import Json, Objects, Translatable, assistant_message, function, of_its_type, text_in
 
 
@@ -49,7 +49,7 @@ class _ToolChoice(Part):
 
 
 class _Thinking(protocol.Thinking):
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted"] = "summarized"  # type: ignore[assignment]
 
 
 class _Format(Part):
@@ -57,7 +57,7 @@ class _Format(Part):
     definition: Json = Field(alias="schema")
 
 
-class _OutputConfig(Part):
+class _OutputConfig(Options):
     effort: Effort | None = None
     format: _Format | None = None
 
@@ -101,8 +101,8 @@ class CountTokensRequest(Translatable):
             continue_final_message=is_prefilled or None,
             tools=[function(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
             tool_choice=_tool_choice(choice),
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
-            thinking=self.thinking and self.thinking.model_dump(),
+            parallel_tool_calls=False if choice.disable_parallel_tool_use else None,
+            thinking=self.thinking and self.thinking.model_dump(exclude={"display"}),
             reasoning_effort=self.output_config.effort,
             guided_json=form and form.definition,
             **others,

@@ -11,7 +11,7 @@ from forerun.chat.thoughts import Effort
 from forerun.server import limits
 from forerun.server.dialects import unsupported
 from forerun.server.errors import ApiError
-from forerun.server.protocol import ChatRequest, Part, ToolName, Whole
+from forerun.server.protocol import ChatRequest, Options, Part, ToolName, Whole
 from forerun.server.responses.items import full_name, messages_of
 from forerun.server.responses.store import ResponseStore, encoded
 from forerun.server.translation import Json, Objects, Translatable, function, of_its_type
@@ -47,13 +47,15 @@ class _Schema(Part):
     definition: Json = Field(alias="schema")
 
 
-class _Text(Part):
+class _Text(Options):
     format: Json = Field(default_factory=lambda: {"type": "text"})
     verbosity: str | None = None
 
 
-class _Reasoning(Part):
+class _Reasoning(Options):
     effort: Effort | None = None
+    summary: str | None = None
+    """None is written."""
 
 
 _TOOLS: dict[str, type[Part]] = {"function": _Function, "namespace": _Namespace}
