@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.runtime.spec import read_spec
-from tests.families.cases import CONFIGS, build, config_of
+from tests.families.cases import ABSENT, CONFIGS, build, config_of
 from tests.oracle import TEXT, assert_close, load, our_logits
 from tests.tiny import EOS
 
@@ -59,6 +59,14 @@ def test_a_multimodal_model_loads_its_text_side_and_says_so(name, tmp_path, capl
     for folder in (case.folder, tmp_path / "today"):
         assert_loads_without_a_warning(folder, case, caplog)
         assert "Only the text side" in caplog.text
+
+
+def test_unified_gemma_4_loads_its_text_side_with_its_own_defaults(tmp_path, caplog):
+    text = config_of("gemma4", model_type="gemma4_unified_text", hidden_size_per_layer_input=ABSENT)
+    vision = {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
+    config = {"model_type": "gemma4_unified", "text_config": text, "vision_config": vision, "audio_config": {}}
+    case = build(tmp_path, config, AutoModelForImageTextToText)
+    assert_loads_without_a_warning(case.folder, case, caplog)
 
 
 def test_a_multimodal_config_may_give_the_type_and_the_end_tokens_on_either_level(tmp_path):

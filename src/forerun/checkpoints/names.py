@@ -11,7 +11,7 @@ _PROJECTION = re.compile(r"(?P<module>.+)\.(?P<role>q|k|v|gate|up|down)_proj\.(?
 _EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<number>\d+)")
 _NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 
-OTHER_PARTS = re.compile(r"(visual|vision_tower|multi_modal_projector|embed_vision|audio_tower|embed_audio)\.")
+OTHER_PARTS = re.compile(r"(visual|vision_(tower|embedder)|multi_modal_projector|embed_(vision|audio)|audio_tower)\.")
 """Matches the short names of a multimodal model's tensors that text does not need."""
 
 

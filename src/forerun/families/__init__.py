@@ -51,11 +51,13 @@ FAMILIES: dict[str, type[Family]] = {
 _OTHER_TYPES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "gemma4_unified": "gemma4",
+    "gemma4_unified_text": "gemma4",
     "lfm2_vl": "lfm2",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_5_text": "qwen3_5",
 }
-"""Where a family has a text-only type and a multimodal one, the one that is not its name."""
+"""Where a family has a text-only type and a multimodal one, those that are not its name."""
 
 
 def read_family(model: str, config: Fields, max_model_len: int | None = None) -> Family:

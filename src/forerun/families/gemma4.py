@@ -15,10 +15,17 @@ _ROPE = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
+_UNIFIED = {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262_144, "sliding_window": 1024}
+"""The text side of the unified model (12B) differs only in these defaults."""
 
 
 class Gemma4(Gemma3):
-    architectures = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+    architectures = (
+        "Gemma4ForCausalLM",
+        "Gemma4ForConditionalGeneration",
+        "Gemma4UnifiedForCausalLM",
+        "Gemma4UnifiedForConditionalGeneration",
+    )
     defaults: ClassVar[dict[str, Any]] = Gemma3.defaults | {
         "hidden_size_per_layer_input": 256,
         "num_hidden_layers": 30,
@@ -28,6 +35,10 @@ class Gemma4(Gemma3):
     }
     per_layer_fields = ("head_dim", "num_key_value_heads")
     norm_offset = 0.0
+
+    def __init__(self, name: str, config: Fields, max_model_len: int | None) -> None:
+        own = _UNIFIED if config.get("model_type") == "gemma4_unified_text" else {}
+        super().__init__(name, replace(config, values=own | config.values), max_model_len)
 
     def read(self, config: Fields) -> None:
         self.keys_are_values = config.flag("attention_k_eq_v")
