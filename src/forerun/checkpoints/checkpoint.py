@@ -219,7 +219,8 @@ def _format_refusal(source: Source, needed: str) -> ModelError:
     if suffixes & {".bin", ".pt", ".pth", ".ckpt"} and ".safetensors" not in suffixes:
         return ModelError(
             f"{source.name} has only pickle weights, which Forerun does not load because they can run code. "
-            "If you trust them, load the model with transformers and write safetensors with save_pretrained()."
+            "If you trust them, load the model with transformers and write safetensors with save_pretrained(). "
+            "For an EAGLE-3 drafter, which transformers would damage, give its tensors to safetensors' save_file()."
         )
     return ModelError(
         f"{source.name} has no {needed}. Give a model in Hugging Face's layout, as save_pretrained() writes it."

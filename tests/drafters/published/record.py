@@ -41,6 +41,9 @@ TARGETS = {
     "qwen3_5_moe": config_of("qwen3_5_moe", **SIZES, mtp_num_hidden_layers=1, num_experts=4),
     "gemma4": config_of("gemma4", **SIZES),
     "gemma4-wide": config_of("gemma4-experts", **SIZES, sliding_window=200),
+    "gemma4-unified": SIZES
+    | {"model_type": "gemma4_unified_text", "num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2}
+    | {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
 
 root = Path(tempfile.mkdtemp())
@@ -126,6 +129,23 @@ def eagle3(name, family, layer, lists, **fields):
     recorded[name] = widened(eagle3_logits(fill(model, add(name, saved(model), lists))), lists)
 
 
+def eagle3_sliding():
+    """As speculators' trainer makes one by default. Below the first depth, its window does not move on as ours does."""
+    name, layer = "eagle3-sliding", MIXED | LAYER | {"layer_types": [SLIDING]}
+    eagle3(name, "llama", layer, trimmed(), eagle_aux_hidden_state_layer_ids=[1, 3, 6])
+    recorded[name] = recorded[name][:1]
+
+
+def eagle3_of_model_optimizer():
+    """Its config counts layers by their outputs, and it borrows both of the target's tables."""
+    name, taps = "eagle3-nvidia", [2, 4, 5]
+    model = speculator(theirs.Eagle3DraftModel, "llama", LAYER, None, eagle_aux_hidden_state_layer_ids=taps)
+    shapes = {key: shape for key, shape in saved(model)["shapes"].items() if not key.startswith(("embed", "lm_head"))}
+    config = LAYER | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"}
+    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [1, 3, 4], "use_aux_hidden_state": True}
+    recorded[name] = eagle3_logits(fill(model, add(name, {"config": config, "shapes": shapes})))
+
+
 def eagle3_original():
     """Through speculators' converter, which also chooses the layers to read."""
     name, lists = "eagle3-original", trimmed()
@@ -137,6 +157,8 @@ def eagle3_original():
     config = theirs.Eagle3DraftModel.config_class.from_pretrained(root / "converted")
     config.transformer_layer_config._attn_implementation = "sdpa"
     model = theirs.Eagle3DraftModel.from_pretrained(root / "converted", config=config)
+    model.embed_tokens.weight.fill_(torch.nan)  # it is left as it lay in memory, and is loaded only if that has NaN
+    model.load_verifier_weights()
     recorded[name] = widened(eagle3_logits(model), lists)
 
 
@@ -168,18 +190,44 @@ def block(name, kind, layer, lists, **fields):
     recorded[name] = widened(block_logits(fill(model, add(name, saved(model), lists))), lists)
 
 
-def dflash_original(name, layer, **fields):
-    config = transformers.Qwen3Config(**layer, num_target_layers=8, dflash_config={"mask_token_id": MASK} | fields)
-    config.block_size = BLOCK
+def dflash_original(name, layer, target="llama", **fields):
+    """The authors run Gemma 4 only in their code for MLX, which takes the embeddings with the target's factor."""
+    own, masks = targets[target], torch.tensor([[TEXT[-1]] + [MASK] * (BLOCK - 1)])
+    config = transformers.Qwen3Config(**layer, dflash_config={"mask_token_id": MASK} | fields)
+    config.block_size, config.num_target_layers = BLOCK, own.config.num_hidden_layers
     model = dflash.model.DFlashDraftModel(config)
-    fill(model, add(name, saved(model)))
-    target, masks = targets["llama"], torch.tensor([[TEXT[-1]] + [MASK] * (BLOCK - 1)])
+    fill(model, add(name, saved(model), target=target))
     hidden = model(
         position_ids=torch.arange(len(TEXT) - 1 + BLOCK)[None],
-        noise_embedding=dflash.model._raw_input_embeddings(target, masks, fields.get("input_embedding_scale", 1)),
-        target_hidden=dflash.model.extract_context_feature(states(TEXT[:-1]), model.target_layer_ids),
+        noise_embedding=own.get_input_embeddings()(masks) * fields.get("input_embedding_scale", 1),
+        target_hidden=dflash.model.extract_context_feature(states(TEXT[:-1], target), model.target_layer_ids),
     )
-    recorded[name] = model.compute_logits(hidden[:, 1 - BLOCK :], target.lm_head)[0, :3]
+    recorded[name] = model.compute_logits(hidden[:, 1 - BLOCK :], own.lm_head)[0, :3]
+
+
+def gemma4_dspark():
+    """DeepSpec's model, made of transformers' own layers: the text's rows enter each one's attention as features."""
+    name, target, taps, rank = "dspark-gemma4", "gemma4-unified", [0, 2], 6
+    config = TARGETS[target] | {"model_type": "gemma4_text", "num_hidden_layers": 2, "layer_types": [FULL] * 2}
+    config |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0, "tie_word_embeddings": False}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).model
+    shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
+    shapes |= {"fc.weight": [WIDTH, 2 * WIDTH], "hidden_norm.weight": [WIDTH], "lm_head.weight": [VOCAB_SIZE, WIDTH]}
+    shapes |= {f"markov_head.markov_w{number}.weight": [VOCAB_SIZE, rank] for number in (1, 2)}
+    config |= {"architectures": ["Gemma4DSparkModel"], "num_target_layers": 4, "target_layer_ids": taps}
+    config |= {"block_size": BLOCK, "mask_token_id": MASK, "markov_rank": rank, "markov_head_type": "vanilla"}
+    tensors = load_file(add(name, {"config": config, "shapes": shapes}, target=target) / "model.safetensors")
+    assert not model.load_state_dict(tensors, strict=False).missing_keys
+
+    tapped = dflash.model.extract_context_feature(states(TEXT[:-1], target), taps)
+    features = torch.rms_norm(tapped @ tensors["fc.weight"].T, [WIDTH], tensors["hidden_norm.weight"], 1e-6)
+    for layer in model.layers:
+        layer.input_layernorm.register_forward_hook(lambda _, __, out: torch.cat([features, out[:, -BLOCK:]], dim=1))
+    tokens = torch.tensor([TEXT + [MASK] * (BLOCK - 1)])
+    everything = {FULL: torch.ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool)}
+    rows = model.eval()(tokens, attention_mask=everything, use_cache=False).last_hidden_state[0, -BLOCK:][:3]
+    bias = tensors["markov_head.markov_w1.weight"][TEXT[-1:] + PATH] @ tensors["markov_head.markov_w2.weight"].T
+    recorded[name] = 4 * torch.tanh(rows @ tensors["lm_head.weight"].T / 4) + bias
 
 
 def multi_token(target):
@@ -246,6 +294,10 @@ def main():
     assistant("assistant", "gemma4")
     clusters = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 3}
     assistant("assistant-clusters", "gemma4-wide", **clusters)
+    eagle3_sliding()
+    eagle3_of_model_optimizer()
+    dflash_original("dflash-gemma4", TWO, "gemma4", target_layer_ids=[0, 2])
+    gemma4_dspark()
     LAYOUTS.write_text(json.dumps(layouts, separators=(",", ":")) + "\n")
     save_file({name: tensor.contiguous() for name, tensor in recorded.items()}, RECORDED)
 

@@ -1,5 +1,6 @@
 """Published drafters under the controller and in fixed trees: the same text, and guesses that count."""
 
+import dataclasses
 import logging
 from contextlib import contextmanager
 from unittest import mock
@@ -7,11 +8,14 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from forerun import LLM, SamplingParams
 from forerun.drafters.published.network import Network
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.runtime.runner import Runner
+from tests.checkpoints.gguf.convert import FOLDER, TOKENS, VOCAB_SIZE
 from tests.drafters.published.cases import FORCED, PROMPT, Case
 from tests.scripted import SteadyCost
 
@@ -63,6 +67,18 @@ def test_drafter_times_itself_and_fills_a_fixed_tree_in_a_cache_with_few_spare_s
         (plain,) = llm.generate([PROMPT], SamplingParams(temperature=0, max_tokens=24, logit_bias=FEW, speculate=False))
     assert ours.outputs[0].token_ids == plain.outputs[0].token_ids
     assert ours.speculation.passes < plain.speculation.passes
+
+
+def test_auto_drafts_with_the_module_in_a_gguf_file(tmp_path):
+    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(VOCAB_SIZE)}, "w0"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    params = SamplingParams(temperature=1, seed=0, max_tokens=12, logit_bias=dict.fromkeys([5, 6, 7], 30.0))
+    settings = {"tokenizer": str(tmp_path), "max_num_seqs": 2, "speculative_config": {"shape": [2, 2]}}
+    with LLM(str(FOLDER / "qwen3_5.gguf"), **settings) as llm:
+        updates = list(llm.stream(TOKENS, params))
+        (plain,) = llm.generate([TOKENS], dataclasses.replace(params, speculate=False))
+    assert [token for update in updates for token in update.token_ids] == plain.outputs[0].token_ids
+    assert "mtp" in [source for update in updates for source in update.sources]
 
 
 @pytest.mark.parametrize("verification", ["match", "rejection"])

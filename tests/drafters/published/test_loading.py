@@ -65,6 +65,9 @@ REFUSED = [
     ("dflash-original", {"architectures": ["DFlash2DraftModel"]}, {}, "DFlash2DraftModel.*does not implement"),
     ("dflash-original", {"dflash_config.mask_token_id": 320}, {}, "mask_token_id .* at most 319"),
     ("dflash-original", {"dflash_config.block_size": 10**9}, {}, "block_size .* at most 62"),
+    ("dflash-original", {"dflash_config.projector_type": "domino"}, {}, 'projector_type to "domino"'),
+    ("eagle3-original", {}, {"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
+    ("dspark-gemma4", {"enable_moe_block": True}, {}, "enable_moe_block to true"),
     ("dspark-deepspec", {"markov_head_type": "rnn"}, {}, 'markov_head_type to "rnn"'),
     ("assistant", {"backbone_hidden_size": 64}, {}, "hidden size is 64"),
     ("assistant", {"text_config.head_dim": 16}, {}, "width of a head in sliding_attention is 16"),
@@ -80,9 +83,10 @@ def test_drafter_that_cannot_serve_is_refused_with_the_cause(tmp_path, name, fie
         choose(case.target, speculative_model=str(case.drafter))
 
 
-def test_assistant_is_refused_beside_another_family(cases):
-    with pytest.raises(ModelError, match="cache of a Gemma 4, and this is a llama"):
-        choose(cases("eagle3-original").target, speculative_model=str(cases("assistant").drafter))
+@pytest.mark.parametrize("name", ["assistant", "dspark-gemma4"])
+def test_drafter_of_gemma_4_is_refused_beside_another_family(cases, name):
+    with pytest.raises(ModelError, match="of a Gemma 4, and this is a llama"):
+        choose(cases("eagle3-original").target, speculative_model=str(cases(name).drafter))
 
 
 @pytest.mark.parametrize(

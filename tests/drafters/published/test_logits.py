@@ -17,7 +17,7 @@ EACH_KIND = ["eagle3-original", "mtp-qwen3_5", "dflash-sliding", "dspark-specula
 
 
 def assert_recorded(logits, case, tolerance=5e-4):
-    torch.testing.assert_close(logits, case.logits, atol=tolerance, rtol=0)
+    torch.testing.assert_close(logits[: len(case.logits)], case.logits, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", names())
@@ -72,8 +72,9 @@ def test_samples_that_share_a_prompt_while_it_is_read_all_match(cases, name):
         assert_recorded(logits, cases(name))
 
 
-@pytest.mark.parametrize("caching", [False, True])
-@pytest.mark.parametrize("name", ["eagle3-original", "dflash-sliding"])
+@pytest.mark.parametrize(
+    ("name", "caching"), [*((name, True) for name in EACH_KIND), ("eagle3-original", False), ("dflash-sliding", False)]
+)
 def test_logits_match_after_preemption(cases, name, caching):
     other = dataclasses.replace(PARAMS, max_tokens=40)
     with probed(cases(name), num_gpu_blocks_override=7, enable_prefix_caching=caching) as (llm, found):

@@ -8,6 +8,7 @@ from forerun.drafters.published.dflash import DFlash
 from forerun.drafters.published.dspark import DSpark
 from forerun.drafters.published.eagle3 import Eagle3
 from forerun.drafters.published.gemma4_assistant import Gemma4Assistant
+from forerun.drafters.published.gemma4_dspark import Gemma4DSpark
 from forerun.drafters.published.multi_token import MultiToken
 from forerun.errors import ModelError
 
@@ -18,6 +19,7 @@ KINDS: tuple[type[Published], ...] = (
     DSpark,
     Eagle3,
     Gemma4Assistant,
+    Gemma4DSpark,
     MultiToken,
 )
 

@@ -138,3 +138,10 @@ class Published(ABC):
             return weights.embed("embed_tokens", self.target.spec.vocab_size, self.layers.hidden_size)
         self.match("hidden size", self.layers.hidden_size, self.target.spec.hidden_size)
         return self.target.embed(weights)
+
+    def logits(self, weights: Weights, tensors: TensorSource, x: Value, size: int) -> Value:
+        """With its own output layer if it has one or needs one, and else with the target's."""
+        spec = self.target.spec
+        if tensors.holds("lm_head.weight") or (size, x.span.width) != (spec.vocab_size, spec.hidden_size):
+            return weights.linear(x, "lm_head", size)
+        return self.target.logits(x)

@@ -1,5 +1,7 @@
 """DSpark: DFlash whose rows each guess the next token, with a bias on their logits from the token before."""
 
+from typing import ClassVar
+
 from forerun.checkpoints.tensors import TensorSource
 from forerun.config.model_fields import Fields
 from forerun.drafters.published.dflash import DFlash
@@ -10,7 +12,7 @@ from forerun.ops.recording import Value, Weights, record
 class DSpark(DFlash):
     name, title, methods = "dspark", "DSpark drafter", ("dspark", "dflash")  # DeepSpec saves its DFlash in this layout
     architectures = ("Qwen3DSparkModel",)
-    speculators_types = ("dspark",)
+    speculators_types: ClassVar[tuple[str, ...]] = ("dspark",)
     unused = (*DFlash.unused, r"^confidence_head\.")  # the controller learns the chances itself
     predicts_next = True
 

@@ -5,16 +5,14 @@ from functools import partial
 from forerun.checkpoints.tensors import TensorSource
 from forerun.config.model_fields import Fields
 from forerun.drafters.published.base import Published
+from forerun.drafters.published.layers import LlamaLayers, Qwen3Layers
 from forerun.drafters.published.stepwise import StepwiseDrafter
-from forerun.families.layer_types import FULL
-from forerun.families.llama import Llama
-from forerun.families.qwen3 import Qwen3
 from forerun.ops.program import Program
 from forerun.ops.recording import Value, Weights, record
 
 _DEEPSPEC = "Qwen3Eagle3Model"
 _TAPS = "eagle_aux_hidden_state_layer_ids"
-_FAMILIES: dict[str, type[Llama]] = {"llama": Llama, "qwen3": Qwen3}
+_FAMILIES: dict[str, type[LlamaLayers]] = {"llama": LlamaLayers, "qwen3": Qwen3Layers}
 
 
 class Eagle3(Published):
@@ -36,7 +34,6 @@ class Eagle3(Published):
         own.allow_only("model_type", _FAMILIES)
         family = _FAMILIES[own.get("model_type", "qwen3" if self.from_speculators else "llama")]
         self.layers = layers = self.read_layers(family, own)
-        own.allow_only("layer_types", [[FULL] * layers.layers])
         self.match("hidden size", config.size("target_hidden_size", layers.hidden_size), spec.hidden_size)
         self.match("vocabulary size", layers.vocab_size, spec.vocab_size)
         self.draft_vocab_size = config.size("draft_vocab_size", spec.vocab_size, most=spec.vocab_size)
@@ -46,9 +43,12 @@ class Eagle3(Published):
         nested.allow_only("use_aux_hidden_state", [True])
         if self.from_deepspec:
             self.taps = self.read_taps(config, "target_layer_ids", [], outputs=True)
+        elif listed := nested.integers(_TAPS, []):
+            # Model Optimizer and SpecForge count outputs here and begin at 1, while other writers count inputs.
+            # Nothing else in a config tells them apart, and SGLang goes by the same sign.
+            self.taps = self.read_taps(nested, _TAPS, [], outputs=listed[0] == 1)
         else:
-            usual = [2, spec.layers // 2, spec.layers - 3]
-            self.taps = self.read_taps(nested if nested.get(_TAPS) else config, _TAPS, usual)
+            self.taps = self.read_taps(config, _TAPS, [2, spec.layers // 2, spec.layers - 3])
         self.norm_before_residual, self.norm_output = config.flag("norm_before_residual"), config.flag("norm_output")
         self.norm_before_fc = config.flag("norm_before_fc") or nested.flag("norm_before_fc")
         self.fc_norm = config.flag("fc_norm")
@@ -58,7 +58,7 @@ class Eagle3(Published):
         return {
             "features": record(self.features, self.tapped_width),
             "body": record(partial(self.body, tensors), self.layers.hidden_size),
-            "head": record(self.head, self.layers.hidden_size),
+            "head": record(partial(self.head, tensors), self.layers.hidden_size),
         }
 
     def features(self, weights: Weights, tapped: Value) -> Value:
@@ -89,6 +89,6 @@ class Eagle3(Published):
         x = (feature if self.norm_before_residual else x) + attended
         return x + layers.mlp(weights, layers.norm(weights, x, "post_attention_layernorm"), index)
 
-    def head(self, weights: Weights, x: Value) -> Value:
+    def head(self, tensors: TensorSource, weights: Weights, x: Value) -> Value:
         normed = x if self.norm_output else self.layers.norm(weights, x, "norm")
-        return weights.linear(normed, "lm_head", self.draft_vocab_size)
+        return self.logits(weights, tensors, normed, self.draft_vocab_size)

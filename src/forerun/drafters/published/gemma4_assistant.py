@@ -101,7 +101,7 @@ class _Layers(Guest):
 
 class Gemma4Assistant(Published):
     name, title, methods = "assistant", "Gemma 4 assistant", ("mtp",)
-    architectures = ("Gemma4AssistantForCausalLM",)
+    architectures = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
     drafter = AssistantDrafter
     unused = (r"^masked_embedding\.", r"^lm_head\.", r"^embed_tokens\.")
     layers: Gemma4
@@ -119,7 +119,7 @@ class Gemma4Assistant(Published):
         layers.unshared = 0
         self.match("hidden size", config.size("backbone_hidden_size", 1536), spec.hidden_size)
         self.match("vocabulary size", layers.vocab_size, spec.vocab_size)
-        self.taps, self.input_scale = (spec.layers,), family.rounded_root(spec.hidden_size)
+        self.taps = (spec.layers,)
         for layer_type, index in layers.last_stored.items():
             if layer_type not in family.last_stored:
                 raise self.foreign(f"it reads a layer with {layer_type}, and this one has none")
@@ -170,9 +170,8 @@ class Gemma4Assistant(Published):
 
     def enter(self, weights: Weights, x: Value) -> Value:
         token, feature = x.split(*[self.target.spec.hidden_size] * 2)
-        return weights.project_joined([token * self.input_scale, feature], {"pre_projection": self.layers.hidden_size})[
-            0
-        ]
+        inputs = [token * self.target.embedding_factor, feature]
+        return weights.project_joined(inputs, {"pre_projection": self.layers.hidden_size})[0]
 
     def record_body(self, part: ModelSpec) -> Program:
         def body(weights: Weights, x: Value) -> Value:

@@ -1,6 +1,7 @@
 """The target as a published drafter knows it: the sizes that it must match, and the weights that it borrows."""
 
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.families.gemma3 import Gemma3
 from forerun.ops import operations as op
 from forerun.ops.parameters import Matrix, Vector
 from forerun.ops.recording import Span, Value, Weights
@@ -11,7 +12,9 @@ class Target:
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
         self.checkpoint = checkpoint
         self.spec = spec
-        self.family = spec.definition
+        self.family = family = spec.definition
+        self.embedding_factor = family.rounded_root(spec.hidden_size) if isinstance(family, Gemma3) else 1.0
+        """What its embedding module, as transformers has it, multiplies the rows of its table by."""
 
     def embed(self, weights: Weights) -> Value:
         """The rows of its table, without any factor that its family puts on them."""
