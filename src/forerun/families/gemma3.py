@@ -12,7 +12,7 @@ from forerun.ops.recording import Rotary, Value, Weights
 
 
 class Gemma3(Llama):
-    architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    architectures: ClassVar[tuple[str, ...]] = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
     # Its published multimodal configs leave out the sizes that equal these.
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 256,
