@@ -36,8 +36,8 @@ def kept(cache):
 
 def test_version_1_is_read_and_written_as_it_was(tmp_path):
     assert plain(map_entry(VERSION_1)) == plain(SMALL)
-    write_entry(tmp_path / "again", SMALL)
-    assert (tmp_path / "again").read_bytes() == VERSION_1.read_bytes()
+    write_entry(tmp_path / VERSION_1.name, SMALL)
+    assert (tmp_path / VERSION_1.name).read_bytes() == VERSION_1.read_bytes()
 
 
 def test_arrays_that_cross_huge_pages_come_back_aligned():
@@ -90,6 +90,14 @@ def test_damaged_file_is_named_and_replaced(cache, caplog, damage):
     assert plain(folder.find("a")) == plain(entry())
 
 
+def test_sound_file_under_another_entrys_name_is_not_used(cache):
+    folder = CacheFolder()
+    folder.keep("a", entry())
+    shutil.copy(cache / "a.packed", cache / "b.packed")
+    assert folder.find("b") is None
+    assert plain(folder.find("a")) == plain(entry())
+
+
 def test_entries_used_longest_ago_make_way(cache, monkeypatch):
     monkeypatch.setenv("FORERUN_PACKED_GB", "0.00035")
     folder = CacheFolder()
@@ -136,7 +144,7 @@ def test_limit_that_is_no_size_is_refused(monkeypatch, setting):
 
 
 def test_disk_that_fills_up_leaves_no_file(cache, monkeypatch, caplog):
-    def fail_after_a_page(arrays):
+    def fail_after_a_page(path, arrays):
         yield bytes(4096)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -150,7 +158,7 @@ def test_writer_that_is_killed_leaves_no_entry_and_no_lock(cache):
     script = """
 import os
 from forerun.checkpoints.cache import file, folder
-def die(arrays):
+def die(path, arrays):
     yield bytes(100_000)
     os._exit(9)
 file._with_checksum = die

@@ -1,7 +1,8 @@
 """One file of the cache: notes in JSON, and arrays of bytes that are mapped rather than read.
 
 In version 1, `_HEADER` is followed by `{"notes": ..., "sizes": [...]}` and then by the arrays, each at a multiple of 64
-bytes. Zeros fill the last stretch of 4,096 bytes, and the file ends with a checksum of all that.
+bytes. Zeros fill the last stretch of 4,096 bytes, and the file ends with a checksum of its own name and of all
+that, so that it is of no use under another entry's name.
 """
 
 import hashlib
@@ -46,7 +47,7 @@ class Damaged(Exception):
 
 def write_entry(path: Path, entry: Entry) -> None:
     """It does not wait for the disk, since the checksum shows what a power cut has lost."""
-    write_atomically(path, _with_checksum(_page_by_page(_contents(entry))), sync=False)
+    write_atomically(path, _with_checksum(path, _page_by_page(_contents(entry))), sync=False)
 
 
 def map_entry(path: Path, threads: int = 1) -> Entry:
@@ -62,7 +63,10 @@ def map_entry(path: Path, threads: int = 1) -> Entry:
     data = np.frombuffer(memory, np.uint8)[:-_CHECKSUM_BYTES]
     shares = (data[start : start + _CHECKED_AT_ONCE] for start in range(0, len(data), _CHECKED_AT_ONCE))
     with ThreadPoolExecutor(threads) as pool:
-        if hashlib.sha256(b"".join(pool.map(_sums, shares))).digest() != memory[-_CHECKSUM_BYTES:]:
+        if (
+            hashlib.sha256(b"".join([path.name.encode(), *pool.map(_sums, shares)])).digest()
+            != memory[-_CHECKSUM_BYTES:]
+        ):
             raise Damaged("its checksum does not match")
         memory = in_huge_pages(memory, pool)
     index = json.loads(memory[_HEADER.size : _HEADER.size + length])
@@ -94,8 +98,8 @@ def _page_by_page(arrays: Iterable[Bytes]) -> Iterator[Bytes]:
     yield page[:filled]
 
 
-def _with_checksum(arrays: Iterable[Bytes]) -> Iterator[bytes | memoryview]:
-    checksum = hashlib.sha256()
+def _with_checksum(path: Path, arrays: Iterable[Bytes]) -> Iterator[bytes | memoryview]:
+    checksum = hashlib.sha256(path.name.encode())
     for array in arrays:
         checksum.update(_sums(array))
         yield array.data
