@@ -10,6 +10,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.dummy import RandomTensors
 from forerun.checkpoints.readers import open_tensors
 from forerun.checkpoints.tensors import TensorSource
+from forerun.errors import ModelError
 from forerun.ops.base import MappingOps, Ops
 from forerun.ops.blocks import MatrixPart, QuantizedMatrix, widened
 from forerun.ops.parameters import Matrix, Parameters, Part, Vector
@@ -93,7 +94,10 @@ class _Packer:
             pieces += [own[rows.start : rows.stop] for rows in part.rows]
         bias = self._vector(matrix.parts_of(expert, biases=True)) if matrix.biases else None
         storage = self._storages.of_matrix(matrix)
-        return self._ops.pack(pieces, storage, bias if matrix.adds_bias else None, matrix.activation)
+        try:
+            return self._ops.pack(pieces, storage, bias if matrix.adds_bias else None, matrix.activation)
+        except ModelError as error:
+            raise ModelError(f"Cannot load {' and '.join(part.name for part in parts)}. {error}") from None
 
     def _own_columns(self, whole: MatrixPart, matrix: Matrix, part: Part) -> MatrixPart:
         columns = part.columns or range(whole.shape[1])

@@ -5,7 +5,9 @@ import pytest
 
 from forerun import LLM
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.gguf.header import read_header
 from forerun.errors import InputError, ModelError
+from forerun.ops.cpu import CpuOps
 from forerun.runtime.spec import read_spec
 from tests.checkpoints.gguf.writing import Type, write_gguf
 from tests.oracle import load
@@ -85,6 +87,15 @@ def test_metadata_that_does_not_fit_is_refused_while_memory_is_counted(tiny_targ
         read_spec(Checkpoint.open(write_gguf(tmp_path / "tiny.gguf", tiny_target, metadata=metadata))).weight_bytes(
             "int8"
         )
+
+
+def test_scale_that_is_not_a_number_is_refused_with_its_matrix(path):
+    (tensor,) = (each for each in read_header(path).tensors if each.name == TENSOR.decode())
+    with open(path, "r+b") as file:
+        file.seek(tensor.start)
+        file.write(np.float16("nan").tobytes())
+    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj.* not a number"):
+        load(path, CpuOps())
 
 
 def test_tensor_that_the_family_does_not_read_is_refused(tiny_target, tmp_path):
