@@ -9,6 +9,8 @@ from forerun.errors import InputError
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.cache import Cache
 from forerun.runtime.spec import read_spec
+from forerun.startup.budget import Budget
+from forerun.startup.drafting import choose_drafter
 from forerun.startup.gpu import checked
 from forerun.step import CacheSizes
 from tests.tiny import write_tiny_model
@@ -36,6 +38,14 @@ def test_the_budget_counts_the_bytes_that_an_int8_page_takes(tmp_path):
     spec = read_spec(Checkpoint.open(write_tiny_model(tmp_path, head_dim=64)))
     (pages,) = Cache(CpuOps(), spec, CacheSizes(5), "int8").state.pages.values()
     assert pages.keys.nbytes + pages.values.nbytes == 5 * spec.page_bytes("int8")
+
+
+def test_the_budget_counts_a_draft_models_pages_in_int8_too(tiny_target):
+    config = EngineConfig(model=str(tiny_target), speculative_model=str(tiny_target), kv_cache_dtype="int8")
+    checkpoint = Checkpoint.of(config)
+    spec = read_spec(checkpoint)
+    draft = choose_drafter(config, checkpoint, spec, Budget(config, spec, spec.dtype), on_gpu=False)
+    assert draft.footprint.page == spec.page_bytes("int8")
 
 
 def test_the_cuda_back_end_refuses_an_int8_cache_before_it_loads():

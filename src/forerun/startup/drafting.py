@@ -47,6 +47,7 @@ class DraftModel:
     spec: ModelSpec
     dtype: Storage
     storage: Storage
+    cache_dtype: Storage
 
     @property
     def quantization(self) -> Storage | None:
@@ -55,7 +56,7 @@ class DraftModel:
     @property
     def footprint(self) -> Footprint:
         """Its sliding layers get as many pages as the others."""
-        own = Footprint.of(self.spec, self.dtype, self.storage)
+        own = Footprint.of(self.spec, self.cache_dtype, self.storage)
         return replace(own, page=own.page + own.window_page, window_page=0)
 
 
@@ -155,7 +156,9 @@ def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget, on
     check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
     dtype = config.dtype_for(spec.dtype)
     storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
-    draft = DraftModel(checkpoint, spec, dtype, storages.get(settings.quantization, "int8"))
+    draft = DraftModel(
+        checkpoint, spec, dtype, storages.get(settings.quantization, "int8"), config.cache_dtype_for(dtype)
+    )
     if shortfall := budget.shortfall(draft.footprint):
         raise ModelError(
             f"There is no room for the draft model {name}: with it the engine {shortfall}. "

@@ -23,7 +23,6 @@ _SHAPES_THE_TEXT = (
     "tokenizer",
     "tokenizer_revision",
     "hf_overrides",
-    "kv_cache_dtype",
 )
 """Settings of the engine, beside the model, that a job may not change half way."""
 _SPEED_ONLY = ("speculate", "prediction")
