@@ -25,6 +25,8 @@ class Thinking:
     cutoff: Tokens
     """What is dictated once the budget is spent, which holds the closer and the gap."""
     budget: int | None
+    must_close: bool = False
+    """Whether the text may not end within it, even without a constraint."""
 
 
 @dataclass(frozen=True)

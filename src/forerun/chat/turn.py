@@ -84,9 +84,13 @@ def next_turn(template: ChatTemplate, conversation: Conversation, params: Sampli
     held = params.constraint is not None
 
     prompt, thinking = _opened(template, template.render(conversation), conversation, options, held)
+    if thinking and tools and options.think_first and not style.format.answer_head:
+        # An agent can do nothing with a turn that ends inside its thoughts. Only gpt-oss makes calls there.
+        thinking = replace(thinking, must_close=True)
     strict = not held and any(tool.strict for tool in tools)
     triggers = _triggers(template, tools) if strict else ()
-    framing = Framing(thinking, triggers) if triggers or (thinking and (held or thinking.budget)) else None
+    steered = thinking and (held or thinking.budget or thinking.must_close)
+    framing = Framing(thinking, triggers) if triggers or steered else None
 
     form, tokens = template.call_format, tokenizer.added_token_ids
     forced = options.tool_choice not in ("auto", "none", None)

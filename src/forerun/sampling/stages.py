@@ -72,11 +72,14 @@ class StagedGrammar:
             return np.arange(self._vocab_size) == place.dictated[0]
         if place.grammar is not None:
             return place.grammar.allowed_after(place.within) if place.within else place.grammar.allowed()
-        if self._grammar is None or self._thinking is None:
+        if self._thinking is None:
             return None
-        if place.stage == "opening":
+        if self._grammar is None:
+            if place.stage != "thinking" or not self._thinking.must_close:
+                return None
+        elif place.stage == "opening":
             return self._grammar.allowed() | (np.arange(self._vocab_size) == self._thinking.opening[0])
-        mask = np.ones(self._vocab_size, dtype=np.bool_)  # The text may not end before its constraint has been met.
+        mask = np.ones(self._vocab_size, dtype=np.bool_)  # The text may not end here.
         mask[[token for token in self._stop_tokens if token < self._vocab_size]] = False
         return mask
 
