@@ -254,6 +254,13 @@ def test_no_nested_setting_is_ignored_in_silence(served, caplog):
     assert served.call(CHAT, hidden)[1]["error"]["param"] == "thinking.display"
 
 
+def test_a_chat_completion_is_answered_though_its_strict_tool_cannot_be_enforced(served, caplog):
+    function = {"name": "a", "parameters": {"not": CITY}, "strict": True}
+    assert served.call(CHAT, {"messages": ASK, "tools": [{"type": "function", "function": function}]})[0] == 200
+    assert served.worker.admitted[-1].framing is None
+    assert "not held to their schemas" in caplog.text
+
+
 def test_fields_reach_the_engine(served):
     def admitted(path, **fields):
         assert served.call(path, BODIES[path] | fields)[0] == 200

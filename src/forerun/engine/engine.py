@@ -66,7 +66,7 @@ class Engine:
         )
         self.grammars = GrammarCompiler(self.tokenizer, spec.vocab_size)
         lookup = config.speculation if "lookup" in self.info.drafters else None
-        self._preparer = Preparer(self.tokenizer, spec.vocab_size, self.grammars, lookup)
+        self.preparer = Preparer(self.tokenizer, spec.vocab_size, self.grammars, lookup)
         self._seeds = random.Random(config.seed)
         self._sequence_ids = itertools.count()
         self._loop = Loop(config, executor, self.tokenizer, self.eos_tokens)
@@ -100,10 +100,10 @@ class Engine:
         params = checked_copy(params)
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
-        compiled_constraint = params.constraint and self._preparer.compiled(params.constraint)
-        compiled_triggers = framing and framing.compiled(self._preparer.compiled)
-        prediction = self._preparer.prediction(params)
-        ngram_table = self._preparer.ngram_table(prediction, prompt, params)
+        compiled_constraint = params.constraint and self.preparer.compiled(params.constraint)
+        compiled_triggers = framing and framing.compiled(self.preparer.compiled)
+        prediction = self.preparer.prediction(params)
+        ngram_table = self.preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         stop_tokens = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_tokens)
         # Only the first sample scores the prompt. If none is to write a token, the others do not run at all.

@@ -1,6 +1,7 @@
 """Turns a request into what the engine takes. It renders and tokenizes, so it runs off the event loop."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ from forerun.server.settings import ServerConfig
 if TYPE_CHECKING:
     from forerun.engine import Engine
 
+logger = logging.getLogger(__name__)
+
 _COMPLETION_MAX_TOKENS = 16
 _PIECE = 4096  # characters
 _ALWAYS_COUNTED = 16_384  # tokens
@@ -54,12 +57,15 @@ class Job:
     new_reader: Callable[[], AnswerReader] | None = None
     """A chat has one."""
     framing: Framing | None = None
+    compiled: Sequence[object] = ()
+    """The grammars of the framing. While they are held, the engine need not compile them again."""
 
 
 class Prompter:
     def __init__(self, engine: "Engine", config: ServerConfig) -> None:
         self._tokenizer = engine.tokenizer
         self._limits = engine.limits
+        self._preparer = engine.preparer
         self._most_bytes = max(limits.MAX_PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * engine.limits.context)
         self._variables = config.default_chat_template_kwargs
         self.defaults = config.sampling_defaults(engine.generation_config)
@@ -102,8 +108,8 @@ class Prompter:
             return Job(prompts, params)
         return Job(prompts, params, [each if isinstance(each, str) else self.decode(each) for each in given])
 
-    def chat(self, request: ChatRequest, thoughts_apart: bool = False) -> Job:
-        """Each protocol's request is translated into this one."""
+    def chat(self, request: ChatRequest, thoughts_apart: bool = False, any_schema: bool = False) -> Job:
+        """Each protocol's request is translated into this one. With `any_schema`, strict tools are never refused."""
         if request.echo:
             raise unsupported("echo")
         if request.token_limit == 0:
@@ -125,11 +131,20 @@ class Prompter:
         turn = self._turn(request, params, thoughts_apart)
         if turn.params.json_schema != params.json_schema:
             _check_schema(request, turn.params.json_schema or {}, request.n)
-        _check_strict_tools(turn.framing, request.n)
+        try:
+            _check_strict_tools(turn.framing, request.n)
+            compiled = turn.framing.compiled(self._preparer.compiled) if turn.framing else ()
+        except (ApiError, InputError) as error:
+            if not any_schema:
+                raise
+            logger.warning("A request's strict tools are not held to their schemas: %s", error)
+            for tool in request.tools:
+                tool.function.strict = None
+            turn, compiled = self._turn(request, params, thoughts_apart), ()
         self._check_size(turn.prompt.text)
         self._check_pieces(turn.prompt)
         tokens = turn.prompt.tokens(request.add_special_tokens)
-        return Job([tokens], turn.params, new_reader=turn.new_reader, framing=turn.framing)
+        return Job([tokens], turn.params, new_reader=turn.new_reader, framing=turn.framing, compiled=compiled)
 
     def tokenize(self, request: TokenizeTextRequest | TokenizeChatRequest | ChatRequest) -> list[int]:
         """Its text may be longer than the context, so that a client can find out by how much."""
