@@ -4,6 +4,7 @@ That second goes to reading the source of every model, in the package's `__init_
 it, so they are imported from the same folder as those of an empty package with another name.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module, metadata, util
@@ -22,11 +23,11 @@ def create_renderer(chat_template: str | dict[str, str] | None, spellings: dict[
 
 def _empty_package() -> ModuleType:
     spec = util.find_spec("transformers")
-    assert spec is not None
+    assert spec and spec.origin
+    # Not the spec's own list of folders: some modules of transformers put a `Path` there, which imports pass over.
+    folders = [os.path.dirname(spec.origin)]
     package = ModuleType(_ALIAS)
-    vars(package).update(
-        __path__=spec.submodule_search_locations, __version__=metadata.version("transformers"), __getattr__=_from_whole
-    )
+    vars(package).update(__path__=folders, __version__=metadata.version("transformers"), __getattr__=_from_whole)
     return package
 
 
