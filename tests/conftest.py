@@ -13,6 +13,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="forerun-cache-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ.update(FORERUN_CACHE=folder.name, FORERUN_PACKED_GB="0.5")
+    os.environ.pop("CI", None)  # where it is set, transformers' own warnings reach caplog
 
 
 @pytest.fixture(scope="session")

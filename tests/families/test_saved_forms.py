@@ -30,9 +30,10 @@ WRAPPERS = {
 
 
 def assert_loads_without_a_warning(folder, case, caplog):
+    expected = case.logits(tuple(TEXT))
     caplog.clear()
     with caplog.at_level(logging.INFO, "forerun"):
-        assert_close(our_logits(load(folder)), case.logits(tuple(TEXT)))
+        assert_close(our_logits(load(folder)), expected)
     assert [record.message for record in caplog.records if record.levelno > logging.INFO] == []
 
 
