@@ -23,12 +23,11 @@ def train_head(target, output, **settings):
     return train(EngineConfig(model=str(target)), TrainingSettings(output=output, **settings))
 
 
-def write_random_head(folder, target, vocabulary=range(0, 320, 2)):
+def write_random_head(folder, target, vocabulary=range(0, 320, 2), exit_layer=0):
     checkpoint = Checkpoint.open(target)
     sizes = read_spec(checkpoint)
-    spec = HeadSpec(
-        hidden_size=sizes.hidden_size, taps=(1, sizes.layers), width=8, blocks=1, vocabulary=len(vocabulary)
-    )
+    small = {"width": 8, "blocks": 1, "vocabulary": len(vocabulary), "exit_layer": exit_layer}
+    spec = HeadSpec(hidden_size=sizes.hidden_size, taps=(1, sizes.layers), **small)
     random = torch.Generator().manual_seed(0)
     tensors = {name: 0.3 * torch.randn(size, generator=random) for name, size in (spec.matrices | spec.vectors).items()}
     folder.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,6 @@ from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_exact_model, write_random_head
 from tests.tiny import write_tiny_model
 
-PINNED = Path(__file__).with_name("head_v1")
 TREES = {"shape": [3, 2], "lookup": False}
 OPENING = list(range(40, 80))
 PROMPTS = [OPENING + [5, 9, 200], OPENING + [7], [31, 77, 5, 9], [8]]  # noqa: RUF005
@@ -177,7 +176,7 @@ def test_a_head_cannot_be_split_among_ranks(tiny_target):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version 2 of the format"),
+        ({"version": 3}, "version 3 of the format"),
         ({"width": 16}, "tensors are not those"),
         ({"taps": [1, 7]}, "taps in"),
         ({"blocks": "1"}, "blocks in"),
@@ -209,12 +208,15 @@ def test_the_feature_that_training_aims_at_gives_the_targets_logits_with_any_sca
     torch.testing.assert_close(logits[0], case.logits(tuple(text))[-1], atol=0.01, rtol=0)
 
 
-def test_a_head_saved_in_version_1_still_loads_and_gives_the_logits_that_it_gave(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_head_still_loads_and_gives_the_logits_that_it_gave(tmp_path, version):
     """If this fails, the format or the fingerprint has changed under users' heads: raise the version."""
     target = load_runner(write_exact_model(tmp_path / "target")).model
-    head = read_head(Checkpoint.open(PINNED), Checkpoint.open(tmp_path / "target"), target.spec)
+    pinned = Path(__file__).with_name(f"head_v{version}")
+    head = read_head(Checkpoint.open(pinned), Checkpoint.open(tmp_path / "target"), target.spec)
     hidden = torch.arange(64.0).view(2, 2, 16) % 7 - 3
-    logits = HeadModel(head, target, "float32").logits(hidden, [0, 2], [np.array([4, 5, 9, 4]), np.array([6, 8])])
-    expected = json.loads((PINNED / "logits.json").read_text())
+    texts, exits = [np.array([4, 5, 9, 4]), np.array([6, 8])], hidden[:, 0].flip(1) if version == 2 else None
+    logits = HeadModel(head, target, "float32").logits(hidden, [0, 2], texts, exits)
+    expected = json.loads((pinned / "logits.json").read_text())
     found = [{str(token): float(row[token]) for token in row.isfinite().nonzero()[:, 0].tolist()} for row in logits]
     assert found == [pytest.approx(row, abs=1e-3) for row in expected]

@@ -24,7 +24,7 @@ from forerun.errors import ForerunError, InputError
 from forerun.files.samples import Sample
 from forerun.runtime.batch import Segment
 from forerun.text.tokenizer import Tokenizer
-from forerun.training import fit, syllabus
+from forerun.training import fit, student, syllabus
 from forerun.training.corpus import Corpus
 from forerun.training.examples import Examples
 from forerun.training.run import train
@@ -255,3 +255,8 @@ def test_too_little_is_kept_for_the_same_target_and_one_run_at_a_time(tiny_targe
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(InputError, match=f"{shard.name} is damaged"):
         train_head(tiny_target, tmp_path)
+
+
+def test_a_head_is_fitted_in_bfloat16_as_on_a_cpu_that_has_it(tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setattr(student, "_mixed_precision", lambda: torch.autocast("cpu", torch.bfloat16))
+    assert notes_of(train_head(tiny_target, tmp_path, tokens=6000, exit_layer=0))["held_out"]["first"] > 0.2

@@ -52,6 +52,9 @@ def train(
     teacher_quantization: Annotated[
         TeacherQuantization, typer.Option(help="Quantize the model while it teaches; auto is int8 on a CPU.")
     ] = "auto",
+    exit_layer: Annotated[
+        int | None, typer.Option(min=0, help="The model's layers that run for each guess; by default the fastest.")
+    ] = None,
     measured: Annotated[bool, typer.Option("--measure/--no-measure", help="End by timing the head.")] = True,
 ) -> None:
     """Train a head, with which a model drafts for itself.
@@ -67,6 +70,7 @@ def train(
         tokens=tokens,
         epochs=epochs,
         teacher_quantization=teacher_quantization,
+        exit_layer=exit_layer,
     )
     folder = _train(config, settings).resolve()
     print(printable(str(folder)), flush=True)

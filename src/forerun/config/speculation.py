@@ -47,6 +47,8 @@ class SpeculationConfig(Settings):
     max_children: int = field(default=4, metadata=_COUNT)
     """Most guesses that one drafter makes at one node."""
     verification: Literal["match", "rejection"] = "match"
+    exit_layer: int | None = field(default=None, metadata={"least": 0})
+    """How many of the target's first layers run on each node for a head. By default, as the head was trained."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,6 +106,8 @@ def merge_speculation(flat: Mapping[str, Any], dictionary: Mapping[str, Any]) ->
                 "Give only one of them."
             )
     _apply_vllm_keys(given)
+    if "exit_layer" in given and given.get("model", "auto") == "auto":
+        given["model"] = SELF
     _refuse_idle_keys(given)
     if isinstance(given.get("shape"), str):
         given["shape"] = _chain(given["shape"], given.get("num_speculative_tokens"))
@@ -149,7 +153,9 @@ def _apply_vllm_keys(given: dict[str, Any]) -> None:
 def _refuse_idle_keys(given: Mapping[str, Any]) -> None:
     """Refuse a setting of something that the other settings turn off."""
     model = given.get("model", "auto")
-    if model is None:
+    if "exit_layer" in given and (model == LOOKUP or "method" in given):
+        idle, reason = ["exit_layer"], "only a head has an early exit"
+    elif model is None:
         idle, reason = [key for key in given if key != "model"], "speculation is off"
     elif model == LOOKUP:
         idle, reason = [key for key in _DRAFT_MODEL_KEYS if key in given], f"{LOOKUP} has no draft model"

@@ -25,6 +25,7 @@ class GuardedDrafter(Drafter):
         self.cost = drafter.cost
         self.runs_ahead = drafter.runs_ahead
         self.levels = drafter.levels
+        self.early_exit = drafter.early_exit
         self.wants_scores = drafter.wants_scores
         self.taps = drafter.taps
         self.wants_logits = drafter.wants_logits

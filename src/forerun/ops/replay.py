@@ -60,11 +60,12 @@ class Replay:
         return Replayed(frame.read(program.output), torch.stack(hidden, dim=1) if hidden else None)
 
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
-        """The hidden state after these layers, given the one before them."""
+        """The hidden state after these layers, given the one before them. From layer 0 only `x`'s length counts."""
         frame, taps = self._begin(len(x), batch, state), self._program.taps
         (first, before), (end, after) = taps[layers.start], taps[layers.stop]
         self._run(frame, 0, taps[0][0])  # a layer may read more of the embeddings than `x`
-        frame.write(before, x)
+        if layers.start:
+            frame.write(before, x)
         self._run(frame, first, end)
         return frame.read(after)
 

@@ -1,11 +1,11 @@
 """A model's state for all its sequences: pages of keys and values, and slots of recurrent state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from forerun.ops import Ops
-from forerun.ops.state import KeyValues, State
+from forerun.ops.state import KeyValues, Kind, State
 from forerun.ops.types import Storage
 from forerun.runtime.batch import Segment
 from forerun.runtime.spec import ModelSpec
@@ -24,8 +24,8 @@ class Cache:
         self.dtype = dtype
         self.padding = padding
         pages, window_pages = sizes.pages + padding, sizes.window_pages + padding
-        self.state = _allocate(ops, spec, sizes._replace(pages=pages, window_pages=window_pages), dtype)
-        self.scratch = _allocate(ops, spec, CacheSizes(SCRATCH_PAGES, spec.window, SCRATCH_PAGES, 1), dtype)
+        self.state = allocate(ops, spec.body.state, sizes._replace(pages=pages, window_pages=window_pages), dtype)
+        self.scratch = allocate(ops, spec.body.state, CacheSizes(SCRATCH_PAGES, spec.window, SCRATCH_PAGES, 1), dtype)
         """Apart from the rest, for passes that are only timed."""
 
     def commit(self, segment: Segment, path: Sequence[int]) -> None:
@@ -49,9 +49,10 @@ def _addresses(table: Sequence[int], slots: Sequence[int]) -> list[int]:
     return [table[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS for slot in slots]
 
 
-def _allocate(ops: Ops, spec: ModelSpec, sizes: CacheSizes, dtype: Storage) -> State:
+def allocate(ops: Ops, kinds: Mapping[Kind, int], sizes: CacheSizes, dtype: Storage) -> State:
+    """For this many layers of each kind."""
     pages, recurrent = {}, {}
-    for kind, layers in spec.body.state.items():
+    for kind, layers in kinds.items():
         if isinstance(kind, KeyValues):
             count = sizes.window_pages if kind.window else sizes.pages
             pages[kind] = ops.new_pages(kind, layers, count, getattr(torch, dtype))

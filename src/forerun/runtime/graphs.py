@@ -173,7 +173,7 @@ class GraphRunner(Runner):
             with self._borrowed_slot():
                 return self.time(self._timed_texts(rows))
         # A split model has no graphs. It must not borrow a slot, which only this rank would put back.
-        model, segments = self.model, self._sample(rows)
+        model, segments = self.model, self.sample(rows)
         return self._seconds(
             lambda: model.logits(model.run(build_batch(segments, model.ops.device), self.cache.scratch).output)
         )

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from forerun.ops.base import Ops
@@ -75,6 +76,11 @@ class Model:
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
         """The same for some of the layers, from the hidden states before them."""
         return self._body.run_layers(x, batch, state, layers)
+
+    def run_first(self, batch: Batch, state: State, layers: int) -> Tensor:
+        """The same for the first layers."""
+        rows = torch.zeros(len(batch.tokens), self.spec.hidden_size, device=self.ops.device)
+        return self.run_layers(rows, batch, state, range(layers)).clone()
 
     def host(self, guest: Guest) -> GuestPass:
         return guest.load(self)

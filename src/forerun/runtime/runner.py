@@ -30,6 +30,13 @@ class Scores(NamedTuple):
     """[rows, taps, width], if any were asked for."""
 
 
+class Start(NamedTuple):
+    """Where a pass begins if all its rows have been through the first layers."""
+
+    layers: int
+    hidden: Tensor
+
+
 class Runner:
     def __init__(self, model: Model, cache: Cache) -> None:
         self.model = model
@@ -38,19 +45,30 @@ class Runner:
         """The tokens of passes that are only timed. With experts, their cost is true only for a real text."""
 
     def run(
-        self, segments: Sequence[Segment], outputs: Sequence[int], taps: Sequence[int] = (), tapped: Sequence[int] = ()
+        self,
+        segments: Sequence[Segment],
+        outputs: Sequence[int],
+        taps: Sequence[int] = (),
+        tapped: Sequence[int] = (),
+        start: Start | None = None,
     ) -> Scores:
         """One pass. It gives the logits of the rows numbered in `outputs`, and the hidden states of those in `tapped`.
 
-        A tap is a count of layers, after which the state is read. Taps ascend.
+        A tap is a count of layers, after which the state is read. Taps ascend, and none is before `start`.
         """
         device = self.model.ops.device
-        x, hidden = self._states(segments, Taps(taps, upload(np.array(tapped), device)) if taps and tapped else None)
+        wanted = Taps(taps, upload(np.array(tapped), device)) if taps and tapped else None
+        x, hidden = self._states_from(start, segments, wanted) if start else self._states(segments, wanted)
         if not outputs:
             return Scores(x.new_empty(0, self.model.spec.vocab_size), hidden)
         consecutive = list(outputs) == list(range(outputs[0], outputs[-1] + 1))
         rows = x[outputs[0] : outputs[-1] + 1] if consecutive else x[upload(np.array(outputs), device)]
         return Scores(self.model.logits(rows), hidden)
+
+    def run_first(self, segments: Sequence[Segment], layers: int, scratch: bool = False) -> Tensor:
+        """Every row's hidden state after the first layers, whose keys and values are stored."""
+        state = self.cache.scratch if scratch else self.cache.state
+        return self.model.run_first(build_batch(segments, self.model.ops.device), state, layers)
 
     def measure(self) -> PassCost:
         """Time a few layers at each row count, and scale that to a whole pass. It may run between any two steps."""
@@ -59,7 +77,7 @@ class Runner:
         hidden, pass_bytes = self._sample_states(), model.pass_bytes
         timings: dict[int, list[float]] = {rows: [] for rows in _TIMED_ROWS}
         for turn, rows in enumerate(_TIMED_ROWS):
-            batch = build_batch(self._sample(rows))
+            batch = build_batch(self.sample(rows))
             first = turn * count % (spec.layers - count + 1)  # other layers each time, so that they come from memory
             layers = range(first, first + count)
             x = hidden[:, first].roll(-turn, 0)[:rows]
@@ -72,7 +90,16 @@ class Runner:
     def _states(self, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
         return self.model.run(build_batch(segments, self.model.ops.device), self.cache.state, taps)
 
-    def _sample(self, rows: int) -> list[Segment]:
+    def _states_from(self, start: Start, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
+        batch, (done, x), hidden = build_batch(segments, self.model.ops.device), start, []
+        for layers in sorted({*(taps.layers if taps else ()), self.model.spec.layers}):
+            x, done = self.model.run_layers(x, batch, self.cache.state, range(done, layers)).clone(), layers
+            if taps and layers in taps.layers:
+                hidden.append(x[taps.rows])
+        return Replayed(x, torch.stack(hidden, dim=1) if hidden else None)
+
+    def sample(self, rows: int) -> list[Segment]:
+        """A pass of this many rows in the scratch state."""
         length = min(SCRATCH_PAGES * PAGE_SLOTS, self.model.spec.context)
         text = list(islice(cycle(self.sample_text), rows))
         texts = (text[start : start + length] for start in range(0, rows, length))
@@ -84,7 +111,7 @@ class Runner:
         if not spec.has_experts:
             return torch.ones(rows, 1, spec.hidden_size).expand(-1, spec.layers, -1)
         taps = Taps(range(spec.layers), torch.arange(rows))
-        hidden = self.model.run(build_batch(self._sample(rows)), self.cache.scratch, taps).hidden
+        hidden = self.model.run(build_batch(self.sample(rows)), self.cache.scratch, taps).hidden
         assert hidden is not None
         return hidden
 

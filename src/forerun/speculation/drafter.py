@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from forerun.runtime.cost import PassCost
+from forerun.speculation.early_exit import EarlyExit
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Path, Token
 
@@ -62,6 +63,8 @@ class Drafter(HiddenReader, ABC):
     """Whether it reads the logits of each tree that the target checks."""
     levels = 1
     """How deep one call at the root guesses. If that is more than 1, the nodes below are then `ready`."""
+    early_exit: EarlyExit | None = None
+    """Through which it runs the target's first layers on its nodes. At most one drafter has one."""
 
     def admit(self, sequence: SequenceState) -> None:
         """The target is about to read the prompt of a sequence that may speculate."""

@@ -10,6 +10,7 @@ from forerun.config.speculation import SELF
 from forerun.drafters.forced import ForcedDrafter
 from forerun.drafters.guarded import GuardedDrafter
 from forerun.drafters.head.folder import cached_head, is_head
+from forerun.drafters.head.model import head_spec
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
 from forerun.drafters.published.target import Target
@@ -67,8 +68,12 @@ def choose_drafter(
     settings = config.speculation
     if settings.model in (None, "[ngram]"):
         return None
+    if settings.exit_layer:
+        head_spec(spec, settings.exit_layer)  # refuses one that this model cannot have
     if settings.model not in ("auto", SELF):
         source = Checkpoint.open(settings.model, settings.revision, hub=target.source.hub)
+        if settings.exit_layer is not None and not is_head(source.config):
+            raise InputError(f"exit_layer is for a head, which {source.name} is not. Drop one of the two settings.")
         if kind := named_kind(source, Target(target, spec), settings.method):
             return open_published(kind, source, config, Target(target, spec), budget)
         if is_head(source.config):
@@ -136,7 +141,10 @@ def _open_built_in(config: EngineConfig, target: Target, budget: Budget) -> Publ
 
 def _how_to_train(config: EngineConfig) -> str:
     revision = ["--revision", config.revision] if config.revision else []
-    return f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision])}`, or add --learn."
+    early = [] if (layers := config.speculation.exit_layer) is None else ["--exit-layer", str(layers)]
+    return (
+        f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision, *early])}`, or add --learn."
+    )
 
 
 def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
@@ -200,7 +208,7 @@ def load_published_drafter(draft: PublishedDraft, config: EngineConfig, target: 
 
 
 def load_head_drafter(draft: DraftHead, config: EngineConfig, target: Runner, max_model_len: int) -> Drafter:
-    return draft.load(config, target.model, _width(config), max_model_len)
+    return draft.load(config, target, _width(config), max_model_len)
 
 
 def create_policy(config: EngineConfig, target: Runner, model: Drafter | None) -> Policy | None:

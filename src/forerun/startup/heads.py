@@ -13,7 +13,7 @@ from forerun.drafters.head.model import HeadModel, head_bytes, head_spec
 from forerun.drafters.ranking import Ranking
 from forerun.errors import InputError, ModelError
 from forerun.ops.types import Storage
-from forerun.runtime.model import Model
+from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
 from forerun.startup.budget import Budget, Footprint
 
@@ -35,11 +35,11 @@ class DraftHead:
     def footprint(self) -> Footprint:
         return Footprint(head_bytes(self.head.spec, self.storage))
 
-    def load(self, config: EngineConfig, target: Model, width: int, max_model_len: int) -> HeadDrafter:
+    def load(self, config: EngineConfig, target: Runner, width: int, max_model_len: int) -> HeadDrafter:
         settings = config.speculation
-        ranking = Ranking(target.ops, width, settings.verification == "rejection", _RIVALS)
-        model = HeadModel(self.head, target, self.storage)
-        return HeadDrafter(model, ranking, settings.max_model_len or max_model_len, self.trained)
+        ranking = Ranking(target.model.ops, width, settings.verification == "rejection", _RIVALS)
+        model = HeadModel(self.head, target.model, self.storage)
+        return HeadDrafter(model, target, ranking, settings.max_model_len or max_model_len, self.trained)
 
 
 def open_head(
@@ -49,6 +49,11 @@ def open_head(
     if reason := settings.needs_draft_model:
         raise InputError(f"{reason} is for a draft model, but {source.name} is a head, which runs beside its target.")
     draft = DraftHead(read_head(source, target, spec), head_storage(config))
+    if settings.exit_layer not in (None, draft.head.spec.exit_layer):
+        raise InputError(
+            f"exit_layer is {settings.exit_layer}, but the head {source.name} was trained with "
+            f"{draft.head.spec.exit_layer}. Drop it, or run `forerun train --exit-layer {settings.exit_layer}`."
+        )
     if shortfall := budget.shortfall(draft.footprint):
         raise ModelError(
             f"There is no room for the head {source.name}: with it the engine {shortfall}. "
@@ -74,6 +79,6 @@ def make_room_to_learn(
 
 
 def _blank_head(config: EngineConfig, target: ModelSpec) -> DraftHead:
-    spec = head_spec(target)
+    spec = head_spec(target, config.speculation.exit_layer or 0)
     tensors = {name: torch.ones(shape, dtype=torch.float16) for name, shape in (spec.matrices | spec.vectors).items()}
     return DraftHead(Head(spec, tensors | {VOCABULARY: torch.arange(spec.vocabulary)}), head_storage(config), False)

@@ -16,7 +16,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG
 from forerun.drafters.head.folder import Head, cached_head, heads_folder, read_head, write_head
-from forerun.drafters.head.model import head_spec
+from forerun.drafters.head.network import HeadSpec
 from forerun.engine.idle import IdleThread
 from forerun.errors import ModelError
 from forerun.ops.cpu.threads import default_threads
@@ -51,6 +51,7 @@ class Course:
     def __init__(
         self,
         target: Model,
+        spec: HeadSpec,
         checkpoint: Checkpoint,
         shares: Shares,
         requests: RequestLessons,
@@ -60,7 +61,7 @@ class Course:
         idle: IdleThread,
     ) -> None:
         """It goes on from what is in the cache and in `private_folder`. The caller has claimed both."""
-        self._target, self._checkpoint, self._spec = target, checkpoint, head_spec(target.spec)
+        self._target, self._checkpoint, self._spec = target, checkpoint, spec
         self._shares, self._requests, self._private_folder = shares, requests, private_folder
         self._new_teacher, self._swap, self._idle = new_teacher, swap, idle
         self._threads = min(torch.get_num_threads(), default_threads())
@@ -203,7 +204,7 @@ class Course:
             return None
         head = read_head(Checkpoint.open(folder), self._checkpoint, self._target.spec)
         if head.spec != self._spec:
-            raise ModelError(f"The head in {folder} has other sizes than Forerun gives one. Move it away.")
+            raise ModelError(f"The head in {folder} has other sizes or another exit than the one in use. Move it away.")
         return head
 
 

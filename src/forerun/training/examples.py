@@ -15,8 +15,9 @@ from forerun.training.tables import Pause, never_pause
 class Examples:
     """On the host. The hidden states, which are nearly all of its memory, stay in the lessons."""
 
-    def __init__(self, lessons: Sequence[Lesson], pause: Pause = never_pause) -> None:
-        """There is at least one lesson."""
+    def __init__(self, lessons: Sequence[Lesson], pause: Pause = never_pause, exits: Tensor | None = None) -> None:
+        """There is at least one lesson. `exits` are its rows' states at an early exit, for a head that has one."""
+        self.exits = exits
         self.alternatives = torch.cat([lesson.alternatives for lesson in lessons])
         self.logprobs = torch.cat([lesson.logprobs for lesson in lessons])
         self._places: list[tuple[Tensor, int]] = []
@@ -34,6 +35,8 @@ class Examples:
         self.tokens, self.previous, self.earlier, usable, answer = torch.from_numpy(np.concatenate(tables)).T
         """`previous` is the row of the token before each, and `earlier` counts those rows back to the first."""
         self.echoes, self.kinds = torch.from_numpy(np.concatenate(echoes)).unbind(1)
+        if exits is not None:
+            usable *= exits[:, 0].isfinite()
         self.usable = usable.nonzero()[:, 0]
         self.answers = (usable * answer).nonzero()[:, 0]
         """The usable rows that are like the target's own answers."""

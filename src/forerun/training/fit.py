@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +16,9 @@ from forerun.drafters.head.folder import Head
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import InputError, ModelError
 from forerun.files.atomic import write_atomically
+from forerun.training.corpus import Lesson
 from forerun.training.examples import Examples
+from forerun.training.first_layers import exit_states
 from forerun.training.student import Student
 from forerun.training.syllabus import Syllabus
 from forerun.training.tables import Pause, Tables, never_pause
@@ -53,9 +55,11 @@ class Fit:
     ) -> None:
         """It goes on from the state saved at `path`, if that was fitted to as many tokens, and else from `start`."""
         self._windows, self._pause = syllabus.windows, pause
+        spec = start if isinstance(start, HeadSpec) else start.spec
+        self._target, self._exit_layer = tables.target, spec.exit_layer
         self._loaded: dict[int, Examples | None] = {}
         first = self._read(0) if syllabus.windows else None
-        held_out = Examples(syllabus.held_out, pause) if syllabus.held_out else None
+        held_out = self._examples(syllabus.held_out) if syllabus.held_out else None
         if not (first and len(first.usable) and held_out and len(held_out.answers)):
             raise TooFewTokens(
                 f"The target has scored only {syllabus.tokens:,} tokens, too few to train on and to hold some out. "
@@ -64,7 +68,6 @@ class Fit:
         self.held_out = held_out
         self._random = torch.Generator().manual_seed(0 if isinstance(start, HeadSpec) else syllabus.tokens)
         self.student = Student(start, tables, first, self._random, pause)
-        spec = self.student.spec
         learned = self.student.learned
         groups = [
             {"params": [learned[name] for name in spec.matrices], "peak": _RATE, "weight_decay": _WEIGHT_DECAY},
@@ -74,7 +77,9 @@ class Fit:
         self._planned_steps = math.ceil(epochs * syllabus.tokens / _BATCH)
         self._allowed_seconds = seconds
         self._path = path
-        self._identity = f"{_VERSION} {spec} {syllabus.tokens} {epochs}"
+        self._identity = f"{_VERSION} {spec} {syllabus.tokens} {epochs}" + (
+            f" {spec.exit_layer}" if spec.exit_layer else ""
+        )
         self.steps = 0
         self.progress = 0.0
         """From 0 to 1."""
@@ -130,8 +135,12 @@ class Fit:
         if window not in self._loaded:
             self._loaded.clear()
             lessons = self._windows[window]()
-            self._loaded[window] = Examples(lessons, self._pause) if lessons else None
+            self._loaded[window] = self._examples(lessons) if lessons else None
         return self._loaded[window]
+
+    def _examples(self, lessons: Sequence[Lesson]) -> Examples:
+        exits = exit_states(self._target, self._exit_layer, lessons) if self._exit_layer else None
+        return Examples(lessons, self._pause, exits)
 
     def _save(self) -> None:
         if self._path is None:

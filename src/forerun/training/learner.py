@@ -45,15 +45,15 @@ class Learner:
         if self._folder:
             self._claim(self._folder)
         model = worker.runner.model
+        assert worker.policy
+        drafters = (each.drafter for each in worker.policy.drafters if isinstance(each, GuardedDrafter))
+        (self._drafter,) = (each for each in drafters if isinstance(each, HeadDrafter))
+        self._spec = head_spec(model.spec, self._drafter.early_exit.layers if self._drafter.early_exit else 0)
         self._requests: RequestLessons | None = None
         try:
-            self._shares = divide(
-                worker.info.learning_bytes, head_spec(model.spec), model.spec, worker.runner.cache.dtype
-            )
+            self._shares = divide(worker.info.learning_bytes, self._spec, model.spec, worker.runner.cache.dtype)
             folder = self._folder and self._folder / REQUESTS
-            requests = RequestLessons(
-                head_spec(model.spec), self._shares.request_bytes, folder, fingerprint(checkpoint)
-            )
+            requests = RequestLessons(self._spec, self._shares.request_bytes, folder, fingerprint(checkpoint))
         except ForerunError as error:
             self._warn(error)
         else:
@@ -74,7 +74,7 @@ class Learner:
         finally:
             if self._requests:
                 self._worker.readers = [each for each in self._worker.readers if each is not self._requests.recorder]
-            del self._requests, self._worker
+            del self._requests, self._worker, self._drafter
             give_back()
             self.stats = replace(self.stats, active=False)
 
@@ -92,7 +92,9 @@ class Learner:
         def report() -> None:
             self.stats = replace(self.stats, own_tokens=course.corpus.tokens, request_tokens=requests.taken)
 
-        course = Course(target, self._checkpoint, self._shares, requests, self._folder, new_teacher, self._swap, idle)
+        course = Course(
+            target, self._spec, self._checkpoint, self._shares, requests, self._folder, new_teacher, self._swap, idle
+        )
         logger.info(
             "Learning while idle, in up to %g GB. The model's own text goes to %s, and what requests teach %s.",
             self._config.learn_memory_gb,
@@ -106,10 +108,7 @@ class Learner:
         logger.info("The head has converged, so learning has ended.")
 
     def _swap(self, head: Head, acceptance: Acceptance | None) -> None:
-        assert self._worker.policy
-        drafters = (each.drafter for each in self._worker.policy.drafters if isinstance(each, GuardedDrafter))
-        (drafter,) = (each for each in drafters if isinstance(each, HeadDrafter))
-        drafter.use(HeadModel(head, self._worker.runner.model, head_storage(self._config)))
+        self._drafter.use(HeadModel(head, self._worker.runner.model, head_storage(self._config)))
         if acceptance:
             self.stats = replace(self.stats, swaps=self.stats.swaps + 1, first_guess=acceptance.first)
 

@@ -29,7 +29,7 @@ _LEAST_TEXTS, _MOST_TEXTS = 3, 32
 
 
 def row_bytes(spec: HeadSpec) -> int:
-    return 2 * len(spec.taps) * spec.hidden_size + _ROW_OVERHEAD
+    return 2 * (len(spec.taps) + bool(spec.exit_layer)) * spec.hidden_size + _ROW_OVERHEAD
 
 
 class Shares(NamedTuple):

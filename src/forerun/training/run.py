@@ -12,11 +12,15 @@ from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
-from forerun.drafters.head.folder import heads_folder, write_head
+from forerun.drafters.head.folder import Head, heads_folder, write_head
 from forerun.drafters.head.model import head_spec
 from forerun.errors import ForerunError
+from forerun.runtime.cache import Cache
+from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
+from forerun.step import CacheSizes
 from forerun.training.corpus import Corpus
+from forerun.training.exits import choose_exit, measure_costs
 from forerun.training.fit import Fit
 from forerun.training.folders import ROUNDS, WORK, check_folder, claim, is_disk_full
 from forerun.training.scripts import Script, Seeds, user_scripts
@@ -33,13 +37,15 @@ Progress = Callable[[str, float], None]
 
 _TEACHING_SHARE = 0.75  # of the time
 _SCORINGS = 4
+_TRIAL_EPOCHS = 2
+_TRIAL_SHARE = 0.05  # of the time, the most that is added for each exit that is tried
 
 
 def train(config: EngineConfig, settings: TrainingSettings, progress: Progress = lambda *_: None) -> Path:
     """Returns the head's folder. A head that is already there stays usable until the new one replaces it."""
     checkpoint = Checkpoint.of(config)
     target = read_spec(checkpoint)
-    spec = head_spec(target)
+    spec = head_spec(target, settings.exit_layer or 0)
     tokenizer = checkpoint.load_tokenizer(config.chat_template)
     template = ChatTemplate(tokenizer, config.allow_control_tokens)
     length = min(target.context, TEXT_TOKENS)
@@ -57,17 +63,31 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
         scripts = (numbered for numbered in scripts if numbered[0] not in known)
         teacher = load_teacher(config, checkpoint, tokenizer, settings.teacher_quantization, scripts, spec.taps, length)
         _teach(teacher, corpus, settings, progress)
+        runner = Runner(teacher.model, Cache(teacher.model.ops, target, CacheSizes(0), config.dtype_for(target.dtype)))
         tables = Tables.of(teacher.model)
         del teacher
         torch.set_num_threads(threads)  # the C++ core had taken them
 
         seconds = 60 * settings.minutes
         seconds = max(seconds - corpus.seconds, (1 - _TEACHING_SHARE) * seconds)
-        fit = Fit(spec, tables, syllabus_of(corpus), settings.epochs, seconds, folder / WORK / "fit.safetensors")
-        acceptance = _fit(fit, progress)
+        syllabus = syllabus_of(corpus)
+        fit = Fit(spec, tables, syllabus, settings.epochs, seconds, folder / WORK / "fit.safetensors")
+        acceptance, head = _fit(fit, progress), fit.student.head()
         notes = {"tokens": corpus.tokens, "steps": fit.steps, "seconds": round(corpus.seconds + fit.seconds)}
         (folder / WORK / ROUNDS).unlink(missing_ok=True)  # they were another head's
-        write_head(folder, fit.student.head(), checkpoint, notes | {"held_out": acceptance._asdict()})
+        write_head(folder, head, checkpoint, notes | {"held_out": acceptance._asdict()})
+        del fit
+
+        def try_exit(start: Head) -> tuple[Head, Acceptance]:
+            trial = Fit(start, tables, syllabus, _TRIAL_EPOCHS, _TRIAL_SHARE * 60 * settings.minutes, None)
+            for _ in trial.run():
+                progress(f"Trying an exit after layer {start.spec.exit_layer}", trial.progress)
+            return trial.student.head(), trial.acceptance()
+
+        if settings.exit_layer is None:
+            best, acceptance = choose_exit(head, acceptance, measure_costs(head, runner), target, try_exit)
+            if best is not head:
+                write_head(folder, best, checkpoint, notes | {"held_out": acceptance._asdict()})
     return folder
 
 

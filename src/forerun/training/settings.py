@@ -22,3 +22,5 @@ class TrainingSettings:
     """Most tokens for the target to score."""
     epochs: int = 6
     teacher_quantization: TeacherQuantization = "auto"
+    exit_layer: int | None = None
+    """By default the one that is expected to be fastest, which may be 0."""

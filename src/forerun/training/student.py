@@ -35,6 +35,9 @@ class Student(TorchHead):
             prior[start.tensors[VOCABULARY].long()] += prior[start.spec.vocabulary - 1]
         else:
             start = Head(start, _initial(start, tables, examples, random, pause))
+        if examples.exits is not None and not start.tensors["exit.scale"].any():  # the exit is new
+            mean, spread = _moments(examples.exits[_sample(examples, random)].float())
+            start = Head(start.spec, {**start.tensors, "exit.mean": mean, "exit.scale": 1 / spread})
         frequency = (mass.nan_to_num() / mass.nansum() + 0.1 * prior / prior.sum()).topk(start.spec.vocabulary)
         super().__init__(Head(start.spec, {**start.tensors, VOCABULARY: frequency.indices}), tables, pause)
         self._inclusion = (_RIVALS * frequency.values**0.75 / (frequency.values**0.75).sum()).clamp(max=1)
@@ -46,8 +49,9 @@ class Student(TorchHead):
 
         The output layer would cost more than the head, so a weighted random sample of it estimates the softmax's sum.
         """
+        clues = self._clues(examples, rows, lags)  # mixed precision refuses to stack the lessons' float16
         with _mixed_precision():
-            prediction = self._predict(examples, rows, lags)
+            prediction = self._predict(clues)
         standing = examples.standing(rows, len(self._tables.output))
         likeliest, echoes = examples.alternatives[rows, :_LIKELIEST].long(), examples.echoes[rows]
         own = torch.cat([likeliest, echoes], dim=1)
@@ -96,7 +100,7 @@ def _initial(
     tensors["lag.gain"] += 1
     tensors["echo.gain"] = torch.tensor(_ECHO_GAINS)
     tensors["out.bias"][-KINDS:] = torch.tensor(_BONUSES)
-    rows = examples.usable[torch.randperm(len(examples.usable), generator=random)[:_SAMPLE]]
+    rows = _sample(examples, random)
     hidden = examples.hidden(rows)
     for name, x in (("hidden", hidden), ("token", tables.embeddings[examples.tokens[rows]])):
         pause()
@@ -105,6 +109,10 @@ def _initial(
     pause()
     tensors["feature.mean"], tensors["feature.spread"] = _moments(tables.feature(hidden[:, -1]))
     return tensors
+
+
+def _sample(examples: Examples, random: torch.Generator) -> Tensor:
+    return examples.usable[torch.randperm(len(examples.usable), generator=random)[:_SAMPLE]]
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:

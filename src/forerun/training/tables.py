@@ -59,12 +59,13 @@ class Tables:
     output: TableRows
     norm: OutputNorm
     logit_cap: float | None
+    target: Model
 
     @classmethod
     def of(cls, target: Model, pause: Pause = never_pause) -> "Tables":
         embeddings = TableRows(target, target.embeddings, pause)
         output = embeddings if target.output is target.embeddings else TableRows(target, target.output, pause)
-        return cls(embeddings, output, target.output_norm, target.logit_cap)
+        return cls(embeddings, output, target.output_norm, target.logit_cap, target)
 
     def feature(self, last_hidden: Tensor) -> Tensor:
         """What the output layer is given."""

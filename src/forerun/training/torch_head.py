@@ -65,7 +65,7 @@ class TorchHead:
 
     def _ranks(self, examples: Examples, rows: Tensor, lag: int, count: int) -> Tensor:
         """For each row, where the target's likeliest token stands among the head's; `count` if not that high."""
-        prediction = self._predict(examples, rows, examples.earlier[rows].sub(1).clamp(max=lag))
+        prediction = self._predict(self._clues(examples, rows, examples.earlier[rows].sub(1).clamp(max=lag)))
         standing = examples.standing(rows, len(self._tables.output))
         echoes = examples.echoes[rows]
         idle = (torch.isin(echoes, self._vocabulary) | (examples.kinds[rows] == 0)).to(self._device)
@@ -81,15 +81,18 @@ class TorchHead:
         self._pause()
         return functional.linear(x, self.tensors[name])
 
-    def _predict(self, examples: Examples, rows: Tensor, lags: Tensor) -> Prediction:
+    def _clues(self, examples: Examples, rows: Tensor, lags: Tensor) -> Clues:
         embeddings, device = self._tables.embeddings, self._device
-        clues = Clues(
+        return Clues(
             examples.hidden(examples.previous[rows] - lags).to(device, torch.float32),
             lags.to(device),
             embeddings[examples.tokens[rows]].float(),
             embeddings[examples.echoes[rows, 0]].float(),
             examples.kinds[rows, 0].to(device),
+            None if examples.exits is None else examples.exits[rows].to(device, torch.float32),
         )
+
+    def _predict(self, clues: Clues) -> Prediction:
         return predict(self.spec, self._linear, self.tensors, clues)
 
     def _own_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:

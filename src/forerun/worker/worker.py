@@ -38,6 +38,9 @@ class Worker:
         self._max_depth = max_depth
         self.readers: list[HiddenReader] = [drafter for drafter in policy.drafters if drafter.taps] if policy else []
         """Those that get the target's hidden states."""
+        self._early_exit = (
+            next((each.early_exit for each in policy.drafters if each.early_exit), None) if policy else None
+        )
         self._grammars = grammars
         self._sequences: dict[int, SequenceState] = {}
         self._refused: dict[int, str] = {}
@@ -84,7 +87,8 @@ class Worker:
             first_row += segment.rows
         kept = HiddenRows(self.readers, parts)
         outputs = sorted(kept.scored.union(sampled)) if kept.scored else sampled
-        scores = self.runner.run(segments, outputs, kept.taps, kept.rows)
+        start = self._early_exit.finish([part.draft.sequence for part in parts], segments) if self._early_exit else None
+        scores = self.runner.run(segments, outputs, kept.taps, kept.rows, start)
         # Sampling changes its logits in place, so it gets a copy of any that a reader shares.
         logits = scores.logits[[bisect_left(outputs, row) for row in sampled]] if kept.scored else scores.logits
         scored = time.perf_counter()
@@ -134,6 +138,9 @@ class Worker:
                 draft.backoff = "the cache had no room"
         if drafts:
             self.policy.draft(drafts, [(part.chunk.count, part.chunk.start) for part in parts], prefilling)
+            if self._early_exit:
+                for draft in drafts:
+                    draft.tree = self._early_exit.arrange(draft.sequence, draft.tree)
             trees = {draft.sequence: draft.tree for draft in drafts}
             for drafter in self.policy.drafters:
                 drafter.verifying(trees)

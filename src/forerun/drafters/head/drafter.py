@@ -12,7 +12,9 @@ from forerun.drafters.head.model import HeadModel
 from forerun.drafters.ranking import Ranking
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
+from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.early_exit import EarlyExit
 from forerun.speculation.sequence import SequenceState
 
 _MEASURED_ROWS = (1, 2, 4, 8, 16)
@@ -26,15 +28,18 @@ class HeadDrafter(Drafter):
 
     name = "head"
 
-    def __init__(self, model: HeadModel, ranking: Ranking, max_length: int, trained: bool = True) -> None:
+    def __init__(
+        self, model: HeadModel, target: Runner, ranking: Ranking, max_length: int, trained: bool = True
+    ) -> None:
         """It rests once a sequence holds `max_length` tokens. A head that is not `trained` is only timed."""
         self.taps = model.spec.taps
+        self.early_exit = EarlyExit(target, model.spec.exit_layer) if model.spec.exit_layer else None
         self._model = model
         self._trained = trained
         self._ranking = ranking
         self._max_length = max_length
         self._hidden: dict[SequenceState, Tensor] = {}
-        self.cost = self._measure()
+        self.cost = level_cost(model, self.early_exit)
 
     def use(self, model: HeadModel) -> None:
         """Guess with another head of the same sizes from now on. Any thread may call this."""
@@ -54,20 +59,32 @@ class HeadDrafter(Drafter):
         return 0 if self._trained and sequence in self._hidden and len(sequence.tokens) < self._max_length else None
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
+        if not self.early_exit:
+            return self._guess(tips, None)
+        read = self.early_exit.read(tips)
+        exits = [state for states in read.values() for state in states.values()]
+        served = {sequence: list(states) for sequence, states in read.items() if states}
+        grown = iter(self._guess(served, torch.stack(exits)) if exits else ())
+        return [next(grown) if path in read[sequence] else [] for sequence, paths in tips.items() for path in paths]
+
+    def _guess(self, tips: Tips, exits: Tensor | None) -> list[list[Candidate]]:
         hidden, texts = [], []
         for sequence, paths in tips.items():
             accepted = np.array(sequence.tokens[-WINDOW:], np.int64)
             hidden += [self._hidden[sequence]] * len(paths)
             texts += [np.concatenate([accepted, np.array(path, np.int64)]) for path in paths]
         lags = [len(path) for paths in tips.values() for path in paths]
-        return self._ranking.candidates(self._model.logits(torch.stack(hidden), lags, texts), tips)
+        return self._ranking.candidates(self._model.logits(torch.stack(hidden), lags, texts, exits), tips)
 
-    def _measure(self) -> PassCost:
-        spec, ops = self._model.spec, self._model.target.ops
-        seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
-        for rows in _MEASURED_ROWS * _ROUNDS:
-            hidden = torch.ones(rows, len(spec.taps), spec.hidden_size, device=ops.device)
-            began = time.perf_counter()
-            ops.choose(self._model.logits(hidden, [0] * rows, [np.zeros(64, np.int64)] * rows), [Draw()] * rows)
-            seconds[rows] = min(seconds[rows], time.perf_counter() - began)
-        return PassCost(seconds)
+
+def level_cost(model: HeadModel, early: EarlyExit | None) -> PassCost:
+    """Times one call of the head, with the target's first layers if it reads them."""
+    spec, ops = model.spec, model.target.ops
+    seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
+    for rows in _MEASURED_ROWS * _ROUNDS:
+        hidden = torch.ones(rows, len(spec.taps), spec.hidden_size, device=ops.device)
+        began = time.perf_counter()
+        exits = early.runner.run_first(early.runner.sample(rows), early.layers, scratch=True) if early else None
+        ops.choose(model.logits(hidden, [0] * rows, [np.zeros(64, np.int64)] * rows, exits), [Draw()] * rows)
+        seconds[rows] = min(seconds[rows], time.perf_counter() - began)
+    return PassCost(seconds)

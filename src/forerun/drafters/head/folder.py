@@ -21,7 +21,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG, WEIGHTS
 from forerun.config.model_fields import Fields, read_json
-from forerun.drafters.head.network import HeadSpec
+from forerun.drafters.head.network import HeadSpec, deepest_exit
 from forerun.errors import ModelError
 from forerun.files.atomic import write_atomically
 from forerun.runtime.lineage import lineage
@@ -30,7 +30,8 @@ from forerun.runtime.spec import ModelSpec
 logger = logging.getLogger(__name__)
 
 MODEL_TYPE = "forerun_head"
-VERSION = 1
+_VERSION = 1
+_EXIT_VERSION = 2  # of a head with an early exit
 VOCABULARY = "vocabulary"
 """The tensor that lists the tokens of the trimmed output layer."""
 
@@ -73,7 +74,7 @@ def write_head(folder: Path, head: Head, target: Checkpoint, training: Mapping[s
     tensors = {name: _stored(name, tensor, head.spec) for name, tensor in head.tensors.items()}
     config = {
         "model_type": MODEL_TYPE,
-        "version": VERSION,
+        "version": _EXIT_VERSION if head.spec.exit_layer else _VERSION,
         "target": {"name": target.name, "fingerprint": fingerprint(target), "lineage": lineage(target)},
         **dataclasses.asdict(head.spec),
         "training": training,
@@ -86,9 +87,9 @@ def read_head(source: Checkpoint, target: Checkpoint, target_spec: ModelSpec) ->
     """Refuses a head of another version or another target, and a damaged one."""
     name = f"The head {source.name}"
     config = Fields(source.config, f"the {CONFIG} of {source.name}")
-    if (version := config.integer("version")) != VERSION:
+    if (version := config.integer("version")) > _EXIT_VERSION:
         raise ModelError(
-            f"{name} is in version {version} of the format, but this Forerun reads {VERSION}. "
+            f"{name} is in version {version} of the format, but this Forerun reads up to {_EXIT_VERSION}. "
             "Upgrade Forerun, or make a new head with `forerun train`."
         )
     _check_target(name, config.section("target"), target)
@@ -134,7 +135,10 @@ def _read_spec(config: Fields, target: ModelSpec) -> HeadSpec:
     if config.integer("hidden_size") != target.hidden_size:
         raise config.invalid("hidden_size", f"the target's ({target.hidden_size})")
     sizes = {key: config.integer(key) for key in ("hidden_size", "width", "blocks", "vocabulary")}
-    return HeadSpec(taps=tuple(taps), **sizes)
+    exit_layer = config.integer("exit_layer") if config.get("version") == _EXIT_VERSION else 0
+    if exit_layer > min(taps[0], deepest_exit(target)):
+        raise config.invalid("exit_layer", f"at most {min(taps[0], deepest_exit(target))} for this target")
+    return HeadSpec(taps=tuple(taps), exit_layer=exit_layer, **sizes)
 
 
 def _stored(name: str, tensor: Tensor, spec: HeadSpec) -> Tensor:

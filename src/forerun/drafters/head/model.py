@@ -10,7 +10,8 @@ from torch import Tensor
 
 from forerun.drafters.head.echoes import ECHOES, find_echoes
 from forerun.drafters.head.folder import VOCABULARY, Head
-from forerun.drafters.head.network import Clues, HeadSpec, capped, predict, unit_scale
+from forerun.drafters.head.network import Clues, HeadSpec, capped, deepest_exit, predict, unit_scale
+from forerun.errors import InputError
 from forerun.ops.types import Storage
 from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec, matrix_bytes
@@ -18,14 +19,19 @@ from forerun.runtime.spec import ModelSpec, matrix_bytes
 _ROWS_AT_ONCE = 1024  # of the output layer, as it is copied: bounds the peak of memory
 
 
-def head_spec(target: ModelSpec) -> HeadSpec:
+def head_spec(target: ModelSpec, exit_layer: int = 0) -> HeadSpec:
     """The sizes that a new head gets."""
+    if exit_layer and target.state_bytes:
+        raise InputError("exit_layer is set, but a model with recurrent layers cannot have an early exit. Drop it.")
+    if exit_layer > deepest_exit(target):
+        raise InputError(f"exit_layer is {exit_layer}, but at most half of the model's {target.layers} layers may run.")
     return HeadSpec(
         hidden_size=target.hidden_size,
         taps=tuple(sorted({max(2 * target.layers // 3, 1), target.layers})),
         width=min(target.hidden_size, max(512, target.hidden_size // 4)),
         blocks=2,
         vocabulary=min(target.vocab_size, max(12288, target.vocab_size // 8)),
+        exit_layer=exit_layer,
     )
 
 
@@ -49,10 +55,13 @@ class HeadModel:
             part.copy_(target.rows(target.output, tokens))
         self._output = ops.pack([rows], storage)
 
-    def logits(self, hidden: Tensor, lags: Sequence[int], texts: Sequence[NDArray[np.int64]]) -> Tensor:
+    def logits(
+        self, hidden: Tensor, lags: Sequence[int], texts: Sequence[NDArray[np.int64]], exits: Tensor | None = None
+    ) -> Tensor:
         """Of the token after each text, whose last `lag + 1` tokens the target had not read when it gave `hidden`.
 
-        A token that is neither in the trimmed output layer nor an echo gets -inf.
+        A head with an early exit needs the states there. A token that is neither in the trimmed output layer nor an
+        echo gets -inf.
         """
         target, ops, count = self.target, self.target.ops, len(texts)
         table = [
@@ -61,7 +70,9 @@ class HeadModel:
         ]
         tokens, depths, echoes, kinds = self._on_device(np.array(table)).split([1, 1, ECHOES, ECHOES], dim=1)
         token, echo = target.rows(target.embeddings, torch.cat([tokens[:, 0], echoes[:, 0]])).split(count)
-        clues = Clues(unit_scale(hidden), depths[:, 0], token, echo, kinds[:, 0])
+        clues = Clues(
+            unit_scale(hidden), depths[:, 0], token, echo, kinds[:, 0], None if exits is None else unit_scale(exits)
+        )
         feature, bonuses = predict(self.spec, lambda name, x: ops.linear(x, self._matrices[name]), self._vectors, clues)
 
         logits = feature.new_full((count, target.spec.vocab_size), -math.inf)

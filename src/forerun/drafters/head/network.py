@@ -1,7 +1,7 @@
 """The head's arithmetic, written once: training runs it on PyTorch's matrices, and drafting on a back end's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.drafters.head.echoes import KINDS
+from forerun.runtime.spec import ModelSpec
 
 LAGS = 4
 """How many depths of a tree it tells apart. Deeper nodes count as the last."""
@@ -24,6 +25,8 @@ class HeadSpec:
     blocks: int
     vocabulary: int
     """How many tokens the trimmed output layer keeps."""
+    exit_layer: int = field(default=0, repr=False)  # saved fits are matched by the repr, which began without it
+    """How many of the target's first layers are run on each node for it."""
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
@@ -31,12 +34,12 @@ class HeadSpec:
         shapes = {"hidden": (width, len(self.taps) * hidden), "tokens": (width, 2 * hidden)}
         for block in range(self.blocks):
             shapes |= {f"up.{block}": (4 * width, width), f"down.{block}": (width, 2 * width)}
-        return shapes | {"out": (hidden + KINDS, width)}
+        return shapes | {"out": (hidden + KINDS, width)} | ({"exit": (width, hidden)} if self.exit_layer else {})
 
     @property
     def vectors(self) -> dict[str, tuple[int, ...]]:
         hidden, taps = self.hidden_size, len(self.taps)
-        return {
+        shapes: dict[str, tuple[int, ...]] = {
             "hidden.mean": (taps, hidden),
             "hidden.scale": (taps, hidden),
             "hidden.skip": (LAGS, taps, hidden),
@@ -51,6 +54,11 @@ class HeadSpec:
             "feature.mean": (hidden,),
             "feature.spread": (hidden,),
         }
+        return shapes | {f"exit.{name}": (hidden,) for name in ("mean", "scale", "skip") if self.exit_layer}
+
+
+def deepest_exit(target: ModelSpec) -> int:
+    return 0 if target.state_bytes else target.layers // 2
 
 
 class Clues(NamedTuple):
@@ -65,6 +73,8 @@ class Clues(NamedTuple):
     echo: Tensor
     """That of its best echo."""
     echo_kind: Tensor
+    exit: Tensor | None = None
+    """[rows, hidden size]: the target's state at the node itself after `exit_layer`, with a mean square of 1."""
 
 
 class Prediction(NamedTuple):
@@ -85,13 +95,15 @@ def predict(
 
     x = linear("hidden", hidden.flatten(1)) * vectors["lag.gain"][lags] + vectors["lag.bias"][lags]
     x = x + linear("tokens", torch.cat([token, echo], dim=1)) + vectors["echo.bias"][clues.echo_kind]
+    carried = (hidden * vectors["hidden.skip"][lags]).sum(1) + token * vectors["token.skip"]
+    if clues.exit is not None:
+        early = (clues.exit - vectors["exit.mean"]) * vectors["exit.scale"]
+        x, carried = x + linear("exit", early), carried + early * vectors["exit.skip"]
     for block in range(spec.blocks):
         gate, up = linear(f"up.{block}", unit_scale(x)).chunk(2, dim=1)
         x = x + linear(f"down.{block}", functional.silu(gate) * up)
     y, bonuses = (linear("out", unit_scale(x)) + vectors["out.bias"]).split([spec.hidden_size, KINDS], dim=1)
-
-    # These carry words that training never met past the narrow middle.
-    y = y + (hidden * vectors["hidden.skip"][lags]).sum(1) + token * vectors["token.skip"]
+    y = y + carried  # takes words that training never met past the narrow middle
     return Prediction(vectors["feature.mean"] + y * vectors["feature.spread"], bonuses - bonuses[:, :1])
 
 
