@@ -99,9 +99,12 @@ def test_logits_match_one_ranks(ranks, tmp_path, family, config):
     torch.testing.assert_close(tree_then_text(spread), tree_then_text(alone), atol=2e-4, rtol=0)
 
 
-def test_a_quantized_models_logits_match_one_ranks(ranks, tmp_path):
-    alone, spread = both(ranks, write_tiny_model(tmp_path, hidden_size=128, num_hidden_layers=1), "int8")
-    torch.testing.assert_close(tree_then_text(spread), tree_then_text(alone), atol=0.05, rtol=0)
+def test_a_quantized_model_is_as_exact_on_ranks_as_on_one(ranks, tmp_path):
+    """Kernels that round their inputs take the scale from a rank's own part, so the two err differently."""
+    folder = write_tiny_model(tmp_path, hidden_size=128, num_hidden_layers=1)
+    exact = tree_then_text(both(ranks, folder)[0])
+    alone, spread = ((tree_then_text(runner) - exact).norm() for runner in both(ranks, folder, "int8"))
+    assert 0 < spread < 1.2 * alone < 0.05 * exact.norm()
 
 
 def test_each_rank_holds_only_its_share(ranks, tmp_path):

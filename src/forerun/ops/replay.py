@@ -59,12 +59,12 @@ class Replay:
         self._run(frame, done, len(program.operations))
         return Replayed(frame.read(program.output), torch.stack(hidden, dim=1) if hidden else None)
 
-    def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
-        """The hidden state after these layers, given the one before them. From layer 0 only `x`'s length counts."""
-        frame, taps = self._begin(len(x), batch, state), self._program.taps
+    def run_layers(self, x: Tensor | None, batch: Batch, state: State, layers: range) -> Tensor:
+        """The hidden state after these layers, given the one before them. Without it they must be the first."""
+        frame, taps = self._begin(len(batch.tokens), batch, state), self._program.taps
         (first, before), (end, after) = taps[layers.start], taps[layers.stop]
         self._run(frame, 0, taps[0][0])  # a layer may read more of the embeddings than `x`
-        if layers.start:
+        if x is not None:
             frame.write(before, x)
         self._run(frame, first, end)
         return frame.read(after)

@@ -94,6 +94,8 @@ class Follower:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
                     x = self._receive(len(batch.tokens), model.spec.hidden_size)
                     model.run_layers(x, batch, state, range(first, end))
+                case ["first", columns, is_scratch, layers]:
+                    model.run_first(self._batch(columns), cache.scratch if is_scratch else cache.state, layers)
                 case ["guest", columns, is_scratch, width]:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
                     self._guests[index](self._receive(len(batch.tokens), width), batch, state)

@@ -57,6 +57,10 @@ class LeadingModel(RankModel):
             self._group.broadcast(x.contiguous())
             return super().run_layers(x, batch, state, layers)
 
+    def run_first(self, batch: Batch, state: State, layers: int) -> Tensor:
+        with self._leading("first", *self._described(batch, state), layers):
+            return super().run_first(batch, state, layers)
+
     def logits(self, x: Tensor) -> Tensor:
         with self._leading("logits", len(x)):
             self._group.broadcast(x.contiguous())

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from forerun.ops.base import Ops
@@ -79,8 +78,7 @@ class Model:
 
     def run_first(self, batch: Batch, state: State, layers: int) -> Tensor:
         """The same for the first layers."""
-        rows = torch.zeros(len(batch.tokens), self.spec.hidden_size, device=self.ops.device)
-        return self.run_layers(rows, batch, state, range(layers)).clone()
+        return self._body.run_layers(None, batch, state, range(layers)).clone()
 
     def host(self, guest: Guest) -> GuestPass:
         return guest.load(self)
