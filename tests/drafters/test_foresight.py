@@ -30,9 +30,9 @@ class Counter(Drafter):
         return [[Candidate(last + 1, 0.8), Candidate(last + 10, 0.1)] for last in lasts]
 
 
-def run_ahead(deadline, **settings):
+def run_ahead(deadline, keeps_subtree=True, **settings):
     drafter, expected = Counter(), Expectation((1, 1), prunes=False)
-    foresight = Foresight(drafter, expected, pytest.fail, lambda: drafter.now)
+    foresight = Foresight(drafter, expected, pytest.fail, lambda: drafter.now, keeps_subtree)
     foresight.admit(sequence_of([0], **settings))
     foresight.expect({0: CHAIN}, expected, deadline)
     found = {}
@@ -88,14 +88,15 @@ def test_a_long_read_is_announced_before_it_begins(unread, warnings):
     assert warned == warnings
 
 
-def test_a_pass_is_charged_for_the_ancestors_that_it_reads_again(monkeypatch):
-    foresight, drafter, _ = run_ahead(deadline=100)
+@pytest.mark.parametrize(("keeps_subtree", "charged"), [(False, [3, 4]), (True, [1, 4])])
+def test_a_pass_is_charged_for_the_ancestors_that_it_reads_again(monkeypatch, keeps_subtree, charged):
+    foresight, drafter, _ = run_ahead(100, keeps_subtree)
     rows = []
     monkeypatch.setattr(drafter.cost, "observe", lambda load, seconds: rows.append(load[0][0]))
     foresight.extend(0, [1, 2, 3])
     foresight.expect({0: {(): 1.0, (4,): 0.8, (4, 5): 0.64}}, Expectation((1,), prunes=False), None)
     grown = [len(foresight.advance()[0].found) for _ in range(2)]
-    assert (grown, rows) == ([1, 4], [3, 4])
+    assert (grown, rows) == ([1, 4], charged)
 
 
 def test_a_drafter_that_cannot_guess_says_so_once():

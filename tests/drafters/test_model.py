@@ -6,6 +6,7 @@ from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.vocabulary import TextVocabulary
+from forerun.runtime.runner import Runner
 from forerun.startup import load_worker
 from forerun.text.tokenizer import Tokenizer
 from tests.scripted import sequence_of
@@ -28,6 +29,27 @@ def test_the_target_as_its_own_drafter_is_never_wrong(tiny_target, shape, settin
 def drafter(tiny_target):
     config = EngineConfig(model=str(tiny_target), speculative_model=str(tiny_target))
     return load_worker(config, Checkpoint.open(tiny_target), Tokenizer(tiny_target)).policy.drafters[-1]
+
+
+def test_after_a_hit_it_goes_on_from_the_subtree_without_reading_it_again(drafter, monkeypatch):
+    def tokens(grown):
+        return [[candidate.token for candidate in candidates] for candidates in grown]
+
+    prompt, rows, run = list(range(3, 17)), [], Runner.run
+    sequence = sequence_of(prompt, temperature=0)
+    drafter.backlog(sequence, 1000)
+    drafter.grow({sequence: [(), (20,), (30,), (30, 31), (20, 21), (30, 31, 32), (30, 40), (30, 31, 32, 33)]})
+    monkeypatch.setattr(Runner, "run", lambda self, parts, *rest: rows.append(parts[0].rows) or run(self, parts, *rest))
+    for written, tip in [((30, 31), (32, 33, 34)), ((32,), (33, 34, 35)), ((33,), ()), ((34, 9), ())]:
+        for token in written:
+            sequence.append(token)
+        drafter.commit(sequence, written)
+        fresh = sequence_of(sequence.tokens, temperature=0)
+        drafter.reset_prefix_cache()
+        assert drafter.backlog(sequence, 1000) == 0 < drafter.backlog(fresh, 1000)
+        assert tokens(drafter.grow({sequence: [tip]})) == tokens(drafter.grow({fresh: [tip]}))
+        assert rows[-2] == 1
+        drafter.release(fresh)
 
 
 def test_it_reads_the_end_of_a_long_text_until_it_can_afford_more(drafter):

@@ -10,7 +10,7 @@ from forerun.step import MAX_GUESSES
 
 
 class DraftContext:
-    """A text that only grows, and a tree of guesses after it that lasts one step. All in the draft model's tokens."""
+    """A text that only grows, and a tree of guesses after it. All in the draft model's tokens."""
 
     def __init__(self, text: list[Token], pools: Pools, cache: Cache) -> None:
         self.text = text
@@ -21,6 +21,8 @@ class DraftContext:
         self._cached = self._allocation.computed  # Ahead of the allocation by the rows that were last handed out.
         self._ancestries: dict[Path, int] = {}
         self._slots = 0
+        self._root_is_kept = False
+        """The last token had a row as a guess. It counts as unread, but is read again only for its logits."""
 
     @property
     def unread(self) -> int:
@@ -47,7 +49,10 @@ class DraftContext:
 
         A path gets None if it lies past the model's `positions` or the tree's slots are used up.
         """
-        text = self.read(self.unread)
+        if self._root_is_kept and () not in paths:
+            text = self._segment(0)._replace(start=len(self.text))
+        else:
+            text, self._root_is_kept = self.read(self.unread), False
         guesses: list[Guess] = []
         rows: dict[Path, int] = {(): len(text.text) - 1} if text.text else {}
         for path in paths:
@@ -64,22 +69,36 @@ class DraftContext:
         return text._replace(guesses=guesses), [rows.get(path) for path in paths]
 
     def extend(self, tokens: Sequence[Token]) -> None:
-        """Add to the text, keep the guesses that it bears out, and forget the others."""
-        kept = 0  # never the last token, whose row will be needed for the root's logits
-        while kept < len(tokens) - 1 and tuple(tokens[: kept + 1]) in self._ancestries:
+        """Add to the text. Keep the guesses that it bears out and those that follow from it, and forget the others."""
+        written = tuple(tokens)
+        self._cached += self._root_is_kept and bool(written)
+        # A recurrent state cannot go back for the root's logits, so it never takes in the last token.
+        self._root_is_kept = written in self._ancestries and not self._recurrent
+        kept = 0
+        while kept < len(written) - 1 and written[: kept + 1] in self._ancestries:
             kept += 1
-        if kept:
-            ancestry = self._ancestries[tuple(tokens[:kept])]
+        subtree = self._subtree(written) if self._root_is_kept else {}
+        if ancestry := self._ancestries.get(written[: kept + self._root_is_kept]):
             path = [slot for slot in range(self._slots) if ancestry >> slot & 1]
-            self._cache.commit(self._segment(0, kept), path)
+            self._cache.commit(self._segment(0, kept), [*path, *subtree.values()])
             self._cached += kept
         self.text += tokens
         self._ancestries.clear()
-        self._slots = 0
+        for slot, node in enumerate(subtree):
+            self._ancestries[node] = self._ancestries.get(node[:-1], 0) | 1 << slot
+        self._slots = len(subtree)
         self._allocation.advance(self._cached)
 
     def close(self) -> None:
         self._allocation.close()
+
+    def _subtree(self, root: Path) -> dict[Path, int]:
+        """The slots of the guesses below a node, ascending, by their paths from it."""
+        slots = {root: self._ancestries[root].bit_length() - 1}
+        for node, ancestry in sorted(self._ancestries.items(), key=lambda item: item[1]):
+            if node[:-1] in slots:
+                slots[node] = ancestry.bit_length() - 1
+        return {node[len(root) :]: slot for node, slot in slots.items() if node != root}
 
     def _segment(self, count: int, accepted: int = 0) -> Segment:
         """For running the next `count` tokens, or for committing `accepted` guesses."""

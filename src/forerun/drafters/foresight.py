@@ -79,7 +79,7 @@ class _Subject:
     tree: Tree = field(default_factory=dict)
     """What the target is checking; empty once the outcome is known."""
     cached: set[Path] = field(default_factory=set)
-    """The nodes that have had a row since the text last grew. The drafter keeps no others, though `found` does."""
+    """The nodes that the drafter's cache holds. `found` may know others."""
 
 
 class _Wish(NamedTuple):
@@ -108,13 +108,18 @@ class Foresight:
         expected: Expectation,
         before_long_read: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
+        keeps_subtree: bool = True,
     ) -> None:
-        """`before_long_read` warns whoever might wait for an answer that a long text comes first."""
+        """`before_long_read` warns whoever might wait for an answer that a long text comes first.
+
+        A drafter that `keeps_subtree` need not read the nodes below an outcome again after a hit.
+        """
         assert drafter.cost
         self._drafter = drafter
         self._cost = drafter.cost
         self._before_long_read = before_long_read
         self._clock = clock
+        self._keeps_subtree = keeps_subtree
         self._subjects: dict[int, _Subject] = {}
         self._expected = expected
         self._deadline: float | None = None
@@ -129,7 +134,10 @@ class Foresight:
         for token in tokens:
             subject.sequence.append(token)
         self._drafter.commit(subject.sequence, tokens)
-        subject.found, subject.tree, subject.cached = after(subject.found, tokens), {}, set()
+        written = tuple(tokens)
+        kept = subject.cached if self._keeps_subtree else ()
+        subject.cached = {path[len(written) :] for path in kept if path[: len(written)] == written}
+        subject.found, subject.tree = after(subject.found, tokens), {}
 
     def release(self, sequence_id: int) -> None:
         self._drafter.release(self._subjects.pop(sequence_id).sequence)

@@ -36,7 +36,8 @@ class DraftingProcess:
     ) -> tuple[str, PassCost | None]:
         drafter = self._loader.load_drafter(draft, self._tokenizer, vocab_size, sizes, max_model_len)
         expected = first_expectation(self._loader.config.speculation.shape)
-        self._foresight = Foresight(GuardedDrafter(drafter, vocab_size), expected, lambda: self._report(None))
+        guarded, recurrent = GuardedDrafter(drafter, vocab_size), draft.spec.state_bytes > 0
+        self._foresight = Foresight(guarded, expected, lambda: self._report(None), keeps_subtree=not recurrent)
         self._grammars = GrammarCompiler(self._tokenizer, vocab_size)
         return drafter.name, drafter.cost
 
