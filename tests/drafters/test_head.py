@@ -27,6 +27,7 @@ from tests.checkpoints.test_source import REPO, unplugged
 from tests.checkpoints.test_source import hub as hub
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_exact_model, write_random_head
+from tests.scripted import guessing_pays
 from tests.tiny import write_tiny_model
 
 TREES = {"shape": [3, 2], "lookup": False}
@@ -125,6 +126,27 @@ def test_auto_prefers_a_sibling_that_fits_to_the_head(tiny_target, cached, tmp_p
     assert LLM(tiny_target).engine.info.drafters[-1] == "model"
     monkeypatch.setattr(budget, "memory_limit", lambda: (1 << 40, budget._WORKSPACE + 1_000_000))
     assert LLM(tiny_target).engine.info.drafters[-1] == "head"
+
+
+def test_auto_lets_the_head_and_the_sibling_guess_together(tiny_target, tiny_drafter, head, monkeypatch):
+    shutil.copytree(head, heads_folder() / fingerprint(Checkpoint.open(tiny_target)))
+    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(tiny_drafter))
+    params = SamplingParams(temperature=0.8, seed=1, max_tokens=40, ignore_eos=True)
+    with guessing_pays():
+        llm = LLM(tiny_target)
+    outputs = llm.generate(PROMPTS, params)
+    assert texts(outputs) == texts(llm.generate(PROMPTS, dataclasses.replace(params, speculate=False)))
+    for name in ("head", "model"):
+        assert sum(output.speculation.accepted_by_drafter.get(name, 0) for output in outputs) > 0
+    alone = LLM(tiny_target, speculative_config={"verification": "rejection"}).engine.info
+    assert "head" not in alone.drafters and alone.draft_weight_bytes < llm.engine.info.draft_weight_bytes
+
+
+def test_auto_keeps_the_sibling_beside_a_damaged_head(tiny_target, tiny_drafter, cached, monkeypatch, caplog):
+    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(tiny_drafter))
+    (cached / "model.safetensors").write_bytes(b"")
+    assert LLM(tiny_target).engine.info.drafters[-2:] == ("lookup", "model")
+    assert "damaged" in caplog.text
 
 
 def test_auto_goes_on_without_a_damaged_head_that_self_refuses(tiny_target, cached, caplog):

@@ -120,6 +120,27 @@ def choose_drafter(
     return None
 
 
+def choose_head_beside(
+    sibling: DraftModel, config: EngineConfig, target: Checkpoint, spec: ModelSpec, budget: Budget, on_gpu: bool
+) -> DraftHead | None:
+    """The cached head, which "auto" adds to a sibling if both fit. The controller asks each where it pays."""
+    settings = config.speculation
+    # A fixed shape is filled by one drafter, and the rejection rule keeps one drafter's draws for a node.
+    takes_one = settings.shape or settings.verification == "rejection" or settings.needs_draft_model
+    if settings.model != "auto" or takes_one or on_gpu or not (folder := cached_head(target)):
+        return None
+    try:
+        head = open_head(Checkpoint.open(folder), config, target, spec, budget)
+    except ModelError as error:
+        logger.warning("Going on without the head: %s", error)
+        return None
+    if shortfall := budget.shortfall(sibling.footprint + head.footprint):
+        logger.info("Going on without the head in %s: with it the engine %s.", folder, shortfall)
+        return None
+    logger.info("The head in %s guesses too.", folder)
+    return head
+
+
 def _open_built_in(config: EngineConfig, target: Target, budget: Budget) -> PublishedDraft | None:
     """If a method asks for it, it must work."""
     settings = config.speculation
@@ -211,8 +232,11 @@ def load_head_drafter(draft: DraftHead, config: EngineConfig, target: Runner, ma
     return draft.load(config, target, _width(config), max_model_len)
 
 
-def create_policy(config: EngineConfig, target: Runner, model: Drafter | None) -> Policy | None:
-    """The controller over all the drafters, or a fixed shape over the best of them. None for plain decoding."""
+def create_policy(config: EngineConfig, target: Runner, *models: Drafter | None) -> Policy | None:
+    """The controller over all the drafters, or a fixed shape over the best of them. None for plain decoding.
+
+    The best informed of `models` comes last.
+    """
     settings = config.speculation
     if settings.model is None:
         return None
@@ -220,8 +244,8 @@ def create_policy(config: EngineConfig, target: Runner, model: Drafter | None) -
     if settings.lookup:
         drafters.append(LookupDrafter(settings.prompt_lookup_min, settings.prompt_lookup_max, _width(config)))
     vocab_size, ops = target.model.spec.vocab_size, target.model.ops
-    if model:
-        drafters.append(model)
+    if any(models):
+        drafters += filter(None, models)
     elif _falls_back_on_recent(config, ops.device.type == "cuda"):
         drafters.append(RecentDrafter(ops, vocab_size, _width(config)))
     if settings.shape:

@@ -16,6 +16,7 @@ from forerun.startup.budget import Budget, Footprint, draft_sizes, own_sizes
 from forerun.startup.drafting import (
     DraftModel,
     choose_drafter,
+    choose_head_beside,
     create_policy,
     load_head_drafter,
     load_published_drafter,
@@ -50,8 +51,12 @@ def load_worker(
     if config.learns:
         assert draft is None or isinstance(draft, DraftHead)
         draft, learning_bytes = make_room_to_learn(config, spec, budget, draft)
+    head = None
+    if isinstance(draft, DraftModel):
+        head = choose_head_beside(draft, config, checkpoint, spec, budget, on_gpu)
     footprint = draft.footprint if draft else Footprint()
-    sizes, max_model_len = budget.cache(footprint + Footprint(learning_bytes))
+    head_bytes = head.footprint.weights if head else 0
+    sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes))
 
     if isinstance(draft, DraftHead):  # no pass would replay a graph, so the controller must not time one
         loader.config = replace(config, enforce_eager=True)
@@ -78,14 +83,15 @@ def load_worker(
             error,
         )
         drafter, footprint = None, Footprint()
-    policy = create_policy(config, runner, drafter)
+    beside = load_head_drafter(head, config, runner, max_model_len) if head else None
+    policy = create_policy(config, runner, beside, drafter)
     info = WorkerInfo(
         cache=runner.cache.sizes,
         max_model_len=max_model_len,
         drafters=tuple(drafter.name for drafter in policy.drafters) if policy else (),
         backend=ops.name,
         weight_bytes=model.nbytes,
-        draft_weight_bytes=footprint.weights,
+        draft_weight_bytes=footprint.weights + head_bytes,
         pass_bytes=model.pass_bytes,
         pass_flops=spec.pass_flops,
         attention_flops=spec.attention_flops,
