@@ -2,12 +2,15 @@ import math
 
 import torch
 
+from forerun.sampling.adjustments import Adjustments
 from tests.scripted import sequence_of
 
 
 def processed(sequence, path=()):
     logits = torch.tensor([[4.0, -4.0, 4.0, 4.0, 4.0]])
-    sequence.sampler.process(logits, 0, path)
+    adjustments = Adjustments()
+    adjustments.add(sequence.sampler, 0, [path])
+    adjustments.apply(logits)
     return logits[0].tolist()
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from forerun.ops import Ops
+from forerun.ops.types import Draw
+from forerun.sampling.adjustments import Adjustments
 from forerun.speculation.drafter import Candidate, Tips
 from forerun.speculation.rejection import distribution
 from forerun.speculation.sequence import Proposal, SequenceState
@@ -30,11 +32,13 @@ class Ranking:
 
     def candidates(self, logits: Tensor, tips: Tips) -> list[list[Candidate]]:
         """`logits` has a row for each tip, over the target's vocabulary, and is overwritten."""
-        rows = [(sequence, path) for sequence, paths in tips.items() for path in paths]
-        draws = []
-        for row, (sequence, path) in enumerate(rows):
-            sequence.sampler.process(logits, row, path)
-            draws.append(sequence.sampler.draw(path, f"draft {path}" if self.rejection else "target"))
+        adjustments, draws = Adjustments(), list[Draw]()
+        for sequence, paths in tips.items():
+            sampler = sequence.sampler
+            adjustments.add(sampler, len(draws), paths)
+            draws += [sampler.draw(path, f"draft {path}") for path in paths] if self.rejection else sampler.draws(paths)
+        adjustments.apply(logits)
+        rows = [(sequence, path) for sequence, paths in tips.items() for path in paths] if self.rejection else []
         grown = []
         for row, best in enumerate(self.ops.choose(logits, draws, max(self.rivals, self.width))):
             if not best and logits[row].isnan().any():
@@ -47,7 +51,8 @@ class Ranking:
         return grown
 
     def _by_margin(self, best: list[tuple[int, float]]) -> list[Candidate]:
-        weights = [math.exp((score - best[0][1]) / _SPREAD) for _, score in best]
+        most = best[0][1]
+        weights = [math.exp((score - most) / _SPREAD) for _, score in best]
         total = sum(weights) + 0.02  # however clear the lead, the target may prefer a token that is not here
         return [Candidate(token, weights[rank] / total, rank) for rank, (token, _) in enumerate(best[: self.width])]
 

@@ -1,11 +1,7 @@
 """One sequence's rules for choosing its next token."""
 
-import math
 from array import array
 from collections.abc import Sequence
-
-import torch
-from torch import Tensor
 
 from forerun.ops.noise import noise_key
 from forerun.ops.types import Draw
@@ -13,7 +9,7 @@ from forerun.sampling.grammar import Grammar
 from forerun.sampling.stages import StagedGrammar
 from forerun.step import Admission
 
-_LARGEST = torch.finfo(torch.float32).max
+_GREEDY = Draw()
 _HOTTEST = 1e30  # every token is as likely as another long before, and noise times more would overflow
 
 
@@ -24,68 +20,53 @@ class Sampler:
     """
 
     def __init__(self, admission: Admission, grammar: Grammar | StagedGrammar | None = None) -> None:
-        self._admission = admission
+        self.admission = admission
         self._params = params = admission.params
         self.grammar = grammar
         self._length = admission.prompt_length
-        self._penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        # How often each token was written. The prompt's count 0: only the repetition penalty minds them.
-        self._seen = array("q", set(admission.tokens[: self._length]) if params.repetition_penalty != 1 else ())
-        self._counts = array("f", [0]) * len(self._seen)
-        self._places = {token: place for place, token in enumerate(self._seen)}
+        self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.seen = array("q", set(admission.tokens[: self._length]) if params.repetition_penalty != 1 else ())
+        """The tokens that a penalty applies to."""
+        self.counts = array("f", [0]) * len(self.seen)
+        """How often each was written. The prompt's count 0: only the repetition penalty minds them."""
+        self.places = {token: place for place, token in enumerate(self.seen)}
+        self._draws: dict[int, Draw] = {}
         for token in admission.tokens[self._length :]:
             self.advance(token)
 
+    @property
+    def unstoppable(self) -> int:
+        """How many more tokens must come before a stop token may."""
+        return self._params.min_tokens + self.admission.prompt_length - self._length
+
     def advance(self, token: int) -> None:
+        self._draws.pop(self._length, None)
         self._length += 1
-        if self._penalized:
-            _count(token, self._seen, self._counts, self._places)
-        if self.grammar and token not in self._admission.stop_tokens:
+        if self.penalized:
+            if self.places.setdefault(token, len(self.seen)) == len(self.seen):
+                self.seen.append(token)
+                self.counts.append(0)
+            self.counts[self.places[token]] += 1
+        if self.grammar and token not in self.admission.stop_tokens:
             self.grammar.advance(token)
 
     def key(self, path: Sequence[int], stream: str = "target") -> int:
         """The noise of the token after `path`. It depends on the position alone, never on a guess."""
-        return noise_key(self._admission.seed, self._admission.sample_index, self._length + len(path), stream)
+        return noise_key(self.admission.seed, self.admission.sample_index, self._length + len(path), stream)
 
     def draw(self, path: Sequence[int], stream: str = "target") -> Draw:
         params = self._params
         if params.temperature == 0:
-            return Draw()
+            return _GREEDY
         top_k = min(max(params.top_k, 0), 2**31 - 1)  # The core takes a machine integer.
         return Draw(min(params.temperature, _HOTTEST), top_k, params.top_p, params.min_p, self.key(path, stream))
 
-    def process(self, logits: Tensor, row: int, path: Sequence[int]) -> None:
-        """Apply the bias, the penalties and the masks to one row, in place."""
-        params = self._params
-        if params.logit_bias:
-            logits[row, list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-        if self._penalized:
-            self._penalize(logits[row], path)
-        if self.grammar:
-            allowed = self.grammar.allowed_after(path) if path else self.grammar.allowed()
-            if allowed is not None:  # else any token may come, or the path breaks the grammar and is never reached
-                logits[row].masked_fill_(torch.from_numpy(~allowed).to(logits.device), -math.inf)
-        if self._length + len(path) - self._admission.prompt_length < params.min_tokens:
-            logits[row, list(self._admission.stop_tokens)] = -math.inf
-
-    def _penalize(self, logits: Tensor, path: Sequence[int]) -> None:
-        params = self._params
-        seen, written = self._seen[:], self._counts[:]
-        places = {token: self._places[token] for token in path if token in self._places}
-        for token in path:
-            _count(token, seen, written, places)
-        if not seen:
-            return
-        tokens = torch.frombuffer(seen, dtype=torch.int64).to(logits.device)
-        counts = torch.frombuffer(written, dtype=torch.float32).to(logits.device)
-        values = logits[tokens]
-        values = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-        values = values - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
-        logits[tokens] = values.clamp(-_LARGEST, _LARGEST)
-
-
-def _count(token: int, seen: "array[int]", counts: "array[float]", places: dict[int, int]) -> None:
-    if places.setdefault(token, len(seen)) == len(seen):
-        seen.append(token)
-        counts.append(0)
-    counts[places[token]] += 1
+    def draws(self, paths: Sequence[Sequence[int]]) -> list[Draw]:
+        """The target's. All nodes at one position share theirs, in this step and the next."""
+        if self._params.temperature == 0:
+            return [_GREEDY] * len(paths)
+        known, length = self._draws, self._length
+        for path in paths:
+            if length + len(path) not in known:
+                known[length + len(path)] = self.draw(path)
+        return [known[length + len(path)] for path in paths]

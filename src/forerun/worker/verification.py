@@ -8,6 +8,7 @@ from forerun.errors import GenerationError
 from forerun.ops.types import Draw
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.runner import Runner
+from forerun.sampling.adjustments import Adjustments
 from forerun.sampling.logprobs import NOT_FINITE, token_logprobs
 from forerun.speculation.policy import Draft
 from forerun.speculation.rejection import distribution, sample_by_rejection
@@ -34,19 +35,19 @@ class Rows:
         """How many of the first rows predict a token of the prompt that is to be scored."""
         if sequence.admission.params.prompt_logprobs is not None:
             self.prompt_rows = max(min(self.end, sequence.admission.prompt_length - 1) - chunk.start, 0)
+        tokens = sequence.tokens[chunk.start : self.end]
+        self.text = Segment(chunk.pages, chunk.start, tokens, (), chunk.window_pages, chunk.state)
 
     @property
     def nodes(self) -> int:
-        return len(self.draft.tree) if self.writes else 0
-
-    def text(self) -> Segment:
-        chunk, tokens = self.chunk, self.draft.sequence.tokens
-        return Segment(chunk.pages, chunk.start, tokens[chunk.start : self.end], (), chunk.window_pages, chunk.state)
+        return len(self.draft.tree.paths) if self.writes else 0
 
     def segment(self) -> Segment:
-        tree = self.draft.tree
+        tree, text = self.draft.tree, self.text
+        if len(tree.paths) == 1:
+            return text
         guesses = [Guess(path[-1], mask) for path, mask in zip(tree.paths, tree.ancestries(), strict=True) if path]
-        return self.text()._replace(guesses=guesses)
+        return Segment(text.pages, text.start, text.text, guesses, text.window_pages, text.state)
 
     def scored_rows(self) -> list[int]:
         """The rows whose logits are needed: the prompt's, then one for each node."""
@@ -62,50 +63,59 @@ def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[Sequen
         raw = _score_prompts(parts, logits, results)
     processed = raw.clone() if any(p.draft.sequence.admission.params.logprobs is not None for p in parts) else raw
 
-    draws: list[Draw] = []
+    adjustments, draws = Adjustments(), list[Draw]()
     for part, result in zip(parts, results, strict=True):
-        sampler = part.draft.sequence.sampler
-        for path in part.draft.tree.paths[: part.nodes]:
+        if part.writes:
+            sampler, paths = part.draft.sequence.sampler, part.draft.tree.paths
             try:
-                sampler.process(processed, len(draws), path)
+                adjustments.add(sampler, len(draws), paths)
             except GenerationError as error:
                 result.error = str(error)
-            draws.append(sampler.draw(path))
+            draws += sampler.draws(paths)
+    adjustments.apply(processed)
     samples = runner.model.ops.choose(processed, draws) if draws else []
 
     first = 0
     for part, result in zip(parts, results, strict=True):
-        rows = slice(first, first + part.nodes)
-        first = rows.stop
         if part.writes and not result.error:
-            reached = _walk(part.draft, samples[rows], raw[rows], processed[rows], result)
-            part.accepted = [node - 1 for node in reached[1:]]
-            runner.cache.commit(part.text(), part.accepted)
+            reached = _walk(part.draft, first, samples, raw, processed, result)
+            if len(reached) > 1:
+                part.accepted = [node - 1 for node in reached[1:]]
+                runner.cache.commit(part.text, part.accepted)
             _report(part.draft, reached, result)
+        first += part.nodes
     return results
 
 
 def _walk(
-    draft: Draft, samples: Sequence[list[tuple[int, float]]], raw: Tensor, processed: Tensor, result: SequenceResult
+    draft: Draft,
+    first: int,
+    samples: Sequence[list[tuple[int, float]]],
+    raw: Tensor,
+    processed: Tensor,
+    result: SequenceResult,
 ) -> list[NodeId]:
-    """Append the accepted tokens to the sequence and the result. Returns the node at which each was written."""
+    """Append the accepted tokens to the sequence and the result. Returns the node at which each was written.
+
+    The tree's rows begin at `first`.
+    """
     sequence, tree = draft.sequence, draft.tree
     alternatives = sequence.admission.params.logprobs
 
     def sample(node: NodeId) -> Token:
-        if not samples[node]:
-            raise GenerationError(_ALL_MASKED if processed[node].isneginf().all() else NOT_FINITE)
+        if not samples[first + node]:
+            raise GenerationError(_ALL_MASKED if processed[first + node].isneginf().all() else NOT_FINITE)
         if proposal := sequence.proposals.get(tree.paths[node]):
             # The sampler has advanced along the path by now, so the node is its root.
-            target = distribution(processed[node], sequence.sampler.draw(()))
+            target = distribution(processed[first + node], sequence.sampler.draw(()))
             return sample_by_rejection(target, proposal, sequence.sampler.key((), "rejection"))
-        return samples[node][0][0]
+        return samples[first + node][0][0]
 
     path = []
     result.logprobs = None if alternatives is None else []
     try:
         for node, token in accepted_path(tree, sample):
-            logprobs = None if alternatives is None else token_logprobs(raw[node], token, alternatives)
+            logprobs = None if alternatives is None else token_logprobs(raw[first + node], token, alternatives)
             sequence.append(token)
             path.append(node)
             result.tokens.append(token)
