@@ -47,10 +47,12 @@ def test_a_table_finds_what_a_search_of_the_text_finds():
     dice = random.Random(0)
     prediction, prompt = dice.choices(range(4), k=200), dice.choices(range(4), k=100)
     text, table = [*prediction, BORDER, *prompt], NgramTable(prediction, prompt, 2, 4)
-    for size in 2, 3, 4:
-        for ngram in itertools.product([BORDER, *range(4)], repeat=size):
-            places = [place for place in range(size, len(text)) if tuple(text[place - size : place]) == ngram]
-            assert list(table.places(ngram)) == places
+    for ending in itertools.product([BORDER, *range(4)], repeat=4):
+        found = {
+            n: [end for end in range(n, len(text)) if tuple(text[end - n : end]) == ending[-n:]] for n in (4, 3, 2)
+        }
+        size, places = table.longest(ending)
+        assert (size, list(places)) == next(((n, ends) for n, ends in found.items() if ends), (0, []))
 
 
 def test_the_work_of_a_step_does_not_grow_with_the_text():

@@ -54,19 +54,22 @@ class DraftContext:
         else:
             text, self._root_is_kept = self.read(self.unread), False
         guesses: list[Guess] = []
-        rows: dict[Path, int] = {(): len(text.text) - 1} if text.text else {}
+        first, ancestries, deepest = len(text.text), self._ancestries, positions - len(self.text)
+        rows: dict[Path, int] = {(): first - 1} if first else {}
         for path in paths:
-            if len(self.text) + len(path) > positions:
+            if path in rows or not 0 < len(path) <= deepest:
                 continue
-            for depth in range(1, len(path) + 1):
-                node = path[:depth]
-                wanted = node not in (rows if node == path else self._ancestries)
-                if wanted and self._slots < MAX_GUESSES:
-                    self._ancestries[node] = self._ancestries.get(node[:-1], 0) | 1 << self._slots
-                    self._slots += 1
-                    rows[node] = len(text.text) + len(guesses)
-                    guesses.append(Guess(node[-1], self._ancestries[node]))
-        return text._replace(guesses=guesses), [rows.get(path) for path in paths]
+            nodes = [path]  # and the ancestors that have no slot
+            while len(nodes[-1]) > 1 and (parent := nodes[-1][:-1]) not in ancestries:
+                nodes.append(parent)
+            while nodes and self._slots < MAX_GUESSES:
+                node = nodes.pop()
+                ancestries[node] = ancestry = ancestries.get(node[:-1], 0) | 1 << self._slots
+                self._slots += 1
+                rows[node] = first + len(guesses)
+                guesses.append(Guess(node[-1], ancestry))
+        segment = Segment(text.pages, text.start, text.text, guesses, text.window_pages, text.state)
+        return segment, list(map(rows.get, paths))
 
     def extend(self, tokens: Sequence[Token]) -> None:
         """Add to the text. Keep the guesses that it bears out and those that follow from it, and forget the others."""

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, islice
+from typing import TypeVar, TypeVarTuple
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Path, Token
 
 logger = logging.getLogger(__name__)
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class GuardedDrafter(Drafter):
@@ -35,70 +39,82 @@ class GuardedDrafter(Drafter):
         self._warned = False
 
     def admit(self, sequence: SequenceState) -> None:
-        with self._guard([sequence]):
-            self.drafter.admit(sequence)
+        self._guarded([sequence], self.drafter.admit, sequence)
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
         return None if sequence in self._abandoned else self.drafter.first_wanted(sequence)
 
     def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
-        with self._guard([sequence]):
-            self.drafter.read_hidden(sequence, start, hidden, logits)
+        self._guarded([sequence], self.drafter.read_hidden, sequence, start, hidden, logits)
 
     def ready(self, sequence: SequenceState, path: Path) -> bool:
         return self.drafter.ready(sequence, path)
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
-        if sequence not in self._abandoned:
-            with self._guard([sequence]):
-                return self.drafter.backlog(sequence, allowance)
-        return None
+        if sequence in self._abandoned:
+            return None
+        return self._guarded([sequence], self.drafter.backlog, sequence, allowance)
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
-        served = {sequence: paths for sequence, paths in tips.items() if sequence not in self._abandoned}
-        found: dict[SequenceState, list[list[Candidate]]] = {}
-        with self._guard(served):
-            grown = iter(self.drafter.grow(served) if served else ())
-            for sequence, paths in served.items():
-                with self._guard([sequence]):
-                    found[sequence] = list(map(self._checked, [next(grown) for _ in paths]))
+        abandoned = self._abandoned
+        served = (
+            {sequence: paths for sequence, paths in tips.items() if sequence not in abandoned} if abandoned else tips
+        )
+        grown = (self._guarded(served, self.drafter.grow, served) if served else None) or []
+        if len(grown) == sum(map(len, tips.values())) and self._all_sound(grown):
+            return grown
+        each = iter(grown)
+        found = {
+            s: self._guarded([s], self._checked, [*islice(each, len(paths))], paths) for s, paths in served.items()
+        }
         return [each for sequence, paths in tips.items() for each in found.get(sequence) or [[] for _ in paths]]
 
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
-        with self._guard(trees):
-            self.drafter.verifying({s: tree for s, tree in trees.items() if s not in self._abandoned})
+        abandoned = self._abandoned
+        served = (
+            {sequence: tree for sequence, tree in trees.items() if sequence not in abandoned} if abandoned else trees
+        )
+        self._guarded(trees, self.drafter.verifying, served)
 
     def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
         if sequence not in self._abandoned:
-            with self._guard([sequence]):
-                self.drafter.read_scores(sequence, tree, logits)
+            self._guarded([sequence], self.drafter.read_scores, sequence, tree, logits)
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         if sequence not in self._abandoned:
-            with self._guard([sequence]):
-                self.drafter.commit(sequence, tokens)
+            self._guarded([sequence], self.drafter.commit, sequence, tokens)
 
     def release(self, sequence: SequenceState) -> None:
-        with self._guard([]):
-            self.drafter.release(sequence)
+        self._guarded([], self.drafter.release, sequence)
         self._abandoned.discard(sequence)
 
     def reset_prefix_cache(self) -> None:
-        with self._guard([]):
-            self.drafter.reset_prefix_cache()
+        self._guarded([], self.drafter.reset_prefix_cache)
 
-    def _checked(self, candidates: list[Candidate]) -> list[Candidate]:
-        for _, confidence, _ in candidates:
+    def _all_sound(self, grown: list[list[Candidate]]) -> bool:
+        size = self._vocab_size
+        for candidates in grown:
+            for token, confidence, _ in candidates:
+                if not (0 <= token < size and 0.0 <= confidence <= 1.0):
+                    return False
+        return True
+
+    def _checked(self, grown: list[list[Candidate]], paths: Sequence[Path]) -> list[list[Candidate]]:
+        if len(grown) < len(paths):
+            raise ValueError("it left out a node")
+        for _, confidence, _ in chain.from_iterable(grown):
             if not 0 <= confidence <= 1:
                 raise ValueError("it gave NaN" if math.isnan(confidence) else "its confidence is not a probability")
-        return [candidate for candidate in candidates if 0 <= candidate.token < self._vocab_size]
+        return [[each for each in candidates if 0 <= each.token < self._vocab_size] for candidates in grown]
 
-    @contextmanager
-    def _guard(self, sequences: Iterable[SequenceState]) -> Iterator[None]:
+    def _guarded(
+        self, sequences: Iterable[SequenceState], call: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result | None:
         try:
-            yield
+            return call(*arguments)
         except Exception as error:
             self._abandoned.update(sequences)
             if not self._warned:
                 self._warned = True
                 logger.warning("The %s drafter failed (%s). Requests that it fails go on without it.", self.name, error)
+            return None

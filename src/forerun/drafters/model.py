@@ -88,9 +88,12 @@ class ModelDrafter(Drafter):
             return [[] for paths in tips.values() for _ in paths]
         rows_of = [(self._states[sequence].usage, len(paths)) for sequence, paths in zip(tips, answered, strict=True)]
         logits = self._vocabulary.to_target(self._logits(segments, outputs, rows_of))
-        grown = iter(self._ranking.candidates(logits, dict(zip(tips, answered, strict=True))))
+        grown = self._ranking.candidates(logits, dict(zip(tips, answered, strict=True)))
+        if len(grown) == sum(map(len, tips.values())):
+            return grown
+        each = iter(grown)
         return [
-            next(grown) if path in known else []
+            next(each) if path in known else []
             for paths, known in zip(tips.values(), answered, strict=True)
             for path in paths
         ]

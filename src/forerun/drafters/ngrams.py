@@ -25,6 +25,7 @@ class NgramTable:
         text = np.array([*prediction, BORDER, *prompt], dtype=np.int64).view(np.uint64)
         self.length = len(text)
         self._sorted: dict[int, tuple[memoryview, memoryview]] = {}
+        self._factors = [pow(_FACTOR, power, _MODULUS) for power in range(longest)]
         hashes = np.zeros(len(text), dtype=np.uint64)
         for size in range(1, min(longest, len(text) - 1) + 1):
             hashes = hashes[:-1] * np.uint64(_FACTOR) + text[size - 1 : -1]
@@ -32,13 +33,22 @@ class NgramTable:
                 order = hashes.argsort(kind="stable")
                 self._sorted[size] = hashes[order].data, (order + size).astype(np.int32).data
 
-    def places(self, ngram: Sequence[int]) -> Sequence[int]:
-        """In ascending order. Two n-grams with one hash would share their places, which costs only a wrong guess."""
-        if len(ngram) not in self._sorted:
-            return ()
-        hashes, places = self._sorted[len(ngram)]
-        key = 0
-        for token in ngram:
-            key = (key * _FACTOR + token) % _MODULUS
-        first = bisect_left(hashes, key)
-        return places[first : bisect_right(hashes, key, first)]
+    def longest(self, text: Sequence[int]) -> tuple[int, Sequence[int]]:
+        """The size and the ascending places of the longest n-gram here that ends `text`, or 0 and none.
+
+        Two n-grams with one hash would share their places, which costs only a wrong guess.
+        """
+        key, found = 0, None
+        for size, (factor, token) in enumerate(zip(self._factors, reversed(text), strict=False), 1):
+            key = (key + factor * token) % _MODULUS
+            if size in self._sorted:
+                hashes = self._sorted[size][0]
+                first = bisect_left(hashes, key)
+                if first == len(hashes) or hashes[first] != key:
+                    break
+                found = size, key, first
+        if not found:
+            return 0, ()
+        size, key, first = found
+        hashes, places = self._sorted[size]
+        return size, places[first : bisect_right(hashes, key, first)]

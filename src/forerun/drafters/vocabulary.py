@@ -55,7 +55,7 @@ class SharedVocabulary:
         return [token if token < self._draft_size else 0 for token in tokens]
 
     def rest(self, path: Path) -> Path:
-        return tuple(self.settle(path))
+        return path if self._target_size <= self._draft_size else tuple(self.settle(path))
 
     def to_target(self, logits: Tensor) -> Tensor:
         missing = self._target_size - self._draft_size

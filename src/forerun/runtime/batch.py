@@ -1,5 +1,6 @@
 """Lays out the rows of a pass."""
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,26 +58,51 @@ def build_batch(segments: Sequence[Segment], device: torch.device | None = None)
     """The batch, by default on the host."""
     columns, starts, tables, states = lay_out(segments)
     if device is None or device.type == "cpu":
-        return Batch(*map(torch.from_numpy, (*columns, starts, tables[0], tables[-1], states)))
+        wrap, page_table = torch.from_numpy, torch.from_numpy(tables[0])
+        window_table = wrap(tables[1]) if len(tables) > 1 else page_table
+        return Batch(
+            *[wrap(columns[index]) for index in range(5)], wrap(starts), page_table, window_table, wrap(states)
+        )
     uploaded = upload(tables, device)
     fields = *upload(columns, device), upload(starts, device), uploaded[0], uploaded[-1], upload(states, device)
     return Batch(*fields)
 
 
 def lay_out(segments: Sequence[Segment]) -> Layout:
-    rows: list[tuple[int, int, int, int, int]] = []
-    starts = [0]
-    sliding = any(segment.window_pages is not None for segment in segments)
-    tables = np.zeros((1 + sliding, len(segments), max(len(segment.pages) for segment in segments)), np.int64)
-    for index, segment in enumerate(segments):
-        pages, start, text, guesses, *_ = segment
+    """All the numbers go through one flat list, which is the quickest way into an array."""
+    columns: list[list[int]] = [[], [], [], [], []]
+    tokens, positions, slots, prefixes, masks = columns
+    starts, states, table, window_table = [0], list[int](), list[int](), list[int]()
+    width = max([len(segment.pages) for segment in segments])
+    sliding = any([segment.window_pages is not None for segment in segments])
+    for segment in segments:
+        pages, start, text, guesses, _, state = segment
         end = start + len(text)
-        rows += [(token, slot, slot, slot + 1, 0) for slot, token in enumerate(text, start)]
-        rows += [(token, end + mask.bit_count() - 1, end + mask.bit_length() - 1, end, mask) for token, mask in guesses]
-        starts.append(len(rows))
-        tables[0, index, : len(pages)] = pages
+        if text:
+            tokens += text
+            positions += range(start, end)
+            slots += range(start, end)
+            prefixes += range(start + 1, end + 1)
+            masks += [0] * len(text)
+        for token, mask in guesses:
+            tokens.append(token)
+            positions.append(end + mask.bit_count() - 1)
+            slots.append(end + mask.bit_length() - 1)
+            prefixes.append(end)
+            masks.append(mask)
+        starts.append(len(tokens))
+        states += state or _NO_STATE
+        table += pages
+        table += [0] * (width - len(pages))
         if sliding:
-            window_pages = segment.sliding_pages[: tables.shape[2]]
-            tables[1, index, : len(window_pages)] = window_pages
-    states = np.array([segment.state or _NO_STATE for segment in segments], np.int64)
-    return Layout(np.array(rows, np.int64).T.copy(), np.array(starts, np.int64), tables, states)
+            window_pages = segment.sliding_pages[:width]
+            window_table += window_pages
+            window_table += [0] * (width - len(window_pages))
+    first = 5 * len(tokens)
+    second, third = first + len(starts), first + len(starts) + len(states)
+    numbers = array("q", tokens + positions + slots + prefixes + masks + starts + states + table + window_table)
+    flat = np.frombuffer(numbers, np.int64)
+    tables = flat[third:].reshape(1 + sliding, len(segments), width)
+    return Layout(
+        flat[:first].reshape(5, -1), flat[first:second], tables, flat[second:third].reshape(len(segments), -1)
+    )

@@ -38,8 +38,9 @@ class PassCost:
         half, mean = rows[-1] / 2, float(times[-1]) / rows[-1]
         self._row = float(np.clip((times[-1] - np.interp(half, rows, times)) / half, mean / 4, mean))
         counts = np.arange(_TABLE_ROWS + 1)
-        self._table: list[float] = (np.interp(counts, rows, times) + self._row * (counts - rows[-1]).clip(0)).tolist()
-        self._measured = self._table.copy()
+        self._measured = np.interp(counts, rows, times) + self._row * (counts - rows[-1]).clip(0)
+        self._learnt = np.zeros_like(self._measured)
+        self._table: list[float] = self._measured.tolist()
         self._keys = [(each.read * self._table[1], each.use * self._row, each.window or math.inf) for each in keys]
         self._scale = 1.0
         self._outliers: list[float] = []
@@ -50,13 +51,26 @@ class PassCost:
             return self._scale * self._table[count]
         return self._scale * (self._table[-1] + self._row * (count - _TABLE_ROWS))
 
+    def each(self, first: int, end: int) -> list[float]:
+        """The same for every count of a range."""
+        scale, last, row = self._scale, self._table[-1], self._row
+        beyond = range(max(first - _TABLE_ROWS, 1), end - _TABLE_ROWS)
+        return [scale * seconds for seconds in self._table[first:end]] + [scale * (last + row * n) for n in beyond]
+
     def attending(self, context: int) -> float:
         """Seconds that one more row of a sequence spends on that sequence's context."""
-        return self._scale * sum(use * min(context, window) for _, use, window in self._keys)
+        seconds = 0.0
+        for _, use, window in self._keys:
+            seconds += use * (context if context < window else window)
+        return self._scale * seconds
 
     def seconds(self, load: Load) -> float:
-        keys = sum(min(context, most) * (read + rows * use) for rows, context in load for read, use, most in self._keys)
-        return self.rows(sum(rows for rows, _ in load)) + self._scale * keys
+        count, keys = 0, 0.0
+        for rows, context in load:
+            count += rows
+            for read, use, window in self._keys:
+                keys += (context if context < window else window) * (read + rows * use)
+        return self.rows(count) + self._scale * keys
 
     @property
     def stale(self) -> bool:
@@ -78,6 +92,7 @@ class PassCost:
             return
         # Most of a surprise is the machine's mood, which all row counts share.
         self._scale *= ratio ** (0.5 if ratio * _OUTLIER < 1 else 0.25)
-        self._table[count] *= ratio**0.06
+        self._learnt[count] += self._table[count] * (ratio**0.06 - 1)
         # A row count that noise has made to look dear is never tried again, so what was learnt must fade.
-        self._table = [now + _FADING * (then - now) for now, then in zip(self._table, self._measured, strict=True)]
+        self._learnt *= 1 - _FADING
+        self._table = (self._measured + self._learnt).tolist()

@@ -1,6 +1,5 @@
 """Runs passes on a GPU, as CUDA graphs: launching a pass's kernels one by one takes longer than running them."""
 
-import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forerun.collection import no_collection
 from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch
@@ -52,21 +52,10 @@ class GraphRecorder:
             work()  # compiles and loads the kernels, which a capture does not allow
             graph = torch.cuda.CUDAGraph()
             # "thread_local" lets other engines of this process go on using the GPU meanwhile.
-            with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            # Freeing the graph of an engine that was closed would spoil a capture.
+            with no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 work()
         return graph.replay
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing the graph of an engine that was closed would spoil a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def padding(sizes: CacheSizes, rows: int) -> Segment:

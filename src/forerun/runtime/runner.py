@@ -62,8 +62,11 @@ class Runner:
         if not outputs:
             return Scores(x.new_empty(0, self.model.spec.vocab_size), hidden)
         consecutive = list(outputs) == list(range(outputs[0], outputs[-1] + 1))
-        rows = x[outputs[0] : outputs[-1] + 1] if consecutive else x[upload(np.array(outputs), device)]
-        return Scores(self.model.logits(rows), hidden)
+        if not consecutive:
+            x = x.index_select(0, upload(np.array(outputs), device))
+        elif len(outputs) < x.shape[0]:
+            x = x[outputs[0] : outputs[-1] + 1]
+        return Scores(self.model.logits(x), hidden)
 
     def run_first(self, segments: Sequence[Segment], layers: int, scratch: bool = False) -> Tensor:
         """Every row's hidden state after the first layers, whose keys and values are stored."""

@@ -1,32 +1,35 @@
 """Turns the drafters' confidence into chances, and learns from what the target then writes."""
 
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import exp, log, log1p
+from operator import itemgetter
 
 from forerun.speculation.drafter import Candidate
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
 
-Opinions = Mapping[str, Sequence[Candidate]]
-"""What each drafter expects after one node. The last is the best informed."""
+Opinions = Sequence[tuple[str, Sequence[Candidate]]]
+"""What each drafter expects after one node. The first is the best informed, and is called the leader."""
 
 _SHARED_RATE = 0.02
 _SEQUENCE_RATE = 0.2
-_OVERLOOKED = -2.0  # log odds of a token that the best-informed drafter did not list, against all such tokens
+_SLOPE_SHARE = 1 / 3
 _LEAST = 1e-4
 _MOST_LOG_ODDS = 12.0
 
+_confidence = itemgetter(1)
 
-class Forecast(NamedTuple):
-    chance: float
-    source: str
-    """The drafter that was surest of the token."""
-    shared: list[tuple[Hashable, float]]
-    """The features whose weights all sequences share, with their values."""
-    own: list[Hashable]
-    """The features whose weights are this sequence's own."""
+
+@dataclass(slots=True, eq=False)
+class _Role:
+    """The weights of one drafter, either as the leader or as a second opinion."""
+
+    slope: float = 1.0
+    bias: float = 0.0
+    kinds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    sequences: defaultdict[SequenceState, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class Calibration:
@@ -37,45 +40,64 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self._shared: defaultdict[Hashable, float] = defaultdict(float)
-        self._own: defaultdict[SequenceState, defaultdict[Hashable, float]] = defaultdict(lambda: defaultdict(float))
+        self._leading: defaultdict[str, _Role] = defaultdict(_Role)
+        self._seconding: defaultdict[str, _Role] = defaultdict(_Role)
+        self._overlooked = -2.0
+        """Log odds of a token that the leader did not list, against all such tokens."""
 
-    def forecast(self, sequence: SequenceState, opinions: Opinions) -> dict[Token, Forecast]:
-        *_, leader = opinions
-        company = len(opinions) > 1
-        priors: dict[Token, float] = {}
-        found: dict[Token, Forecast] = {}  # `chance` holds the highest confidence until the end
-        for name, candidates in reversed(list(opinions.items())):
-            rest = max(1 - sum(candidate.confidence for candidate in candidates), _LEAST)
+    def forecast(self, sequence: SequenceState, opinions: Opinions) -> dict[Token, float]:
+        """Each candidate's chance."""
+        scores: dict[Token, float] = {}
+        roles, unlisted, weigh = self._leading, 0.0, _log_odds
+        for name, candidates in opinions:
+            role = roles[name]
+            slope, bias, kinds = role.slope, role.bias + role.sequences[sequence], role.kinds
+            rest = _rest(candidates)
             for token, confidence, kind in candidates:
-                odds = max(confidence, _LEAST) / rest
-                # A second opinion only ever speaks for a token: the leader has already weighed the alternatives.
-                evidence = math.log(odds) if name == leader else math.log1p(2 * odds)
-                if token not in found:
-                    priors[token] = 0.0 if name == leader else _OVERLOOKED
-                    found[token] = Forecast(confidence, name, [] if name == leader else [("overlooked", 1.0)], [])
-                elif confidence > found[token].chance:
-                    found[token] = found[token]._replace(chance=confidence, source=name)
-                priors[token] += evidence
-                role = (name, company and name != leader)
-                found[token].shared.extend(((role, 1.0), ((role, kind), 1.0), ((role, "slope"), evidence / 3)))
-                found[token].own.append(role)
-        shared, own = self._shared, self._own[sequence]
-        weights = {}
-        for token, forecast in found.items():
-            score = priors[token] + sum([shared[key] * value for key, value in forecast.shared])
-            weights[token] = math.exp(min(score + sum([own[key] for key in forecast.own]), _MOST_LOG_ODDS))
-        total = 1 + sum(weights.values())
-        return {token: Forecast(weights[token] / total, *forecast[1:]) for token, forecast in found.items()}
+                scores[token] = scores.get(token, unlisted) + slope * weigh(confidence, rest) + bias + kinds[kind]
+            roles, unlisted, weigh = self._seconding, self._overlooked, _support
+        total = 1.0
+        for token, score in scores.items():
+            scores[token] = weight = exp(score if score < _MOST_LOG_ODDS else _MOST_LOG_ODDS)
+            total += weight
+        for token in scores:
+            scores[token] /= total
+        return scores
 
-    def learn(self, sequence: SequenceState, forecasts: Mapping[Token, Forecast], written: Token) -> None:
-        own = self._own[sequence]
-        for token, forecast in forecasts.items():
-            error = (token == written) - forecast.chance
-            for key, value in forecast.shared:
-                self._shared[key] += _SHARED_RATE * error * value
-            for key in forecast.own:
-                own[key] += _SEQUENCE_RATE * error
+    def learn(
+        self, sequence: SequenceState, opinions: Opinions, chances: Mapping[Token, float], written: Token
+    ) -> None:
+        roles, weigh = self._leading, _log_odds
+        for name, candidates in opinions:
+            role, rest = roles[name], _rest(candidates)
+            errors = tilt = 0.0
+            for token, confidence, kind in candidates:
+                error = (token == written) - chances[token]
+                role.kinds[kind] += _SHARED_RATE * error
+                errors += error
+                tilt += error * weigh(confidence, rest)
+            role.slope += _SHARED_RATE * _SLOPE_SHARE**2 * tilt
+            role.bias += _SHARED_RATE * errors
+            role.sequences[sequence] += _SEQUENCE_RATE * errors
+            roles, weigh = self._seconding, _support
+        if len(opinions) > 1:
+            for token in chances.keys() - [candidate[0] for candidate in opinions[0][1]]:
+                self._overlooked += _SHARED_RATE * ((token == written) - chances[token])
 
     def release(self, sequence: SequenceState) -> None:
-        self._own.pop(sequence, None)
+        for role in (*self._leading.values(), *self._seconding.values()):
+            role.sequences.pop(sequence, None)
+
+
+def _rest(candidates: Sequence[Candidate]) -> float:
+    rest: float = 1 - sum(map(_confidence, candidates))
+    return rest if rest > _LEAST else _LEAST
+
+
+def _log_odds(confidence: float, rest: float) -> float:
+    return log((confidence if confidence > _LEAST else _LEAST) / rest)
+
+
+def _support(confidence: float, rest: float) -> float:
+    """A second opinion only ever speaks for a token: the leader has already weighed the alternatives."""
+    return log1p(2 * confidence / rest)

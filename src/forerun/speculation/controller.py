@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from forerun.speculation.lengths import AnswerLengths
 from forerun.speculation.policy import Draft, Policy
 from forerun.speculation.selection import Prices, Selection
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import NodeId, Token
+from forerun.speculation.tree import ROOT, NodeId, Token
 
 _PROBE_SHARE = 0.01
 """Of all time, the most that goes to drafters that are not expected to pay, to notice when they would."""
@@ -60,6 +60,7 @@ class Controller(Policy):
         self._clock = clock
         self._measure_target()
         self._calibration = Calibration()
+        self._ranks = {drafter.name: rank for rank, drafter in enumerate(reversed(drafters))}
         self._growths: dict[SequenceState, Growth] = {}
         # Recent means. Tokens are per sequence and step; a step's length is in plain steps.
         self._step_tokens, self._step_length = 1.5, 1.0
@@ -76,8 +77,10 @@ class Controller(Policy):
         plain = self._cost.seconds(decoding)
         speedup = max(self._step_tokens / self._step_length, 1.0)
         prices = Prices(self._cost, load, throughput=speedup * len(decoding) / plain)
-        names = [drafter.name for drafter in self.drafters]
-        growths = [Growth(draft, self._calibration, names) for draft in drafts]
+        growths = []
+        for draft in drafts:
+            fee = prices.fee(len(draft.sequence.tokens))
+            growths.append(Growth(draft, self._calibration, self._ranks, fee, fee + prices.floor))
         self._growths = {growth.sequence: growth for growth in growths}
         self._decoding_seconds += plain
         self._probe_seconds += _PROBE_SHARE * plain
@@ -85,18 +88,18 @@ class Controller(Policy):
 
         selection = self._grow(growths, prices, may_probe=not prefilling)
 
-        kept: dict[Growth, list[NodeId]] = {growth: [] for growth in growths}
-        for growth, node in selection.nodes:
-            kept[growth].append(node)
-        for growth, nodes in kept.items():
-            growth.draft.tree = growth.tree.pruned(sorted(nodes))
-            growth.draft.backoff = None if nodes else self._why_bare(growth, prices, prefilling)
+        for growth, count in zip(growths, selection.counts, strict=True):
+            if count:
+                growth.draft.tree = growth.pruned(count)
+            else:
+                growth.draft.backoff = self._why_bare(growth, prices, prefilling)
         if prefilling:  # such a step says nothing of what decoding achieves
             return
-        self._bare = not selection.nodes
+        guesses = sum(selection.counts)
+        self._bare = not guesses
         # Expected values, not outcomes: they have the same mean, and neither luck nor a stalled process moves them.
-        tokens = 1 + sum(growth.tree.reach[node] for growth, node in selection.nodes) / len(load)
-        extra = self._drafting_seconds + prices.rows(len(selection.nodes)) / prices.throughput
+        tokens = 1 + sum([sum(draft.tree.reach) - 1 for draft in drafts]) / len(load)
+        extra = self._drafting_seconds + prices.rows(guesses) / prices.throughput
         self._step_tokens = _blend(self._step_tokens, tokens)
         self._step_length = _blend(self._step_length, 1 + extra / plain)
 
@@ -135,9 +138,11 @@ class Controller(Policy):
             if drafter.cost is None or drafter.runs_ahead or drafter.levels > 1
         }
         backlogs = {drafter: self._backlogs(drafter, growths, prices) for drafter in self.drafters if drafter.cost}
+        changed: Container[Growth] = set(growths)
         while True:
             for drafter, served in free.items():
-                self._grow_freely(drafter, served, prices)
+                # One that runs ahead may have got further with any tree meanwhile.
+                self._grow_freely(drafter, [g for g in served if g in changed or drafter.runs_ahead], prices)
             selection = prices.select(growths)
             for drafter, backlog in backlogs.items():
                 level = self._next_level(drafter, backlog, growths, selection, prices)
@@ -145,6 +150,7 @@ class Controller(Policy):
                     level = self._probe(drafter, backlog, growths)
                 if level:
                     self._grow_at_cost(drafter, level, backlog.tokens)
+                    changed = level
                     break
             else:
                 return selection
@@ -152,26 +158,24 @@ class Controller(Policy):
     def _grow_freely(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> None:
         """Ask a drafter at every node where that costs nothing and a child could be worth a row."""
         looked_at = dict.fromkeys(growths, 0)
-        while True:
+        while looked_at:
             level = {}
-            for growth in growths:
-                tree = growth.tree
+            for growth, first in looked_at.items():
+                paths, reach = growth.paths, growth.reach
+                likely = [node for node in range(first, len(reach)) if reach[node] > _LEAST_REACH]
                 nodes = [
                     node
-                    for node in range(looked_at[growth], len(tree))
-                    if tree.reach[node] > _LEAST_REACH
-                    and growth.is_open(node, drafter.name)
-                    and tree.reach[node] > 0.8 * prices.next_rows(len(tree.paths[node]))
-                    and drafter.ready(growth.sequence, tree.paths[node])
+                    for node in growth.open(likely, drafter.name)
+                    if reach[node] > 0.8 * prices.next_rows(len(paths[node]))
+                    and (drafter.cost is None or drafter.ready(growth.sequence, paths[node]))
                 ]
-                looked_at[growth] = len(tree)
                 if nodes:
                     level[growth] = nodes
-            if not level:
-                return
-            self._ask(drafter, level)
+            looked_at = {growth: len(growth.paths) for growth in level}
+            if level:
+                self._ask(drafter, level)
             for growth, nodes in level.items() if self._keep_grown and drafter.cost else ():
-                growth.pinned.update(nodes)
+                growth.pin(nodes)
 
     def _backlogs(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> _Backlogs:
         assert drafter.cost
@@ -213,22 +217,33 @@ class Controller(Policy):
     ) -> _Level:
         """The nodes that this drafter should extend next, if any."""
         assert drafter.cost
-        nodes = [(growth, growth.tree.root) for growth in growths] + (now.nodes if drafter.levels == 1 else [])
-        served = backlogs.tokens.keys() - backlogs.unrepaid
-        nodes = [(growth, node) for growth, node in nodes if growth in served and growth.is_open(node, drafter.name)]
-        if not nodes:
+        name = drafter.name
+        offers: dict[Growth, list[float]] = {}
+        tips: dict[Growth, list[tuple[NodeId, float]]] = {}
+        for growth, count in zip(growths, now.counts, strict=True):
+            if growth not in backlogs.tokens or growth in backlogs.unrepaid:
+                continue
+            chosen = growth.ranking()[0][:count] if drafter.levels == 1 else ()
+            if nodes := growth.open([ROOT, *chosen], name):
+                usual = self._usual(drafter, growth)
+                chances = usual + [usual[0] ** depth for depth in range(2, drafter.levels + 1)]  # a call brings a chain
+                unsettled, best = list(map(growth.unsettled, nodes)), max(usual)
+                offers[growth] = [reach * chance for reach in unsettled for chance in chances]
+                tips[growth] = [(node, reach * best) for node, reach in zip(nodes, unsettled, strict=True)]
+        if not offers:
             return {}
-        unsettled = [(g.tree.reach[node] * g.doubt(node), g, node) for g, node in nodes]
-        offers = [(reach * chance, g, node) for reach, g, node in unsettled for chance in self._usual(drafter, g)]
-        for depth in range(2, drafter.levels + 1):  # one call brings a whole chain
-            offers += [(reach * self._usual(drafter, g)[0] ** depth, g, node) for reach, g, node in unsettled]
         then = prices.select(growths, offers)
-        level = _with_ancestors(then.tips, drafter.name)
-        if level and then.value - now.value > prices.throughput * self._charge(drafter, level, backlogs.tokens):
-            # Once the pass is paid for, more rows of the same sequences cost little.
-            others = [(g, node) for g, node in nodes if g in level and g.tree.reach[node] > _LEAST_REACH]
-            return _with_ancestors(then.tips + others, drafter.name)
-        return {}
+        level = {}
+        for growth, cutoff in zip(growths, then.cutoffs, strict=True):
+            if taken := [node for node, reach in tips.get(growth, ()) if growth.fee - reach <= cutoff]:
+                level[growth] = _with_ancestors(growth, taken, name)
+        if not level or then.value - now.value <= prices.throughput * self._charge(drafter, level, backlogs.tokens):
+            return {}
+        # Once the pass is paid for, more rows of the same sequences cost little.
+        return {
+            g: _with_ancestors(g, nodes + [node for node, _ in tips[g] if g.reach[node] > _LEAST_REACH], name)
+            for g, nodes in level.items()
+        }
 
     def _probe(self, drafter: Drafter, known: _Backlogs, growths: Sequence[Growth]) -> _Level:
         """The root that is cheapest to try a resting drafter on, once the time for that has been saved up."""
@@ -237,7 +252,7 @@ class Controller(Policy):
         if not backlogs or any(growth.asked[drafter.name] for growth in growths):
             return {}
         growth = min(backlogs, key=backlogs.__getitem__)
-        level = {growth: [growth.tree.root]}
+        level = {growth: [ROOT]}
         # A backlog grows faster than the savings, so the drafter is told to read only the end of it.
         if drafter.cost.seconds(_load(level, {growth: min(backlogs[growth], _PROBE_TOKENS)})) > self._probe_seconds:
             return {}
@@ -271,7 +286,7 @@ class Controller(Policy):
         for growth, nodes in level.items():
             backlogs[growth] = 0
             if self._keep_grown:
-                growth.pinned.update(nodes)
+                growth.pin(nodes)
             usual = self._usual(drafter, growth)
             pairs = zip_longest(usual, growth.chances_by(drafter.name, nodes[0]), fillvalue=0.0)
             usual[:] = [_blend(mean, chance) for mean, chance in pairs]
@@ -281,10 +296,10 @@ class Controller(Policy):
         return self._usual_chances[drafter, _is_hot(growth)]
 
     def _ask(self, drafter: Drafter, level: _Level) -> None:
-        grown = drafter.grow({g.sequence: [g.tree.paths[node] for node in nodes] for g, nodes in level.items()})
-        tips = [(growth, node) for growth, nodes in level.items() for node in nodes]
-        for (growth, node), candidates in zip(tips, grown, strict=True):
-            growth.add(node, drafter.name, candidates)
+        grown = iter(drafter.grow({g.sequence: [g.paths[node] for node in nodes] for g, nodes in level.items()}))
+        for growth, nodes in level.items():
+            for node in nodes:
+                growth.add(node, drafter.name, next(grown))
 
     def _why_bare(self, growth: Growth, prices: Prices, prefilling: bool) -> str:
         if prices.next_rows(0) > 0.5:
@@ -306,11 +321,11 @@ def _load(level: _Level, backlogs: Mapping[Growth, int]) -> Load:
     return [(len(nodes) + backlogs.get(growth, 0), len(growth.sequence.tokens)) for growth, nodes in level.items()]
 
 
-def _with_ancestors(tips: Sequence[tuple[Growth, NodeId]], name: str) -> _Level:
+def _with_ancestors(growth: Growth, tips: Sequence[NodeId], name: str) -> list[NodeId]:
     """The tips, and those of their ancestors that the drafter skipped: it has to read them on the way."""
-    level: dict[Growth, set[NodeId]] = {}
-    for growth, node in tips:
-        while node >= 0 and node not in growth.asked[name]:
-            level.setdefault(growth, set()).add(node)
-            node = growth.tree.parents[node]
-    return {growth: sorted(nodes) for growth, nodes in level.items()}
+    asked, nodes = growth.asked[name], set()
+    for node in tips:
+        while node >= 0 and node not in asked:
+            nodes.add(node)
+            node = growth.parents[node]
+    return sorted(nodes)

@@ -1,64 +1,140 @@
-"""A tree while the controller grows it: every candidate so far, most of which will be pruned."""
+"""A tree while the controller grows it: every candidate that could be worth a row, most of which will be pruned."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 
-from forerun.speculation.calibration import Calibration, Forecast
+from forerun.speculation.calibration import Calibration, Opinions
 from forerun.speculation.drafter import Candidate
 from forerun.speculation.policy import Draft
-from forerun.speculation.tree import DraftTree, NodeId, Token
+from forerun.speculation.tree import ROOT, DraftTree, NodeId, Path, Token
+
+_PINNED = 1000.0  # more tokens than any step's rows can cost
 
 
 class Growth:
-    """Merges the guesses of several drafters into one tree, with calibrated chances."""
+    """Merges the guesses of several drafters into one tree, with calibrated chances.
 
-    def __init__(self, draft: Draft, calibration: Calibration, names: Sequence[str]) -> None:
+    A step adds hundreds of candidates, so a node is only an entry in a few lists. Parents come before their children.
+    """
+
+    def __init__(
+        self, draft: Draft, calibration: Calibration, ranks: Mapping[str, int], fee: float, floor: float
+    ) -> None:
+        """The drafter of the lowest rank is the best informed.
+
+        A guess costs `fee` tokens beside the price of its row, and none is kept whose reach is under `floor`.
+        """
         self.draft = draft
         self.sequence = draft.sequence
-        self.tree = DraftTree()
-        self.pinned: set[NodeId] = set()
-        """Nodes that must be verified whatever they turn out to be worth."""
-        self.asked: dict[str, set[NodeId]] = {name: set() for name in names}
+        self.fee = fee
+        self.paths: list[Path] = [()]
+        self.parents: list[NodeId] = [-1]
+        self.reach = [1.0]
+        self.asked: dict[str, set[NodeId]] = {name: set() for name in ranks}
         self._calibration = calibration
-        self._opinions: dict[NodeId, dict[str, Sequence[Candidate]]] = {}
-        self._forecasts: dict[NodeId, dict[Token, Forecast]] = {}
+        self._ranks = ranks
+        self._floor = floor
+        self._pinned: set[NodeId] = set()
+        self._opinions: dict[NodeId, Opinions] = {}
+        self._chances: dict[NodeId, dict[Token, float]] = {}
+        self._children: dict[NodeId, dict[Token, NodeId]] = {}
+        self._ranking: tuple[list[NodeId], list[float]] | None = None
 
-    def is_open(self, node: NodeId, name: str) -> bool:
-        """Whether this drafter may still add children to the node."""
-        return node not in self.asked[name] and len(self.tree.paths[node]) < self.draft.max_depth
+    def open(self, nodes: Sequence[NodeId], name: str) -> list[NodeId]:
+        """Those to which this drafter may still add children."""
+        asked, paths, deepest = self.asked[name], self.paths, self.draft.max_depth
+        return [node for node in nodes if node not in asked and len(paths[node]) < deepest]
+
+    def pin(self, nodes: Sequence[NodeId]) -> None:
+        """They must be verified whatever they turn out to be worth."""
+        self._pinned.update(nodes)
+        self._ranking = None
+
+    def ranking(self) -> tuple[list[NodeId], list[float]]:
+        """The guesses that fit the tree and repay their fee, best first, and their fees less their reach."""
+        if self._ranking is None:
+            fee = self.fee
+            losses = [fee - reach for reach in self.reach]
+            for node in self._pinned:
+                losses[node] -= _PINNED
+            nodes = sorted(range(1, len(losses)), key=losses.__getitem__)[: self.draft.max_nodes]
+            losses = [losses[node] for node in nodes]
+            count = bisect_left(losses, 0.0)
+            self._ranking = nodes[:count], losses[:count]
+        return self._ranking
 
     def chances_by(self, name: str, node: NodeId) -> list[float]:
         """The chances of one drafter's candidates after a node, highest first, with no credit for another's."""
-        opinions = self._opinions.get(node, {})
-        if name not in opinions:
+        opinions = self._opinions.get(node, ())
+        own = [opinion for opinion in opinions if opinion[0] == name]
+        if not own:
             return []
-        forecasts = self._forecasts[node]
-        if len(opinions) > 1:
-            forecasts = self._calibration.forecast(self.sequence, {name: opinions[name]})
-        return sorted([forecast.chance for forecast in forecasts.values()], reverse=True)
+        chances = self._chances[node] if len(opinions) == 1 else self._calibration.forecast(self.sequence, own)
+        return sorted(chances.values(), reverse=True)
 
-    def doubt(self, node: NodeId) -> float:
-        """About how much of its usual gain a model would bring after a node. Where lookup is sure, it is spared.
+    def unsettled(self, node: NodeId) -> float:
+        """The node's reach, times the share of its usual gain that a model would bring. A sure lookup spares it.
 
-        It is more than the chance that the guesses there all miss, since a model also tells which to build on.
+        That is more than the chance that the guesses there all miss, since a model also tells which to build on.
         """
-        return 1 - sum([forecast.chance for forecast in self._forecasts.get(node, {}).values()]) ** 3
+        chances = self._chances.get(node)
+        return self.reach[node] * (1 - sum(chances.values()) ** 3) if chances else self.reach[node]
 
     def add(self, node: NodeId, name: str, candidates: Sequence[Candidate]) -> None:
         self.asked[name].add(node)
         if not candidates:
             return
-        known = self._opinions.get(node, {}) | {name: candidates}
-        self._opinions[node] = {drafter: known[drafter] for drafter in self.asked if drafter in known}
-        self._forecasts[node] = self._calibration.forecast(self.sequence, self._opinions[node])
-        for token, forecast in self._forecasts[node].items():
-            if token not in self.sequence.admission.stop_tokens:  # nothing follows one, so its row would be wasted
-                self.tree.sources[self.tree.guess(node, token, forecast.chance, name)] = forecast.source
+        opinions = [(name, candidates)]
+        if known := self._opinions.get(node):
+            opinions += known
+            opinions.sort(key=lambda opinion: self._ranks[opinion[0]])
+        else:
+            self._children[node] = {}
+        self._opinions[node] = opinions
+        self._chances[node] = self._calibration.forecast(self.sequence, opinions)
+        self._spread(node)
+        self._ranking = None
+
+    def _spread(self, node: NodeId) -> None:
+        """Hand the node's reach down to its candidates."""
+        paths, reach, children = self.paths, self.reach, self._children[node]
+        own, floor, stop_tokens = reach[node], self._floor, self.sequence.admission.stop_tokens
+        for token, chance in self._chances[node].items():
+            if token in children:
+                child = children[token]
+                reach[child] = own * chance
+                if child in self._chances:
+                    self._spread(child)
+            elif own * chance > floor and token not in stop_tokens:  # nothing follows one, so its row would be wasted
+                children[token] = len(paths)
+                paths.append((*paths[node], token))
+                reach.append(own * chance)
+                self.parents.append(node)
+
+    def pruned(self, count: int) -> DraftTree:
+        """The tree of the best guesses. Each is credited to the drafter that was surest of it."""
+        tree, renamed = DraftTree(), {ROOT: ROOT}
+        for node in sorted(self.ranking()[0][:count]):
+            parent, token = self.parents[node], self.paths[node][-1]
+            opinions = self._opinions[parent]
+            source = opinions[0][0] if len(opinions) == 1 else _surest(opinions, token)
+            renamed[node] = tree.guess(renamed[parent], token, self._chances[parent][token], source)
+        return tree
 
     def learn(self, written: Sequence[Token]) -> None:
         """Score the forecasts along the text that was written. Pruned candidates teach as much as verified ones."""
-        node: NodeId | None = self.tree.root
+        node: NodeId | None = ROOT
         for token in written:
-            if node is None or node not in self._forecasts:
+            if node is None or node not in self._chances:
                 return
-            self._calibration.learn(self.sequence, self._forecasts[node], token)
-            node = self.tree.child(node, token)
+            self._calibration.learn(self.sequence, self._opinions[node], self._chances[node], token)
+            node = self._children[node].get(token)
+
+
+def _surest(opinions: Opinions, token: Token) -> str:
+    source, most = "", -1.0
+    for name, candidates in opinions:
+        for listed, confidence, _ in candidates:
+            if listed == token and confidence > most:
+                source, most = name, confidence
+    return source

@@ -1,28 +1,30 @@
 """Which guesses are worth their rows."""
 
-from collections.abc import Sequence
-from operator import itemgetter
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain
+from operator import add
 from typing import NamedTuple
 
 from forerun.runtime.cost import Load, PassCost
 from forerun.speculation.growth import Growth
-from forerun.speculation.tree import NodeId
+from forerun.step import MAX_GUESSES
 
-Offer = tuple[float, Growth, NodeId]
-"""A guess that a node might get, by its reach."""
+Offers = Mapping[Growth, Sequence[float]]
+"""The guesses that a drafter might add to each tree, by their reach."""
 
-_PINNED = 1000.0  # more tokens than any step's rows can cost
 _MARGIN = 0.04  # of a plain step's tokens: costs are known no better, so a smaller gain may be a loss
 _LEAST_GAIN = 0.01  # tokens; keeps noise in the measured costs from buying hopeless rows
+_NEXT_ROWS = 4
 
 
 class Selection(NamedTuple):
     value: float
     """Expected tokens from the guesses, less the tokens that their time would have bought."""
-    nodes: list[tuple[Growth, NodeId]]
-    """Parents come before their children."""
-    tips: list[tuple[Growth, NodeId]]
-    """The nodes whose offers were taken."""
+    counts: list[int]
+    """How many guesses each tree gets."""
+    cutoffs: list[float]
+    """For each tree, the fee less the reach of the last that it gets, or -inf if it gets none."""
 
 
 class Prices:
@@ -35,42 +37,57 @@ class Prices:
         """Those that decode."""
         self._cost = cost
         self._rows = sum(rows for rows, _ in load)
-        self._base = cost.rows(self._rows)
+        self._extra = [0.0]
+        """The price of each number of further rows, as far as it was needed."""
+        self._extend(MAX_GUESSES + _NEXT_ROWS)
+        self.floor = min(self._extra[rows] / rows for rows in (2, 4, 8, 16, 32, MAX_GUESSES)) / 2
+        """A guess that is worth less could only fill a row that others have paid for."""
 
     def rows(self, extra: int) -> float:
-        return self.throughput * max(self._cost.rows(self._rows + extra) - self._base, 0.0)
+        self._extend(extra)
+        return self._extra[extra]
 
     def next_rows(self, extra: int) -> float:
         """The mean price of the few rows after `extra`. One row's alone would show every step of the kernels' tiles."""
-        return (self.rows(extra + 4) - self.rows(extra)) / 4
+        return (self._extra[extra + _NEXT_ROWS] - self._extra[extra]) / _NEXT_ROWS
 
-    def select(self, growths: Sequence[Growth], offers: Sequence[Offer] = ()) -> Selection:
+    def fee(self, context: int) -> float:
+        """What a guess costs beside its row."""
+        return self.throughput * self._cost.attending(context) + _LEAST_GAIN
+
+    def select(self, growths: Sequence[Growth], offers: Offers | None = None) -> Selection:
         """The best guesses for the whole batch, among the trees' nodes and any that a drafter might add.
 
         No node is likelier than its parent, so the best n nodes always form trees, and only n is left to choose.
         """
-        fees = {g: self.throughput * self._cost.attending(len(g.sequence.tokens)) + _LEAST_GAIN for g in growths}
-        ranked = [
-            (reach - fees[g] + _PINNED * (node in g.pinned), g, node, True)
-            for g in growths
-            for node, reach in enumerate(g.tree.reach)
-            if node and (reach > fees[g] or node in g.pinned)
-        ]
-        ranked += [(reach - fees[g], g, node, False) for reach, g, node in offers if reach > fees[g]]
-        ranked.sort(key=itemgetter(0), reverse=True)
-        room = {g: g.draft.max_nodes for g in growths}
-        taken = []
-        total, best = 0.0, _MARGIN * self.sequences
-        count = 0
-        for worth, growth, node, real in ranked:
-            if room[growth]:
-                room[growth] -= 1
-                taken.append((growth, node, real))
-                total += worth
-                if (value := total - self.rows(len(taken))) > best:
-                    best, count = value, len(taken)
-        return Selection(
-            best,
-            [(growth, node) for growth, node, real in taken[:count] if real],
-            [(growth, node) for growth, node, real in taken[:count] if not real],
-        )
+        each = []
+        for growth in growths:
+            losses = growth.ranking()[1]
+            if offers and growth in offers:
+                fee = growth.fee
+                losses = sorted(losses + [fee - reach for reach in offers[growth] if reach > fee])
+                del losses[growth.draft.max_nodes :]
+            each.append(losses)
+        ranked = each[0] if len(each) == 1 else sorted(chain.from_iterable(each))
+        self._extend(len(ranked))
+        totals = list(map(add, accumulate(ranked, initial=0.0), self._extra))
+        totals[0] = -_MARGIN * self.sequences
+        least = min(totals)
+        count = totals.index(least)
+
+        last = ranked[count - 1] if count else -float("inf")
+        ties = count - bisect_left(ranked, last)
+        counts, cutoffs = [], []
+        for losses in each:
+            better = bisect_left(losses, last)
+            taken = min(bisect_right(losses, last, better), better + ties)
+            ties -= taken - better
+            counts.append(taken)
+            cutoffs.append(losses[taken - 1] if taken else -float("inf"))
+        return Selection(-least, counts, cutoffs)
+
+    def _extend(self, extra: int) -> None:
+        if extra >= len(self._extra):
+            base, throughput = self._cost.rows(self._rows), self.throughput
+            seconds = self._cost.each(self._rows + len(self._extra), self._rows + extra + 1)
+            self._extra += [throughput * (each - base) if each > base else 0.0 for each in seconds]

@@ -7,6 +7,8 @@ NodeId = int
 Path = tuple[Token, ...]
 """The guesses from the root, which is not one of them, down to a node."""
 
+ROOT: NodeId = 0
+
 
 class DraftTree:
     """The root stands for the last accepted token. A parent's id is always below its children's.
@@ -14,7 +16,7 @@ class DraftTree:
     A node's position is the root's plus its depth; it attends to the accepted text and to its ancestors.
     """
 
-    root: NodeId = 0
+    root = ROOT
 
     def __init__(self) -> None:
         self.paths: list[Path] = [()]
@@ -23,32 +25,25 @@ class DraftTree:
         self.reach = [1.0]
         """Each node's estimated chance that the target writes its whole path."""
         self._chances = [1.0]
-        self._children: list[dict[Token, NodeId]] = [{}]
+        self._children: dict[tuple[NodeId, Token], NodeId] = {}
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def child(self, node: NodeId, token: Token) -> NodeId | None:
-        return self._children[node].get(token)
+        return self._children.get((node, token))
 
     def guess(self, parent: NodeId, token: Token, chance: float, source: str) -> NodeId:
-        """Add a child that follows its parent with this chance, or revise the chance of one that is there."""
-        node = self._children[parent].setdefault(token, len(self))
-        if node == len(self):
-            self.paths.append((*self.paths[parent], token))
+        """Add a child that follows its parent with this chance, unless it is there."""
+        paths = self.paths
+        node = self._children.setdefault((parent, token), len(paths))
+        if node == len(paths):
+            paths.append((*paths[parent], token))
             self.parents.append(parent)
             self.sources.append(source)
-            self.reach.append(0.0)
-            self._chances.append(0.0)
-            self._children.append({})
-        self._chances[node] = chance
-        self._update_reach(node)
+            self.reach.append(self.reach[parent] * chance)
+            self._chances.append(chance)
         return node
-
-    def _update_reach(self, node: NodeId) -> None:
-        self.reach[node] = self.reach[self.parents[node]] * self._chances[node]
-        for child in self._children[node].values():
-            self._update_reach(child)
 
     def pruned(self, kept: Iterable[NodeId]) -> "DraftTree":
         """A tree of the root and these nodes, in this order. Each must come after its parent."""
@@ -62,6 +57,6 @@ class DraftTree:
     def ancestries(self) -> list[int]:
         """For each node, a mask with bit `n - 1` set for every guess n on its path."""
         masks = [0]
-        for node in range(1, len(self)):
-            masks.append(masks[self.parents[node]] | 1 << (node - 1))
+        for place, parent in enumerate(self.parents[1:]):
+            masks.append(masks[parent] | 1 << place)
         return masks

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from forerun.collection import no_collection
 from forerun.errors import GenerationError
 from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
@@ -58,7 +59,9 @@ class Worker:
         for admission in plan.admitted:
             self._admit(admission)
         chunks = [chunk for chunk in plan.chunks if chunk.sequence_id not in self._refused]
-        result = self._step(chunks) if chunks else StepResult([])
+        # A step's many small objects die with it. Collections meanwhile would count them as old, and soon walk the heap.
+        with no_collection(alone=True):
+            result = self._step(chunks) if chunks else StepResult([])
         for place, chunk in enumerate(plan.chunks):
             if error := self._refused.get(chunk.sequence_id):
                 result.sequences.insert(place, SequenceResult(chunk.sequence_id, error=error))
