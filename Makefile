@@ -9,11 +9,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 # Folders too, so that a removed file also rebuilds the core.
 CORE := CMakeLists.txt $(shell find csrc)
+BARE := env PATH="$(CURDIR)/build/bare/bin"
+WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 
 export PROMPT
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test weights-check test-versions test-lowest test-newest gpu-check lint setup clean
+.PHONY: demo test weights-check test-versions test-lowest test-newest wheel-check gpu-check lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
 demo: .venv/.installed
@@ -31,6 +33,20 @@ test-lowest test-newest: test-%: build/wheel/.built
 	$(PYTHON) -m venv --clear build/$*
 	build/$*/bin/python -m pip install --disable-pip-version-check $(PINS) "$$(echo build/wheel/*.whl)[cuda,dev]"
 	PATH="$(CURDIR)/build/$*/bin:$$PATH" build/$*/bin/python -m pytest $(PYTEST_ARGS)
+
+# On Linux: repairs the wheel, then installs and tests it in a new environment with no compiler on its PATH.
+# A bundled library, such as a second OpenMP beside PyTorch's, fails it.
+wheel-check: build/wheel/.built
+	rm -rf build/repaired
+	$(PYTHON) -m venv build/auditwheel
+	build/auditwheel/bin/python -m pip install --disable-pip-version-check --quiet auditwheel patchelf
+	PATH="$(CURDIR)/build/auditwheel/bin:$$PATH" auditwheel repair --wheel-dir build/repaired build/wheel/*.whl
+	! $(BIN)/python -m zipfile --list build/repaired/*.whl | grep 'forerun\.libs/[^ ]'
+	$(PYTHON) -m venv --clear build/bare
+	$(BARE) python -m pip install --disable-pip-version-check --quiet --no-compile --only-binary :all: \
+		--constraint constraints.txt torch==2.13.0 pytest build/repaired/*.whl
+	$(BARE) forerun doctor --backend cpu
+	$(BARE) python -m pytest $(WHEEL_TESTS) -m "not weights and not triton"
 
 # Compares the logits of SmolLM3, OLMo 2 and Granite with transformers'. It downloads 12 GB.
 weights-check: setup

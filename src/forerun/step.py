@@ -10,6 +10,9 @@ from forerun.framing import Framing
 PAGE_SLOTS = 16
 """Tokens in one page of the cache."""
 
+SCORED_PROMPT_ROWS = 256
+"""Most rows of prompts that get logits in one step, for `prompt_logprobs`. Memory is set aside for no more."""
+
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SLOTS)

@@ -95,3 +95,13 @@ def test_on_a_gpu_a_long_prompt_fills_the_step_after_a_short_one():
     add(scheduler, 0, LONG)
     add(scheduler, 1, SHORT)
     assert [(chunk.sequence_id, chunk.count) for chunk in scheduler.schedule().chunks] == [(1, 20), (0, 236)]
+
+
+def test_a_long_step_scores_few_rows_of_prompts_and_reads_the_others_whole():
+    info = WorkerInfo(CacheSizes(10_000), 8192, (), "cuda", 1, 0, 1, 212_000_000, 69_000)
+    scheduler = Scheduler(EngineConfig(model="simulated", max_num_batched_tokens=8192), info)
+    add(scheduler, 0, [3] * 150)
+    for number in (1, 2):
+        params = SamplingParams(prompt_logprobs=1)
+        scheduler.add(Admission(number, [number] * 200, 200, 201, params, 0, 0, frozenset()))
+    assert [chunk.count for chunk in scheduler.schedule().chunks] == [150, 200, 56]

@@ -1,18 +1,23 @@
 """An engine on the CUDA back end, and what loading one does on a GPU."""
 
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from typer import Typer
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, EngineArgs, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.cli.flags import settings_as_flags
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops.operations import Attend
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.reference.frame import ReferenceFrame
 from forerun.runtime.graphs import GraphRunner
+from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.startup import gpu
 from forerun.startup.budget import Memory
@@ -212,6 +217,47 @@ def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_tar
     assert plain - 4 <= pages(256 + 16 + 32 + 1, speculative_model=None) < plain
     with pytest.raises(ModelError, match="does not fit"):
         pages(256 + 16 + 1, speculative_model="[ngram]", enforce_eager=True)
+
+
+@pytest.mark.parametrize(
+    ("card", "gibibytes", "given", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", 79, {}, (1024, 8192)),
+        ("NVIDIA A100-SXM4-80GB", 79, {}, (256, 2048)),
+        ("NVIDIA L4", 22, {"max_num_seqs": None}, (256, 2048)),
+        ("NVIDIA L4", 22, {"max_num_seqs": 64}, (64, 2048)),
+        ("NVIDIA L4", 22, {"max_num_batched_tokens": 256}, (256, 256)),
+        ("NVIDIA L4", 22, {"device": "cpu"}, (64, 256)),
+    ],
+)
+def test_a_card_gets_vllms_sizes_unless_others_were_given(monkeypatch, card, gibibytes, given, expected):
+    monkeypatch.setattr(gpu, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(gpu, "find_device", lambda name: torch.device("cuda:0"))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name=card, total_memory=gibibytes << 30)
+    )
+    configs, app = (
+        [EngineConfig(model="any", **given), EngineConfig.from_arguments(**vars(EngineArgs("any", **given)))],
+        Typer(),
+    )
+
+    @app.command()
+    @settings_as_flags()
+    def command(config: EngineConfig):
+        configs.append(config)
+
+    app(["any", *(f"--{k.replace('_', '-')}={v}" for k, v in given.items() if v)], standalone_mode=False)
+    sized = [gpu.with_card_defaults(replace(config, seed=1)) for config in configs]
+    assert [(config.max_num_seqs, config.max_num_batched_tokens) for config in sized] == [expected] * 3
+    assert {(config.max_num_seqs, config.max_num_batched_tokens) for config in configs} == {(64, 256)}
+
+
+def test_memory_is_measured_with_logits_for_the_rows_that_can_be_sampled(tiny_target, pretend_gpu):
+    settings = {"max_num_seqs": 2, "max_num_batched_tokens": 500, "enforce_eager": True}
+    with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
+        LLM(tiny_target, speculative_config={"model": "[ngram]", "shape": [1]}, **settings).close()
+    _, (segment,), outputs = run.call_args_list[0].args
+    assert (segment.rows, len(outputs)) == (500 + 2 * 62, 256 + 2 + 2 * 62)
 
 
 def test_a_steps_guesses_are_bounded_and_every_sequence_has_one():

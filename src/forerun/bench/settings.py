@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from forerun.bench.mode import Question
 from forerun.bench.runs import checked_questions
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.fields import DeviceDefault
 from forerun.files import Row
 
 
@@ -55,7 +56,8 @@ def engine_flags(config: EngineConfig) -> list[str]:
     flags = []
     for field in dataclasses.fields(config):
         value, flag = getattr(config, field.name), field.name.replace("_", "-")
-        if field.name in ("model", "seed") or not field.repr or value == field.default:
+        given = value is not field.default if isinstance(field.default, DeviceDefault) else value != field.default
+        if field.name in ("model", "seed") or not field.repr or not given:
             continue
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")

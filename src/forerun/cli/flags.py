@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_origin
 import typer
 
 from forerun.config import EngineConfig, SamplingParams, StructuredOutputsParams
-from forerun.config.fields import spelled_as
+from forerun.config.fields import DeviceDefault, spelled_as
 from forerun.errors import InputError
 
 Command = Callable[..., None]
@@ -74,7 +74,7 @@ class _Flag:
 
     def __init__(self, field: dataclasses.Field[Any], default: Any) -> None:
         self._field = field
-        self._default = default
+        self._default = None if isinstance(default, DeviceDefault) else default  # typer would make it a plain number
         self._spelling = "--" + field.name.replace("_", "-")
         self.is_argument = field.name == "model"
         self._type = spelled_as(field)

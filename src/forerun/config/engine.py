@@ -5,7 +5,7 @@ from functools import cached_property
 from types import NoneType
 from typing import Any, Literal, Self, TypeVar, get_args
 
-from forerun.config.fields import Settings, read_count, refuse_unknown, setting
+from forerun.config.fields import DeviceDefault, Settings, read_count, refuse_unknown, setting
 from forerun.config.speculation import SELF, SpeculationConfig, merge_speculation
 from forerun.config.vllm import VLLM_ARGUMENTS, translate_vllm_arguments
 from forerun.errors import InputError
@@ -75,9 +75,14 @@ class EngineConfig(Settings):
     )
     num_gpu_blocks_override: int | None = setting(None, "Size of the cache, in pages of 16 tokens.", least=1)
     enable_prefix_caching: bool = setting(True, "Reuse the work on a prefix that an earlier request shared.")
-    max_num_seqs: int = setting(64, "Most requests that run at once.", least=1)
+    max_num_seqs: int = setting(
+        DeviceDefault(64), "Most requests that run at once; by default 64 on a CPU, and 256 or 1024 on a GPU.", least=1
+    )
     max_num_batched_tokens: int = setting(
-        256, "Most tokens in one step; longer prompts go in chunks.", least=1, read=read_count
+        DeviceDefault(256),
+        "Most tokens in one step; longer prompts go in chunks. By default 256 on a CPU, and 2048 or 8192 on a GPU.",
+        least=1,
+        read=read_count,
     )
     max_logprobs: int = setting(20, "Most alternatives that a request may ask for at each token.", least=0)
     seed: int | None = setting(None, "Seeds the seeds that requests without one draw.")
@@ -156,6 +161,11 @@ class EngineConfig(Settings):
         """For the commands that stay up and are often idle."""
         able = self.speculation.model == SELF and self.in_process
         return replace(self, learn=True) if able and self.learn is None else self
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """With a device's values for those of these settings that were not given."""
+        left = {name: value for name, value in defaults.items() if isinstance(getattr(self, name), DeviceDefault)}
+        return replace(self, **left)
 
     def without_secrets(self) -> dict[str, Any]:
         """The settings, for a log or a report."""

@@ -37,6 +37,10 @@ _EXPECTED = {
 _Class = TypeVar("_Class", bound=type)
 
 
+class DeviceDefault(int):
+    """A default that an engine replaces with the one for its device. Until then it reads as a CPU's."""
+
+
 def setting(
     default: Any,
     help: str,
@@ -97,6 +101,9 @@ class Settings:
             value = getattr(self, declared.name)
             if "idle" in declared.metadata:
                 require_idle(declared.name, value, declared.metadata["idle"], declared.metadata["reason"])
+                self._set(declared.name, declared.default)
+                continue
+            if isinstance(declared.default, DeviceDefault) and (value is None or isinstance(value, DeviceDefault)):
                 self._set(declared.name, declared.default)
                 continue
             if read := declared.metadata.get("read"):

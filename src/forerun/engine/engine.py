@@ -51,7 +51,6 @@ class Engine:
 
         spec = read_spec(checkpoint)
         config.context_for(spec.context)  # for its refusal
-        self.config = config
         self._checkpoint = checkpoint
         self.generation_config: dict[str, Any] = checkpoint.generation_config
         self.vocab_size: int = spec.vocab_size
@@ -59,6 +58,9 @@ class Engine:
         ends = {*checkpoint.eos_tokens, self.tokenizer.eos_token}
         self.eos_tokens = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
 
+        from forerun.startup.gpu import with_card_defaults
+
+        self.config = config = with_card_defaults(config)
         executor = start_executor(config, checkpoint, self.tokenizer)
         self.info = executor.info
         self.limits = Limits(

@@ -1,7 +1,7 @@
 """How the prompt tokens of a step are shared."""
 
 from forerun.scheduler.sequence import Sequence
-from forerun.step import WorkerInfo
+from forerun.step import SCORED_PROMPT_ROWS, WorkerInfo
 
 PREFILL_BESIDE_DECODING = 64
 """On a CPU, which prefills slowly, the most prompt tokens in a step in which others decode: their streams wait."""
@@ -32,13 +32,16 @@ class PrefillPolicy:
         if decoding and self._short_steps:
             budget = min(budget, PREFILL_BESIDE_DECODING)
         shares: list[tuple[Sequence, int]] = []
-        work = 0.0
+        work, scorable = 0.0, SCORED_PROMPT_ROWS
         for sequence in self._in_order(prefilling):
             count = min(budget, sequence.unread)
             if self._short_steps and len(sequence.tokens) > self._budget:
                 if shares and work + self._work(sequence, sequence.unread) > self._long_step:
                     break
                 count = min(count, self._long_chunk(sequence))
+            if sequence.needs_whole_prompt:
+                count = min(count, scorable)
+                scorable -= count
             if count:
                 shares.append((sequence, count))
             if count < sequence.unread:

@@ -7,6 +7,7 @@ import torch
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
+from forerun.ops.devices import find_device, why_no_gpu
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Draw, Storage
 from forerun.runtime.cache import Cache
@@ -17,12 +18,23 @@ from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, Storages
 from forerun.startup.check_model import branches_of
 from forerun.startup.selfcheck import self_check
-from forerun.step import MAX_GUESSES, CacheSizes, pages_for
+from forerun.step import MAX_GUESSES, SCORED_PROMPT_ROWS, CacheSizes, pages_for
 from forerun.worker.worker import most_guesses
 
 logger = logging.getLogger(__name__)
 
 _FILTERED_ROWS = 32  # as many as sampling sorts at once
+_LARGE_CARD_BYTES = 70 << 30
+
+
+def with_card_defaults(config: EngineConfig) -> EngineConfig:
+    """The sizes are those of vLLM's server, whose authors found that long steps slow an A100 down."""
+    if config.device == "cpu" or config.backend in ("cpu", "reference") or why_no_gpu():
+        return config
+    card = torch.cuda.get_device_properties(find_device(config.device))
+    if card.total_memory >= _LARGE_CARD_BYTES and "A100" not in card.name:
+        return config.with_defaults(max_num_seqs=1024, max_num_batched_tokens=8192)
+    return config.with_defaults(max_num_seqs=256, max_num_batched_tokens=2048)
 
 
 def recorder(ops: Ops, enforce_eager: bool) -> Recorder | None:
@@ -68,15 +80,20 @@ def create_runner(
     return GraphRunner(model, cache, recorder(ops, config.enforce_eager), most_pages, buckets, taps)
 
 
-def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) -> int:
+def scored_rows(config: EngineConfig) -> int:
+    """Most rows of a step that get logits: each sequence's last, the guesses, and a piece of a prompt to be scored."""
+    return min(config.max_num_seqs + SCORED_PROMPT_ROWS, config.max_num_batched_tokens) + _most_guesses(config)
+
+
+def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage, scored: int) -> int:
     """Bytes that steps take beside the weights and the caches, found by running the largest on a stand-in.
 
-    A drafter is taken to need no more than its target.
+    `scored` of its rows get logits. A drafter is taken to need no more than its target.
     """
     if not on_gpu(ops):
         return 0
     try:
-        return _profile(ops, config, spec, dtype)
+        return _profile(ops, config, spec, dtype, scored)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"{ops.device} has too little free memory for even one layer of {config.model} at work. "
@@ -84,28 +101,28 @@ def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Stora
         ) from error
 
 
-def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage) -> int:
+def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage, scored: int) -> int:
     sizes = CacheSizes(0, spec.window)
     model = stand_in(spec, ops, Storages.of(dtype, config.quantization), ops.device)
     runner = Runner(model, Cache(ops, spec, sizes, config.cache_dtype_for(dtype), padding=1))
     pages = [0] * _most_pages(config, spec)  # attention's buffers grow with the page table
 
-    def peak(rows: int, sampled: bool) -> int:
+    def peak(rows: int, sampled: int) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(ops.device)
         before = torch.cuda.memory_reserved(ops.device)
-        logits = runner.run([padding(sizes, rows)._replace(pages=pages)], range(rows if sampled else 0)).logits
+        logits = runner.run([padding(sizes, rows)._replace(pages=pages)], range(sampled)).logits
         if sampled:  # with the copy that is made for log-probabilities
-            draws = [Draw(1.0, top_p=0.9) if row < _FILTERED_ROWS else Draw() for row in range(rows)]
+            draws = [Draw(1.0, top_p=0.9) if row < _FILTERED_ROWS else Draw() for row in range(sampled)]
             ops.choose(logits.clone(), draws)
         return torch.cuda.max_memory_reserved(ops.device) - before
 
     # Timing puts one recurrent state aside, and the cache's scratch has a slot of its own.
-    needed = peak(_most_rows(config), sampled=True) + 2 * spec.state_bytes + spec.record_bytes
+    needed = peak(_most_rows(config), scored) + 2 * spec.state_bytes + spec.record_bytes
     if _has_graphs(ops, config.enforce_eager):
         # A runner's graphs keep their memory to themselves, and so do their static buffers.
         rows = min(2 * _most_rows(config), BUCKETS[-1])
-        graphs = peak(rows, sampled=False) + rows * (4 * spec.hidden_size + 8 * len(pages))
+        graphs = peak(rows, sampled=0) + rows * (4 * spec.hidden_size + 8 * len(pages))
         needed += graphs if config.speculation.model in (None, "[ngram]") else 2 * graphs
     return needed
 
@@ -115,8 +132,11 @@ def _has_graphs(ops: Ops, enforce_eager: bool) -> bool:
 
 
 def _most_rows(config: EngineConfig) -> int:
-    guesses = 0 if config.speculation.model is None else most_guesses(config.max_num_seqs)
-    return config.max_num_batched_tokens + guesses
+    return config.max_num_batched_tokens + _most_guesses(config)
+
+
+def _most_guesses(config: EngineConfig) -> int:
+    return 0 if config.speculation.model is None else most_guesses(config.max_num_seqs)
 
 
 def _most_pages(config: EngineConfig, spec: ModelSpec) -> int:

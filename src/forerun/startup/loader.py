@@ -9,7 +9,7 @@ from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Memory, memory_of
 from forerun.startup.drafting import DraftModel, load_model_drafter
-from forerun.startup.gpu import create_runner
+from forerun.startup.gpu import create_runner, scored_rows
 from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
@@ -22,6 +22,10 @@ class ModelLoader:
         self.ops = ops
         self.taps: tuple[int, ...] = ()
         """The hidden states that every pass of the target will be asked for."""
+
+    def scored_rows(self) -> int:
+        """Most rows of logits in a step."""
+        return scored_rows(self.config)
 
     def memory(self) -> Memory:
         """The memory that the target has to fit; of several, the tightest."""

@@ -40,7 +40,7 @@ def load_worker(
     spec = read_spec(checkpoint)
     dtype = config.dtype_for(spec.dtype)
     loader = loader or ModelLoader(config, checked(create_ops(config.backend, config.device), config, spec))
-    working = working_memory(loader.ops, config, spec, dtype)
+    working = working_memory(loader.ops, config, spec, dtype, loader.scored_rows())
     on_gpu = loader.ops.device.type == "cuda"
     _report_formats(config, checkpoint, spec, dtype, on_gpu)
     budget = Budget(config, spec.on_device(on_gpu), dtype, loader.memory(), working)

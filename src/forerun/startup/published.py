@@ -21,6 +21,7 @@ from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget, Footprint
 
 _FLOAT_BYTES = 4
+_COPIES = 3  # of a step's hidden states: the pass's, the queue's, and the one that is made into features
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def open_published(
     if source.name != target.checkpoint.name:
         tensors.check_all_used(kind.unused)
 
-    queues = config.max_num_seqs * QUEUED_ROWS * published.tapped_width
+    queues = (config.max_num_seqs * QUEUED_ROWS + _COPIES * config.max_num_batched_tokens) * published.tapped_width
     working = _FLOAT_BYTES * (queues + published.working_floats(config.max_num_seqs))
     border = _FLOAT_BYTES * design.programs["features"].output.width if design.caches and kind.drafter.shifted else 0
     footprint = Footprint(design.weight_bytes(split) + working, design.page_bytes(targets) + border)

@@ -198,6 +198,9 @@ def teach(
 class _SmallCacheLoader(ModelLoader):
     """Finished texts stay in the prefix cache, where they would come to fill a cache of any size for no gain."""
 
+    def scored_rows(self) -> int:
+        return self.config.max_num_batched_tokens
+
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
         pages = min(sizes.pages, self.config.max_num_seqs * pages_for(_USUAL_LENGTH))
         window_pages, saved_states = min(sizes.window_pages, pages), min(sizes.saved_states, sizes.states + 1)

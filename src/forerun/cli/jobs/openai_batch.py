@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.cli.jobs.journal import Layout, Outcome
-from forerun.cli.jobs.running import Answers, Job, engine_died
+from forerun.cli.jobs.running import Answers, Job, engine_died, most_in_flight
 from forerun.cli.records import Record
 from forerun.cli.terminal import notice
 from forerun.cli.turns import Asking
@@ -88,7 +88,7 @@ class OpenAiBatch(Job):
         running: dict[asyncio.Task[tuple[int, Record]], Row] = {}
         with app.state.generations.threads, asyncio.Runner() as runner:
             while waiting or running:
-                while waiting and len(running) < self.most_in_flight:
+                while waiting and len(running) < most_in_flight(llm):
                     row = waiting.popleft()
                     running[runner.get_loop().create_task(_ask(client, **row.request))] = row
                 done, _ = runner.run(asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))

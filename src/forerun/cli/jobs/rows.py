@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from forerun.chat.answer import AnswerReader
 from forerun.cli import records
 from forerun.cli.jobs.journal import Journal, Layout, Outcome
-from forerun.cli.jobs.running import Answers, Job, engine_died
+from forerun.cli.jobs.running import Answers, Job, engine_died, most_in_flight
 from forerun.cli.records import Record
 from forerun.cli.terminal import notice
 from forerun.errors import InputError
@@ -51,7 +51,7 @@ class RowsJob(Job):
                 finished.put((row, output))
 
         while waiting or in_flight:
-            if waiting and in_flight < self.most_in_flight:
+            if waiting and in_flight < most_in_flight(llm):
                 row = waiting.popleft()
                 try:
                     params, options = row.params_and_options(self.params)

@@ -39,8 +39,6 @@ class Job(ABC):
     ) -> None:
         self.input, self.rows, self.config, self.params, self.asking = input, rows, config, params, asking
         self.fingerprints = Fingerprints(config, params, asking)
-        self.most_in_flight = 2 * config.max_num_seqs
-        """Enough rows to keep the engine's batch full."""
 
     @abstractmethod
     def answers(self, llm: "LLM", rows: Sequence[Row]) -> Answers:
@@ -48,6 +46,11 @@ class Job(ABC):
 
     def warn_before_resuming(self, journal: Journal) -> None:  # noqa: B027
         """Say how the earlier answers may differ from those to come."""
+
+
+def most_in_flight(llm: "LLM") -> int:
+    """Enough rows to keep the engine's batch full."""
+    return 2 * llm.engine.config.max_num_seqs
 
 
 def engine_died(cause: str) -> GenerationError:
