@@ -97,6 +97,9 @@ def _hasten_interpreter(monkeypatch):
 
 
 def _dot(a, b, sums, *_):
-    """BLAS sums a row in an order that depends on its place in the tile. A tensor core does not, and nor does this."""
-    product = np.einsum("ik,kj->ij", *(np.ascontiguousarray(side.data, np.float32) for side in (a, b)))
-    return type(sums)(product + sums.data, sums.dtype.scalar)
+    """Adds the products of 16 inputs at a time, as tensor cores do. BLAS's order would depend on a row's place."""
+    left, right = (np.ascontiguousarray(side.data, np.float32) for side in (a, b))
+    total = sums.data
+    for start in range(0, len(right), 16):
+        total = total + np.einsum("ik,kj->ij", left[:, start : start + 16], right[start : start + 16])
+    return type(sums)(total, sums.dtype.scalar)

@@ -31,6 +31,7 @@ def test_doctor_times_a_shape_and_quotes_no_acceptance(forerun, tiny_target):
     ended = forerun("doctor", "--time", tiny_target)
     assert ended.status == 0
     assert re.search(r"Plain: +[\d.]+ tokens/s.*\nTree: +32 nodes take [\d.]+ ms and one row", ended.out)
+    assert re.search(r"Prompt: +64 tokens take [\d.]+ ms.* in PyTorch: \d+% of its speed$", ended.out)
     assert "accept" not in ended.out and "target" not in ended.out.partition("Plain:")[2]
 
 
@@ -44,11 +45,15 @@ def test_doctor_times_windows_experts_and_recurrent_state(forerun, tmp_path, fam
 def test_on_a_gpu_the_times_are_held_against_the_targets(forerun, monkeypatch):
     a100 = mock.Mock(memory_clock_rate=1_215_000, memory_bus_width=5120)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: a100)
-    times = shapes.ShapeTimes("cuda", 512, 15e9, 0.012, 0.010, 0.012, shapes.rated_bandwidth(torch.device("cuda")))
+    bandwidth, tiles = shapes.rated_bandwidth(torch.device("cuda")), {"64x64": None, "128x128": "it differs"}
+    prompt = shapes.PromptTimes(2048, 0.16, 0.12)
+    times = shapes.ShapeTimes("cuda", True, 512, 15e9, 0.012, 0.010, 0.012, bandwidth, prompt, tiles)
     monkeypatch.setattr(shapes, "time_shape", lambda config: times)
-    plain, tree = forerun("doctor", "--time", "llama-3-8b").out.splitlines()[-2:]
+    plain, tree, prompt, kept, dropped = forerun("doctor", "--time", "llama-3-8b").out.splitlines()[-5:]
     assert "80% of the card's 1555 GB/s" in plain and plain.endswith("is met)")
     assert "1.20 times" in tree and tree.endswith("is MISSED)")
+    assert "12800 tokens/s" in prompt and "cuBLAS: 75% of its speed" in prompt and prompt.endswith("is met)")
+    assert kept.endswith("64x64: the same bits") and dropped.endswith("do without it, since it differs")
 
 
 @pytest.mark.parametrize(

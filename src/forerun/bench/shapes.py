@@ -1,4 +1,4 @@
-"""Times a model's shape with random weights: plain decoding against the memory's bandwidth, and a tree against a row.
+"""Times a model's shape with random weights: plain decoding, a tree against a row, and a prompt against cuBLAS.
 
 The weights' values touch these figures only through the choice of experts. They decide how often guesses are accepted,
 so nothing here speculates.
@@ -6,16 +6,23 @@ so nothing here speculates.
 
 import statistics
 import time
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
 from forerun.errors import GenerationError, InputError
+from forerun.ops import Ops
 from forerun.outputs import Update
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.runner import Runner
@@ -28,11 +35,22 @@ TREE_NODES = 32
 _CONTEXT = 512
 _TOKENS = 64
 _ROUNDS = 15
+_PROMPT, _CPU_PROMPT = 2048, 64
+_PROMPT_ROUNDS = 5
+
+
+class PromptTimes(NamedTuple):
+    tokens: int
+    seconds: float
+    """Of the whole pass, with attention and the last row's logits."""
+    library_seconds: float
+    """Of PyTorch's products alone at the layers' shapes. On a card they are cuBLAS's, in 16 bits."""
 
 
 @dataclass(frozen=True)
 class ShapeTimes:
     backend: str
+    on_gpu: bool
     context: int
     pass_bytes: int
     token_seconds: float
@@ -42,6 +60,9 @@ class ShapeTimes:
     """Of one pass with every node's logits, as `row_seconds` is with one row's."""
     bandwidth: float | None
     """The card's rated bytes a second. None on a CPU."""
+    prompt: PromptTimes
+    tiles: Mapping[str, str | None]
+    """For each larger tile of the CUDA back end that the model tried, why some product does without it."""
 
 
 def time_shape(config: EngineConfig) -> ShapeTimes:
@@ -51,7 +72,7 @@ def time_shape(config: EngineConfig) -> ShapeTimes:
         workers.append(load_worker(config, checkpoint, tokenizer))
         return workers[0]
 
-    engine = Engine(replace(config, load_format="dummy", max_num_seqs=1), start)
+    engine = Engine(replace(config, load_format="dummy", max_num_seqs=1, max_num_batched_tokens=_PROMPT), start)
     try:
         context = min(_CONTEXT, engine.info.max_model_len - _TOKENS)
         if context < 1:
@@ -60,10 +81,14 @@ def time_shape(config: EngineConfig) -> ShapeTimes:
         # The engine is idle and will run nothing more, so its cache is free to use.
         runner = workers[0].runner
         row_seconds, tree_seconds = _passes(runner, context)
+        prompt = _prompt(runner, engine.info.max_model_len)
     finally:
         engine.close()
-    info, bandwidth = engine.info, rated_bandwidth(runner.model.ops.device)
-    return ShapeTimes(info.backend, context, info.pass_bytes, token_seconds, row_seconds, tree_seconds, bandwidth)
+    info, ops = engine.info, runner.model.ops
+    return ShapeTimes(
+        *(info.backend, ops.device.type == "cuda", context, info.pass_bytes),
+        *(token_seconds, row_seconds, tree_seconds, rated_bandwidth(ops.device), prompt, _tiles(ops)),
+    )
 
 
 def rated_bandwidth(device: torch.device) -> float | None:
@@ -86,10 +111,8 @@ def _decode(engine: Engine, prompt: list[int]) -> float:
 
 def _passes(runner: Runner, context: int) -> tuple[float, float]:
     """Medians, with the two taking turns. Each row has another token, so that it chooses experts of its own."""
-    sizes, tokens = runner.cache.sizes, cycle(range(runner.model.spec.vocab_size))
-    pages = range(pages_for(context + TREE_NODES))
-    window_pages = [page % sizes.window_pages for page in pages] if sizes.window else None
-    text = Segment(pages, 0, list(islice(tokens, context)), (), window_pages, StateSlots(0) if sizes.states else None)
+    tokens = cycle(range(runner.model.spec.vocab_size))
+    text = _text(runner, list(islice(tokens, context)), room=TREE_NODES)
     runner.run([text], [])
     ancestries = [0]  # of a binary tree, whose root is text
     for node in range(1, TREE_NODES):
@@ -104,3 +127,46 @@ def _passes(runner: Runner, context: int) -> tuple[float, float]:
 
     rows, trees = zip(*((seconds(1), seconds(TREE_NODES)) for _ in range(_ROUNDS)), strict=True)
     return statistics.median(rows), statistics.median(trees)
+
+
+def _prompt(runner: Runner, longest: int) -> PromptTimes:
+    """Medians, with the two taking turns. For experts, the library gets one dense product for each that a row chooses."""
+    spec, device = runner.model.spec, runner.model.ops.device
+    rows, dtype = (_PROMPT, torch.bfloat16) if device.type == "cuda" else (_CPU_PROMPT, torch.float32)
+    rows = min(rows, longest)
+    text = _text(runner, [token % spec.vocab_size for token in range(rows)])
+    counts: Counter[tuple[int, int]] = Counter()
+    for matrix, share in spec.body.multiplied():
+        counts[matrix.rows, matrix.inputs] += round(share * max(matrix.experts, 1))
+    random = partial(torch.randn, dtype=dtype, device=device)
+    operands = {shape: (random(rows, shape[1]), random(shape)) for shape in counts}
+
+    def library() -> Tensor:
+        for shape in counts.elements():
+            result = functional.linear(*operands[shape])
+        return result
+
+    def seconds(work: Callable[[], Tensor]) -> float:
+        began = time.perf_counter()
+        work()[0, 0].item()
+        return time.perf_counter() - began
+
+    works = (lambda: runner.run([text], [rows - 1]).logits), library
+    _, *rounds = (tuple(map(seconds, works)) for _ in range(1 + _PROMPT_ROUNDS))  # the first warms up
+    ours, theirs = zip(*rounds, strict=True)
+    return PromptTimes(rows, statistics.median(ours), statistics.median(theirs))
+
+
+def _text(runner: Runner, tokens: list[int], room: int = 0) -> Segment:
+    sizes, pages = runner.cache.sizes, range(pages_for(len(tokens) + room))
+    window_pages = [page % sizes.window_pages for page in pages] if sizes.window else None
+    return Segment(pages, 0, tokens, (), window_pages, StateSlots(0) if sizes.states else None)
+
+
+def _tiles(ops: Ops) -> dict[str, str | None]:
+    if ops.name != "cuda":
+        return {}
+    from forerun.ops.cuda import CudaOps
+
+    assert isinstance(ops, CudaOps)
+    return {str(tile): fault for tile, fault in ops.agreement.faults.items()}

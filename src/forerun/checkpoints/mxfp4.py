@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from forerun.ops.blocks import BlockFormat
+from forerun.ops.blocks import E2M1_LEVELS, BlockFormat
 
-MXFP4 = BlockFormat(4, 32, table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), scale_type="bfloat16")
-"""The levels are doubled to make them whole numbers."""
+MXFP4 = BlockFormat(4, 32, table=E2M1_LEVELS, scale_type="bfloat16")
 
 _HALVED_POWERS = torch.tensor([2.0 ** (exponent - 128) for exponent in range(256)]).bfloat16()
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("forerun", "torch", "triton", "transformers")
 _BANDWIDTH_TARGET = 0.75
 _TREE_TARGET = 1.15
+_PROMPT_TARGET = 0.7
 
 
 def doctor(
@@ -105,14 +106,25 @@ def _time(config: EngineConfig) -> None:
         f"{TREE_NODES} nodes take {times.tree_seconds * 1e3:.2f} ms and one row {times.row_seconds * 1e3:.2f} ms: "
         f"{ratio:.2f} times"
     )
+    tokens, seconds, library_seconds = times.prompt
+    prompt = (
+        f"{tokens} tokens take {seconds * 1e3:.1f} ms, {tokens / seconds:.0f} tokens/s, and their products alone "
+        f"{library_seconds * 1e3:.1f} ms in {'cuBLAS' if times.on_gpu else 'PyTorch'}: "
+        f"{library_seconds / seconds:.0%} of its speed"
+    )
     if times.bandwidth:
         share = rate / times.bandwidth
         plain += f": {share:.0%} of the card's {times.bandwidth / 1e9:.0f} GB/s"
         plain += _verdict(f"{_BANDWIDTH_TARGET:.0%}", share >= _BANDWIDTH_TARGET)
+    if times.on_gpu:
         tree += _verdict(f"{_TREE_TARGET}", ratio <= _TREE_TARGET)
+        prompt += _verdict(f"{_PROMPT_TARGET:.0%}", library_seconds / seconds >= _PROMPT_TARGET)
     _show("Timed", f"{config.model}, random weights, {times.context} tokens of context, {times.backend} back end")
     _show("Plain", plain)
     _show("Tree", tree)
+    _show("Prompt", prompt)
+    for tile, fault in times.tiles.items():
+        _show("Tile", f"{tile}: " + (f"some products do without it, since {fault}" if fault else "the same bits"))
 
 
 def _verdict(target: str, met: bool) -> str:

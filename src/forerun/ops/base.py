@@ -49,8 +49,7 @@ class Ops(ABC):
     ) -> Linear:
         """Copy, round and lay out a matrix whose rows are those of `parts`, each [outputs, inputs] on the host.
 
-        Floats are rounded to `storage`. A quantized part keeps its own values, and parts may differ in format; but the
-        CUDA back end widens it to 16 bits.
+        Floats are rounded to `storage`. A quantized part keeps its own values, and parts may differ in format.
 
         A gated activation takes the gate's rows and then the up projection's. The result keeps no reference to `parts`.
         """

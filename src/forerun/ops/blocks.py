@@ -26,6 +26,14 @@ from torch import Tensor
 
 from forerun.ops.types import QUANTIZATION_GROUP
 
+E2M1_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+"""MXFP4's four-bit floats, doubled to make them whole numbers."""
+
+DAMAGED = (
+    "The model has a quantized weight whose scale is out of range, or which is not a number. "
+    "Its file may be damaged: fetch or quantize it again."
+)
+
 _ROWS_AT_ONCE = 1024  # bounds the float32 copies
 
 
@@ -58,6 +66,17 @@ class BlockFormat:
         elif self.group:
             per_block += self.block // self.group
         return self.bits / 8 + per_block / self.block
+
+    def row_bytes(self, inputs: int) -> float:
+        """Memory for a row's codes, without gaps between them, and for its scales, each in whole bytes."""
+        scale, minimums = 4 if self.scale_type == "float32" else 2, self.offset == "minimum"
+        per_block = scale * (1 + minimums) + (self.offset == "zero_point")
+        groups = -(-inputs // self.group) * (1 + minimums) if self.group else 0
+        return inputs * self.bits / 8 + -(-inputs // self.block) * per_block + groups
+
+
+ROUNDED = {"int8": BlockFormat(8, QUANTIZATION_GROUP, zero=128), "int4": BlockFormat(4, QUANTIZATION_GROUP, zero=8)}
+"""The formats to which `quantization` rounds floats."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +126,12 @@ class QuantizedMatrix:
     def nbytes(self) -> int:
         """Once packed."""
         return round(self.codes.numel() * self.format.weight_bytes)
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether some weight is infinite or not a number."""
+        finite = all(each.isfinite().all() for each in (self.scales, self.minimums) if each is not None)
+        return not finite or (self.format.fp8 and bool((self.codes & 127 == 127).any()))
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -193,3 +218,36 @@ MatrixPart = Tensor | QuantizedMatrix
 
 def widened(parts: Sequence[MatrixPart], dtype: torch.dtype) -> list[Tensor]:
     return [part.dequantize(dtype) if isinstance(part, QuantizedMatrix) else part for part in parts]
+
+
+def alike(one: MatrixPart, other: MatrixPart) -> bool:
+    if isinstance(one, Tensor) or isinstance(other, Tensor):
+        return isinstance(one, Tensor) and isinstance(other, Tensor)
+    if one.order is None or other.order is None:
+        return one.format == other.format and one.order is other.order
+    return one.format == other.format and torch.equal(one.order, other.order)
+
+
+def runs(parts: Sequence[MatrixPart], border: int) -> list[list[MatrixPart]]:
+    """Consecutive parts that are alike. A run also ends before the row `border`."""
+    found: list[list[MatrixPart]] = []
+    start = 0
+    for whole in parts:
+        cut = max(border - start, 0)
+        for part in filter(len, (whole[:cut], whole[cut:])):
+            if not found or start == border or not alike(found[-1][-1], part):
+                found.append([])
+            found[-1].append(part)
+            start += len(part)
+    return found
+
+
+def concatenated(parts: Sequence[MatrixPart], device: torch.device) -> MatrixPart:
+    """A copy on `device` of parts that are alike."""
+    quantized = [part for part in parts if isinstance(part, QuantizedMatrix)]
+    if not quantized:
+        return torch.cat([part.to(device) for part in widened(parts, torch.float32)])
+    first = quantized[0]
+    names = [name for name, field in vars(first).items() if isinstance(field, Tensor) and name != "order"]
+    fields = {name: torch.cat([getattr(part, name).to(device) for part in quantized]) for name in names}
+    return QuantizedMatrix(first.format, **fields, order=None if first.order is None else first.order.to(device))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.ops.blocks import BlockFormat, QuantizedMatrix
+from forerun.ops.blocks import ROUNDED, QuantizedMatrix
 from forerun.ops.types import QUANTIZATION_GROUP, Storage
 
 _ROWS_AT_ONCE = 1024  # bounds the float32 copy
@@ -19,10 +19,10 @@ def quantize(matrix: Tensor, storage: Storage) -> tuple[Tensor, Tensor]:
 def to_blocks(matrix: Tensor, storage: Storage) -> QuantizedMatrix:
     values, scales = quantize(matrix, storage)
     if storage == "int8":
-        form, codes = BlockFormat(8, QUANTIZATION_GROUP, zero=128), values.view(torch.uint8) ^ 128
+        codes = values.view(torch.uint8) ^ 128
     else:
-        form, codes = BlockFormat(4, QUANTIZATION_GROUP, zero=8), torch.stack([values & 15, values >> 4], 2).flatten(1)
-    return QuantizedMatrix(form, codes[:, : matrix.shape[1]], scales)
+        codes = torch.stack([values & 15, values >> 4], 2).flatten(1)
+    return QuantizedMatrix(ROUNDED[storage], codes[:, : matrix.shape[1]], scales)
 
 
 def _quantize_rows(rows: Tensor, storage: Storage) -> tuple[Tensor, Tensor]:
@@ -35,10 +35,3 @@ def _quantize_rows(rows: Tensor, storage: Storage) -> tuple[Tensor, Tensor]:
         return steps.clamp(-127, 127).to(torch.int8), scales[..., 0]
     nibbles = (steps.clamp(-8, 7) + 8).to(torch.uint8)
     return nibbles[:, 0::2] | (nibbles[:, 1::2] << 4), scales[..., 0]
-
-
-def dequantize(values: Tensor, scales: Tensor, storage: Storage) -> Tensor:
-    """The float32 matrix, with its inputs padded to whole groups."""
-    if storage == "int4":
-        values = torch.stack([values & 15, values >> 4], dim=2).flatten(1).to(torch.int8) - 8
-    return (values.unflatten(1, (-1, QUANTIZATION_GROUP)) * scales.float()[..., None]).flatten(1)

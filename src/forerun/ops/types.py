@@ -14,8 +14,16 @@ g * sigmoid(1.702 g) * (u + 1) with g at most 7 and u within ±7."""
 QUANTIZATION_GROUP = 32
 """Consecutive inputs of one output that share a scale."""
 
+BAND = 64
+"""Outputs that lie together on the CUDA back end, which pads a matrix to whole bands and steps."""
+
 HEAD_SCALE_BYTES = 4
 """In an int8 cache, each head's key and value of each token has a float32 scale, which makes its largest number 127."""
+
+
+def step_inputs(storage: Storage) -> int:
+    """Inputs that lie together in a band. float32 does without tensor cores, so a step has to fit in registers."""
+    return 32 if storage == "float32" else 128
 
 
 def is_gated(activation: Activation) -> bool:

@@ -1,7 +1,10 @@
 """A model before its weights are read: its programs, and the sizes that are counted from them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from forerun.checkpoints.checkpoint import Checkpoint
@@ -9,13 +12,13 @@ from forerun.checkpoints.readers import StoredFormats, stored_formats
 from forerun.config.model_fields import Fields
 from forerun.errors import InputError, ModelError
 from forerun.families import Family, read_family
-from forerun.ops.blocks import BlockFormat
+from forerun.ops.blocks import ROUNDED, BlockFormat
 from forerun.ops.operations import Attend, Recur
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
 from forerun.ops.state import KeyValues, Recurrent
-from forerun.ops.types import HEAD_SCALE_BYTES, QUANTIZATION_GROUP, Storage
+from forerun.ops.types import BAND, HEAD_SCALE_BYTES, QUANTIZATION_GROUP, Storage, step_inputs
 from forerun.step import MAX_GUESSES, PAGE_SLOTS
 
 _SCALE_BYTES = 2 / QUANTIZATION_GROUP
@@ -59,6 +62,8 @@ class ModelSpec:
         self._family = family
         self._formats = formats
         self.rank = rank
+        self.backend = "cpu"
+        """The back end in whose layout the weights' memory is counted."""
         self.family = family.name
         self.vocab_size, self.hidden_size = family.vocab_size, family.hidden_size
         self.layers, self.context = family.layers, family.context
@@ -77,13 +82,19 @@ class ModelSpec:
         self.window = windows.pop() if windows else None
 
     def part(self, index: int, ranks: int) -> "ModelSpec":
-        return self if Rank(index, ranks) == self.rank else ModelSpec(self._family, Rank(index, ranks), self._formats)
+        if Rank(index, ranks) == self.rank:
+            return self
+        return ModelSpec(self._family, Rank(index, ranks), self._formats).on_backend(self.backend)
 
-    def on_device(self, gpu: bool) -> "ModelSpec":
-        """For counting memory: on a GPU, matrices that are quantized already are stored as if they were floats."""
+    def on_backend(self, backend: str) -> "ModelSpec":
         spec = copy.copy(self)
-        spec._formats = None if gpu else self._formats
+        spec.backend = backend
         return spec
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the checkpoint has matrices that stay in a format of their own."""
+        return any(any(self._forms(matrix)) for matrix in self._matrices())
 
     @property
     def definition(self) -> Family:
@@ -111,10 +122,9 @@ class ModelSpec:
         return sum(_token_bytes(op.kind, dtype) for op in layers), sum(4 * op.queries.width for op in layers)
 
     def weight_bytes(self, storage: Storage, output_storage: Storage | None = None) -> int:
-        """Memory for the matrices. Norms, biases and a back end's padding add a little."""
+        """Memory for the matrices. Norms, biases and the C++ core's padding add a little."""
         storages = self._storages(storage, output_storage)
-        matrices = (each for each in (*self.body.parameters, *self.head.parameters) if isinstance(each, Matrix))
-        return sum(self._bytes(matrix, storages) for matrix in matrices if not matrix.tied_to)
+        return sum(self._bytes(matrix, storages) for matrix in self._matrices())
 
     def pass_bytes(self, storage: Storage, rows: int = 1) -> int:
         """The weights that a pass reads, if its rows choose their experts independently."""
@@ -141,14 +151,33 @@ class ModelSpec:
         """A type of floats holds for the routers too."""
         return Storages.of(self.dtype if storage in _BITS else storage, storage, tables)
 
+    def _matrices(self) -> Iterator[Matrix]:
+        parameters = (*self.body.parameters, *self.head.parameters)
+        return (each for each in parameters if isinstance(each, Matrix) and not each.tied_to)
+
+    def _forms(self, matrix: Matrix) -> Sequence[BlockFormat | None]:
+        return self._formats(matrix.tied_to or matrix) if self._formats else [None] * len(matrix.parts)
+
     def _bytes(self, matrix: Matrix, storages: Storages) -> int:
-        forms = self._formats(matrix.tied_to or matrix) if self._formats else [None] * len(matrix.parts)
-        rounded = _BYTES[storages.of_matrix(matrix)]
+        storage = storages.of_matrix(matrix)
+        parts = [
+            (part.height, form if form and storages.keeps(form, matrix, part) else ROUNDED.get(storage))
+            for part, form in zip(matrix.parts, self._forms(matrix), strict=True)
+        ]
         sizes = (
-            part.height * (form.weight_bytes if form and storages.keeps(form, matrix, part) else rounded)
-            for part, form in zip(matrix.parts, forms, strict=True)
+            self._run_bytes(sum(height for height, _ in run), matrix.inputs, form, storage)
+            for form, run in groupby(parts, key=itemgetter(1))
         )
-        return round(sum(sizes) * matrix.inputs * max(matrix.experts, 1))
+        return round(sum(sizes) * max(matrix.experts, 1))
+
+    def _run_bytes(self, rows: int, inputs: int, form: BlockFormat | None, storage: Storage) -> float:
+        if self.backend == "cuda":
+            rows, inputs = rows + -rows % BAND, inputs + -inputs % step_inputs(storage)
+        if form is None:
+            return rows * inputs * _BYTES[storage]
+        if self.backend == "cpu":
+            return rows * inputs * form.weight_bytes
+        return rows * (form if self.backend == "cuda" else replace(form, bits=8)).row_bytes(inputs)  # a byte a code
 
     def _recurrent(self) -> Iterator[tuple[Recurrent, int]]:
         return ((kind, layers) for kind, layers in self.body.state.items() if not isinstance(kind, KeyValues))

@@ -73,6 +73,7 @@ class Budget:
         self, config: EngineConfig, spec: ModelSpec, dtype: Storage, memory: Memory | None = None, working: int = 0
     ) -> None:
         """Refuses a target that does not fit. `working` is the memory that steps were measured to need."""
+        self.backend = spec.backend
         self._config = config
         self._workspace = _WORKSPACE + working
         self._context = config.context_for(spec.context)

@@ -78,7 +78,7 @@ def choose_drafter(
             return open_published(kind, source, config, Target(target, spec), budget)
         if is_head(source.config):
             return open_head(source, config, target, spec, budget)
-        return _open_model(source, config, budget, on_gpu)
+        return _open_model(source, config, budget)
     also = " and lookup" if settings.lookup and not settings.shape else ""
     without = "Speculating with lookup alone" if settings.lookup else "Decoding plainly"
     if _falls_back_on_recent(config, on_gpu):
@@ -90,7 +90,7 @@ def choose_drafter(
     if settings.model == "auto" and (sibling := sibling_of(spec)):
         try:
             draft = _open_model(
-                Checkpoint.open(sibling, settings.revision, _PATIENCE, target.source.hub), config, budget, on_gpu
+                Checkpoint.open(sibling, settings.revision, _PATIENCE, target.source.hub), config, budget
             )
         except ModelError as error:
             cause = str(error)
@@ -178,10 +178,10 @@ def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
     )
 
 
-def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget, on_gpu: bool) -> DraftModel:
+def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) -> DraftModel:
     settings, name = config.speculation, checkpoint.name
     checkpoint = replace(checkpoint, max_model_len=config.max_model_len)
-    spec = read_spec(checkpoint).on_device(on_gpu)
+    spec = read_spec(checkpoint).on_backend(budget.backend)
     check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
     dtype = config.dtype_for(spec.dtype)
     storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}

@@ -42,8 +42,8 @@ def load_worker(
     loader = loader or ModelLoader(config, checked(create_ops(config.backend, config.device), config, spec))
     working = working_memory(loader.ops, config, spec, dtype, loader.scored_rows())
     on_gpu = loader.ops.device.type == "cuda"
-    _report_formats(config, checkpoint, spec, dtype, on_gpu)
-    budget = Budget(config, spec.on_device(on_gpu), dtype, loader.memory(), working)
+    _report_formats(config, checkpoint, spec, dtype)
+    budget = Budget(config, spec.on_backend(loader.ops.name), dtype, loader.memory(), working)
     draft = choose_drafter(config, checkpoint, spec, budget, on_gpu)
     if config.speculation.asynchronous and not draft:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
@@ -101,21 +101,10 @@ def load_worker(
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)
 
 
-def _report_formats(
-    config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, dtype: Storage, on_gpu: bool
-) -> None:
+def _report_formats(config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, dtype: Storage) -> None:
     """Says what becomes of weights that are quantized already, unless they simply stay as they are."""
-    storage = config.quantization or dtype
-    own, widened = spec.weight_bytes(dtype), spec.on_device(gpu=True).weight_bytes(dtype)
-    if own == widened:
-        return
-    if on_gpu:
-        logger.warning(
-            "On a GPU, the quantized weights of %s are rounded to %s: they take %.2f GB, not %.2f.",
-            *(checkpoint.name, storage, spec.on_device(gpu=True).weight_bytes(storage) / 1e9, own / 1e9),
-        )
-    elif config.quantization:
+    if (storage := config.quantization) and spec.is_quantized:
         logger.info(
             "%s is quantized already. Only its matrices with more bits than %s are rounded: %.2f GB become %.2f.",
-            *(checkpoint.name, storage, own / 1e9, spec.weight_bytes(storage) / 1e9),
+            *(checkpoint.name, storage, spec.weight_bytes(dtype) / 1e9, spec.weight_bytes(storage) / 1e9),
         )

@@ -10,6 +10,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -18,55 +21,88 @@ from triton.backends.compiler import GPUTarget
 
 from forerun.config.model_fields import Fields
 from forerun.families.llama import Llama
+from forerun.ops.blocks import ROUNDED, QuantizedMatrix
 from forerun.ops.cuda import CudaOps
 from forerun.ops.cuda.choose import best_choices
-from forerun.ops.cuda.matrix import TILE_OUTPUTS, Matrix, tile_inputs
+from forerun.ops.cuda.matrix import Matrix, operand_type
+from forerun.ops.cuda.pieces import lay_out
 from forerun.ops.operations import SumSquares
 from forerun.ops.parameters import Parameters, Vector
 from forerun.ops.recording import Rotary, Span
 from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
-from forerun.ops.types import QUANTIZATION_GROUP, Draw
+from forerun.ops.types import BAND, Draw, step_inputs
 from forerun.runtime.batch import Segment, build_batch
 from forerun.runtime.spec import ModelSpec, Storages
 from forerun.step import StateSlots
+from tests.ops.formats import FORMATS
 from tests.ops.programs import record
 
 LLAMAS = {"8B": (4096, 14336, 32), "70B": (8192, 28672, 64)}
-FORMATS = ("bfloat16", "int8", "int4")
+FEW_ROWS = (1,)
+EVERY_TILE = (1, 64, 128, 2048, 8192)  # rows
 ops = CudaOps("meta")
+
+
+class Stored(NamedTuple):
+    """How a model's weights are kept."""
+
+    quantization: str | None = None
+    formats: tuple[str, ...] = ()
+    """Of a checkpoint. As in GGUF's mixtures, the first is the gate's, and attention's inputs have all."""
+    scattered: bool = False
+    dtype: str = "bfloat16"
 
 
 def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def packed(matrix, storage):
-    """As `pack` and `stack` lay it out, which would take long even on tensors without memory."""
-    width, experts = tile_inputs(storage), [matrix.experts] if matrix.experts else []
-    tiles = (*experts, triton.cdiv(matrix.rows, TILE_OUTPUTS), triton.cdiv(matrix.inputs, width), TILE_OUTPUTS)
-    scales = empty(*tiles, width // QUANTIZATION_GROUP, dtype=torch.float16) if "int" in storage else None
-    values = (
-        empty(*tiles, width // 2, dtype=torch.uint8)
-        if storage == "int4"
-        else empty(*tiles, width, dtype=getattr(torch, storage))
+def quantized(form, rows, inputs, scattered=False):
+    def field(wanted, run, dtype):
+        return empty(rows, triton.cdiv(inputs, run), dtype=dtype) if wanted else None
+
+    floats, minimums = getattr(torch, form.scale_type), form.offset == "minimum"
+    return QuantizedMatrix(
+        *(form, field(True, 1, torch.uint8), field(True, form.block, floats), field(minimums, form.block, floats)),
+        field(form.offset == "zero_point", form.block, torch.uint8),
+        *(field(form.group, form.group, torch.int8), field(form.group and minimums, form.group, torch.int8)),
+        empty(inputs, dtype=torch.int64) if scattered else None,
     )
-    bias = empty(*experts, tiles[-3] * TILE_OUTPUTS) if matrix.biases else None
-    return Matrix(matrix.inputs, matrix.outputs, matrix.activation, storage, 0, values, scales, bias)
 
 
-def run(program, storage, rows, context):
+def packed(matrix, weights):
+    """As `pack` and `stack` lay it out, which would take long even on tensors without memory."""
+    storage = Storages.of(weights.dtype, weights.quantization).of_matrix(matrix)
+    forms = [FORMATS[name] for name in weights.formats if matrix.role != "router"] or [ROUNDED.get(storage)]
+    forms = forms if len(matrix.parts) == 3 else forms[-1:] if matrix.activation == "none" else forms[:1]
+    rows, experts = matrix.rows // len(forms), [matrix.experts] if matrix.experts else []
+
+    def stacked(tensor):
+        return None if tensor is None else empty(*experts, *tensor.shape, dtype=tensor.dtype)
+
+    def piece(form):
+        floats = empty(rows, matrix.inputs, dtype=operand_type(storage))
+        one = lay_out(quantized(form, *floats.shape, weights.scattered) if form else floats, step_inputs(storage))
+        return replace(one, fields=one.fields._make(map(stacked, one.fields)), order=stacked(one.order))
+
+    bias = empty(*experts, matrix.rows + -matrix.rows % BAND) if matrix.biases else None
+    pieces = tuple(map(piece, forms))
+    return Matrix(matrix.inputs, matrix.outputs, matrix.activation, storage, 0, pieces, bias, matrix.experts)
+
+
+def run(program, weights, rows, context):
     """A pass and its commit."""
-    storages, parameters, state = Storages.of("bfloat16", storage), Parameters({}, {}), State({}, {})
+    parameters, state = Parameters({}, {}), State({}, {})
     for each in program.parameters:
         if isinstance(each, Vector):
             parameters.vectors[each] = empty(*each.part.shape)
         else:
-            parameters.matrices[each] = packed(each, storages.of_matrix(each))
+            parameters.matrices[each] = packed(each, weights)
     slots = StateSlots(rows % 7, save=7 + rows, save_at=context + 1)
     for kind, layers in program.state.items():
         if isinstance(kind, KeyValues):
-            state.pages[kind] = ops.new_pages(kind, layers, 200_000, torch.bfloat16)
+            state.pages[kind] = ops.new_pages(kind, layers, 200_000, getattr(torch, weights.dtype))
             ops.move(state.pages[kind], range(1, rows + 1), range(rows))
         else:
             state.recurrent[kind] = ops.new_states(kind, layers, 7, 300)
@@ -76,12 +112,12 @@ def run(program, storage, rows, context):
     return Replay(ops, program, parameters).run(inputs, batch, state).output
 
 
-def run_llama(shape, storage, rows, context):
+def run_llama(shape, weights, rows, context):
     names = ("hidden_size", "intermediate_size", "num_attention_heads")
     config = {"vocab_size": 128_256, "num_hidden_layers": 1, "num_key_value_heads": 8, "max_position_embeddings": 2**17}
     spec = ModelSpec(Llama("llama", Fields(config | dict(zip(names, LLAMAS[shape], strict=True)), shape), None))
-    run(spec.body, storage, rows, context)
-    best_choices(run(spec.head, storage, rows, context), [Draw(1.0)] * rows, min(rows, 12))
+    run(spec.body, weights, rows, context)
+    best_choices(run(spec.head, weights, rows, context), [Draw(1.0)] * rows, min(rows, 12))
 
 
 def experts(weights, x):
@@ -113,11 +149,23 @@ def small_operations(weights, x):
     return x.apply("tanh") * weights.recording.add(Span.of(1), SumSquares, x.columns, 1.0)
 
 
-OTHERS = [record(delta_net, 8192, 32, 32), wide_heads(512, 32, 4), record(small_operations, 4096)]
-EXPERTS = record(experts, 2880)
+def feed_forward(weights, x):
+    """At the shape of Llama 3 8B. Its first product can take the largest tile, and its second is split."""
+    return x + weights.mlp(x, 14336, "swiglu")
 
 
-def describe(kernel):
+MODELS = {
+    **{shape: partial(run_llama, shape) for shape in LLAMAS},
+    "experts": partial(run, record(experts, 2880)),
+    "feed-forward": partial(run, record(feed_forward, 4096)),
+    "delta net": partial(run, record(delta_net, 8192, 32, 32)),
+    "heads of 256": partial(run, wide_heads(256, 16, 2)),
+    "heads of 512": partial(run, wide_heads(512, 32, 4)),
+    "small operations": partial(run, record(small_operations, 4096)),
+}
+
+
+def describe(kernel, case):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -125,6 +173,7 @@ def describe(kernel):
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
+        "case": case,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -134,8 +183,8 @@ def describe(kernel):
     }
 
 
-def compile_for(capability, llamas, others):
-    """The kernels of one-row passes, and how many more all other passes need. Both lists pair a model with a format."""
+def compile_for(capability, cases):
+    """The kernels that the cases need for their own numbers of rows, and how many more other passes need."""
     driver = mock.Mock()
     driver.get_current_device.return_value = capability
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
@@ -145,32 +194,41 @@ def compile_for(capability, llamas, others):
     def compile_only(function, *arguments, grid, warmup, **options):
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:]), grid
         kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
-        kernels[kernel.hash] = kernel
+        if kernel.hash not in kernels:
+            kernels[kernel.hash] = describe(kernel, f"{name} {weights}") | {"rows": options.get("ROWS")}
 
-    def run_all(rows, context):
-        for shape, storage in llamas:
-            run_llama(shape, storage, rows, context)
-        for program, storage in others:
-            run(program, storage, rows, context)
-
+    recompiled = 0
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        run_all(rows=1, context=300)
-        first = len(kernels)
-        for rows, context in [(2, 0), (16, 1008), (33, 100_000), (256, 15)]:
-            run_all(rows, context)
-    return {"kernels": [describe(kernel) for kernel in kernels.values()], "recompiled": len(kernels) - first}
+        for name, weights, counts in cases:
+            for rows in counts:
+                MODELS[name](weights, rows, 300)
+            known, most = len(kernels), max(counts)
+            others = [(2, 0), (16, 1008), (33, 100_000)] if 1 in counts else []
+            for rows, context in others + ([(most - 3, 15)] if most > 1 else []):
+                MODELS[name](weights, rows, context)
+            recompiled += len(kernels) - known
+    return {"kernels": list(kernels.values()), "recompiled": recompiled}
 
 
-def cases(capability):
-    """By default the two architectures share the shapes between them, since a kernel takes a second to compile."""
-    others = [(program, "bfloat16") for program in (*OTHERS, EXPERTS)]
-    if os.environ.get("FORERUN_TEST_ALL"):
-        more = [(wide_heads(256, 16, 2), "bfloat16"), (EXPERTS, "int8"), (EXPERTS, "int4")]
-        return [(shape, storage) for shape in LLAMAS for storage in FORMATS], others + more
-    if capability == 80:
-        return [("8B", storage) for storage in FORMATS], others
-    return [("70B", storage) for storage in FORMATS], []
+def all_cases():
+    llamas = [Stored(), Stored("int8"), Stored("int4"), Stored(formats=("Q4_K", "Q6_K"))]
+    experts = [Stored(), Stored("int4"), Stored(formats=("MXFP4",))]
+    alone = [Stored(formats=(name,)) for name in FORMATS] + [Stored(formats=("AWQ",), scattered=True, dtype="float16")]
+    return [
+        *((shape, weights, EVERY_TILE) for shape in LLAMAS for weights in llamas),
+        *(("experts", weights, EVERY_TILE) for weights in experts),
+        *(("feed-forward", weights, EVERY_TILE) for weights in alone),
+        *((name, Stored(), FEW_ROWS) for name in ("delta net", "heads of 256", "heads of 512", "small operations")),
+    ]
 
+
+SAMPLE = {
+    80: [(name, Stored(), FEW_ROWS) for name in ("8B", "delta net", "heads of 512", "small operations")],
+    90: [("70B", Stored("int4"), FEW_ROWS), ("feed-forward", Stored(), (2048,))],
+    100: [("experts", Stored(formats=("MXFP4",), scattered=True), FEW_ROWS)],
+}
+"""A kernel takes a second or more to compile, so by default the architectures share a few of the cases."""
 
 if __name__ == "__main__":
-    print(json.dumps({name: compile_for(int(name), *cases(int(name))) for name in sys.argv[1:]}))
+    cases = dict.fromkeys(SAMPLE, all_cases()) if os.environ.get("FORERUN_TEST_ALL") else SAMPLE
+    print(json.dumps({name: compile_for(int(name), cases[int(name)]) for name in sys.argv[1:]}))

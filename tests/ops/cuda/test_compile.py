@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.triton
-ARCHITECTURES = ["80", "90"]
-SHARED_LIMIT = 99 << 10  # of one block on sm_86 and sm_89; sm_80 allows 163 KiB and sm_90 227
+ARCHITECTURES = ["80", "90", "100"]
+SHARED_LIMIT = 99 << 10  # of one block on sm_86 and sm_89; sm_80 allows 163 KiB
+LARGE_SHARED_LIMIT = 227 << 10  # on sm_90 and sm_100
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +34,18 @@ def test_every_kernel_that_the_back_end_launches_compiles(compiled):
     assert {kernel["name"] for build in compiled.values() for kernel in build["kernels"]} == launched
 
 
-def test_kernels_stay_within_shared_memory(build):
-    assert [kernel for kernel in build["kernels"] if kernel["shared"] > SHARED_LIMIT] == []
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_kernels_stay_within_shared_memory(compiled, architecture):
+    """A card can do without the tiles of many rows, so only those may count on a larger memory."""
+
+    def limit(kernel):
+        optional = kernel["name"].startswith("_multiply") and kernel["rows"] > 64
+        return LARGE_SHARED_LIMIT if optional and architecture != "80" else SHARED_LIMIT
+
+    assert [kernel for kernel in compiled[architecture]["kernels"] if kernel["shared"] > limit(kernel)] == []
 
 
-def test_no_row_count_or_context_gets_machine_code_of_its_own(build):
+def test_beyond_the_tiles_no_row_count_or_context_gets_machine_code_of_its_own(build):
     assert build["recompiled"] == 0
 
 

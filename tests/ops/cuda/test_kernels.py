@@ -105,13 +105,15 @@ def test_a_product_that_is_split_along_its_inputs_is_right_and_keeps_a_rows_bits
 
 def test_every_choice_is_in_one_tile_of_its_expert_and_no_other_expert_has_a_tile(triton_ops):
     from forerun.ops.cuda.experts import group_choices
+    from forerun.ops.cuda.tiles import TILES
 
-    for chosen in (torch.tensor([[8, 2]]), torch.tensor([1, 1, 1, 1, 1, 4, 5, 8])[torch.randint(8, (300, 2))]):
+    many = torch.tensor([1, 1, 1, 1, 1, 4, 5, 8])[torch.randint(8, (300, 2))]
+    for chosen, size in ((torch.tensor([[8, 2]]), TILES[0]), (many, TILES[0]), (many, TILES[2])):
         routing = torch.cat([chosen, chosen], dim=1).float().to(triton_ops.device)
-        order, tiles = (each.tolist() for each in group_choices(routing, 10))
-        found = [(expert, order[first : min(first + 32, end)]) for expert, first, end in tiles if first < end]
+        order, tiles = (each.tolist() for each in group_choices(routing, 10, size)[:2])
+        found = [(expert, order[first : min(first + size.rows, end)]) for expert, first, end in tiles if first < end]
         choices = {expert: (chosen.flatten() == expert).nonzero().flatten() for expert in chosen.unique().tolist()}
-        assert found == [(expert, tile.tolist()) for expert, own in choices.items() for tile in own.split(32)]
+        assert found == [(expert, tile.tolist()) for expert, own in choices.items() for tile in own.split(size.rows)]
 
 
 def test_a_convolution_reads_across_its_tiles_of_rows(triton_ops):
@@ -144,6 +146,15 @@ def untouched(device, *shape, dtype=torch.float16):
         pytest.skip("needs 9 GB of address space")
 
 
+def grown(matrix, *shape):
+    """With these first axes, of which only the last entry is set: to the matrix's own values."""
+    (piece,) = matrix.pieces
+    small = piece.fields.values
+    values = untouched(small.device, *shape, *small.shape[len(shape) :])
+    values[-1] = small[0]
+    return replace(piece, fields=piece.fields._replace(values=values))
+
+
 def test_the_cache_is_addressed_past_two_to_the_31_elements(triton_ops):
     ops, count = triton_ops, 2**31 // (16 * DIM) + 20
     text = LongText(130, torch.float16)
@@ -167,11 +178,9 @@ def test_experts_and_states_are_addressed_past_two_to_the_31_elements(triton_ops
 
     ops, experts = triton_ops, 2**31 // (64 * 128) + 1
     x, small = torch.randn(1, 128).half().to(ops.device), ops.pack([torch.randn(64, 128)], "float16")
-    huge = replace(stack([small]), values=untouched(ops.device, experts, *small.values.shape))
-    huge.values[-1] = small.values
-    groups = Groups(
-        *(torch.tensor(each, dtype=torch.int32, device=ops.device) for each in ([0], [[experts - 1, 0, 1]]))
-    )
+    huge = replace(stack([small]), pieces=(grown(stack([small]), experts),))
+    lists = [0], [[experts - 1, 0, 1]], [experts - 1]
+    groups = Groups(*(torch.tensor(each, dtype=torch.int32, device=ops.device) for each in lists), small.tiles[0])
     assert torch.equal(multiply_grouped(x, huge, groups, 1, torch.float32), ops.linear(x.float(), small))
 
     del huge
@@ -204,8 +213,7 @@ def test_weights_and_logits_are_addressed_past_two_to_the_31_elements(triton_ops
         monkeypatch.setattr(GridExecutor, "__call__", run_last_program)
     ops, tiles = triton_ops, 2**31 // (64 * 1024) + 1
     x, small = torch.randn(1, 1024).half().to(ops.device), ops.pack([torch.randn(64, 1024)], "float16")
-    huge = replace(small, outputs=64 * tiles, values=untouched(ops.device, tiles, *small.values.shape[1:]))
-    huge.values[-1] = small.values[0]
+    huge = replace(small, outputs=64 * tiles, pieces=(replace(grown(small, tiles), rows=64 * tiles),))
     result = multiply(x, huge, None, torch.float32)[:, -64:]
     torch.testing.assert_close(result, x.float() @ small.rows(torch.arange(64, device=ops.device)).T, rtol=0, atol=1e-3)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.errors import ModelError
-from forerun.ops.blocks import MatrixPart, QuantizedMatrix, widened
+from forerun.ops.blocks import DAMAGED, MatrixPart, QuantizedMatrix, alike, runs, widened
 from forerun.ops.cpu import _core
 from forerun.ops.cpu.storage import FLOAT_STORAGE, as_bytes
 from forerun.ops.types import QUANTIZATION_GROUP, Activation, Storage, is_gated
@@ -20,39 +20,17 @@ def pack(
     if not parts or any(len(part.shape) != 2 for part in parts):
         raise ValueError("A matrix needs one or more parts, each [outputs, inputs].")
     biases = None if bias is None else bias.detach().float().contiguous().numpy()
-    if all(_alike(parts[0], part) for part in parts[1:]):
+    if all(alike(parts[0], part) for part in parts[1:]):
         return _pack_alike(core, parts, storage, biases, activation)
     rows = sum(map(len, parts))
     if biases is not None and len(biases) != rows:
         raise ValueError("The bias needs one value for each row of the matrix.")
     pieces, start = [], 0
-    for run in _runs(parts, rows // 2 if is_gated(activation) else 0):
+    for run in runs(parts, rows // 2 if is_gated(activation) else 0):
         stop = start + sum(map(len, run))
         pieces.append(_pack_alike(core, run, storage, None if biases is None else biases[start:stop], "none"))
         start = stop
     return core.join(pieces, _core.Activation[activation])
-
-
-def _alike(one: MatrixPart, other: MatrixPart) -> bool:
-    if isinstance(one, Tensor) or isinstance(other, Tensor):
-        return isinstance(one, Tensor) and isinstance(other, Tensor)
-    if one.order is None or other.order is None:
-        return one.format == other.format and one.order is other.order
-    return one.format == other.format and torch.equal(one.order, other.order)
-
-
-def _runs(parts: Sequence[MatrixPart], border: int) -> list[list[MatrixPart]]:
-    """Consecutive parts that are alike. A run also ends before the row `border`."""
-    runs: list[list[MatrixPart]] = []
-    start = 0
-    for whole in parts:
-        cut = max(border - start, 0)
-        for part in filter(len, (whole[:cut], whole[cut:])):
-            if not runs or start == border or not _alike(runs[-1][-1], part):
-                runs.append([])
-            runs[-1].append(part)
-            start += len(part)
-    return runs
 
 
 def _pack_alike(
@@ -70,10 +48,7 @@ def _pack_alike(
             try:
                 return core.pack_quantized(fields, inputs, form, order, bias, applied)
             except OverflowError:
-                raise ModelError(
-                    "The model has a quantized weight whose scale is out of range, or which is not a number. "
-                    "Its file may be damaged: fetch or quantize it again."
-                ) from None
+                raise ModelError(DAMAGED) from None
         storage = "float32"  # which keeps the values of a format that no checkpoint uses
     floats = [part if part.dtype in FLOAT_STORAGE else part.float() for part in widened(parts, torch.float32)]
     sources = [(as_bytes(part.detach().contiguous()), FLOAT_STORAGE[part.dtype]) for part in floats]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from forerun.ops.base import Executable, Ops
-from forerun.ops.blocks import MatrixPart, widened
+from forerun.ops.blocks import MatrixPart
+from forerun.ops.cuda.agreement import Agreement
 from forerun.ops.cuda.cache import move
 from forerun.ops.cuda.choose import best_choices, read_choices
 from forerun.ops.cuda.convolve import advance_convolution
@@ -33,23 +34,28 @@ class CudaOps(Ops):
 
     def __init__(self, device: str | torch.device = "cuda:0") -> None:
         self.device = torch.device(device)
+        self.agreement = Agreement(self.device, compares=self.device.type == "cuda")
 
     def pack(
         self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
-        return pack(widened(parts, torch.float32), storage, bias, activation, self.device)
+        return pack(parts, storage, bias, activation, self.device)
 
     def stack(self, experts: Sequence[Linear]) -> Linear:
-        return stack([as_matrix(expert) for expert in experts])
+        with current(self.device):
+            return stack([as_matrix(expert) for expert in experts])
 
     def bind(self, program: Program, parameters: Parameters) -> Executable:
         fusion = find_fusion(program, parameters)
+        with current(self.device):
+            parameters = self.agreement.with_tiles(program, parameters, fusion)
         rotaries = {operation.rotary for operation in program.operations if isinstance(operation, Rotate)}
         frequencies = {each: torch.tensor(each.frequencies, dtype=torch.float32).to(self.device) for each in rotaries}
         return lambda rows, batch, state: CudaFrame(program, parameters, fusion, frequencies, self.device, batch, state)
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
-        return as_matrix(table).rows(tokens)
+        with current(self.device):
+            return as_matrix(table).rows(tokens)
 
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         matrix = as_matrix(weights)

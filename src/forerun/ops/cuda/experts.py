@@ -11,9 +11,9 @@ from torch import Tensor
 
 from forerun.ops.cuda.elementwise import narrowed
 from forerun.ops.cuda.matrix import Matrix
-from forerun.ops.cuda.multiply import TILE_ROWS, Groups, multiply_grouped
+from forerun.ops.cuda.multiply import Groups, multiply_grouped
+from forerun.ops.cuda.tiles import Tile, choose_tile
 
-_ROWS = tl.constexpr(TILE_ROWS)
 _CHOICES = tl.constexpr(512)  # that are sorted at once
 _ELEMENTS = 1024  # for one program
 
@@ -61,14 +61,21 @@ def _chosen(
 
 
 @triton.jit
-def _first_tile(expert: tl.tensor, choices_before: tl.tensor) -> tl.tensor:
+def _first_tile(expert: tl.tensor, choices_before: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """Either bound leaves every earlier expert enough tiles, and needs no count of theirs."""
-    return tl.minimum(choices_before, choices_before // _ROWS + expert)
+    return tl.minimum(choices_before, choices_before // ROWS + expert)
 
 
 @triton.jit(do_not_specialize=["choices", "count"])
 def _group(
-    routing: tl.tensor, order: tl.tensor, tiles: tl.tensor, choices: tl.int32, count: tl.int32, stride: tl.int32
+    routing: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    experts: tl.tensor,
+    choices: tl.int32,
+    count: tl.int32,
+    stride: tl.int32,
+    ROWS: tl.constexpr,
 ) -> None:
     """One program lists one expert's choices, and describes its tiles."""
     expert, lane = tl.program_id(0), tl.arange(0, _CHOICES)
@@ -79,12 +86,13 @@ def _group(
     for start in range(0, choices, _CHOICES):
         own = _chosen(routing, start + lane, choices, count, stride) == expert
         tl.store(order + end + tl.cumsum(own.to(tl.int32), 0) - 1, start + lane, own)
+        tl.store(experts + start + lane, expert, own)
         end += tl.sum(own.to(tl.int32), 0)
-    for tile in range(_first_tile(expert, first), _first_tile(expert + 1, end)):
+    for tile in range(_first_tile(expert, first, ROWS), _first_tile(expert + 1, end, ROWS)):
         tl.store(tiles + 3 * tile, expert)
         tl.store(tiles + 3 * tile + 1, first)
         tl.store(tiles + 3 * tile + 2, end)
-        first += _ROWS
+        first += ROWS
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
@@ -135,11 +143,18 @@ def route(logits: Tensor, count: int, renormalize: bool, scales: Tensor | None) 
 
 
 def mix_experts(
-    x: Tensor, routing: Tensor, up: Matrix, down: Matrix, residual: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    routing: Tensor,
+    up: Matrix,
+    down: Matrix,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+    tile: Tile | None = None,
 ) -> Tensor:
-    """`x` is an operand of `up`."""
+    """`x` is an operand of `up`. Only the card knows who chose what, so the tile goes by an expert's mean share."""
     rows, count, width = len(x), routing.shape[1] // 2, down.outputs
-    groups = group_choices(routing, len(up.values))
+    tile = tile or choose_tile(up.tiles, rows * count // up.experts, down.outputs * up.experts)
+    groups = group_choices(routing, up.experts, tile)
     results = multiply_grouped(multiply_grouped(x, up, groups, count, down.operand), down, groups, 1, torch.float32)
     columns = min(triton.next_power_of_2(width), _ELEMENTS)
     together = _ELEMENTS // columns
@@ -152,10 +167,11 @@ def mix_experts(
     return out
 
 
-def group_choices(routing: Tensor, experts: int) -> Groups:
+def group_choices(routing: Tensor, experts: int, tile: Tile) -> Groups:
     count = routing.shape[1] // 2
     choices = len(routing) * count
     order = routing.new_empty(choices, dtype=torch.int32)
-    tiles = order.new_empty((min(choices, choices // TILE_ROWS + experts), 3))
-    _group[(experts,)](routing, order, tiles, choices, count, routing.stride(0))
-    return Groups(order, tiles)
+    tiles = order.new_empty((min(choices, choices // tile.rows + experts), 3))
+    groups = Groups(order, tiles, torch.empty_like(order), tile)
+    _group[(experts,)](routing, order, tiles, groups.experts, choices, count, routing.stride(0), tile.rows)
+    return groups

@@ -1,43 +1,51 @@
-"""How a matrix lies in the GPU's memory: in tiles, in the order in which they are read."""
+"""A matrix in the GPU's memory: one piece, or several where a checkpoint gave its parts different formats."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from triton import cdiv
 
-from forerun.ops.quantize import dequantize, quantize
-from forerun.ops.types import QUANTIZATION_GROUP, Activation, Linear, Storage, is_gated
+from forerun.errors import ModelError
+from forerun.ops.blocks import DAMAGED, MatrixPart, QuantizedMatrix, alike, concatenated, runs
+from forerun.ops.cuda.pieces import Fields, Piece, lay_out, look_up
+from forerun.ops.cuda.tiles import TILES, Tile
+from forerun.ops.quantize import to_blocks
+from forerun.ops.types import BAND, Activation, Linear, Storage, is_gated, step_inputs
 
-TILE_OUTPUTS = 64
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix(Linear):
-    """Padded with zeros to whole tiles. The rows of a gate and of its up projection alternate.
+    """The rows of a gate and of its up projection alternate in the bias, and in a piece that is the only one."""
 
-    In a stack, each tensor has the experts for a further, first axis.
-    """
-
-    values: Tensor
-    """[tiles of outputs, tiles of inputs, TILE_OUTPUTS, a tile's inputs], which for int4 are two to a byte."""
-    scales: Tensor | None
-    """As `values`, with an entry for each group."""
+    pieces: tuple[Piece, ...]
     bias: Tensor | None
+    experts: int = 0
+    tiles: tuple[Tile, ...] = TILES[:1]
+    """Those that its products may take."""
 
     @property
     def operand(self) -> torch.dtype:
         """The type in which weights and activations are multiplied. Sums are float32."""
-        return self.values.dtype if self.scales is None else torch.float16
+        return operand_type(self.storage)
+
+    @property
+    def height(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
 
     def rows(self, which: Tensor) -> Tensor:
-        tile, row = which // TILE_OUTPUTS, which % TILE_OUTPUTS
-        values = self.values[tile, :, row].flatten(1)
-        if self.scales is not None:
-            values = dequantize(values, self.scales[tile, :, row].flatten(1), self.storage)
-        return values[:, : self.inputs].float().contiguous()
+        first, *others = self.pieces
+        if not others and not first.coding.bits:
+            return first.fields.values[which // BAND, :, which % BAND].flatten(1)[:, : self.inputs].float().contiguous()
+        out, start = which.new_empty((len(which), self.inputs), dtype=torch.float32), 0
+        for piece in self.pieces:
+            look_up(piece, start, which.contiguous(), out)
+            start += piece.rows
+        return out
 
 
 def as_matrix(weights: Linear) -> Matrix:
@@ -45,51 +53,57 @@ def as_matrix(weights: Linear) -> Matrix:
     return weights
 
 
-def tile_inputs(storage: Storage) -> int:
-    """float32 does without tensor cores, so its operands have to fit in registers."""
-    return 32 if storage == "float32" else 128
+def operand_type(storage: Storage) -> torch.dtype:
+    return torch.float16 if storage in ("int8", "int4") else getattr(torch, storage)
 
 
 def pack(
-    parts: Sequence[Tensor], storage: Storage, bias: Tensor | None, activation: Activation, device: torch.device
+    parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None, activation: Activation, device: torch.device
 ) -> Matrix:
-    def arranged(rows: Tensor) -> Tensor:
-        return torch.stack(rows.chunk(2), dim=1).flatten(0, 1) if is_gated(activation) else rows
+    rows, inputs, gated = sum(map(len, parts)), parts[0].shape[1], is_gated(activation)
+    if any(isinstance(part, QuantizedMatrix) and part.is_damaged for part in parts):
+        raise ModelError(DAMAGED)
+    alternating = torch.arange(rows, device=device).view(2, -1).T.flatten() if gated else slice(None)
+    whole = all(alike(parts[0], part) for part in parts[1:])
 
-    matrix = arranged(torch.cat([part.to(device) for part in parts]))
-    rows, inputs = matrix.shape
-    width = tile_inputs(storage)
-    if storage in ("int8", "int4"):
-        values, scales = quantize(matrix, storage)
-        values, scales = (
-            _tiled(values, width // 2 if storage == "int4" else width),
-            _tiled(scales, width // QUANTIZATION_GROUP),
-        )
-    else:
-        values, scales = _tiled(matrix.to(getattr(torch, storage)), width), None
+    def piece(run: Sequence[MatrixPart]) -> Piece:
+        joined = concatenated(run, device)[alternating if whole else slice(None)]
+        if isinstance(joined, Tensor):
+            joined = to_blocks(joined, storage) if storage in ("int8", "int4") else joined.to(operand_type(storage))
+        return lay_out(joined, step_inputs(storage))
+
+    pieces = tuple(map(piece, [parts] if whole else runs(parts, rows // 2 if gated else 0)))
     if bias is not None:
-        bias = functional.pad(arranged(bias.to(device, torch.float32, copy=True)), (0, -rows % TILE_OUTPUTS))
-    outputs = rows // 2 if is_gated(activation) else rows
-    nbytes = values.nbytes + (0 if scales is None else scales.nbytes)
-    return Matrix(inputs, outputs, activation, storage, nbytes, values, scales, bias)
+        bias = functional.pad(bias.to(device, torch.float32, copy=True)[alternating], (0, -rows % BAND))
+    nbytes = sum(piece.nbytes for piece in pieces)
+    return Matrix(inputs, rows // 2 if gated else rows, activation, storage, nbytes, pieces, bias)
 
 
 def stack(experts: Sequence[Matrix]) -> Matrix:
-    def stacked(tensors: list[Tensor | None]) -> Tensor | None:
+    if len({tuple((piece.rows, *piece.kind) for piece in expert.pieces) for expert in experts}) > 1:
+        logger.warning("A layer's experts differ in format, so they are widened, beyond the memory that was planned.")
+        experts = [_widened(expert) for expert in experts]
+
+    def stacked(tensors: Sequence[Tensor | None]) -> Tensor | None:
         present = [tensor for tensor in tensors if tensor is not None]
         return torch.stack(present) if present else None
+
+    def piece(own: Sequence[Piece]) -> Piece:
+        fields = Fields._make(map(stacked, zip(*(each.fields for each in own), strict=True)))
+        return replace(own[0], fields=fields, order=stacked([each.order for each in own]))
 
     return replace(
         experts[0],
         nbytes=sum(expert.nbytes for expert in experts),
-        values=torch.stack([expert.values for expert in experts]),
-        scales=stacked([expert.scales for expert in experts]),
+        pieces=tuple(map(piece, zip(*(expert.pieces for expert in experts), strict=True))),
         bias=stacked([expert.bias for expert in experts]),
+        experts=len(experts),
     )
 
 
-def _tiled(matrix: Tensor, width: int) -> Tensor:
-    rows, columns = matrix.shape
-    if rows % TILE_OUTPUTS or columns % width:
-        matrix = functional.pad(matrix, (0, -columns % width, 0, -rows % TILE_OUTPUTS))
-    return matrix.reshape(cdiv(rows, TILE_OUTPUTS), TILE_OUTPUTS, -1, width).transpose(1, 2).contiguous()
+def _widened(matrix: Matrix) -> Matrix:
+    which = torch.arange(matrix.height, device=matrix.pieces[0].fields.values.device)
+    if is_gated(matrix.activation) and len(matrix.pieces) > 1:
+        which = which.view(2, -1).T.flatten()
+    piece = lay_out(matrix.rows(which).to(matrix.operand), step_inputs(matrix.storage))
+    return replace(matrix, nbytes=piece.nbytes, pieces=(piece,))
