@@ -1,8 +1,11 @@
 """Random matrices in the formats that checkpoints use."""
 
+from dataclasses import replace
+
 import torch
 
-from forerun.ops.blocks import BlockFormat, QuantizedMatrix
+from forerun.checkpoints.dummy import random_blocks
+from forerun.ops.blocks import BlockFormat
 
 NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -27,28 +30,4 @@ FORMATS = {
 
 
 def random_matrix(form, outputs, inputs, scattered=False):
-    """Codes and integer scales span their whole range. The weights have a spread of about 1 / sqrt(inputs)."""
-
-    def integers(low, high, run, dtype):
-        return torch.randint(low, high, (outputs, -(-inputs // run))).to(dtype)
-
-    def floats(size):
-        return (torch.randn(outputs, -(-inputs // form.block)) * size).to(getattr(torch, form.scale_type))
-
-    codes = integers(0, 2**form.bits, 1, torch.uint8)
-    if form.fp8:
-        codes[codes % 128 == 127] = 0  # NaN
-    minimums = form.offset == "minimum"
-    low, high = (0, 64) if minimums else (-128, 128) if form.group == 16 else (-32, 32)
-    level = 100 if form.fp8 else max(form.table) / 2 if form.table else 2**form.bits / 3
-    unit = inputs**-0.5 / (high / 2 if form.group else 1)
-    return QuantizedMatrix(
-        form,
-        codes,
-        floats(unit / level),
-        floats(unit) if minimums else None,
-        integers(0, 2**form.bits, form.block, torch.uint8) if form.offset == "zero_point" else None,
-        integers(low, high, form.group, torch.int8) if form.group else None,
-        integers(low, high, form.group, torch.int8) if form.group and minimums else None,
-        torch.randperm(inputs) if scattered else None,
-    )
+    return replace(random_blocks(form, outputs, inputs), order=torch.randperm(inputs) if scattered else None)

@@ -99,6 +99,29 @@ def test_logits_match_one_ranks(ranks, tmp_path, family, config):
     torch.testing.assert_close(tree_then_text(spread), tree_then_text(alone), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("family", "fails"), [("qwen3_5", False), ("gemma3", False), ("llama", True)])
+def test_ranks_capture_their_passes_together_or_not_at_all(ranks, tmp_path, monkeypatch, caplog, family, fails):
+    """A graph is here the work itself, on the static buffers."""
+    replays = []
+
+    def record(work):
+        if fails:
+            raise RuntimeError("the capture was invalidated")
+        return lambda: replays.append(work())
+
+    folder = write_tiny_model(tmp_path, family)
+    expected = tree_then_text(both(ranks, folder)[1])
+    monkeypatch.setattr("forerun.startup.gpu.on_gpu", lambda ops: True)
+    monkeypatch.setattr("forerun.startup.gpu.recorder", lambda ops, enforce_eager: record)
+    monkeypatch.setattr("forerun.startup.gpu.BUCKETS", (1, 32, 128))
+    monkeypatch.setattr("forerun.runtime.gpu_runner._MEASURED_ROWS", (1, 8, 32))
+    graphs = both(ranks, folder)[1]
+    graphs.measure()
+    replays.clear()
+    assert torch.equal(tree_then_text(graphs), expected)
+    assert (len(replays), "invalidated" in caplog.text) == (0 if fails else 2, fails)
+
+
 def test_a_quantized_model_is_as_exact_on_ranks_as_on_one(ranks, tmp_path):
     """Kernels that round their inputs take the scale from a rank's own part, so the two err differently."""
     folder = write_tiny_model(tmp_path, hidden_size=128, num_hidden_layers=1)

@@ -12,7 +12,8 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.graphs import PADDING_PAGES, GraphRecorder, GraphRunner
+from forerun.runtime.gpu_runner import GraphRunner
+from forerun.runtime.graphs import PADDING_PAGES, GraphRecorder
 from forerun.runtime.loader import stand_in
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import Storages, read_spec
@@ -94,14 +95,24 @@ def test_padded_passes_give_the_bits_of_eager_ones_and_write_no_other_state(mode
     assert replays.replayed == [graph for _, _, graph in passes if graph is not None]
 
 
-def test_a_graph_gives_the_hidden_states_that_it_was_captured_with_and_no_others(model):
+@pytest.mark.parametrize(("captured", "replayed"), [((0, 1), [0, 0]), ((1,), [0])])
+def test_a_graph_gives_the_hidden_states_that_it_was_captured_with_and_no_others(model, captured, replayed):
     replays = Replays()
-    graphs, eager = GraphRunner(model, cache_of(model), replays, 4, (8,), (0, 1)), Runner(model, cache_of(model))
+    graphs, eager = GraphRunner(model, cache_of(model), replays, 4, (8,), captured), Runner(model, cache_of(model))
     replays.replayed.clear()
     for taps in ([0, 1], [1]):
         request = [with_state(Segment([0], 0, [3, 9, 4], TREE))], [2], taps, [1, 2, 5]
         assert torch.equal(graphs.run(*request).hidden, eager.run(*request).hidden)
-    assert replays.replayed == [0]
+    assert replays.replayed == replayed
+
+
+def test_after_a_failed_capture_the_same_kernels_run_eagerly(model, caplog):
+    stale = mock.Mock()
+    record = mock.Mock(side_effect=[stale, RuntimeError("operation not permitted when stream is capturing")])
+    graphs, eager = GraphRunner(model, cache_of(model), record, 4, (1, 4, 8)), Runner(model, cache_of(model))
+    request = [with_state(Segment([0], 0, [3, 9, 4], TREE))], range(6)
+    assert torch.equal(graphs.run(*request).logits, eager.run(*request).logits)
+    assert not stale.called and caplog.text.count("not permitted when stream is capturing") == 1
 
 
 def test_logits_outlive_the_next_pass(model):
@@ -116,7 +127,7 @@ def test_costs_come_from_whole_replays_that_touch_no_sequences_state(model, monk
     replays = Replays()
     runner = GraphRunner(model, cache_of(model), replays, 4, (32, 64, 96, 128))
     clock = mock.Mock(perf_counter=lambda: sum(4 - graph for graph in replays.replayed))  # a second for each 32 rows
-    monkeypatch.setattr("forerun.runtime.graphs.time", clock)
+    monkeypatch.setattr("forerun.runtime.gpu_runner.time", clock)
     cost = runner.measure()
     assert [cost.rows(rows) for rows in (1, 32, 33, 64, 128)] == pytest.approx([1, 1, 2, 2, 4])
     assert all(stored.isnan().all() for stored in held(runner.cache))

@@ -16,16 +16,17 @@ from forerun.errors import ModelError
 from forerun.ops.operations import Attend
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.reference.frame import ReferenceFrame
-from forerun.runtime.graphs import GraphRunner
+from forerun.runtime.gpu_runner import GraphRunner
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.startup import gpu
 from forerun.startup.budget import Memory
 from forerun.startup.check_model import Attention, Gate, Mlp, branches_of, check_spec, usual_branches
-from forerun.startup.selfcheck import Finding, self_check
+from forerun.startup.selfcheck import GRAPHS, Finding, self_check
 from forerun.worker.worker import most_guesses
 from tests.gpu import DEVICE, HAS_GPU
 from tests.heads import write_random_head
+from tests.ops.formats import FORMATS
 from tests.tiny import write_perturbed_copy, write_tiny_model
 
 
@@ -100,8 +101,9 @@ def test_two_gpus_write_one_text_with_and_without_speculation(tiny_target, tiny_
 
 @pytest.mark.triton
 def test_the_kernels_and_graphs_pass_the_self_check(triton_ops):
-    findings = list(self_check(triton_ops, recorder_for(triton_ops), "float16", "int8", usual_branches(16)))
-    assert [finding.fault for finding in findings] == [None] * 9
+    formats = [FORMATS["Q4_K"], FORMATS["FP8"]]
+    findings = list(self_check(triton_ops, recorder_for(triton_ops), "float16", "int8", usual_branches(16), formats))
+    assert [finding.fault for finding in findings] == [None] * 11
 
 
 def test_the_self_check_covers_each_kind_of_operation_in_a_model_once():
@@ -159,10 +161,55 @@ def test_a_failed_self_check_falls_back_to_the_reference_on_the_same_gpu(tiny_ta
     monkeypatch.setattr(gpu, "self_check", check)
     chosen = gpu.checked(ops, config, read_spec(Checkpoint.open(tiny_target)))
     check.assert_called_once_with(
-        ops, None, "float32", "int4", {"attention": [Attention(16)], "matrix products": [Mlp("swiglu")]}
+        ops, None, "float32", "int4", {"attention": [Attention(16)], "matrix products": [Mlp("swiglu")]}, set()
     )
     assert (chosen.name, chosen.device) == ("reference" if fault else "cuda", ops.device)
     assert ("attention (it differs)" in caplog.text, "sampling" in caplog.text) == (bool(fault), False)
+
+
+def test_if_only_graphs_fail_the_check_the_kernels_run_without_them(tiny_target, monkeypatch, caplog):
+    ops = Faulty("cuda:0")
+    ops.can_capture = True
+    monkeypatch.setattr(gpu, "GraphRecorder", mock.Mock())
+    monkeypatch.setattr(gpu, "self_check", lambda *_: [Finding("sampling", None), Finding(GRAPHS, "it differs")])
+    assert gpu.recorder(ops, enforce_eager=False)
+    assert gpu.checked(ops, EngineConfig(model="any"), read_spec(Checkpoint.open(tiny_target))) is ops
+    assert not gpu.recorder(ops, enforce_eager=False) and "without graphs" in caplog.text
+
+
+def test_a_failed_capture_is_a_finding():
+    found = faults(Faulty(), mock.Mock(side_effect=RuntimeError("the capture was invalidated")))
+    assert "invalidated" in found[GRAPHS]
+
+
+def test_the_self_check_notices_a_wrong_quantized_format():
+    class Rounding(Faulty):
+        def pack(self, parts, *rest):
+            return super().pack([1.1 * part.dequantize(torch.float32) for part in parts], *rest)
+
+    check = next(
+        each
+        for each in self_check(Rounding(), None, "float32", "float32", {}, [FORMATS["AWQ"]])
+        if "formats" in each.check
+    )
+    assert "differs from the reference by 0.1" in check.fault
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_drafter_is_checked_in_its_own_format(tiny_target, tiny_drafter, pretend_gpu, monkeypatch, caplog, named):
+    def check(ops, record, dtype, storage, branches, formats):
+        return [Finding("attention", "it differs" if storage == "int8" and "attention" in branches else None)]
+
+    monkeypatch.setattr(gpu, "self_check", check)
+    monkeypatch.setattr("forerun.ops.cpu.CpuOps.name", "cuda")
+    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(tiny_drafter))
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
+    if named:
+        with pytest.raises(ModelError, match="In int8, the drafter failed the self-check"):
+            LLM(tiny_target, speculative_model=tiny_drafter, **sizes)
+    else:
+        with LLM(tiny_target, **sizes) as llm:
+            assert "model" not in llm.engine.info.drafters and "attention (it differs)" in caplog.text
 
 
 @pytest.fixture
@@ -197,11 +244,14 @@ def test_an_engine_with_padded_passes_writes_the_text_of_one_without(tiny_target
     assert bool(measure.call_args.args[0]._graphs) != enforce_eager
 
 
-def test_beside_a_head_the_controller_times_eager_passes(tiny_target, tmp_path, pretend_gpu):
-    head = write_random_head(tmp_path, tiny_target)
-    with mock.patch.object(GraphRunner, "measure", autospec=True, side_effect=GraphRunner.measure) as measure:
-        LLM(tiny_target, speculative_model=head, max_num_seqs=1, max_num_batched_tokens=16).close()
-    assert not measure.call_args.args[0]._graphs
+def test_a_head_gets_its_hidden_states_from_graphs(tiny_target, tmp_path, pretend_gpu):
+    settings = {"model": str(write_random_head(tmp_path, tiny_target)), "shape": [2, 1]}
+    with (
+        LLM(tiny_target, speculative_config=settings, max_num_seqs=1, max_num_batched_tokens=16) as llm,
+        mock.patch.object(Runner, "_states", side_effect=AssertionError("an eager pass")),
+    ):
+        (output,) = llm.generate([[3, 4, 5]], SamplingParams(max_tokens=8, ignore_eos=True))
+    assert output.speculation.drafted_by_drafter["head"]
 
 
 def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_target, pretend_gpu, monkeypatch):
@@ -262,36 +312,3 @@ def test_memory_is_measured_with_logits_for_the_rows_that_can_be_sampled(tiny_ta
 
 def test_a_steps_guesses_are_bounded_and_every_sequence_has_one():
     assert [most_guesses(sequences) for sequences in (1, 16, 64, 5000)] == [62, 992, 1024, 5000]
-
-
-@pytest.mark.triton
-def test_sampling_a_tree_copies_to_the_host_once(triton_ops, tiny_target, monkeypatch):
-    """Any other read of these logits would be a second copy."""
-    from forerun.ops.cuda import backend
-
-    copies, run = [], GraphRunner.__base__.run
-
-    class Remote(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, arguments=(), options=None):
-            name = getattr(function, "__name__", "")
-            if name in ("cpu", "item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"):
-                copies.append(name)
-                with torch._C.DisableTorchFunctionSubclass():
-                    return function(arguments[0].as_subclass(torch.Tensor))
-            return super().__torch_function__(function, types, arguments, options)
-
-    def choose(_, logits, draws, count=1):
-        return backend.CudaOps.choose(triton_ops, logits.to(triton_ops.device), draws, count)
-
-    def run_remotely(*given):
-        scores = run(*given)
-        return scores._replace(logits=scores.logits.as_subclass(Remote))
-
-    monkeypatch.setattr(GraphRunner.__base__, "run", run_remotely)
-    monkeypatch.setattr("forerun.ops.cpu.CpuOps.choose", choose)
-    params = SamplingParams(top_p=0.9, repetition_penalty=1.1, seed=1, max_tokens=6, min_tokens=6)
-    with LLM(tiny_target, device="cpu", speculative_config={"model": "[ngram]", "shape": [2, 1]}) as llm:
-        updates = list(llm.stream(list(range(320)), params))
-    assert sum(update.speculation.drafted for update in updates) > 0
-    assert copies == ["cpu"] * len(updates)

@@ -85,10 +85,9 @@ def time_shape(config: EngineConfig) -> ShapeTimes:
     finally:
         engine.close()
     info, ops = engine.info, runner.model.ops
-    return ShapeTimes(
-        *(info.backend, ops.device.type == "cuda", context, info.pass_bytes),
-        *(token_seconds, row_seconds, tree_seconds, rated_bandwidth(ops.device), prompt, _tiles(ops)),
-    )
+    times = token_seconds, row_seconds, tree_seconds
+    on_gpu, bandwidth = ops.device.type == "cuda", rated_bandwidth(ops.device)
+    return ShapeTimes(info.backend, on_gpu, context, info.pass_bytes, *times, bandwidth, prompt, _tiles(ops))
 
 
 def rated_bandwidth(device: torch.device) -> float | None:
@@ -130,7 +129,7 @@ def _passes(runner: Runner, context: int) -> tuple[float, float]:
 
 
 def _prompt(runner: Runner, longest: int) -> PromptTimes:
-    """Medians, with the two taking turns. For experts, the library gets one dense product for each that a row chooses."""
+    """Medians, with the two taking turns. The library gets a dense product for each expert that a row chooses."""
     spec, device = runner.model.spec, runner.model.ops.device
     rows, dtype = (_PROMPT, torch.bfloat16) if device.type == "cuda" else (_CPU_PROMPT, torch.float32)
     rows = min(rows, longest)

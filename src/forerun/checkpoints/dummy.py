@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun.checkpoints.tensors import TensorSource
+from forerun.ops.blocks import BlockFormat, QuantizedMatrix
 from forerun.ops.parameters import Part
 
 
@@ -26,3 +27,34 @@ class RandomTensors(TensorSource):
 
     def read(self, parts: Sequence[Part]) -> list[Tensor]:
         return [random_tensor(part.name, part.shape, self.dtype, self.device) for part in parts]
+
+
+def random_blocks(
+    form: BlockFormat, outputs: int, inputs: int, generator: torch.Generator | None = None
+) -> QuantizedMatrix:
+    """Codes and integer scales span their whole range. The weights have a spread of about 1 / sqrt(inputs)."""
+
+    def integers(low: int, high: int, run: int, dtype: torch.dtype) -> Tensor:
+        return torch.randint(low, high, (outputs, -(-inputs // run)), generator=generator).to(dtype)
+
+    def floats(size: float) -> Tensor:
+        return (torch.randn(outputs, -(-inputs // form.block), generator=generator) * size).to(
+            getattr(torch, form.scale_type)
+        )
+
+    codes = integers(0, 2**form.bits, 1, torch.uint8)
+    if form.fp8:
+        codes[codes % 128 == 127] = 0  # NaN
+    minimums = form.offset == "minimum"
+    low, high = (0, 64) if minimums else (-128, 128) if form.group == 16 else (-32, 32)
+    level = 100 if form.fp8 else max(form.table) / 2 if form.table else 2**form.bits / 3
+    unit = inputs**-0.5 / (high / 2 if form.group else 1)
+    return QuantizedMatrix(
+        form,
+        codes,
+        floats(unit / level),
+        floats(unit) if minimums else None,
+        integers(0, 2**form.bits, form.block, torch.uint8) if form.offset == "zero_point" else None,
+        integers(low, high, form.group, torch.int8) if form.group else None,
+        integers(low, high, form.group, torch.int8) if form.group and minimums else None,
+    )

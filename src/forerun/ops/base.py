@@ -42,6 +42,8 @@ class Ops(ABC):
 
     name: str
     device: torch.device
+    can_capture = False
+    """Whether its passes can be captured as CUDA graphs."""
 
     @abstractmethod
     def pack(

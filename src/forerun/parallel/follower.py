@@ -17,6 +17,7 @@ from forerun.ops.types import Batch, Storage
 from forerun.parallel.placement import Placement, divide_machine
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
+from forerun.runtime.graphs import GraphRecorder, Graphs
 from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.loader import load_parameters
 from forerun.runtime.rank_model import RankModel
@@ -48,6 +49,7 @@ class Follower:
     def __init__(self) -> None:
         self._models: list[tuple[RankModel, Cache]] = []
         self._guests: dict[int, GuestPass] = {}
+        self._graphs: dict[int, Graphs] = {}
 
     def choose_placement(self, index: int, ranks: int) -> Placement:
         """On a machine that rank 0 cannot see, as one of its `ranks`."""
@@ -96,6 +98,11 @@ class Follower:
                     model.run_layers(x, batch, state, range(first, end))
                 case ["first", columns, is_scratch, layers]:
                     model.run_first(self._batch(columns), cache.scratch if is_scratch else cache.state, layers)
+                case ["capture", most_pages, buckets]:
+                    record = GraphRecorder(self._ops.device) if self._ops.can_capture else lambda work: work
+                    self._graphs[index] = Graphs(model, cache, record, most_pages, buckets, ())
+                case ["replay", segments]:
+                    self._graphs[index].replay([Segment(*fields) for fields in segments])
                 case ["guest", columns, is_scratch, width]:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
                     self._guests[index](self._receive(len(batch.tokens), width), batch, state)

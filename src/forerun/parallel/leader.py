@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from forerun.config import EngineConfig
 from forerun.ops import Ops
 from forerun.ops.parameters import Parameters
 from forerun.ops.replay import Replayed, Taps
@@ -16,12 +17,13 @@ from forerun.parallel.follower import LoadRequest
 from forerun.parallel.ranks import Ranks
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.graphs import GraphRunner
+from forerun.runtime.gpu_runner import GraphRunner
+from forerun.runtime.graphs import PADDING_PAGES, Graphs, Recorder
 from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.rank_model import RankModel
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
-from forerun.startup.gpu import on_gpu
+from forerun.startup import gpu
 
 
 class LeadingModel(RankModel):
@@ -45,24 +47,24 @@ class LeadingModel(RankModel):
         self._index = ranks.models - 1
 
     def rows(self, table: Linear, tokens: Tensor) -> Tensor:
-        with self._leading("rows", table is self.output, tokens.tolist()):
+        with self.leading("rows", table is self.output, tokens.tolist()):
             return super().rows(table, tokens)
 
     def run(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
-        with self._leading("run", *self._described(batch, state)):
+        with self.leading("run", *self._described(batch, state)):
             return super().run(batch, state, taps)
 
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
-        with self._leading("layers", *self._described(batch, state), layers.start, layers.stop):
+        with self.leading("layers", *self._described(batch, state), layers.start, layers.stop):
             self._group.broadcast(x.contiguous())
             return super().run_layers(x, batch, state, layers)
 
     def run_first(self, batch: Batch, state: State, layers: int) -> Tensor:
-        with self._leading("first", *self._described(batch, state), layers):
+        with self.leading("first", *self._described(batch, state), layers):
             return super().run_first(batch, state, layers)
 
     def logits(self, x: Tensor) -> Tensor:
-        with self._leading("logits", len(x)):
+        with self.leading("logits", len(x)):
             self._group.broadcast(x.contiguous())
             return super().logits(x)
 
@@ -70,7 +72,7 @@ class LeadingModel(RankModel):
         own = self._ranks.host(self._index, guest, partial(guest.load, self))
 
         def run(x: Tensor, batch: Batch, state: State) -> Tensor:
-            with self._leading("guest", *self._described(batch, state), x.shape[1]):
+            with self.leading("guest", *self._described(batch, state), x.shape[1]):
                 self._group.broadcast(x.contiguous())
                 return own(x, batch, state)
 
@@ -83,7 +85,7 @@ class LeadingModel(RankModel):
             columns["window_table"] = None
         return list(columns.values()), [self.cache.state, self.cache.scratch].index(state)
 
-    def _leading(self, *call: Any) -> AbstractContextManager[None]:
+    def leading(self, *call: Any) -> AbstractContextManager[None]:
         commits, self.cache.commits = self.cache.commits, []
         return self._ranks.leading([self._index, commits, call])
 
@@ -101,10 +103,30 @@ class _LeadingCache(Cache):
             super().commit(segment, path)
 
 
-def load_on_ranks(request: LoadRequest, ops: Ops, ranks: Ranks) -> Runner:
+class _LeadingRunner(GraphRunner):
+    """Every rank captures its own part of a pass, with the sums across ranks. A replay is announced once."""
+
+    model: LeadingModel
+
+    def _capture(self, record: Recorder, buckets: Sequence[int], taps: Sequence[int]) -> Graphs:
+        with self.model.leading("capture", self._most_pages, list(buckets)):
+            return super()._capture(record, buckets, taps)
+
+    def _replay(self, graphs: Graphs, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
+        described = [
+            (list(pages), start, list(text), guesses, window_pages and list(window_pages), state)
+            for pages, start, text, guesses, window_pages, state in segments
+        ]
+        with self.model.leading("replay", described):
+            return super()._replay(graphs, segments, taps)
+
+
+def load_on_ranks(request: LoadRequest, config: EngineConfig, ops: Ops, ranks: Ranks, taps: Sequence[int]) -> Runner:
     request.checkpoint.fetch_weights()  # once, and with a progress bar
-    request = request._replace(padding=int(on_gpu(ops)))
+    request = request._replace(padding=PADDING_PAGES if gpu.on_gpu(ops) else 0)
     sizes, (spec, parameters) = ranks.load(request, lambda: request.load_part(ops, ranks.group))
     model = LeadingModel(spec, ops, parameters, request, ranks, sizes)
-    # Each pass is announced from the host, so it cannot be a graph.
-    return GraphRunner(model, model.cache, record=None) if on_gpu(ops) else Runner(model, model.cache)
+    if not gpu.on_gpu(ops):
+        return Runner(model, model.cache)
+    most_pages, buckets = gpu.graph_sizes(config, spec, request.sizes)
+    return _LeadingRunner(model, model.cache, gpu.recorder(ops, config.enforce_eager), most_pages, buckets, taps)

@@ -34,7 +34,7 @@ class ParallelLoader(ModelLoader):
         if not self._ranks.followers:
             return super().load(checkpoint, dtype, quantization, sizes)
         request = LoadRequest(checkpoint, dtype, quantization, sizes, self.config.cache_dtype_for(dtype))
-        return load_on_ranks(request, self.ops, self._ranks)
+        return load_on_ranks(request, self.config, self.ops, self._ranks, self.taps)
 
     def load_drafter(
         self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int

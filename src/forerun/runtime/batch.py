@@ -58,11 +58,11 @@ def build_batch(segments: Sequence[Segment], device: torch.device | None = None)
     """The batch, by default on the host."""
     columns, starts, tables, states = lay_out(segments)
     if device is None or device.type == "cpu":
-        wrap, page_table = torch.from_numpy, torch.from_numpy(tables[0])
+        wrap = torch.from_numpy
+        page_table = wrap(tables[0])
         window_table = wrap(tables[1]) if len(tables) > 1 else page_table
-        return Batch(
-            *[wrap(columns[index]) for index in range(5)], wrap(starts), page_table, window_table, wrap(states)
-        )
+        rows = wrap(columns[0]), wrap(columns[1]), wrap(columns[2]), wrap(columns[3]), wrap(columns[4])
+        return Batch(*rows, wrap(starts), page_table, window_table, wrap(states))
     uploaded = upload(tables, device)
     fields = *upload(columns, device), upload(starts, device), uploaded[0], uploaded[-1], upload(states, device)
     return Batch(*fields)

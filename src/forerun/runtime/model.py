@@ -70,6 +70,10 @@ class Model:
 
     def run(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
         """Every row's hidden state after the last layer. The rows' keys, values and recurrent state are stored."""
+        return self.run_own(batch, state, taps)
+
+    def run_own(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
+        """The same, where any other ranks need not be told of it."""
         return self._body.run((), batch, state, taps)
 
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:

@@ -92,9 +92,9 @@ class ModelSpec:
         return spec
 
     @property
-    def is_quantized(self) -> bool:
-        """Whether the checkpoint has matrices that stay in a format of their own."""
-        return any(any(self._forms(matrix)) for matrix in self._matrices())
+    def formats(self) -> set[BlockFormat]:
+        """Those in which the checkpoint has matrices that are quantized already."""
+        return {form for matrix in self._matrices() for form in self._forms(matrix) if form}
 
     @property
     def definition(self) -> Family:

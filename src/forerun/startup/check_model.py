@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from forerun.config.model_fields import Fields
 from forerun.families.base import Family
 from forerun.ops import operations as op
+from forerun.ops.parameters import Matrix, Vector
 from forerun.ops.program import Program
-from forerun.ops.recording import Activation, Function, Rotary, Storage, Value, Weights
+from forerun.ops.recording import Activation, Function, Rotary, Span, Storage, Value, Weights
 from forerun.runtime.spec import ModelSpec
 
 WINDOW = 100
@@ -35,10 +36,13 @@ class Attention:
     head_dim: int
     sliding: bool = False
     sinks: bool = False
+    pairs: int | None = None
+    """That are rotated, if not all."""
+    gain: float = 1.0
 
     def __call__(self, weights: Weights, x: Value) -> Value:
-        dim, pairs = self.head_dim, self.head_dim // 2
-        rotary = Rotary(tuple(1e4 ** (-pair / pairs) for pair in range(pairs)))
+        dim, pairs = self.head_dim, self.pairs or self.head_dim // 2
+        rotary = Rotary(tuple(1e4 ** (-pair / pairs) for pair in range(pairs)), self.gain)
         q, k, v = weights.project(x, {"q": 4 * dim, "k": dim, "v": dim})
         q, k = (weights.norm(heads, "norm", _EPS, dim).rotate(rotary, dim) for heads in (q, k))
         stored = weights.store(k, v, dim, WINDOW if self.sliding else None)
@@ -51,6 +55,30 @@ class Experts:
 
     def __call__(self, weights: Weights, x: Value) -> Value:
         return weights.experts(x, weights.route(x, "router", 4, 2), _WIDTH, self.activation, bias=True)
+
+
+@dataclass(frozen=True)
+class Routing:
+    renormalize: bool
+    scaled: bool
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        routing = weights.route(x, "router", 4, 2, self.renormalize, scales="scales" if self.scaled else None)
+        return weights.experts(x, routing, _WIDTH, "swiglu")
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        return weights.norm(x, "norm", _EPS, bias=True)
+
+
+@dataclass(frozen=True)
+class SumSquares:
+    """Of a norm over a value that is split among ranks."""
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        return x * weights.recording.add(Span.of(1), op.SumSquares, x.columns, 1 / _WIDTH)
 
 
 @dataclass(frozen=True)
@@ -82,9 +110,9 @@ class Gate:
         return x * weights.norm(x, None, _EPS).apply(self.function, 0.5)
 
 
-def branches_of(program: Program) -> Branches:
+def branches_of(*programs: Program) -> Branches:
     branches: Branches = {}
-    for operation in program.operations:
+    for operation in (operation for program in programs for operation in program.operations):
         if found := _branch_of(operation):
             name, branch = found
             if branch not in branches.setdefault(name, []):
@@ -97,6 +125,7 @@ def usual_branches(head_dim: int = 128) -> Branches:
     return {
         "matrix products": [Mlp("swiglu")],
         "attention": [Attention(head_dim), Attention(head_dim, sliding=True, sinks=True)],
+        "norms": [LayerNorm(), SumSquares()],
         "experts": [Experts("swiglu")],
         "convolutions": [Convolution(4)],
         "recurrences": [Recurrence(head_dim, head_dim)],
@@ -110,6 +139,17 @@ def check_spec(branches: Sequence[Branch], dtype: Storage, context: int) -> Mode
 
 def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
     match operation:
+        case (
+            op.Normalize(norm=op.Norm(bias=Vector()))
+            | op.Product(norm=op.Norm(bias=Vector()), matrix=Matrix(activation="none"))
+        ):
+            return "norms", LayerNorm()
+        case op.SumSquares():
+            return "norms", SumSquares()
+        case op.Rotate(head_dim=dim, rotary=Rotary(frequencies=turns, gain=gain)) if (2 * len(turns), gain) != (dim, 1):
+            return "attention", Attention(dim, pairs=len(turns), gain=gain)
+        case op.Route(renormalize=renormalize, scales=scales) if scales or not renormalize:
+            return "experts", Routing(renormalize, scales is not None)
         case op.Product(matrix=matrix) if matrix.activation != "none":
             return "matrix products", Mlp(matrix.activation)
         case op.Attend(kind=kind, sinks=sinks):

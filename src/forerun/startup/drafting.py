@@ -20,6 +20,7 @@ from forerun.drafters.siblings import sibling_of
 from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import InputError, ModelError
+from forerun.ops import Ops
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, check_split, read_spec
@@ -28,6 +29,8 @@ from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.policy import Policy
 from forerun.startup.budget import Budget, Footprint
+from forerun.startup.check_model import branches_of
+from forerun.startup.gpu import check_drafter
 from forerun.startup.heads import DraftHead, open_head
 from forerun.startup.published import PublishedDraft, built_in_kind, named_kind, open_published
 from forerun.startup.sample_text import use_sample_text
@@ -59,6 +62,9 @@ class DraftModel:
         """Its sliding layers get as many pages as the others."""
         own = Footprint.of(self.spec, self.cache_dtype, self.storage)
         return replace(own, page=own.page + own.window_page, window_page=0)
+
+    def check(self, ops: Ops) -> None:
+        check_drafter(ops, branches_of(self.spec.body, self.spec.head), self.dtype, self.storage, self.spec.formats)
 
 
 def choose_drafter(
@@ -97,7 +103,7 @@ def choose_drafter(
         else:
             logger.info("Speculating with %s (%s)%s.", sibling, draft.storage, also)
             return draft
-    # A pass that keeps hidden states cannot use a GPU's graphs, which may cost more than a head gains.
+    # A head with an early exit takes a GPU's graphs from the target, which may cost more than it gains.
     if settings.model == "auto" and (on_gpu or settings.needs_draft_model):
         logger.info("%s: %s", without, cause)
         return None

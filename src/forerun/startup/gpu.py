@@ -1,29 +1,31 @@
 """What loading a worker does differently on a GPU."""
 
 import logging
+from collections.abc import Collection
 
 import torch
 
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
+from forerun.ops.blocks import BlockFormat
 from forerun.ops.devices import find_device, why_no_gpu
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Draw, Storage
 from forerun.runtime.cache import Cache
-from forerun.runtime.graphs import BUCKETS, PADDING_PAGES, GraphRecorder, GraphRunner, Recorder, padding
+from forerun.runtime.gpu_runner import GraphRunner
+from forerun.runtime.graphs import BUCKETS, PADDING_PAGES, GraphRecorder, Recorder, padding
 from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, Storages
-from forerun.startup.check_model import branches_of
-from forerun.startup.selfcheck import self_check
+from forerun.startup.check_model import Branches, branches_of
+from forerun.startup.selfcheck import GRAPHS, self_check
 from forerun.step import MAX_GUESSES, SCORED_PROMPT_ROWS, CacheSizes, pages_for
 from forerun.worker.worker import most_guesses
 
 logger = logging.getLogger(__name__)
 
-_FILTERED_ROWS = 32  # as many as sampling sorts at once
 _LARGE_CARD_BYTES = 70 << 30
 
 
@@ -49,18 +51,38 @@ def checked(ops: Ops, config: EngineConfig, spec: ModelSpec) -> Ops:
     if ops.name != "cuda" or not on_gpu(ops):
         return ops
     dtype = config.dtype_for(spec.dtype)
-    storage, branches = config.quantization or dtype, branches_of(spec.body)
-    findings = self_check(ops, recorder(ops, config.enforce_eager), dtype, storage, branches)
-    if faults := [f"{check} ({fault})" for check, fault in findings if fault]:
+    body = spec.part(0, config.tensor_parallel_size).body
+    record, storage = recorder(ops, config.enforce_eager), config.quantization or dtype
+    findings = self_check(ops, record, dtype, storage, branches_of(body, spec.head), spec.formats)
+    faults = {check: f"{check} ({fault})" for check, fault in findings if fault}
+    if list(faults) == [GRAPHS]:
+        message = "The self-check failed on %s for %s. Passes run without graphs: more slowly, with the same text."
+        logger.warning(message, ops.device, faults[GRAPHS])
+        ops.can_capture = False
+    elif faults:
         logger.warning(
             "The CUDA back end failed its self-check on %s: %s. Forerun runs on plain PyTorch there instead: much "
             "slower, and a seed's text may vary with speculation and batching. Please report this, with the output "
             "of `forerun doctor`.",
             ops.device,
-            "; ".join(faults),
+            "; ".join(faults.values()),
         )
         return ReferenceOps(ops.device)
     return ops
+
+
+def check_drafter(
+    ops: Ops, branches: Branches, dtype: Storage, storage: Storage, formats: Collection[BlockFormat] = ()
+) -> None:
+    """Raises ModelError unless a drafter's operations pass the self-check in its own formats."""
+    if ops.name != "cuda" or not on_gpu(ops):
+        return
+    findings = self_check(ops, None, dtype, storage, branches, formats)
+    if faults := [f"{check} ({fault})" for check, fault in findings if fault]:
+        raise ModelError(
+            f"In {storage}, the drafter failed the self-check on {ops.device}: {'; '.join(faults)}. "
+            "Try another speculative_model_quantization, and please report this."
+        )
 
 
 def on_gpu(ops: Ops) -> bool:
@@ -75,9 +97,12 @@ def create_runner(
         return Runner(model, Cache(ops, model.spec, sizes, dtype))
     torch.cuda.empty_cache()  # of what packing the weights left behind
     cache = Cache(ops, model.spec, sizes, dtype, PADDING_PAGES)
-    buckets = [rows for rows in BUCKETS if rows < 2 * _most_rows(config)]
-    most_pages = min(_most_pages(config, model.spec), sizes.pages)
-    return GraphRunner(model, cache, recorder(ops, config.enforce_eager), most_pages, buckets, taps)
+    return GraphRunner(model, cache, recorder(ops, config.enforce_eager), *graph_sizes(config, model.spec, sizes), taps)
+
+
+def graph_sizes(config: EngineConfig, spec: ModelSpec, sizes: CacheSizes) -> tuple[int, list[int]]:
+    """The most pages of a sequence in a graph, and the buckets that steps can reach."""
+    return min(_most_pages(config, spec), sizes.pages), [rows for rows in BUCKETS if rows < 2 * _most_rows(config)]
 
 
 def scored_rows(config: EngineConfig) -> int:
@@ -113,8 +138,7 @@ def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage, sc
         before = torch.cuda.memory_reserved(ops.device)
         logits = runner.run([padding(sizes, rows)._replace(pages=pages)], range(sampled)).logits
         if sampled:  # with the copy that is made for log-probabilities
-            draws = [Draw(1.0, top_p=0.9) if row < _FILTERED_ROWS else Draw() for row in range(sampled)]
-            ops.choose(logits.clone(), draws)
+            ops.choose(logits.clone(), [Draw()] * sampled)
         return torch.cuda.max_memory_reserved(ops.device) - before
 
     # Timing puts one recurrent state aside, and the cache's scratch has a slot of its own.
@@ -128,7 +152,7 @@ def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage, sc
 
 
 def _has_graphs(ops: Ops, enforce_eager: bool) -> bool:
-    return on_gpu(ops) and ops.name == "cuda" and not enforce_eager
+    return ops.can_capture and not enforce_eager
 
 
 def _most_rows(config: EngineConfig) -> int:

@@ -12,10 +12,13 @@ from forerun.drafters.head.folder import VOCABULARY, Head, read_head
 from forerun.drafters.head.model import HeadModel, head_bytes, head_spec
 from forerun.drafters.ranking import Ranking
 from forerun.errors import InputError, ModelError
+from forerun.ops import Ops
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
 from forerun.startup.budget import Budget, Footprint
+from forerun.startup.check_model import Mlp
+from forerun.startup.gpu import check_drafter
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,9 @@ class DraftHead:
     @property
     def footprint(self) -> Footprint:
         return Footprint(head_bytes(self.head.spec, self.storage))
+
+    def check(self, ops: Ops) -> None:
+        check_drafter(ops, {"matrix products": [Mlp("swiglu")]}, "float16", self.storage)
 
     def load(self, config: EngineConfig, target: Runner, width: int, max_model_len: int) -> HeadDrafter:
         settings = config.speculation

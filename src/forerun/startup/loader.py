@@ -40,6 +40,7 @@ class ModelLoader:
         self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int
     ) -> Drafter:
         """`tokenizer` and `vocab_size` are the target's."""
+        self.taps = ()
         runner = self._load_draft_model(draft, sizes)
         return load_model_drafter(draft, self.config, runner, tokenizer, vocab_size, max_model_len)
 

@@ -58,14 +58,19 @@ def load_worker(
     head_bytes = head.footprint.weights if head else 0
     sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes))
 
-    if isinstance(draft, DraftHead):  # no pass would replay a graph, so the controller must not time one
-        loader.config = replace(config, enforce_eager=True)
-    loader.taps = draft.design.kind.taps if isinstance(draft, PublishedDraft) else ()
+    if isinstance(draft, PublishedDraft):
+        loader.taps = draft.design.kind.taps
+    elif isinstance(draft, DraftHead):
+        loader.taps = draft.head.spec.taps
+        if draft.head.spec.exit_layer:  # its passes begin in the middle, so the controller must not time a graph
+            loader.config = replace(config, enforce_eager=True)
     runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))
     use_sample_text(runner, tokenizer)
     model, ops = runner.model, loader.ops
     drafter: Drafter | None = None
     try:
+        if draft:
+            draft.check(ops)
         if isinstance(draft, DraftModel):
             drafter = loader.load_drafter(
                 draft, tokenizer, spec.vocab_size, draft_sizes(sizes, draft.spec), max_model_len
@@ -103,7 +108,7 @@ def load_worker(
 
 def _report_formats(config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, dtype: Storage) -> None:
     """Says what becomes of weights that are quantized already, unless they simply stay as they are."""
-    if (storage := config.quantization) and spec.is_quantized:
+    if (storage := config.quantization) and spec.formats:
         logger.info(
             "%s is quantized already. Only its matrices with more bits than %s are rounded: %.2f GB become %.2f.",
             *(checkpoint.name, storage, spec.weight_bytes(dtype) / 1e9, spec.weight_bytes(storage) / 1e9),

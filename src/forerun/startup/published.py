@@ -14,11 +14,14 @@ from forerun.drafters.published.target import Target
 from forerun.drafters.published.text import QUEUED_ROWS
 from forerun.drafters.ranking import Ranking
 from forerun.errors import InputError, ModelError
+from forerun.ops import Ops
 from forerun.ops.types import Storage
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import Storages
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget, Footprint
+from forerun.startup.check_model import branches_of
+from forerun.startup.gpu import check_drafter
 
 _FLOAT_BYTES = 4
 _COPIES = 3  # of a step's hidden states: the pass's, the queue's, and the one that is made into features
@@ -32,6 +35,9 @@ class PublishedDraft:
     storage: Storage
     cache_dtype: Storage
     footprint: Footprint
+
+    def check(self, ops: Ops) -> None:
+        check_drafter(ops, branches_of(*self.design.programs.values()), self.cache_dtype, self.storage)
 
     def load(self, config: EngineConfig, target: Runner, width: int, max_model_len: int) -> Drafter:
         settings, kind = config.speculation, self.design.kind

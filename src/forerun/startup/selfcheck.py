@@ -1,21 +1,23 @@
 """Checks the CUDA back end on the card in hand, against the reference on the CPU. It takes a few small passes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forerun.checkpoints.dummy import random_tensor
+from forerun.checkpoints.dummy import random_blocks, random_tensor
 from forerun.ops import Ops
+from forerun.ops.blocks import BlockFormat
 from forerun.ops.noise import noise_key
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.types import Draw, Storage
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.graphs import GraphRunner, Recorder, padding
+from forerun.runtime.gpu_runner import GraphRunner
+from forerun.runtime.graphs import Recorder, Work, padding
 from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
@@ -23,11 +25,14 @@ from forerun.runtime.spec import Storages
 from forerun.startup.check_model import WINDOW, Branch, Branches, check_spec
 from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
 
+GRAPHS = "replayed graphs, and a row's bits across buckets"
+
 _HOST = torch.device("cpu")
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}  # of the norm of a row
 _FLOAT16_TOLERANCE = 8e-3
-_PAGES = [5, 11, 2, 8, 0, 13, 3, 9, 6, 12, 1, 10, 4]
-_LENGTH = 188  # of the text, so that the tree's positions lie on both sides of a boundary of attention
+_PAGES = [29 * page % 79 for page in range(77)]
+_LENGTH = 1212
+"""Of the text. Attention has more blocks than splits, and the tree's positions lie on both sides of a boundary."""
 _TREE = Segment(_PAGES, _LENGTH, [7], [Guess(3, 0b1), Guess(9, 0b10), Guess(4, 0b110)], state=StateSlots(0))
 _SIZES = CacheSizes(max(_PAGES) + 1, WINDOW, max(_PAGES) + 1, states=1)
 _CONTEXT = len(_PAGES) * PAGE_SLOTS
@@ -44,17 +49,24 @@ class _Mismatch(Exception):
 
 
 def self_check(
-    ops: Ops, record: Recorder | None, dtype: Storage, storage: Storage, branches: Branches
+    ops: Ops,
+    record: Recorder | None,
+    dtype: Storage,
+    storage: Storage,
+    branches: Branches,
+    formats: Collection[BlockFormat] = (),
 ) -> Iterator[Finding]:
-    """With a cache of `dtype` and weights of `storage`. Without `record`, graphs are not checked."""
+    """With a cache of `dtype` and weights of `storage` or in `formats`. Without `record`, graphs are not checked."""
     trial = _Trial(ops, dtype, storage, [branch for some in branches.values() for branch in some])
     checks: dict[str, Callable[[], None]] = {
         **{name: partial(trial.operations, some) for name, some in branches.items()},
         "sampling": trial.sampling,
         "a tree's bits against plain decoding": trial.tree,
     }
+    if formats:
+        checks["the checkpoint's quantized formats"] = partial(trial.formats, formats)
     if record:
-        checks["replayed graphs, and a row's bits across buckets"] = lambda: trial.graphs(record)
+        checks[GRAPHS] = lambda: trial.graphs(record)
     for name, check in checks.items():
         try:
             check()
@@ -79,6 +91,13 @@ class _Trial:
             models = (self._build(ops, [branch]) for ops in (self._ops, self._reference))
             self._compare(*(_logits(self._runner(model), [_TREE]) for model in models))
 
+    def formats(self, formats: Collection[BlockFormat]) -> None:
+        x = _random("inputs", 3, 512) * 512**0.5
+        for form in formats:
+            blocks = random_blocks(form, 64, x.shape[1], generator=torch.Generator().manual_seed(0))
+            product = self._ops.linear(x.to(self._ops.device), self._ops.pack([blocks], self._dtype))
+            self._compare(product, x @ blocks.dequantize(torch.float32).T)
+
     def sampling(self) -> None:
         draws = [Draw(), Draw(1.0, key=noise_key(0, 0, 0)), Draw(0.7, 40, 0.9, 0.01, noise_key(0, 0, 1)), Draw()]
         logits = _random("logits", len(draws), 2560) * 100
@@ -99,8 +118,14 @@ class _Trial:
         _same_bits(_logits(runner, [_text(_LENGTH + 2, 4)])[0], nodes[-1], "plain decoding")
 
     def graphs(self, record: Recorder) -> None:
+        def insist(work: Work) -> Work:
+            try:
+                return record(work)
+            except RuntimeError as error:  # which a runner would go on from
+                raise _Mismatch(f"the capture failed: {str(error).strip().splitlines()[0]}") from error
+
         eager = self._runner(self._model)
-        graphs = GraphRunner(eager.model, eager.cache, record, len(_PAGES), _BUCKETS)
+        graphs = GraphRunner(eager.model, eager.cache, insist, len(_PAGES), _BUCKETS)
 
         def logits(runner: Runner, *segments: Segment) -> Tensor:
             _fill(runner.cache)  # a pass changes the recurrent state

@@ -59,7 +59,7 @@ class Worker:
         for admission in plan.admitted:
             self._admit(admission)
         chunks = [chunk for chunk in plan.chunks if chunk.sequence_id not in self._refused]
-        # A step's many small objects die with it. Collections meanwhile would count them as old, and soon walk the heap.
+        # A step's many small objects die with it. A collection would count them as old, and soon walk the heap.
         with no_collection(alone=True):
             result = self._step(chunks) if chunks else StepResult([])
         for place, chunk in enumerate(plan.chunks):

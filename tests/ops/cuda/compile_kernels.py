@@ -117,7 +117,7 @@ def run_llama(shape, weights, rows, context):
     config = {"vocab_size": 128_256, "num_hidden_layers": 1, "num_key_value_heads": 8, "max_position_embeddings": 2**17}
     spec = ModelSpec(Llama("llama", Fields(config | dict(zip(names, LLAMAS[shape], strict=True)), shape), None))
     run(spec.body, weights, rows, context)
-    best_choices(run(spec.head, weights, rows, context), [Draw(1.0)] * rows, min(rows, 12))
+    best_choices(run(spec.head, weights, rows, context), [Draw(1.0, top_p=0.9)] * rows, min(rows, 12))
 
 
 def experts(weights, x):

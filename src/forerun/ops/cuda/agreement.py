@@ -1,7 +1,7 @@
 """Lets a product take only the tiles that give the smallest one's bits on the card in hand.
 
-NVIDIA does not say how a tensor core rounds, so this is tried: once for each kind of product, with the first real matrix
-of that kind and the very kernels that passes will launch.
+NVIDIA does not say how a tensor core rounds, so this is tried: once for each kind of product, with the first real
+matrix of that kind and the very kernels that passes will launch.
 """
 
 import logging

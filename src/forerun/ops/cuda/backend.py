@@ -34,6 +34,7 @@ class CudaOps(Ops):
 
     def __init__(self, device: str | torch.device = "cuda:0") -> None:
         self.device = torch.device(device)
+        self.can_capture = self.device.type == "cuda"
         self.agreement = Agreement(self.device, compares=self.device.type == "cuda")
 
     def pack(

@@ -70,6 +70,7 @@ def _choose(
 
 def best_choices(logits: Tensor, draws: Sequence[Draw], count: int) -> Tensor:
     """[rows, at most `count`], best first and still on the device."""
+    logits = logits.contiguous()
     rows, vocabulary = logits.shape
     tokens = min(triton.next_power_of_2(vocabulary), _ELEMENTS)
     together, stretches, count = _ELEMENTS // tokens, triton.cdiv(vocabulary, tokens), min(count, vocabulary)
@@ -78,7 +79,7 @@ def best_choices(logits: Tensor, draws: Sequence[Draw], count: int) -> Tensor:
     packed[:, 1] = np.array([draw.temperature for draw in draws], np.float32).view(np.uint32)
     out = logits.new_empty((rows, stretches * count), dtype=torch.int64)
     _choose[triton.cdiv(rows, together), stretches](
-        *(logits.contiguous(), floors(logits, draws), upload(packed.view(np.int64), logits.device), out),
+        *(logits, floors(logits, draws), upload(packed.view(np.int64), logits.device), out),
         *(rows, vocabulary, count, together, tokens),
         num_warps=8,
         enable_fp_fusion=False,

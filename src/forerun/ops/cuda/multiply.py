@@ -121,7 +121,7 @@ def _emit(
     if ending.residual is not None:
         y += tl.load(ending.residual + row[:, None] * ending.residual_stride + column, mask, other=0.0)
     out = ending.out + (shift + row[:, None]) * ending.stride + column
-    tl.store(out, narrowed(y, ending.out.dtype.element_ty), mask)
+    tl.store(out, narrowed(y, out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["rows", "bands", "steps", "share"])

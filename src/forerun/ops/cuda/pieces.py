@@ -206,7 +206,7 @@ def weights_at(
         if CODING.group != 0:
             group = band * (steps * WIDTH // CODING.group) + column // CODING.group
             scale = scale.to(tl.float32) * _bits(fields.group_scales, group, row, 8).to(tl.int8).to(tl.float32)
-        if TYPE != tl.float16 or fields.minimums is not None:
+        if tl.float16 != TYPE or fields.minimums is not None:
             scale = scale.to(tl.float32)  # or the weight would be rounded twice
         weights = levels * scale[:, :, None]
         if fields.minimums is not None:
