@@ -20,6 +20,7 @@ from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
 from forerun.step import CacheSizes, StateSlots
+from tests.families.cases import build, config_of
 from tests.heads import train_head
 from tests.oracle import load_oracle
 from tests.readers import assert_each_got_its_rows, trees_and_readers, two_readers
@@ -99,6 +100,7 @@ def test_logits_match_one_ranks(ranks, tmp_path, family, config):
     torch.testing.assert_close(tree_then_text(spread), tree_then_text(alone), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("ranks", [2], indirect=True)
 @pytest.mark.parametrize(("family", "fails"), [("qwen3_5", False), ("gemma3", False), ("llama", True)])
 def test_ranks_capture_their_passes_together_or_not_at_all(ranks, tmp_path, monkeypatch, caplog, family, fails):
     """A graph is here the work itself, on the static buffers."""
@@ -109,7 +111,7 @@ def test_ranks_capture_their_passes_together_or_not_at_all(ranks, tmp_path, monk
             raise RuntimeError("the capture was invalidated")
         return lambda: replays.append(work())
 
-    folder = write_tiny_model(tmp_path, family)
+    folder = build(tmp_path, config_of(family)).folder
     expected = tree_then_text(both(ranks, folder)[1])
     monkeypatch.setattr("forerun.startup.gpu.on_gpu", lambda ops: True)
     monkeypatch.setattr("forerun.startup.gpu.recorder", lambda ops, enforce_eager: record)

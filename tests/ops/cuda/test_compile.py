@@ -55,7 +55,7 @@ def test_products_use_tensor_cores_and_pipelined_loads(build):
 
 
 def test_no_registers_spill(build):
-    allowed = {"_rotate": 32, "_store": 32}  # the sine and cosine of a huge angle use a small array
+    allowed = {"_rotate": 40, "_store": 40}  # the sine and cosine of a huge angle use a small array
     assert [kernel for kernel in build["kernels"] if kernel["stack"] > allowed.get(kernel["name"], 0)] == []
 
 

@@ -149,10 +149,10 @@ def untouched(device, *shape, dtype=torch.float16):
 def grown(matrix, *shape):
     """With these first axes, of which only the last entry is set: to the matrix's own values."""
     (piece,) = matrix.pieces
-    small = piece.fields.values
+    small = piece.fields.body
     values = untouched(small.device, *shape, *small.shape[len(shape) :])
     values[-1] = small[0]
-    return replace(piece, fields=piece.fields._replace(values=values))
+    return replace(piece, fields=piece.fields._replace(body=values))
 
 
 def test_the_cache_is_addressed_past_two_to_the_31_elements(triton_ops):

@@ -69,7 +69,7 @@ def test_a_tile_that_sums_otherwise_on_this_card_is_never_taken(triton_ops, monk
         """With 64 rows, it takes the same inputs from last to first."""
         taken.append(options["ROWS"])
         if options["ROWS"] == 64:
-            x, fields = x.flip(1), fields._replace(values=fields.values.flip(3))
+            x, fields = x.flip(1), fields._replace(body=fields.body.flip(3))
         launch(x, fields, *arguments, **options)
 
     monkeypatch.setattr(multiply._multiply, "run", reversing)

@@ -153,7 +153,7 @@ def mix_experts(
 ) -> Tensor:
     """`x` is an operand of `up`. Only the card knows who chose what, so the tile goes by an expert's mean share."""
     rows, count, width = len(x), routing.shape[1] // 2, down.outputs
-    tile = tile or choose_tile(up.tiles, rows * count // up.experts, down.outputs * up.experts)
+    tile = tile or choose_tile(up.tiles, triton.cdiv(rows * count, up.experts), down.outputs * up.experts)
     groups = group_choices(routing, up.experts, tile)
     results = multiply_grouped(multiply_grouped(x, up, groups, count, down.operand), down, groups, 1, torch.float32)
     columns = min(triton.next_power_of_2(width), _ELEMENTS)

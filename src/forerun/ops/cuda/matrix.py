@@ -40,7 +40,7 @@ class Matrix(Linear):
     def rows(self, which: Tensor) -> Tensor:
         first, *others = self.pieces
         if not others and not first.coding.bits:
-            return first.fields.values[which // BAND, :, which % BAND].flatten(1)[:, : self.inputs].float().contiguous()
+            return first.fields.body[which // BAND, :, which % BAND].flatten(1)[:, : self.inputs].float().contiguous()
         out, start = which.new_empty((len(which), self.inputs), dtype=torch.float32), 0
         for piece in self.pieces:
             look_up(piece, start, which.contiguous(), out)
@@ -102,7 +102,7 @@ def stack(experts: Sequence[Matrix]) -> Matrix:
 
 
 def _widened(matrix: Matrix) -> Matrix:
-    which = torch.arange(matrix.height, device=matrix.pieces[0].fields.values.device)
+    which = torch.arange(matrix.height, device=matrix.pieces[0].fields.body.device)
     if is_gated(matrix.activation) and len(matrix.pieces) > 1:
         which = which.view(2, -1).T.flatten()
     piece = lay_out(matrix.rows(which).to(matrix.operand), step_inputs(matrix.storage))

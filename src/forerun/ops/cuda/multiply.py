@@ -224,10 +224,14 @@ def _reorder(
 
 
 def possible_tiles(matrix: Matrix) -> tuple[Tile, ...]:
-    """The largest has no registers for a second set of sums, and float32 none for any but the smallest."""
+    """The largest has no registers for a second set of sums, or for results that a gate has not halved.
+
+    float32 has none for any but the smallest.
+    """
     if matrix.storage == "float32":
         return TILES[:1]
-    return TILES[:-1] if matrix.experts or _share(matrix) < matrix.pieces[0].steps else TILES
+    whole = not matrix.experts and len(matrix.pieces) == 1 and _share(matrix) == matrix.pieces[0].steps
+    return TILES if whole and is_gated(matrix.activation) else TILES[:-1]
 
 
 def multiply(

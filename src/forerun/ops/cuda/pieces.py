@@ -44,10 +44,10 @@ class Coding:
 class Fields(NamedTuple):
     """Padded with zeros to whole bands and steps. In a stack, each has the experts for a further, first axis."""
 
-    values: Tensor
+    body: Tensor
     """[bands, steps, BAND, width] floats or codes. Codes of under 8 bits have their low 4 here, two to a byte."""
     high: Tensor | None = None
-    """As `values`: the fifth and sixth bits, in int32."""
+    """As `body`: the fifth and sixth bits, in int32."""
     scales: Tensor | None = None
     """[bands, blocks or groups, BAND], like the rest. They are seen as int32, since Triton prefetches nothing less."""
     minimums: Tensor | None = None
@@ -66,11 +66,11 @@ class Piece:
 
     @property
     def bands(self) -> int:
-        return self.fields.values.shape[-4]
+        return self.fields.body.shape[-4]
 
     @property
     def steps(self) -> int:
-        return self.fields.values.shape[-3]
+        return self.fields.body.shape[-3]
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -97,7 +97,8 @@ def lay_out(rows: Tensor | QuantizedMatrix, width: int) -> Piece:
         if field is None:
             return None
         field = functional.pad(field, (0, triton.cdiv(padded, run or padded) - field.shape[1], 0, -len(field) % BAND))
-        return field.unflatten(0, (-1, BAND)).mT.contiguous().view(torch.int32)
+        bands = field.unflatten(0, (-1, BAND)).mT
+        return bands.clone(memory_format=torch.contiguous_format).view(torch.int32)
 
     of_blocks = (in_bands(field, coding.block) for field in (rows.scales, rows.minimums, rows.zero_points))
     of_groups = (in_bands(field, coding.group) for field in (rows.group_scales, rows.group_minimums))
@@ -184,7 +185,7 @@ def weights_at(
     line = band * steps * _BAND + row
     part = start // INPUTS // (WIDTH // INPUTS) * (_BAND * WIDTH // INPUTS) + start // INPUTS % (WIDTH // INPUTS)
     SIZE: tl.constexpr = INPUTS // 2 if CODING.bits % 8 != 0 else INPUTS
-    weights = tl.load(fields.values + line * (WIDTH // INPUTS * SIZE) + (part * SIZE + tl.arange(0, SIZE))[None, :])
+    weights = tl.load(fields.body + line * (WIDTH // INPUTS * SIZE) + (part * SIZE + tl.arange(0, SIZE))[None, :])
     if CODING.bits != 0:
         codes = weights.to(tl.uint16)
         if CODING.bits < 8:
