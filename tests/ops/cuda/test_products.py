@@ -76,7 +76,7 @@ def test_a_tile_that_sums_otherwise_on_this_card_is_never_taken(triton_ops, monk
     triton_ops.agreement = agreement.Agreement(triton_ops.device, compares=True)
     program = record(lambda weights, x: weights.linear(x, "matrix", 8), 128)
     layer, _ = Bound(triton_ops, program, "float16"), Bound(triton_ops, program, "float16")
-    assert taken == [32, 64, 128, 256]
+    assert taken == [32, 64, 128]
     assert "tile 64x64, since it gives other bits" in caplog.text
     assert [tile.rows for tile, fault in triton_ops.agreement.faults.items() if not fault] == [128, 256]
     layer(layer.random_rows(64))

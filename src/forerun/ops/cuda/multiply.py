@@ -317,8 +317,9 @@ def _options(piece: Piece, tile: Tile) -> dict[str, object]:
         "CODING": piece.coding,
         "ROWS": tile.rows,
         "OUTPUTS": tile.outputs,
-        "INPUTS": min(tile.inputs, piece.coding.width),
+        "INPUTS": min(32 if piece.coding.bits and tile.sums_splits else tile.inputs, piece.coding.width),
         "num_warps": tile.warps,
         "num_stages": tile.stages + (piece.coding.bits != 0 and not tile.sums_splits),  # its steps are small
+        "maxnreg": 255,  # or the assembler spills a few registers to fit more programs
         "enable_fp_fusion": False,
     }

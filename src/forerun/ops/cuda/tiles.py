@@ -34,7 +34,7 @@ TILES = (
     Tile(32, 64, 128, warps=4, stages=3, sums_splits=False),
     Tile(64, 64, 64, warps=4, stages=4, sums_splits=False),
     Tile(128, 128, 64, warps=8, stages=3, sums_splits=True),
-    Tile(256, 128, 64, warps=8, stages=3, sums_splits=True),
+    Tile(256, 128, 32, warps=8, stages=4, sums_splits=True),
 )
 """The first defines a row's bits."""
 
