@@ -238,10 +238,12 @@ def load_head_drafter(draft: DraftHead, config: EngineConfig, target: Runner, ma
     return draft.load(config, target, _width(config), max_model_len)
 
 
-def create_policy(config: EngineConfig, target: Runner, *models: Drafter | None) -> Policy | None:
+def create_policy(
+    config: EngineConfig, target: Runner, model: Drafter | None, beside: Drafter | None = None
+) -> Policy | None:
     """The controller over all the drafters, or a fixed shape over the best of them. None for plain decoding.
 
-    The best informed of `models` comes last.
+    `beside` is a head that guesses too, and is less well informed than `model`.
     """
     settings = config.speculation
     if settings.model is None:
@@ -250,8 +252,8 @@ def create_policy(config: EngineConfig, target: Runner, *models: Drafter | None)
     if settings.lookup:
         drafters.append(LookupDrafter(settings.prompt_lookup_min, settings.prompt_lookup_max, _width(config)))
     vocab_size, ops = target.model.spec.vocab_size, target.model.ops
-    if any(models):
-        drafters += filter(None, models)
+    if model or beside:
+        drafters += filter(None, (beside, model))
     elif _falls_back_on_recent(config, ops.device.type == "cuda"):
         drafters.append(RecentDrafter(ops, vocab_size, _width(config)))
     if settings.shape:

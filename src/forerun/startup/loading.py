@@ -89,7 +89,7 @@ def load_worker(
         )
         drafter, footprint = None, Footprint()
     beside = load_head_drafter(head, config, runner, max_model_len) if head else None
-    policy = create_policy(config, runner, beside, drafter)
+    policy = create_policy(config, runner, drafter, beside)
     info = WorkerInfo(
         cache=runner.cache.sizes,
         max_model_len=max_model_len,

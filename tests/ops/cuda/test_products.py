@@ -78,9 +78,9 @@ def test_a_tile_that_sums_otherwise_on_this_card_is_never_taken(triton_ops, monk
     layer, _ = Bound(triton_ops, program, "float16"), Bound(triton_ops, program, "float16")
     assert taken == [32, 64, 128]
     assert "tile 64x64, since it gives other bits" in caplog.text
-    assert [tile.rows for tile, fault in triton_ops.agreement.faults.items() if not fault] == [128, 256]
+    assert [tile.rows for tile, fault in triton_ops.agreement.faults.items() if not fault] == [128]
     layer(layer.random_rows(64))
-    assert taken[4:] == [32]
+    assert taken[3:] == [32]
 
 
 def test_passes_take_the_tiles_that_agree(triton_ops, monkeypatch):
