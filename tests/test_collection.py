@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 
 from forerun.collection import no_collection
 
@@ -23,3 +25,15 @@ def test_the_steps_of_two_engines_cannot_hold_it_off_in_turns():
     with no_collection(alone=True):
         first.__exit__(None, None, None)
         assert gc.isenabled()
+
+
+def test_a_child_that_is_forked_in_a_pause_collects():
+    script = """
+import gc, os
+from forerun.collection import no_collection
+with no_collection():
+    if not os.fork():
+        os._exit(7 if gc.isenabled() else 0)
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 7

@@ -1,6 +1,7 @@
 """Keeps Python's collector of cycles out of a stretch of work."""
 
 import gc
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,3 +31,15 @@ def no_collection(alone: bool = False) -> Iterator[None]:
             _pauses -= joins
             if joins and not _pauses and _was_enabled:
                 gc.enable()
+
+
+def _after_fork() -> None:
+    """The threads that were in a pause are not in the child."""
+    global _lock, _pauses
+    if _pauses and _was_enabled:
+        gc.enable()
+    _lock, _pauses = threading.Lock(), 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

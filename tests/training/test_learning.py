@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import time
+import json
 from pathlib import Path
 
 import pytest
@@ -153,6 +154,8 @@ def test_a_named_folder_keeps_what_requests_taught_for_the_next_start(
     with learning(tiny_target, learn_dir=folder) as llm:
         wait_for(lambda: "Learning while idle" in caplog.text)
         assert accepted(ask(llm, range(200, 204))) > 0.8 * before > 0
+    with learning(tiny_target, learn_dir=folder, speculative_config={"exit_layer": 1}):  # as after `forerun train`
+        wait_for(lambda: json.loads((folder / "config.json").read_text()).get("exit_layer") == 1)
 
 
 def test_recorded_rows_are_the_targets_and_the_oldest_go_when_memory_is_full(cases, tmp_path):

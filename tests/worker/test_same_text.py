@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.runtime.runner import Runner
 from forerun.speculation.controller import Controller
 from forerun.speculation.drafter import Candidate
-from tests.scripted import Answers, RandomTrees, ScriptedDrafter, fixed, guessing_pays, llm_with
+from tests.scripted import Answers, RandomTrees, ScriptedDrafter, SteadyCost, fixed, guessing_pays, llm_with
 from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
 from tests.worker.mutants import keeping_one_wrong_guess
 
@@ -266,3 +267,11 @@ def test_extreme_temperatures_are_as_plain(plain, tiny_target, tiny_drafter, tem
     assert len(set(expected[0].outputs[0].token_ids)) > 8
     llm = LLM(tiny_target, speculative_config={"model": str(tiny_drafter), "shape": [2, 1]})
     assert assert_as_plain(llm, [PROMPT], params, expected).accepted
+
+
+def test_a_ceiling_past_the_largest_tree_lets_lookup_fill_one(tiny_target):
+    params = SamplingParams(temperature=0, max_tokens=300, logit_bias={7: 100})
+    with mock.patch.object(Runner, "measure", lambda _: SteadyCost({1: 1.0, 128: 1.0})):
+        llm = LLM(tiny_target, speculative_model="[ngram]", num_speculative_tokens=200)
+    (output,) = llm.generate([[7] * 100], params)
+    assert output.outputs[0].token_ids == [7] * 300 and max(output.speculation.drafted_by_depth) == 62

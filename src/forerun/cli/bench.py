@@ -68,6 +68,9 @@ def bench(
     """
     everything = read_workload(input, per_task)
     main = Trial(everything if per_task else _quick(everything, batch_size), params, batch_size, repeats)
+    from forerun.startup.gpu import with_card_defaults
+
+    config = with_card_defaults(config)
     _check_batch(main, config, "--batch-size")
     settings = BenchSettings(
         main=main,

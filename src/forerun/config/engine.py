@@ -14,6 +14,8 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 _Stored = TypeVar("_Stored", bound=str)
 
+_LARGE_CARD_BYTES = 70 << 30
+
 
 def _read_length(given: Any) -> Any:
     """vLLM's -1 and "auto" ask for the longest that fits, as None does."""
@@ -162,7 +164,13 @@ class EngineConfig(Settings):
         able = self.speculation.model == SELF and self.in_process
         return replace(self, learn=True) if able and self.learn is None else self
 
-    def with_defaults(self, **defaults: Any) -> Self:
+    def for_card(self, name: str, memory: float) -> Self:
+        """With the sizes of vLLM's server, whose authors found that long steps slow an A100 down."""
+        if memory >= _LARGE_CARD_BYTES and "a100" not in name.lower():
+            return self._with_defaults(max_num_seqs=1024, max_num_batched_tokens=8192)
+        return self._with_defaults(max_num_seqs=256, max_num_batched_tokens=2048)
+
+    def _with_defaults(self, **defaults: Any) -> Self:
         """With a device's values for those of these settings that were not given."""
         left = {name: value for name, value in defaults.items() if isinstance(getattr(self, name), DeviceDefault)}
         return replace(self, **left)

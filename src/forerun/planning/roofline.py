@@ -71,6 +71,8 @@ class Guessing:
 
 def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing: Guessing, context: int) -> Replica:
     """`config.tensor_parallel_size` devices, whose sums cost nothing. `context` is a request's mean length."""
+    if hardware.backend == "cuda":
+        config = config.for_card(hardware.name, hardware.memory)
     ranks, dtype = config.tensor_parallel_size, config.dtype_for(spec.dtype)
     check_split(config.model, spec, ranks, "--tensor-parallel-size")
     part, storage = spec.part(0, ranks), config.quantization or dtype

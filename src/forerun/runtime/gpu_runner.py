@@ -79,7 +79,7 @@ class GraphRunner(Runner):
         return self._seconds(lambda: self.run(segments, range(sum(segment.rows for segment in segments))))
 
     def _time_sample(self, rows: int) -> float:
-        if self._graphs:
+        if self._graphs and not (self.trees_begin_midway and rows > 1):
             with self._borrowed_slot():
                 return self.time(self._timed_texts(rows))
         model, segments = self.model, self.sample(rows)

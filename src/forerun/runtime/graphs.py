@@ -43,7 +43,8 @@ class GraphRecorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Work) -> Work:
-        with torch.cuda.device(self._device):
+        # A capture that fails does not go back to the stream that it came from.
+        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream(self._device)):
             graph = torch.cuda.CUDAGraph()
             # "thread_local" lets other engines of this process go on using the GPU meanwhile.
             # Freeing the graph of an engine that was closed would spoil a capture.

@@ -43,6 +43,8 @@ class Runner:
         self.cache = cache
         self.sample_text: Sequence[int] = range(min(model.spec.vocab_size, max(_TIMED_ROWS)))
         """The tokens of passes that are only timed. With experts, their cost is true only for a real text."""
+        self.trees_begin_midway = False
+        """Whether a pass over a tree will have a `Start`. No graph covers that, so none may be timed for it."""
 
     def run(
         self,

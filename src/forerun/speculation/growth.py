@@ -46,8 +46,11 @@ class Growth:
         return [node for node in nodes if node not in asked and len(paths[node]) < deepest]
 
     def pin(self, nodes: Sequence[NodeId]) -> None:
-        """They must be verified whatever they turn out to be worth."""
-        self._pinned.update(nodes)
+        """They and their ancestors must be verified, whatever they turn out to be worth."""
+        for node in nodes:
+            while node > ROOT and node not in self._pinned:
+                self._pinned.add(node)
+                node = self.parents[node]
         self._ranking = None
 
     def ranking(self) -> tuple[list[NodeId], list[float]]:

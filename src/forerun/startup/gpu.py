@@ -26,17 +26,13 @@ from forerun.worker.worker import most_guesses
 
 logger = logging.getLogger(__name__)
 
-_LARGE_CARD_BYTES = 70 << 30
 
 
 def with_card_defaults(config: EngineConfig) -> EngineConfig:
-    """The sizes are those of vLLM's server, whose authors found that long steps slow an A100 down."""
     if config.device == "cpu" or config.backend in ("cpu", "reference") or why_no_gpu():
         return config
     card = torch.cuda.get_device_properties(find_device(config.device))
-    if card.total_memory >= _LARGE_CARD_BYTES and "A100" not in card.name:
-        return config.with_defaults(max_num_seqs=1024, max_num_batched_tokens=8192)
-    return config.with_defaults(max_num_seqs=256, max_num_batched_tokens=2048)
+    return config.for_card(card.name, card.total_memory)
 
 
 def recorder(ops: Ops, enforce_eager: bool) -> Recorder | None:

@@ -1,7 +1,6 @@
 """Builds a worker from the settings. Whatever can be refused is refused before the target's weights are read."""
 
 import logging
-from dataclasses import replace
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
@@ -58,13 +57,10 @@ def load_worker(
     head_bytes = head.footprint.weights if head else 0
     sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes))
 
-    if isinstance(draft, PublishedDraft):
-        loader.taps = draft.design.kind.taps
-    elif isinstance(draft, DraftHead):
-        loader.taps = draft.head.spec.taps
-        if draft.head.spec.exit_layer:  # its passes begin in the middle, so the controller must not time a graph
-            loader.config = replace(config, enforce_eager=True)
+    if isinstance(draft, PublishedDraft | DraftHead):
+        loader.taps = draft.design.kind.taps if isinstance(draft, PublishedDraft) else draft.head.spec.taps
     runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))
+    runner.trees_begin_midway = isinstance(draft, DraftHead) and draft.head.spec.exit_layer > 0
     use_sample_text(runner, tokenizer)
     model, ops = runner.model, loader.ops
     drafter: Drafter | None = None
@@ -102,7 +98,7 @@ def load_worker(
         attention_flops=spec.attention_flops,
         learning_bytes=learning_bytes,
     )
-    max_depth = config.speculation.num_speculative_tokens or MAX_GUESSES
+    max_depth = min(config.speculation.num_speculative_tokens or MAX_GUESSES, MAX_GUESSES)
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)
 
 

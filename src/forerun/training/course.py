@@ -67,7 +67,7 @@ class Course:
         self._threads = min(torch.get_num_threads(), default_threads())
         self._folder = general_folder(checkpoint)
         self.corpus = Corpus(self._folder / WORK, fingerprint(checkpoint), self._spec.taps, idle.pause)
-        self._general, self._private = self._read(cached_head(checkpoint)), self._read(private_folder)
+        self._general, self._private = self._read(cached_head(checkpoint)), self._read(private_folder, private=True)
         self._rounds_path = self._folder / WORK / ROUNDS
         if not self._general:
             self._own_rounds = Rounds()
@@ -199,10 +199,13 @@ class Course:
             lessons.append(lesson)
         return lessons
 
-    def _read(self, folder: Path | None) -> Head | None:
+    def _read(self, folder: Path | None, private: bool = False) -> Head | None:
         if folder is None or not (folder / CONFIG).is_file():
             return None
         head = read_head(Checkpoint.open(folder), self._checkpoint, self._target.spec)
+        if private and head.spec.exit_layer != self._spec.exit_layer:
+            logger.info("The general head has another exit now, so the head in %s is fitted anew.", folder)
+            return None
         if head.spec != self._spec:
             raise ModelError(f"The head in {folder} has other sizes or another exit than the one in use. Move it away.")
         return head
