@@ -133,6 +133,31 @@ NOINLINE void sum_groups(const Matrix& matrix, const char* weights, const ByteGr
   }
 }
 
+#if defined(FORERUN_VNNI)
+// The same, to the bit, for int8, int4, Q8_0 and Q4_0. Without offsets, the floats can stay in registers too.
+template <class C, long ROWS>
+NOINLINE void sum_plain_groups(const Matrix& matrix, const char* weights, const ByteGroup* x, Prefetcher ahead,
+                               Pair* out) {
+  Floats first[ROWS] = {}, second[ROWS] = {};
+  for (const ByteGroup* end = x + matrix.groups * ROWS; x != end; x += ROWS, weights += 2 * C::UNIT_BYTES) {
+    const char* scales = weights;
+    weights += 2 * sizeof(Halves);
+    ahead.line();
+    ByteSums sums[ROWS][2];
+    UNROLLED for (long row = 0; row < ROWS; row++) sums[row][0] = sums[row][1] = broadcast(x[row].corrections);
+    add_unit<C, false>(matrix, weights, 0, x->steps, ahead, sums);
+    add_unit<C, false>(matrix, weights + C::UNIT_BYTES, 0, x->steps + UNIT, ahead, sums);
+    const Pair scale = load_weights<Storage::float16>(scales);
+    UNROLLED for (long row = 0; row < ROWS; row++) {
+      Ints multiple = broadcast(&x[row].scale);
+      accumulate(first[row], times_multiple(sums[row][0], multiple), scale.first);
+      accumulate(second[row], times_multiple(sums[row][1], multiple), scale.second);
+    }
+  }
+  UNROLLED for (long row = 0; row < ROWS; row++) out[row] = {first[row], second[row]};
+}
+#endif
+
 // A block's sums, with their groups' scales. They lie in memory, which leaves AVX2 the registers for six rows.
 struct BlockSums {
   ScaledSums totals[BYTE_TILE][2] = {};
@@ -230,6 +255,14 @@ template <long ROWS>
 INLINE void sum_bytes(const Matrix& matrix, const char* weights, const ByteGroup* x, Prefetcher ahead, Pair* out) {
   UNROLLED for (long row = 0; row < ROWS; row++) out[row] = Pair{};
   const long bits = matrix.format.has_table ? 0 : matrix.format.bits;
+#if defined(FORERUN_VNNI)
+  const Format& format = matrix.format;
+  if (matrix.layout == Layout::groups && format.block == GROUP && format.scale_type == Storage::float16 &&
+      !has_offsets(format)) {
+    if (bits == 8) return sum_plain_groups<Codes<8>, ROWS>(matrix, weights, x, ahead, out);
+    if (bits == 4) return sum_plain_groups<Codes<4>, ROWS>(matrix, weights, x, ahead, out);
+  }
+#endif
   auto* sum = matrix.layout == Layout::blocks ? (bits == 4   ? sum_blocks<Codes<4>, ROWS>
                                                  : bits == 5 ? sum_blocks<Codes<5>, ROWS>
                                                  : bits == 6 ? sum_blocks<Codes<6>, ROWS>

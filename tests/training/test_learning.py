@@ -1,12 +1,12 @@
 """Learning while serving, on tiny models with short rounds."""
 
 import errno
+import json
 import logging
 import os
 import shutil
 import threading
 import time
-import json
 from pathlib import Path
 
 import pytest

@@ -27,7 +27,6 @@ from forerun.worker.worker import most_guesses
 logger = logging.getLogger(__name__)
 
 
-
 def with_card_defaults(config: EngineConfig) -> EngineConfig:
     if config.device == "cpu" or config.backend in ("cpu", "reference") or why_no_gpu():
         return config
