@@ -1,6 +1,7 @@
 """The controller's decisions, on a simulated machine with a scripted clock."""
 
 import random
+import statistics
 
 import pytest
 
@@ -290,3 +291,10 @@ def test_under_the_rejection_rule_no_node_is_pruned_once_its_children_are_drawn(
         world.step()
         pruned += len(world.model.asked - set(world.drafts[0].tree.paths))
     assert (pruned == 0) == keep_grown
+
+
+def test_fast_answers_before_it_do_not_put_off_reading_a_prompt_that_repays_it():
+    world = World(free_rows=12, first=0.9, seconds=0.012)
+    requests = [(20, 48), (400, 48), (100, 16), (600, 96), (300, 8)]
+    rounds = [[world.answer(prompt, length, room=length) for prompt, length in requests] for _ in range(12)]
+    assert statistics.harmonic_mean([speed_ups[2] for speed_ups in rounds]) > 1.9

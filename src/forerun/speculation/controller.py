@@ -109,6 +109,7 @@ class Controller(Policy):
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         if growth := self._growths.pop(sequence, None):
             growth.learn(tokens)
+        self._lengths.count_step(sequence, len(tokens))
         super().commit(sequence, tokens)
 
     def release(self, sequence: SequenceState) -> None:
@@ -272,7 +273,7 @@ class Controller(Policy):
         assert drafter.cost
         seconds = drafter.cost.seconds(_load(level, {}))
         catching_up = drafter.cost.seconds(_load(level, backlogs)) - seconds
-        steps = sum(self._lengths.expected(growth.sequence) for growth in level) / len(level) / self._step_tokens
+        steps = sum([self._lengths.expected_steps(growth.sequence) for growth in level]) / len(level)
         # A step's later levels profit too, and the better the drafter, the more of them there are.
         levels = 1 / (1 - min(self._usual(drafter, next(iter(level)))[0], 0.6))
         return seconds + catching_up / max(steps * levels, 1.0)

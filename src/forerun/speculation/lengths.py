@@ -13,9 +13,16 @@ class AnswerLengths:
     def __init__(self) -> None:
         self._usual = 64.0
         self._recent: deque[int] = deque(maxlen=_REMEMBERED)
+        self._paces: dict[SequenceState, tuple[int, int]] = {}
+        """The tokens and the steps of each sequence that is running."""
+
+    def count_step(self, sequence: SequenceState, tokens: int) -> None:
+        written, steps = self._paces.get(sequence, (1, 1))
+        self._paces[sequence] = written + tokens, steps + 1
 
     def record(self, sequence: SequenceState) -> None:
         """One that was aborted, was preempted or failed says nothing. One that ran out of room gives a lower bound."""
+        self._paces.pop(sequence, None)
         if not (sequence.finished or sequence.stopped):
             return
         if sequence.room > 0:
@@ -25,6 +32,11 @@ class AnswerLengths:
     def expected(self, sequence: SequenceState) -> float:
         """Tokens to come. A text that has outlasted the usual answer is expected to go on for as long again."""
         return min(sequence.room, max(self._usual - sequence.written, sequence.written, 4))
+
+    def expected_steps(self, sequence: SequenceState) -> float:
+        """At its own pace so far. That of other answers may be owed to a drafter that has yet to read this one."""
+        written, steps = self._paces.get(sequence, (1, 1))
+        return self.expected(sequence) * steps / written
 
     def counted_on(self, sequence: SequenceState) -> int:
         """Tokens that all but the shortest of the recent answers wrote from this point on."""
