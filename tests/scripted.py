@@ -13,6 +13,7 @@ from forerun.speculation.drafter import Candidate, Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.policy import Policy
 from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import ROOT
 from forerun.step import Admission
 from tests.tiny import VOCAB_SIZE
 
@@ -79,7 +80,7 @@ class RandomTrees(Policy):
     def draft(self, drafts, load, prefilling):
         for draft in drafts:
             tree, nodes = draft.tree, self.random.randint(0, draft.max_nodes)
-            tips = [tree.root]
+            tips = [ROOT]
             while tips and len(tree) <= nodes:
                 tip = tips.pop(self.random.randrange(len(tips)))
                 (candidates,) = self.drafters[0].grow({draft.sequence: [tree.paths[tip]]})

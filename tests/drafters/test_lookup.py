@@ -51,7 +51,7 @@ def test_a_table_finds_what_a_search_of_the_text_finds():
         found = {
             n: [end for end in range(n, len(text)) if tuple(text[end - n : end]) == ending[-n:]] for n in (4, 3, 2)
         }
-        size, places = table.longest(ending)
+        size, places = table.longest(list(ending))
         assert (size, list(places)) == next(((n, ends) for n, ends in found.items() if ends), (0, []))
 
 

@@ -202,7 +202,7 @@ def test_a_batch_that_points_outside_its_memory_is_refused(change):
     bound, x = Bound(CpuOps(), record(layer, 64)), [torch.zeros(2, 64)]
     batch = build_batch([Segment([1], 0, [0, 0], state=StateSlots(0))])
     bound.replay.run(x, batch, bound.state)
-    batch = dataclasses.replace(batch, **{name: torch.tensor(value) for name, value in change.items()})
+    batch = batch.replace(**{name: torch.tensor(value) for name, value in change.items()})
     with pytest.raises(ValueError):
         bound.replay.run(x, batch, bound.state)
 

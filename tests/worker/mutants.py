@@ -2,15 +2,17 @@
 
 from unittest import mock
 
+from forerun.speculation.tree import ROOT
+
 
 def keeping_one_wrong_guess():
     """Where the target rejects every child of the root, this keeps the first child all the same."""
 
     def accepted_path(tree, sample):
-        node = tree.root
+        node = ROOT
         while node is not None:
             token = sample(node)
-            if node == tree.root and len(tree) > 1 and tree.child(node, token) is None:
+            if node == ROOT and len(tree) > 1 and tree.child(node, token) is None:
                 token = tree.paths[1][0]
             yield node, token
             node = tree.child(node, token)

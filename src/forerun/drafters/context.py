@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.paging import Allocation, Pools
-from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
 from forerun.speculation.tree import Path, Token
 from forerun.step import MAX_GUESSES
@@ -49,12 +49,13 @@ class DraftContext:
 
         A path gets None if it lies past the model's `positions` or the tree's slots are used up.
         """
+        guesses: list[tuple[Token, int]] = []
         if self._root_is_kept and () not in paths:
-            text = self._segment(0)._replace(start=len(self.text))
+            segment = self._segment(0, guesses=guesses)._replace(start=len(self.text))
         else:
-            text, self._root_is_kept = self.read(self.unread), False
-        guesses: list[Guess] = []
-        first, ancestries, deepest = len(text.text), self._ancestries, positions - len(self.text)
+            segment = self._segment(self.unread, guesses=guesses)
+            self._cached, self._root_is_kept = len(self.text), False
+        first, ancestries, deepest = len(segment.text), self._ancestries, positions - len(self.text)
         rows: dict[Path, int] = {(): first - 1} if first else {}
         for path in paths:
             if path in rows or not 0 < len(path) <= deepest:
@@ -67,9 +68,8 @@ class DraftContext:
                 ancestries[node] = ancestry = ancestries.get(node[:-1], 0) | 1 << self._slots
                 self._slots += 1
                 rows[node] = first + len(guesses)
-                guesses.append(Guess(node[-1], ancestry))
-        segment = Segment(text.pages, text.start, text.text, guesses, text.window_pages, text.state)
-        return segment, list(map(rows.get, paths))
+                guesses.append((node[-1], ancestry))
+        return segment, [rows.get(path) for path in paths]
 
     def extend(self, tokens: Sequence[Token]) -> None:
         """Add to the text. Keep the guesses that it bears out and those that follow from it, and forget the others."""
@@ -103,10 +103,10 @@ class DraftContext:
                 slots[node] = ancestry.bit_length() - 1
         return {node[len(root) :]: slot for node, slot in slots.items() if node != root}
 
-    def _segment(self, count: int, accepted: int = 0) -> Segment:
+    def _segment(self, count: int, accepted: int = 0, guesses: Sequence[tuple[Token, int]] = ()) -> Segment:
         """For running the next `count` tokens, or for committing `accepted` guesses."""
         start, allocation = self._cached, self._allocation
         allocation.advance(start)
         pages, window_pages = allocation.tables(len(self.text) + MAX_GUESSES)
         state = allocation.state_slots(count, accepted)
-        return Segment(pages, start, self.text[start : start + count], (), window_pages, state)
+        return Segment(pages, start, self.text[start : start + count], guesses, window_pages, state)

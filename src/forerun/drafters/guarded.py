@@ -56,10 +56,7 @@ class GuardedDrafter(Drafter):
         return self._guarded([sequence], self.drafter.backlog, sequence, allowance)
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
-        abandoned = self._abandoned
-        served = (
-            {sequence: paths for sequence, paths in tips.items() if sequence not in abandoned} if abandoned else tips
-        )
+        served = self._served(tips)
         grown = (self._guarded(served, self.drafter.grow, served) if served else None) or []
         if len(grown) == sum(map(len, tips.values())) and self._all_sound(grown):
             return grown
@@ -70,11 +67,7 @@ class GuardedDrafter(Drafter):
         return [each for sequence, paths in tips.items() for each in found.get(sequence) or [[] for _ in paths]]
 
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
-        abandoned = self._abandoned
-        served = (
-            {sequence: tree for sequence, tree in trees.items() if sequence not in abandoned} if abandoned else trees
-        )
-        self._guarded(trees, self.drafter.verifying, served)
+        self._guarded(trees, self.drafter.verifying, self._served(trees))
 
     def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
         if sequence not in self._abandoned:
@@ -90,6 +83,10 @@ class GuardedDrafter(Drafter):
 
     def reset_prefix_cache(self) -> None:
         self._guarded([], self.drafter.reset_prefix_cache)
+
+    def _served(self, work: Mapping[SequenceState, _Result]) -> Mapping[SequenceState, _Result]:
+        abandoned = self._abandoned
+        return {sequence: each for sequence, each in work.items() if sequence not in abandoned} if abandoned else work
 
     def _all_sound(self, grown: list[list[Candidate]]) -> bool:
         size = self._vocab_size

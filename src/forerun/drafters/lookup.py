@@ -50,7 +50,7 @@ class _Index:
 
     def __init__(self, admission: Admission, sizes: range) -> None:
         prediction, prompt = admission.prediction, admission.tokens[: admission.prompt_length]
-        self._sizes = sizes
+        self._sizes = list(sizes)
         self._table: NgramTable = admission.ngram_table or NgramTable(prediction, prompt, sizes[-1], sizes[0])
         self._text: list[Token] = [*prediction, BORDER]
         self._own_start = len(self._text)
@@ -73,7 +73,7 @@ class _Index:
         text, end = self._text, len(self._text)
         text += path
         if path not in self._found:
-            self._found[path] = self._go_on(self._found.get(path[:-1], ())) or self._search()
+            self._found[path] = self._go_on(self._found.get(path[:-1], [])) or self._search()
         odds: dict[Token, float] = {}
         kinds: dict[Token, int] = {}
         total = 1.0
@@ -88,7 +88,7 @@ class _Index:
                     odds[token], kinds[token] = weight, -length.bit_length() if predicted else length.bit_length()
                 total += weight
         del text[end:]
-        ranked = sorted(odds, key=odds.__getitem__, reverse=True) if len(odds) > 1 else odds
+        ranked = sorted(odds, key=odds.__getitem__, reverse=True) if len(odds) > 1 else list(odds)
         return [Candidate(token, odds[token] / total, kinds[token]) for token in ranked]
 
     def _extend(self, tokens: Sequence[Token]) -> None:
@@ -101,7 +101,7 @@ class _Index:
                 if size <= place:
                     places[latest[-size:]].append(place)
 
-    def _go_on(self, before: Sequence[_Match]) -> list[_Match]:
+    def _go_on(self, before: list[_Match]) -> list[_Match]:
         """Those matches of the text without its last token that this token bears out. No search finds longer ones."""
         text = self._text
         return [

@@ -14,7 +14,7 @@ from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import Token
+from forerun.speculation.tree import Path, Token
 
 _CHUNK = 256  # tokens of a long text in one pass
 _OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
@@ -72,31 +72,32 @@ class ModelDrafter(Drafter):
         return max(state.context.unread - 1, 0) if state.context.reserve() else None
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
-        segments, outputs, answered = [], [], []
-        first_row = 0
+        segments: list[Segment] = []
+        outputs: list[int] = []
+        answered: dict[SequenceState, list[Path]] = {}
+        first_row = asked = 0
         for sequence, paths in tips.items():
             state = self._states[sequence]
             while state.context.unread > _CHUNK // len(tips) + 1:
                 self._runner.run([state.context.read(min(state.context.unread - 1, _CHUNK))], [])
             segment, rows = state.context.reach([state.reader.rest(path) for path in paths], self._positions)
-            if segment.rows:
+            if count := segment.rows:
                 segments.append(segment)
-            outputs += [first_row + row for row in rows if row is not None]
-            answered.append([path for path, row in zip(paths, rows, strict=True) if row is not None])
-            first_row += segment.rows
+            answered[sequence] = known = []
+            for place, row in enumerate(rows):
+                if row is not None:
+                    outputs.append(first_row + row)
+                    known.append(paths[place])
+            first_row += count
+            asked += len(paths)
         if not segments:
-            return [[] for paths in tips.values() for _ in paths]
-        rows_of = [(self._states[sequence].usage, len(paths)) for sequence, paths in zip(tips, answered, strict=True)]
-        logits = self._vocabulary.to_target(self._logits(segments, outputs, rows_of))
-        grown = self._ranking.candidates(logits, dict(zip(tips, answered, strict=True)))
-        if len(grown) == sum(map(len, tips.values())):
+            return [[] for _ in range(asked)]
+        logits = self._vocabulary.to_target(self._logits(segments, outputs, answered))
+        grown = self._ranking.candidates(logits, answered)
+        if len(grown) == asked:
             return grown
         each = iter(grown)
-        return [
-            next(each) if path in known else []
-            for paths, known in zip(tips.values(), answered, strict=True)
-            for path in paths
-        ]
+        return [next(each) if path in answered[sequence] else [] for sequence, paths in tips.items() for path in paths]
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         if state := self._states.get(sequence):
@@ -111,11 +112,14 @@ class ModelDrafter(Drafter):
         if self._trimmed:
             self._trimmed.forget()
 
-    def _logits(self, segments: list[Segment], outputs: list[int], rows_of: list[tuple[Usage | None, int]]) -> Tensor:
+    def _logits(self, segments: list[Segment], outputs: list[int], tips: Tips) -> Tensor:
         """One text that needs the whole output layer gets it for all, since it is read only once."""
         runner, trimmed = self._runner, self._trimmed
-        suited = [(usage, count) for usage, count in rows_of if trimmed and usage and trimmed.suits(usage)]
-        if not (trimmed and outputs and len(suited) == len(rows_of)):
+        if not (trimmed and outputs):
+            return runner.run(segments, outputs).logits
+        usages = [(self._states[sequence].usage, len(paths)) for sequence, paths in tips.items()]
+        suited = [(usage, count) for usage, count in usages if usage and trimmed.suits(usage)]
+        if len(suited) < len(tips):
             return runner.run(segments, outputs).logits
         hidden = runner.run(segments, [], [runner.model.spec.layers], outputs).hidden
         assert hidden is not None

@@ -14,6 +14,7 @@ from forerun.speculation.sequence import Proposal, SequenceState
 from forerun.speculation.tree import Path
 
 _SPREAD = 0.7  # how far a target's logits stray from its drafter's; calibration refines it
+_new_tuple = tuple.__new__
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Ranking:
 
     def candidates(self, logits: Tensor, tips: Tips) -> list[list[Candidate]]:
         """`logits` has a row for each tip, over the target's vocabulary, and is overwritten."""
-        adjustments, draws = Adjustments(), list[Draw]()
+        adjustments = Adjustments()
+        draws: list[Draw] = []
         for sequence, paths in tips.items():
             sampler = sequence.sampler
             adjustments.add(sampler, len(draws), paths)
@@ -51,10 +53,15 @@ class Ranking:
         return grown
 
     def _by_margin(self, best: list[tuple[int, float]]) -> list[Candidate]:
-        most = best[0][1]
-        weights = [math.exp((score - most) / _SPREAD) for _, score in best]
-        total = sum(weights) + 0.02  # however clear the lead, the target may prefer a token that is not here
-        return [Candidate(token, weights[rank] / total, rank) for rank, (token, _) in enumerate(best[: self.width])]
+        most, weights = best[0][1], []
+        total = 0.02  # however clear the lead, the target may prefer a token that is not here
+        for rank, (token, score) in enumerate(best):
+            weight = math.exp((score - most) / _SPREAD)
+            total += weight
+            if rank < self.width:
+                weights.append((token, weight))
+        # Candidate's own constructor is Python, and would take longer than all of the above.
+        return [_new_tuple(Candidate, (token, weight / total, rank)) for rank, (token, weight) in enumerate(weights)]
 
 
 def _proposed(sequence: SequenceState, path: Path, proposal: Proposal) -> list[Candidate]:

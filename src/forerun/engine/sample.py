@@ -48,7 +48,7 @@ class Sample:
             update.text += self._stops.flush()
 
         update.sources = result.sources or [None] * len(result.tokens)
-        update.speculation = _count(result)
+        _count(result, update.speculation)
         update.tree = result.tree
         if self._params.logprobs is not None:
             scored = zip(result.tokens, result.logprobs or [], strict=True)
@@ -119,12 +119,12 @@ def _depth(tree: list[TracedNode], node: TracedNode) -> int:
     return 1 if node.parent < 0 else 1 + _depth(tree, tree[node.parent])
 
 
-def _count(result: SequenceResult) -> SpeculationStats:
-    stats = SpeculationStats(len(result.guesses), passes=int(bool(result.tokens)))
+def _count(result: SequenceResult, stats: SpeculationStats) -> None:
+    stats.drafted, stats.passes = len(result.guesses), int(bool(result.tokens))
     stats.speculative_passes = int(bool(result.guesses))
-    for drafter, depth in result.guesses:
-        stats.drafted_by_depth[depth] += 1
-        stats.drafted_by_drafter[drafter] += 1
+    if result.guesses:
+        stats.drafted_by_depth.update([depth for _, depth in result.guesses])
+        stats.drafted_by_drafter.update([drafter for drafter, _ in result.guesses])
     for depth, source in enumerate(result.sources, start=1):
         if source is not None:
             stats.accepted += 1
@@ -133,4 +133,3 @@ def _count(result: SequenceResult) -> SpeculationStats:
     stats.async_hits, stats.async_misses = int(result.draft_was_ready is True), int(result.draft_was_ready is False)
     if result.backoff is not None:
         stats.backoffs[result.backoff] += 1
-    return stats

@@ -46,7 +46,7 @@ class Replay:
         taps: Taps | None = None,
     ) -> Replayed:
         program = self._program
-        frame = self._begin(len(inputs[0]) if batch is None else len(batch.tokens), batch, state)
+        frame = self._begin(len(inputs[0]) if batch is None else batch.rows, batch, state)
         for value, tensor in zip(program.inputs, inputs, strict=True):
             frame.write(value, tensor)
         hidden, done = [], 0
@@ -61,7 +61,7 @@ class Replay:
 
     def run_layers(self, x: Tensor | None, batch: Batch, state: State, layers: range) -> Tensor:
         """The hidden state after these layers, given the one before them. Without it they must be the first."""
-        frame, taps = self._begin(len(batch.tokens), batch, state), self._program.taps
+        frame, taps = self._begin(batch.rows, batch, state), self._program.taps
         (first, before), (end, after) = taps[layers.start], taps[layers.stop]
         self._run(frame, 0, taps[0][0])  # a layer may read more of the embeddings than `x`
         if x is not None:

@@ -6,6 +6,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+HOST = torch.device("cpu")
+
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """The array on the device, queued behind the work that is already there. On a CPU it shares the array's memory."""

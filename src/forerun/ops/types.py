@@ -1,8 +1,12 @@
 """The data that crosses `Ops`. Activations are float32 tensors of shape [rows, width] on every back end."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Storage = Literal["float32", "float16", "bfloat16", "int8", "int4"]
@@ -96,6 +100,42 @@ class Batch:
     """The same for the sliding layers. An entry that no row sees names some page that holds arbitrary bits."""
     states: Tensor
     """[sequences, 4]: each one's `StateSlots`. If `own` is -1, its rows touch no state and their results are 0."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in _BATCH_FIELDS}
+
+    def replace(self, **changed: Tensor) -> "Batch":
+        return Batch(**self.tensors() | changed)
+
+    def arrays(self) -> Sequence[NDArray[np.int64]]:
+        """The fields in their order, if they are on the host."""
+        return [tensor.contiguous().numpy() for tensor in self.tensors().values()]
+
+
+_BATCH_FIELDS = [field.name for field in fields(Batch)]
+
+
+class HostBatch(Batch):
+    """A field becomes a tensor only when it is read, since the C++ core takes the arrays as they are."""
+
+    def __init__(self, arrays: Sequence[NDArray[np.int64]]) -> None:
+        self._arrays = arrays
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in _BATCH_FIELDS:
+            raise AttributeError(name)
+        return torch.from_numpy(self._arrays[_BATCH_FIELDS.index(name)])
+
+    @property
+    def rows(self) -> int:
+        return len(self._arrays[0])
+
+    def arrays(self) -> Sequence[NDArray[np.int64]]:
+        return self._arrays
 
 
 class Draw(NamedTuple):

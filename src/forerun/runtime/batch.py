@@ -1,15 +1,15 @@
 """Lays out the rows of a pass."""
 
-from array import array
+import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.ops.transfer import upload
-from forerun.ops.types import Batch
+from forerun.ops.transfer import HOST, upload
+from forerun.ops.types import Batch, HostBatch
 from forerun.step import StateSlots
 
 _NO_STATE = StateSlots(-1)
@@ -29,7 +29,8 @@ class Segment(NamedTuple):
     pages: Sequence[int]
     start: int
     text: Sequence[int]
-    guesses: Sequence[Guess] = ()
+    guesses: Sequence[tuple[int, int]] = ()
+    """Each is a `Guess`, or the plain pair, which is quicker to make."""
     window_pages: Sequence[int] | None = None
     """The pages of the sliding layers. By default they have the same numbers as `pages`."""
     state: StateSlots | None = None
@@ -44,46 +45,44 @@ class Segment(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The fields of a batch, on the host."""
+    """The fields of a batch on the host, end to end, so that one copy takes them to a device."""
 
-    columns: NDArray[np.int64]
-    """Those with an entry for each row, stacked."""
-    starts: NDArray[np.int64]
-    tables: NDArray[np.int64]
-    """The page table, and the sliding layers' if it is another."""
-    states: NDArray[np.int64]
+    numbers: NDArray[np.int64]
+    """Five fields with an entry for each row, the starts, the states, the page table, and any of sliding layers."""
+    sizes: list[int]
 
 
-def build_batch(segments: Sequence[Segment], device: torch.device | None = None) -> Batch:
-    """The batch, by default on the host."""
-    columns, starts, tables, states = lay_out(segments)
-    if device is None or device.type == "cpu":
-        wrap = torch.from_numpy
-        page_table = wrap(tables[0])
-        window_table = wrap(tables[1]) if len(tables) > 1 else page_table
-        rows = wrap(columns[0]), wrap(columns[1]), wrap(columns[2]), wrap(columns[3]), wrap(columns[4])
-        return Batch(*rows, wrap(starts), page_table, window_table, wrap(states))
-    uploaded = upload(tables, device)
-    fields = *upload(columns, device), upload(starts, device), uploaded[0], uploaded[-1], upload(states, device)
-    return Batch(*fields)
+def build_batch(segments: Sequence[Segment], device: torch.device = HOST) -> Batch:
+    numbers, sizes = lay_out(segments)
+    if device == HOST:
+        return HostBatch(_fields(numbers, sizes, len(segments)))
+    return Batch(*_fields(upload(numbers, device), sizes, len(segments)))
+
+
+def _fields(numbers: Any, sizes: list[int], sequences: int) -> list[Any]:
+    """Views of an array or a tensor, in the order of a batch's fields."""
+    views, first = [], 0
+    for size in sizes:
+        views.append(numbers[first : first + size])
+        first += size
+    states, *tables = [view.reshape(sequences, -1) for view in views[6:]]
+    return [*views[:6], tables[0], tables[-1], states]
 
 
 def lay_out(segments: Sequence[Segment]) -> Layout:
-    """All the numbers go through one flat list, which is the quickest way into an array."""
-    columns: list[list[int]] = [[], [], [], [], []]
-    tokens, positions, slots, prefixes, masks = columns
-    starts, states, table, window_table = [0], list[int](), list[int](), list[int]()
+    fields: list[list[int]] = [[], [], [], [], [], [0], [], [], []]
+    tokens, positions, slots, prefixes, masks, starts, states, table, window_table = fields
     width = max([len(segment.pages) for segment in segments])
     sliding = any([segment.window_pages is not None for segment in segments])
     for segment in segments:
-        pages, start, text, guesses, _, state = segment
+        pages, start, text, guesses = segment.pages, segment.start, segment.text, segment.guesses
         end = start + len(text)
-        if text:
-            tokens += text
-            positions += range(start, end)
-            slots += range(start, end)
-            prefixes += range(start + 1, end + 1)
-            masks += [0] * len(text)
+        tokens += text
+        for position in range(start, end):
+            positions.append(position)
+            slots.append(position)
+            prefixes.append(position + 1)
+            masks.append(0)
         for token, mask in guesses:
             tokens.append(token)
             positions.append(end + mask.bit_count() - 1)
@@ -91,18 +90,17 @@ def lay_out(segments: Sequence[Segment]) -> Layout:
             prefixes.append(end)
             masks.append(mask)
         starts.append(len(tokens))
-        states += state or _NO_STATE
+        states += segment.state or _NO_STATE
         table += pages
         table += [0] * (width - len(pages))
         if sliding:
             window_pages = segment.sliding_pages[:width]
             window_table += window_pages
             window_table += [0] * (width - len(window_pages))
-    first = 5 * len(tokens)
-    second, third = first + len(starts), first + len(starts) + len(states)
-    numbers = array("q", tokens + positions + slots + prefixes + masks + starts + states + table + window_table)
-    flat = np.frombuffer(numbers, np.int64)
-    tables = flat[third:].reshape(1 + sliding, len(segments), width)
-    return Layout(
-        flat[:first].reshape(5, -1), flat[first:second], tables, flat[second:third].reshape(len(segments), -1)
-    )
+    if not sliding:
+        fields.pop()
+    numbers: list[int] = []
+    for field in fields:
+        numbers += field
+    packed = bytearray(struct.pack(f"{len(numbers)}q", *numbers))  # several times as quick as np.array
+    return Layout(np.frombuffer(packed, np.int64), [len(field) for field in fields])

@@ -14,7 +14,7 @@ _TABLE_ROWS = 64
 _OUTLIER = 1.6
 _OUTLIERS_BELIEVED = 3
 _STALE = 1.5
-_FADING = 0.03
+_FADING, _FADING_PASSES = 0.115, 4
 
 
 class KeyCost(NamedTuple):
@@ -38,11 +38,11 @@ class PassCost:
         half, mean = rows[-1] / 2, float(times[-1]) / rows[-1]
         self._row = float(np.clip((times[-1] - np.interp(half, rows, times)) / half, mean / 4, mean))
         counts = np.arange(_TABLE_ROWS + 1)
-        self._measured = np.interp(counts, rows, times) + self._row * (counts - rows[-1]).clip(0)
-        self._learnt = np.zeros_like(self._measured)
-        self._table: list[float] = self._measured.tolist()
+        self._table: list[float] = (np.interp(counts, rows, times) + self._row * (counts - rows[-1]).clip(0)).tolist()
+        self._measured: dict[int, float] = {}
+        """What the table first said, for the counts that real passes have changed."""
         self._keys = [(each.read * self._table[1], each.use * self._row, each.window or math.inf) for each in keys]
-        self._scale = 1.0
+        self._scale, self._passes = 1.0, 0
         self._outliers: list[float] = []
 
     def rows(self, count: int) -> float:
@@ -80,7 +80,7 @@ class PassCost:
     def observe(self, load: Load, seconds: float) -> None:
         """Learn from a pass. One that took far too long is believed only if the next ones do too."""
         ratio = seconds / self.seconds(load)
-        count = sum(rows for rows, _ in load)
+        count = sum([rows for rows, _ in load])
         if ratio > _OUTLIER:
             self._outliers.append(ratio)
             if len(self._outliers) < _OUTLIERS_BELIEVED:
@@ -92,7 +92,11 @@ class PassCost:
             return
         # Most of a surprise is the machine's mood, which all row counts share.
         self._scale *= ratio ** (0.5 if ratio * _OUTLIER < 1 else 0.25)
-        self._learnt[count] += self._table[count] * (ratio**0.06 - 1)
+        table = self._table
+        self._measured.setdefault(count, table[count])
+        table[count] *= ratio**0.06
         # A row count that noise has made to look dear is never tried again, so what was learnt must fade.
-        self._learnt *= 1 - _FADING
-        self._table = (self._measured + self._learnt).tolist()
+        self._passes += 1
+        if not self._passes % _FADING_PASSES:
+            for rows, measured in self._measured.items():
+                table[rows] += _FADING * (measured - table[rows])

@@ -76,12 +76,15 @@ class StaticBatch:
     def fill(self, segments: Sequence[Segment]) -> None:
         """What earlier passes left in the rest of the page tables is never read."""
         spare = self._pad(self._rows - sum(segment.rows for segment in segments))
-        columns, starts, tables, states = lay_out([segment for segment in (*segments, spare) if segment.rows])
-        empty = self._rows - len(states)
-        rest = [starts, np.full(empty, self._rows, np.int64), states.ravel(), np.full(_SLOTS * empty, -1, np.int64)]
-        device = self._buffer.device
-        self._buffer.copy_(upload(np.concatenate([columns.ravel(), *rest]), device))
-        self._tables[:, : len(states), : tables.shape[2]].copy_(upload(tables, device))
+        filled = [segment for segment in (*segments, spare) if segment.rows]
+        numbers, sizes = lay_out(filled)
+        before_states, before_tables = sum(sizes[: _COLUMNS + 1]), sum(sizes[: _COLUMNS + 2])
+        empty, device = self._rows - len(filled), self._buffer.device
+        starts, states = np.full(empty, self._rows, np.int64), np.full(_SLOTS * empty, -1, np.int64)
+        padded = [numbers[:before_states], starts, numbers[before_states:before_tables], states]
+        self._buffer.copy_(upload(np.concatenate(padded), device))
+        tables = numbers[before_tables:].reshape(-1, len(filled), sizes[-1] // len(filled))
+        self._tables[:, : len(filled), : tables.shape[2]].copy_(upload(tables, device))
 
 
 class Graphs:

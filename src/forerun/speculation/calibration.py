@@ -1,16 +1,15 @@
 """Turns the drafters' confidence into chances, and learns from what the target then writes."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import exp, log, log1p
-from operator import itemgetter
 
 from forerun.speculation.drafter import Candidate
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
 
-Opinions = Sequence[tuple[str, Sequence[Candidate]]]
+Opinions = list[tuple[str, list[Candidate]]]
 """What each drafter expects after one node. The first is the best informed, and is called the leader."""
 
 _SHARED_RATE = 0.02
@@ -18,8 +17,6 @@ _SEQUENCE_RATE = 0.2
 _SLOPE_SHARE = 1 / 3
 _LEAST = 1e-4
 _MOST_LOG_ODDS = 12.0
-
-_confidence = itemgetter(1)
 
 
 @dataclass(slots=True, eq=False)
@@ -48,38 +45,35 @@ class Calibration:
     def forecast(self, sequence: SequenceState, opinions: Opinions) -> dict[Token, float]:
         """Each candidate's chance."""
         scores: dict[Token, float] = {}
-        roles, unlisted, weigh = self._leading, 0.0, _log_odds
-        for name, candidates in opinions:
-            role = roles[name]
-            slope, bias, kinds = role.slope, role.bias + role.sequences[sequence], role.kinds
-            rest = _rest(candidates)
+        for place, (name, candidates) in enumerate(opinions):
+            role = self._seconding[name] if place else self._leading[name]
+            bias, kinds, rest = role.bias + role.sequences[sequence], role.kinds, _rest(candidates)
+            unlisted = self._overlooked if place else 0.0
             for token, confidence, kind in candidates:
-                scores[token] = scores.get(token, unlisted) + slope * weigh(confidence, rest) + bias + kinds[kind]
-            roles, unlisted, weigh = self._seconding, self._overlooked, _support
+                evidence = _support(confidence, rest) if place else _log_odds(confidence, rest)
+                scores[token] = scores.get(token, unlisted) + role.slope * evidence + bias + kinds[kind]
         total = 1.0
         for token, score in scores.items():
             scores[token] = weight = exp(score if score < _MOST_LOG_ODDS else _MOST_LOG_ODDS)
             total += weight
-        for token in scores:
-            scores[token] /= total
+        for token, weight in scores.items():
+            scores[token] = weight / total
         return scores
 
     def learn(
         self, sequence: SequenceState, opinions: Opinions, chances: Mapping[Token, float], written: Token
     ) -> None:
-        roles, weigh = self._leading, _log_odds
-        for name, candidates in opinions:
-            role, rest = roles[name], _rest(candidates)
+        for place, (name, candidates) in enumerate(opinions):
+            role, rest = self._seconding[name] if place else self._leading[name], _rest(candidates)
             errors = tilt = 0.0
             for token, confidence, kind in candidates:
                 error = (token == written) - chances[token]
                 role.kinds[kind] += _SHARED_RATE * error
                 errors += error
-                tilt += error * weigh(confidence, rest)
+                tilt += error * (_support(confidence, rest) if place else _log_odds(confidence, rest))
             role.slope += _SHARED_RATE * _SLOPE_SHARE**2 * tilt
             role.bias += _SHARED_RATE * errors
             role.sequences[sequence] += _SEQUENCE_RATE * errors
-            roles, weigh = self._seconding, _support
         if len(opinions) > 1:
             for token in chances.keys() - [candidate[0] for candidate in opinions[0][1]]:
                 self._overlooked += _SHARED_RATE * ((token == written) - chances[token])
@@ -89,8 +83,10 @@ class Calibration:
             role.sequences.pop(sequence, None)
 
 
-def _rest(candidates: Sequence[Candidate]) -> float:
-    rest: float = 1 - sum(map(_confidence, candidates))
+def _rest(candidates: list[Candidate]) -> float:
+    rest = 1.0
+    for candidate in candidates:
+        rest -= candidate[1]
     return rest if rest > _LEAST else _LEAST
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from forerun.speculation.drafter import Drafter
 from forerun.speculation.growth import Growth
 from forerun.speculation.lengths import AnswerLengths
 from forerun.speculation.policy import Draft, Policy
-from forerun.speculation.selection import Prices, Selection
+from forerun.speculation.selection import Offers, Prices, Selection
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import ROOT, NodeId, Token
 
@@ -28,7 +28,7 @@ _HOT = 1.2  # temperature above which a drafter's record is kept apart, so that 
 _LEAST_REACH = 0.08
 _MEMORY = 0.92
 
-_Level = Mapping[Growth, Sequence[NodeId]]
+_Level = dict[Growth, list[NodeId]]
 
 
 class _Backlogs(NamedTuple):
@@ -131,7 +131,7 @@ class Controller(Policy):
         share = _PROBE_SHARE if self._cost.stale else _PROBE_SHARE / 4
         return self._decoding_seconds > min(self._measuring_seconds / share, _LONGEST_WAIT)
 
-    def _grow(self, growths: Sequence[Growth], prices: Prices, may_probe: bool) -> Selection:
+    def _grow(self, growths: list[Growth], prices: Prices, may_probe: bool) -> Selection:
         """Go one level deeper for as long as a level is expected to pay."""
         free = {
             drafter: [growth for growth in growths if drafter.backlog(growth.sequence, 0) is not None]
@@ -156,14 +156,14 @@ class Controller(Policy):
             else:
                 return selection
 
-    def _grow_freely(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> None:
+    def _grow_freely(self, drafter: Drafter, growths: list[Growth], prices: Prices) -> None:
         """Ask a drafter at every node where that costs nothing and a child could be worth a row."""
         looked_at = dict.fromkeys(growths, 0)
         while looked_at:
             level = {}
             for growth, first in looked_at.items():
                 paths, reach = growth.paths, growth.reach
-                likely = [node for node in range(first, len(reach)) if reach[node] > _LEAST_REACH]
+                likely = [node for node in range(first, len(paths)) if reach[node] > _LEAST_REACH]
                 nodes = [
                     node
                     for node in growth.open(likely, drafter.name)
@@ -175,10 +175,8 @@ class Controller(Policy):
             looked_at = {growth: len(growth.paths) for growth in level}
             if level:
                 self._ask(drafter, level)
-            for growth, nodes in level.items() if self._keep_grown and drafter.cost else ():
-                growth.pin(nodes)
 
-    def _backlogs(self, drafter: Drafter, growths: Sequence[Growth], prices: Prices) -> _Backlogs:
+    def _backlogs(self, drafter: Drafter, growths: list[Growth], prices: Prices) -> _Backlogs:
         assert drafter.cost
         tokens_a_second = 256 / drafter.cost.seconds([(256, 256)])
         savings = {hot: self._saving(drafter, hot, prices.sequences) for hot in set(map(_is_hot, growths))}
@@ -212,31 +210,31 @@ class Controller(Policy):
         self,
         drafter: Drafter,
         backlogs: _Backlogs,
-        growths: Sequence[Growth],
+        growths: list[Growth],
         now: Selection,
         prices: Prices,
     ) -> _Level:
         """The nodes that this drafter should extend next, if any."""
         assert drafter.cost
-        name = drafter.name
-        offers: dict[Growth, list[float]] = {}
+        name, levels = drafter.name, drafter.levels
+        offers: Offers = {}
         tips: dict[Growth, list[tuple[NodeId, float]]] = {}
         for growth, count in zip(growths, now.counts, strict=True):
             if growth not in backlogs.tokens or growth in backlogs.unrepaid:
                 continue
-            chosen = growth.ranking()[0][:count] if drafter.levels == 1 else ()
+            chosen = growth.ranking()[0][:count] if levels == 1 else []
             if nodes := growth.open([ROOT, *chosen], name):
                 usual = self._usual(drafter, growth)
-                chances = usual + [usual[0] ** depth for depth in range(2, drafter.levels + 1)]  # a call brings a chain
-                unsettled, best = list(map(growth.unsettled, nodes)), max(usual)
+                chances = usual + [usual[0] ** depth for depth in range(2, levels + 1)]  # a call brings a chain
+                unsettled, best = [growth.unsettled(node) for node in nodes], max(usual)
                 offers[growth] = [reach * chance for reach in unsettled for chance in chances]
-                tips[growth] = [(node, reach * best) for node, reach in zip(nodes, unsettled, strict=True)]
+                tips[growth] = [(node, unsettled[place] * best) for place, node in enumerate(nodes)]
         if not offers:
             return {}
         then = prices.select(growths, offers)
         level = {}
         for growth, cutoff in zip(growths, then.cutoffs, strict=True):
-            if taken := [node for node, reach in tips.get(growth, ()) if growth.fee - reach <= cutoff]:
+            if taken := [node for node, reach in tips.get(growth, []) if growth.fee - reach <= cutoff]:
                 level[growth] = _with_ancestors(growth, taken, name)
         if not level or then.value - now.value <= prices.throughput * self._charge(drafter, level, backlogs.tokens):
             return {}
@@ -246,7 +244,7 @@ class Controller(Policy):
             for g, nodes in level.items()
         }
 
-    def _probe(self, drafter: Drafter, known: _Backlogs, growths: Sequence[Growth]) -> _Level:
+    def _probe(self, drafter: Drafter, known: _Backlogs, growths: list[Growth]) -> _Level:
         """The root that is cheapest to try a resting drafter on, once the time for that has been saved up."""
         assert drafter.cost
         backlogs = known.tokens
@@ -268,10 +266,12 @@ class Controller(Policy):
         known.unrepaid.discard(growth)
         return level
 
-    def _charge(self, drafter: Drafter, level: _Level, backlogs: Mapping[Growth, int]) -> float:
+    def _charge(self, drafter: Drafter, level: _Level, backlogs: dict[Growth, int]) -> float:
         """Seconds that this step owes for a level. Catching up is spread over the steps that will profit from it."""
         assert drafter.cost
         seconds = drafter.cost.seconds(_load(level, {}))
+        if not any(backlogs[growth] for growth in level):
+            return seconds
         catching_up = drafter.cost.seconds(_load(level, backlogs)) - seconds
         steps = sum([self._lengths.expected_steps(growth.sequence) for growth in level]) / len(level)
         # A step's later levels profit too, and the better the drafter, the more of them there are.
@@ -286,8 +286,6 @@ class Controller(Policy):
         self._drafting_seconds += drafter.cost.seconds(_load(level, {}))
         for growth, nodes in level.items():
             backlogs[growth] = 0
-            if self._keep_grown:
-                growth.pin(nodes)
             usual = self._usual(drafter, growth)
             pairs = zip_longest(usual, growth.chances_by(drafter.name, nodes[0]), fillvalue=0.0)
             usual[:] = [_blend(mean, chance) for mean, chance in pairs]
@@ -298,9 +296,12 @@ class Controller(Policy):
 
     def _ask(self, drafter: Drafter, level: _Level) -> None:
         grown = iter(drafter.grow({g.sequence: [g.paths[node] for node in nodes] for g, nodes in level.items()}))
+        name = drafter.name
         for growth, nodes in level.items():
             for node in nodes:
-                growth.add(node, drafter.name, next(grown))
+                growth.add(node, name, next(grown))
+            if self._keep_grown and drafter.cost:
+                growth.pin(nodes)
 
     def _why_bare(self, growth: Growth, prices: Prices, prefilling: bool) -> str:
         if prices.next_rows(0) > 0.5:
@@ -318,11 +319,11 @@ def _blend(mean: float, value: float) -> float:
     return _MEMORY * mean + (1 - _MEMORY) * value
 
 
-def _load(level: _Level, backlogs: Mapping[Growth, int]) -> Load:
+def _load(level: _Level, backlogs: dict[Growth, int]) -> Load:
     return [(len(nodes) + backlogs.get(growth, 0), len(growth.sequence.tokens)) for growth, nodes in level.items()]
 
 
-def _with_ancestors(growth: Growth, tips: Sequence[NodeId], name: str) -> list[NodeId]:
+def _with_ancestors(growth: Growth, tips: list[NodeId], name: str) -> list[NodeId]:
     """The tips, and those of their ancestors that the drafter skipped: it has to read them on the way."""
     asked, nodes = growth.asked[name], set()
     for node in tips:

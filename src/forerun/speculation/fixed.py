@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from forerun.runtime.cost import Load
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.policy import Draft, Policy
+from forerun.speculation.tree import ROOT
 
 
 class FixedShape(Policy):
@@ -17,7 +18,7 @@ class FixedShape(Policy):
 
     def draft(self, drafts: Sequence[Draft], load: Load, prefilling: bool) -> None:
         (drafter,) = self.drafters
-        levels = {d: [d.tree.root] for d in drafts if drafter.backlog(d.sequence, sys.maxsize) is not None}
+        levels = {d: [ROOT] for d in drafts if drafter.backlog(d.sequence, sys.maxsize) is not None}
         for depth, width in enumerate(self._shape):
             levels = {d: nodes for d, nodes in levels.items() if len(d.tree) <= d.max_nodes}
             levels = {d: nodes for d, nodes in levels.items() if nodes and depth < d.max_depth}

@@ -40,7 +40,7 @@ class Growth:
         self._children: dict[NodeId, dict[Token, NodeId]] = {}
         self._ranking: tuple[list[NodeId], list[float]] | None = None
 
-    def open(self, nodes: Sequence[NodeId], name: str) -> list[NodeId]:
+    def open(self, nodes: list[NodeId], name: str) -> list[NodeId]:
         """Those to which this drafter may still add children."""
         asked, paths, deepest = self.asked[name], self.paths, self.draft.max_depth
         return [node for node in nodes if node not in asked and len(paths[node]) < deepest]
@@ -68,7 +68,7 @@ class Growth:
 
     def chances_by(self, name: str, node: NodeId) -> list[float]:
         """The chances of one drafter's candidates after a node, highest first, with no credit for another's."""
-        opinions = self._opinions.get(node, ())
+        opinions = self._opinions.get(node, [])
         own = [opinion for opinion in opinions if opinion[0] == name]
         if not own:
             return []
@@ -80,20 +80,21 @@ class Growth:
 
         That is more than the chance that the guesses there all miss, since a model also tells which to build on.
         """
-        chances = self._chances.get(node)
-        return self.reach[node] * (1 - sum(chances.values()) ** 3) if chances else self.reach[node]
+        if node not in self._chances:
+            return self.reach[node]
+        foreseen = 0.0
+        for chance in self._chances[node].values():
+            foreseen += chance
+        return self.reach[node] * (1 - foreseen * foreseen * foreseen)
 
-    def add(self, node: NodeId, name: str, candidates: Sequence[Candidate]) -> None:
+    def add(self, node: NodeId, name: str, candidates: list[Candidate]) -> None:
         self.asked[name].add(node)
         if not candidates:
             return
-        opinions = [(name, candidates)]
-        if known := self._opinions.get(node):
-            opinions += known
-            opinions.sort(key=lambda opinion: self._ranks[opinion[0]])
-        else:
-            self._children[node] = {}
-        self._opinions[node] = opinions
+        if node not in self._opinions:
+            self._opinions[node], self._children[node] = [], {}
+        opinions, ranks = self._opinions[node], self._ranks
+        opinions.insert(sum(ranks[other] < ranks[name] for other, _ in opinions), (name, candidates))
         self._chances[node] = self._calibration.forecast(self.sequence, opinions)
         self._spread(node)
         self._ranking = None

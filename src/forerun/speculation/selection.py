@@ -1,16 +1,15 @@
 """Which guesses are worth their rows."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain
-from operator import add
+from itertools import chain
+from math import inf
 from typing import NamedTuple
 
 from forerun.runtime.cost import Load, PassCost
 from forerun.speculation.growth import Growth
 from forerun.step import MAX_GUESSES
 
-Offers = Mapping[Growth, Sequence[float]]
+Offers = dict[Growth, list[float]]
 """The guesses that a drafter might add to each tree, by their reach."""
 
 _MARGIN = 0.04  # of a plain step's tokens: costs are known no better, so a smaller gain may be a loss
@@ -55,7 +54,7 @@ class Prices:
         """What a guess costs beside its row."""
         return self.throughput * self._cost.attending(context) + _LEAST_GAIN
 
-    def select(self, growths: Sequence[Growth], offers: Offers | None = None) -> Selection:
+    def select(self, growths: list[Growth], offers: Offers | None = None) -> Selection:
         """The best guesses for the whole batch, among the trees' nodes and any that a drafter might add.
 
         No node is likelier than its parent, so the best n nodes always form trees, and only n is left to choose.
@@ -70,12 +69,15 @@ class Prices:
             each.append(losses)
         ranked = each[0] if len(each) == 1 else sorted(chain.from_iterable(each))
         self._extend(len(ranked))
-        totals = list(map(add, accumulate(ranked, initial=0.0), self._extra))
-        totals[0] = -_MARGIN * self.sequences
-        least = min(totals)
-        count = totals.index(least)
+        count, least, total, extra = 0, -_MARGIN * self.sequences, 0.0, self._extra
+        for rows, loss in enumerate(ranked):
+            total += loss
+            if total + extra[rows + 1] < least:
+                count, least = rows + 1, total + extra[rows + 1]
 
-        last = ranked[count - 1] if count else -float("inf")
+        if len(each) == 1 or not count:
+            return Selection(-least, [count] * len(each), [ranked[count - 1] if count else -inf] * len(each))
+        last = ranked[count - 1]
         ties = count - bisect_left(ranked, last)
         counts, cutoffs = [], []
         for losses in each:
@@ -83,7 +85,7 @@ class Prices:
             taken = min(bisect_right(losses, last, better), better + ties)
             ties -= taken - better
             counts.append(taken)
-            cutoffs.append(losses[taken - 1] if taken else -float("inf"))
+            cutoffs.append(losses[taken - 1] if taken else -inf)
         return Selection(-least, counts, cutoffs)
 
     def _extend(self, extra: int) -> None:

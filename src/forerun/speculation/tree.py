@@ -16,8 +16,6 @@ class DraftTree:
     A node's position is the root's plus its depth; it attends to the accepted text and to its ancestors.
     """
 
-    root = ROOT
-
     def __init__(self) -> None:
         self.paths: list[Path] = [()]
         self.parents: list[NodeId] = [-1]
@@ -48,7 +46,7 @@ class DraftTree:
     def pruned(self, kept: Iterable[NodeId]) -> "DraftTree":
         """A tree of the root and these nodes, in this order. Each must come after its parent."""
         tree = DraftTree()
-        renamed = {self.root: tree.root}
+        renamed = {ROOT: ROOT}
         for node in kept:
             parent = renamed[self.parents[node]]
             renamed[node] = tree.guess(parent, self.paths[node][-1], self._chances[node], self.sources[node])

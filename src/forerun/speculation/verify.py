@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-from forerun.speculation.tree import DraftTree, NodeId, Token
+from forerun.speculation.tree import ROOT, DraftTree, NodeId, Token
 
 
 def accepted_path(tree: DraftTree, sample: Callable[[NodeId], Token]) -> Iterator[tuple[NodeId, Token]]:
     """Yield each node that the target reaches, with the token that it writes there."""
-    reached: NodeId | None = tree.root
+    reached: NodeId | None = ROOT
     while reached is not None:
         token = sample(reached)
         yield reached, token

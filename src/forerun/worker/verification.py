@@ -6,7 +6,7 @@ from torch import Tensor
 
 from forerun.errors import GenerationError
 from forerun.ops.types import Draw
-from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
 from forerun.sampling.adjustments import Adjustments
 from forerun.sampling.logprobs import NOT_FINITE, token_logprobs
@@ -46,7 +46,8 @@ class Rows:
         tree, text = self.draft.tree, self.text
         if len(tree.paths) == 1:
             return text
-        guesses = [Guess(path[-1], mask) for path, mask in zip(tree.paths, tree.ancestries(), strict=True) if path]
+        masks = tree.ancestries()
+        guesses = [(tree.paths[node][-1], masks[node]) for node in range(1, len(masks))]
         return Segment(text.pages, text.start, text.text, guesses, text.window_pages, text.state)
 
     def scored_rows(self) -> list[int]:
@@ -63,7 +64,8 @@ def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[Sequen
         raw = _score_prompts(parts, logits, results)
     processed = raw.clone() if any(p.draft.sequence.admission.params.logprobs is not None for p in parts) else raw
 
-    adjustments, draws = Adjustments(), list[Draw]()
+    adjustments = Adjustments()
+    draws: list[Draw] = []
     for part, result in zip(parts, results, strict=True):
         if part.writes:
             sampler, paths = part.draft.sequence.sampler, part.draft.tree.paths
@@ -132,7 +134,9 @@ def _report(draft: Draft, path: list[NodeId], result: SequenceResult) -> None:
     tree = draft.tree
     guesses = range(1, len(tree))
     result.draft_was_ready = draft.sequence.draft_was_ready
-    result.sources = [*(tree.sources[node] for node in path[1:]), None][: len(path)]
+    result.sources = [tree.sources[node] for node in path[1:]]
+    if path:
+        result.sources.append(None)
     result.guesses = [(tree.sources[node], len(tree.paths[node])) for node in guesses]
     if draft.sequence.admission.trace:
         result.tree = [

@@ -1,7 +1,6 @@
 """Drafts a whole block in one pass. The rest of a step's tree is then read off that block's logits."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -93,7 +92,7 @@ class BlockwiseDrafter(TappedDrafter):
     def _run(self, segments: Sequence[Segment], state: State) -> Tensor:
         network, shape = self._network, self.kind.shape
         causal = network.batch(segments)
-        whole = replace(causal, prefixes=causal.prefixes[shape.size - 1 :: shape.size].repeat_interleave(shape.size))
+        whole = causal.replace(prefixes=causal.prefixes[shape.size - 1 :: shape.size].repeat_interleave(shape.size))
         x, first = network.run("embed", None, causal), 0
         for is_causal, layers in groupby(shape.causal):
             end = first + len(list(layers))

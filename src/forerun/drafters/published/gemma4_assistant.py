@@ -57,7 +57,7 @@ class AssistantDrafter(StepwiseDrafter):
         batch = network.batch(segments)  # its rows stand at the last key, which is one position too early
         x = network.run("enter", torch.cat([target.rows(target.embeddings, batch.tokens), features], dim=1))
         assert network.guest
-        return network.guest(x, replace(batch, positions=batch.positions + 1), state)
+        return network.guest(x, batch.replace(positions=batch.positions + 1), state)
 
     def _head(self, states: Tensor) -> Tensor:
         logits = super()._head(states)

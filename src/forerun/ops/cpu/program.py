@@ -96,7 +96,7 @@ class _CoreFrame(Frame):
         self._buffers = torch.from_numpy(_new_floats(rows * program.row_floats))
         self._arguments = (
             self._buffers.numpy(),
-            None if batch is None else tuple(column.contiguous().numpy() for column in vars(batch).values()),
+            None if batch is None else tuple(batch.arrays()),
             [pages_view(state.pages[kind]) for kind in program.paged],
             [states_view(state.recurrent[kind]) for kind in program.recurrent],
         )
