@@ -9,6 +9,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 # Folders too, so that a removed file also rebuilds the core.
 CORE := CMakeLists.txt $(shell find csrc)
+# With FORERUN_COMPILE=1 in the environment, .venv gets the modules that mypyc compiles, as a wheel does.
+INSTALLED := .venv/.installed$(if $(FORERUN_COMPILE),-compiled)
+COMPILED := $(if $(FORERUN_COMPILE),$(shell find src -name '*.py'))
 BARE := env PATH="$(CURDIR)/build/bare/bin"
 WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 
@@ -18,7 +21,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test weights-check test-versions test-lowest test-newest wheel-check gpu-check lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
-demo: .venv/.installed
+demo: $(INSTALLED)
 	$(BIN)/forerun generate $(MODEL) "$$PROMPT" --speculative-model $(DRAFTER) --temperature 0 --max-tokens 160 --compare
 
 test: setup
@@ -45,6 +48,7 @@ wheel-check: build/wheel/.built
 	$(PYTHON) -m venv --clear build/bare
 	$(BARE) python -m pip install --disable-pip-version-check --quiet --no-compile --only-binary :all: \
 		--constraint constraints.txt torch==2.13.0 pytest build/repaired/*.whl
+	$(BARE) python -c 'import forerun._compiled__mypyc'
 	$(BARE) forerun doctor --backend cpu
 	$(BARE) python -m pytest $(WHEEL_TESTS) -m "not weights and not triton"
 
@@ -63,7 +67,7 @@ lint: setup
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
 
-setup: .venv/.installed
+setup: $(INSTALLED)
 
 clean:
 	rm -rf .venv build
@@ -71,10 +75,11 @@ clean:
 .venv/.tools: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Forerun needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch==2.13.0 scikit-build-core nanobind cmake ninja
+	$(INSTALL) torch==2.13.0 scikit-build-core nanobind cmake ninja mypy setuptools
 	touch $@
 
-.venv/.installed: .venv/.tools pyproject.toml $(CORE)
+$(INSTALLED): .venv/.tools pyproject.toml $(CORE) $(COMPILED)
+	rm -f .venv/.installed*
 	$(INSTALL) --no-build-isolation --editable ".[cuda,dev]"
 	touch $@
 

@@ -85,12 +85,13 @@ def test_schemas_are_compiled_and_predictions_indexed_once_and_not_on_the_engine
         return record
 
     monkeypatch.setattr(GrammarCompiler, "compile", recorded(GrammarCompiler.compile))
-    monkeypatch.setattr(NgramTable, "__init__", recorded(NgramTable.__init__))
+    for module in "engine.preparation", "drafters.lookup":
+        monkeypatch.setattr(f"forerun.{module}.NgramTable", recorded(NgramTable))
     params = SamplingParams(n=3, json_schema={"const": "the cat and the dog"}, prediction="the cat " * 200)
     with LLM(tiny_target, speculative_config={"model": "[ngram]", "shape": [1, 1]}) as llm:
         outputs = llm.generate(["A", "B"], params)
     assert {sample.text for output in outputs for sample in output.outputs} == {'"the cat and the dog"'}
-    names = ["GrammarCompiler.compile", "NgramTable.__init__", "NgramTable.__init__"]
+    names = ["GrammarCompiler.compile", "NgramTable", "NgramTable"]
     assert calls == [(name, threading.current_thread()) for name in names]
 
 

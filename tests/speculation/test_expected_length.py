@@ -6,25 +6,23 @@ from queue import SimpleQueue
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.speculation.controller import Controller
 from tests.scripted import sequence_of
 
 LONG = SamplingParams(temperature=0, max_tokens=48, ignore_eos=True)
 
 
 @pytest.fixture
-def lengths(tiny_target, monkeypatch):
+def lengths(tiny_target):
     """Runs requests, and returns the length that is expected of a new answer before and after."""
-    controllers, draft = [], Controller.draft
-    monkeypatch.setattr(Controller, "draft", lambda self, *rest: controllers.append(self) or draft(self, *rest))
 
     def run(requests, **arguments):
         with LLM(tiny_target, speculative_model="[ngram]", **arguments) as llm:
             llm.generate([[5, 6]], LONG)
-            before = controllers[0]._lengths.expected(sequence_of([5, 6]))
+            known = llm.engine._loop._executor.worker.policy._lengths
+            before = known.expected(sequence_of([5, 6]))
             requests(llm)
             llm.generate([[5, 6]], LONG)  # by whose end the worker has heard how the others ended
-        return before, controllers[0]._lengths.expected(sequence_of([5, 6]))
+        return before, known.expected(sequence_of([5, 6]))
 
     return run
 

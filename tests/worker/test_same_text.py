@@ -9,7 +9,6 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.runtime.runner import Runner
-from forerun.speculation.controller import Controller
 from forerun.speculation.drafter import Candidate
 from tests.scripted import Answers, RandomTrees, ScriptedDrafter, SteadyCost, fixed, guessing_pays, llm_with
 from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
@@ -255,9 +254,11 @@ def test_a_request_can_turn_speculation_off(tiny_target, tiny_drafter):
 def test_measuring_the_machine_between_steps_harms_no_text(plain, tiny_target, tiny_drafter):
     params = [SamplingParams(seed=1, max_tokens=6, ignore_eos=True)]
     llm = LLM(tiny_target, speculative_model=str(tiny_drafter))
-    with mock.patch.object(Controller, "_measurement_is_due", return_value=True) as due:
-        assert_as_plain(llm, [PROMPT], params, plain.generate([PROMPT], params))
-    assert due.called
+    controller = llm.engine._loop._executor.worker.policy
+    measure = controller._measure = mock.Mock(wraps=controller._measure)
+    controller._bare, controller._decoding_seconds = True, 1e6  # as if no guess had paid for days
+    assert_as_plain(llm, [PROMPT], params, plain.generate([PROMPT], params))
+    assert measure.called
 
 
 @pytest.mark.parametrize("temperature", [1e-30, 1e39])

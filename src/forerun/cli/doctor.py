@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -45,6 +46,8 @@ def doctor(
 
     ops = create_ops(config.backend, config.device)
     _show("Back end", f"{ops.name} on {ops.device}")
+    compiled = find_spec("forerun._compiled__mypyc")
+    _show("Controller", "compiled" if compiled else "interpreted, so a step takes the host longer")
     if ops.name != "cuda":
         _show("Self-check", "only the cuda back end has one")
     elif not _check(ops, config):
