@@ -79,6 +79,8 @@ class Course:
         self._private_rounds = Rounds(requests.tokens if self._private else 0)
         self._fitted_mark = 0 if self._private else -requests.tokens  # `requests.taken` at the last private fit
         self._own_turn_ends = 0.0
+        self.own_tokens = self.corpus.tokens
+        """Of the target's own text, with those that are not yet in a shard."""
         if self._private:
             swap(self._private, None)
 
@@ -128,6 +130,7 @@ class Course:
 
     def _write(self, report: Callable[[], None]) -> None:
         def is_enough(tokens: int, seconds: float) -> bool:
+            self.own_tokens = tokens
             self._requests.score(self._target)
             report()
             return tokens >= self._own_goal or self._private_is_due()

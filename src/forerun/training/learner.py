@@ -90,7 +90,7 @@ class Learner:
             return teacher_beside(self._worker, target, self._shares, self._checkpoint, self._tokenizer, scripts)
 
         def report() -> None:
-            self.stats = replace(self.stats, own_tokens=course.corpus.tokens, request_tokens=requests.taken)
+            self.stats = replace(self.stats, own_tokens=course.own_tokens, request_tokens=requests.taken)
 
         course = Course(
             target, self._spec, self._checkpoint, self._shares, requests, self._folder, new_teacher, self._swap, idle
