@@ -80,7 +80,7 @@ if(FORERUN_PYTHON)
   install(TARGETS _core LIBRARY DESTINATION forerun/ops/cpu)
 
   # In an editable install, the compiled modules would hide every later edit of their source.
-  if(NOT SKBUILD_STATE STREQUAL "editable" OR "$ENV{FORERUN_COMPILE}")
+  if(NOT SKBUILD_STATE STREQUAL "editable" OR "$ENV{FORERUN_COMPILE}" STREQUAL "1")
     add_custom_target(modules ALL "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/csrc/python/compile_modules.py"
                       "${PROJECT_SOURCE_DIR}/src" "${PROJECT_BINARY_DIR}/compiled" VERBATIM)
     install(DIRECTORY "${PROJECT_BINARY_DIR}/compiled/" DESTINATION .)

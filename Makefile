@@ -10,8 +10,8 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # Folders too, so that a removed file also rebuilds the core.
 CORE := CMakeLists.txt $(shell find csrc)
 # With FORERUN_COMPILE=1 in the environment, .venv gets the modules that mypyc compiles, as a wheel does.
-INSTALLED := .venv/.installed$(if $(FORERUN_COMPILE),-compiled)
-COMPILED := $(if $(FORERUN_COMPILE),$(shell find src -name '*.py'))
+COMPILED := $(if $(filter 1,$(FORERUN_COMPILE)),$(shell find src -name '*.py'))
+INSTALLED := .venv/.installed$(if $(COMPILED),-compiled)
 BARE := env PATH="$(CURDIR)/build/bare/bin"
 WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 

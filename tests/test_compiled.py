@@ -11,7 +11,7 @@ import pytest
 SCRIPT = Path(__file__).parents[1] / "csrc/python/compile_modules.py"
 
 
-@pytest.mark.skipif(not os.environ.get("FORERUN_COMPILE"), reason="an editable install compiles nothing")
+@pytest.mark.skipif(os.environ.get("FORERUN_COMPILE") != "1", reason="an editable install compiles nothing")
 def test_the_listed_modules_are_compiled():
     names = runpy.run_path(str(SCRIPT))["MODULES"]
     modules = [importlib.import_module(f"forerun.{name.replace('/', '.')}") for name in names]

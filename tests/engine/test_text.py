@@ -4,7 +4,7 @@ from queue import SimpleQueue
 
 import pytest
 
-from forerun import SamplingParams
+from forerun import LLM, SamplingParams
 from forerun.step import SequenceResult, StepResult
 from tests.tiny import EOS, write_tiny_model
 
@@ -65,6 +65,14 @@ def test_any_of_a_list_of_end_tokens_ends_the_text(simulate, tokenizer, tmp_path
     model = write_tiny_model(tmp_path, eos_token_id=[EOS, *tokenizer.encode("C")])
     [sample] = answer(simulate("ABCDE", model=model)[0]).outputs
     assert (sample.text, sample.finish_reason, sample.stop_reason) == ("AB", "stop", None)
+
+
+@pytest.mark.parametrize("trace", [None, 1])
+def test_trace_goes_by_its_truth(tiny_target, trace):
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+    with LLM(tiny_target, speculative_model="[ngram]") as llm:
+        *_, last = llm.stream([5, 6, 5], params, trace=trace)
+    assert (last.finish_reason, last.tree is not None) == ("length", bool(trace))
 
 
 def test_nothing_after_a_stop_string_is_counted_traced_or_cached(simulate, tokenizer):

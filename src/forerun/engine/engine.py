@@ -122,7 +122,7 @@ class Engine:
                 sample_index=index,
                 stop_tokens=stop_tokens,
                 prediction=prediction,
-                trace=trace,
+                trace=bool(trace),
                 framing=framing,
                 compiled_constraint=compiled_constraint,
                 compiled_triggers=compiled_triggers,

@@ -86,7 +86,7 @@ class Follower:
             index, commits, call = message
             model, cache = self._models[index]
             for pages, end, window_pages, slots, path in commits:
-                cache.commit(Segment(pages, end, [], (), window_pages, slots and StateSlots(*slots)), path)
+                cache.commit(_segment(pages, end, [], [], window_pages, slots), path)
             match call:
                 case ["rows", is_output, tokens]:
                     model.rows(model.output if is_output else model.embeddings, self._tensor(tokens))
@@ -102,7 +102,7 @@ class Follower:
                     record = GraphRecorder(self._ops.device) if self._ops.can_capture else lambda work: work
                     self._graphs[index] = Graphs(model, cache, record, most_pages, buckets, ())
                 case ["replay", segments]:
-                    self._graphs[index].replay([Segment(*fields) for fields in segments])
+                    self._graphs[index].replay([_segment(*fields) for fields in segments])
                 case ["guest", columns, is_scratch, width]:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
                     self._guests[index](self._receive(len(batch.tokens), width), batch, state)
@@ -132,3 +132,16 @@ def _on_this_machine(checkpoint: Checkpoint) -> Checkpoint:
     name, revision = (checkpoint.name, source.folder.name) if source.on_hub else (source.folder, None)
     here = Checkpoint.open(name, revision, hub=source.hub)
     return replace(here, config=checkpoint.config, max_model_len=checkpoint.max_model_len)
+
+
+def _segment(
+    pages: list[int],
+    start: int,
+    text: list[int],
+    guesses: list[list[int]],
+    window_pages: list[int] | None,
+    slots: list[int] | None,
+) -> Segment:
+    """From JSON, which has no tuples."""
+    pairs = [(token, ancestry) for token, ancestry in guesses]
+    return Segment(pages, start, text, pairs, window_pages, StateSlots(*slots) if slots else None)
