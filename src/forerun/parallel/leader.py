@@ -80,7 +80,7 @@ class LeadingModel(RankModel):
 
     def _described(self, batch: Batch, state: State) -> tuple[list[Any], int]:
         """The batch's fields, and whether the state is the scratch one: the followers have no third."""
-        columns = {name: column.tolist() for name, column in batch.tensors().items()}
+        columns: dict[str, Any] = {name: column.tolist() for name, column in batch.tensors().items()}
         if not self.spec.window:
             columns["window_table"] = None
         return list(columns.values()), [self.cache.state, self.cache.scratch].index(state)
