@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import pytest
 import torch
@@ -108,7 +107,7 @@ def test_rows_that_see_their_whole_block_do_so_whatever_their_positions(ops, win
 
     layer, (q, k, v) = Bound(ops, record(forward, 16, 16, 16)), torch.randn(3, 130, 16)
     text = build_batch([Segment(range(9), 0, [0] * 130)], ops.device)
-    batch = replace(text, prefixes=torch.full_like(text.prefixes, 130))
+    batch = text.replace(prefixes=torch.full_like(text.prefixes, 130))
     ours = layer.replay.run([each.to(ops.device) for each in (q, k, v)], batch, layer.state).output.cpu()
     seen = slice(-(window or 130), None)
     torch.testing.assert_close(ours, (q @ k[seen].T / 4).softmax(1) @ v[seen], rtol=0, atol=2e-5)
