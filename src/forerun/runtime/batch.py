@@ -1,6 +1,5 @@
 """Lays out the rows of a pass."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -102,5 +101,4 @@ def lay_out(segments: Sequence[Segment]) -> Layout:
     numbers: list[int] = []
     for field in fields:
         numbers += field
-    packed = bytearray(struct.pack(f"{len(numbers)}q", *numbers))  # several times as quick as np.array
-    return Layout(np.frombuffer(packed, np.int64), [len(field) for field in fields])
+    return Layout(np.array(numbers, np.int64), [len(field) for field in fields])
