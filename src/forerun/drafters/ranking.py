@@ -60,7 +60,7 @@ class Ranking:
             total += weight
             if rank < self.width:
                 weights.append((token, weight))
-        # Candidate's own constructor is Python, and would take longer than all of the above.
+        # Candidate's own constructor is interpreted even where this module is compiled.
         return [_new_tuple(Candidate, (token, weight / total, rank)) for rank, (token, weight) in enumerate(weights)]
 
 
