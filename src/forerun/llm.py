@@ -176,7 +176,7 @@ class LLM:
         self.close()
 
     def _new_template(self, source: str | None) -> ChatTemplate:
-        return ChatTemplate(self.engine.tokenizer, self.engine.config.allow_control_tokens, source=source)
+        return ChatTemplate.configured(self.engine.tokenizer, self.engine.config, source=source)
 
     def _follow(self, request: Request, updates: SimpleQueue[Update]) -> Iterator[Update]:
         unfinished = len(request.admissions)

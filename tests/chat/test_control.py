@@ -66,12 +66,9 @@ def random_conversation(seed, tokenizer, edit):
     return Conversation.read(messages, tools, variables={"note": text(), "documents": [{"text": text()}]})
 
 
-@pytest.mark.parametrize("reads_calls", [True, False])
-def test_no_control_token_comes_from_a_fields_own_characters(model, reads_calls):
+def test_no_control_token_comes_from_a_fields_own_characters(model):
     tokenizer, source = model
-    guarded, trusting = (
-        ChatTemplate(tokenizer, allow, source=source, reads_calls=reads_calls) for allow in (False, True)
-    )
+    guarded, trusting = (ChatTemplate(tokenizer, allow, source=source) for allow in (False, True))
     forged = 0
     for seed in range(40):
         conversation = random_conversation(seed, tokenizer, lambda text: text)

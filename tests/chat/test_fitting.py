@@ -33,10 +33,10 @@ def tokenizer(tiny_target):
     return Tokenizer(tiny_target)
 
 
-@pytest.fixture(params=[True, False], ids=["server", "python"])
-def render(request, tokenizer):
+@pytest.fixture
+def render(tokenizer):
     def render(source, *messages, tools=None, **options):
-        template = ChatTemplate(tokenizer, source=source, reads_calls=request.param)
+        template = ChatTemplate(tokenizer, source=source)
         return template.render(Conversation.read(messages, tools, **options)).text
 
     return render
@@ -144,13 +144,10 @@ def test_a_message_of_the_openai_package_is_read_as_its_fields(render):
     assert render(COMPLETE, ASK, message) == render(COMPLETE, ASK, calling(OSLO))
 
 
-def test_a_format_that_no_reader_knows_is_kept_unless_calls_are_read(tokenizer):
+def test_a_format_that_no_reader_knows_is_replaced_by_one_that_is_read(tokenizer):
     source = ONE_CALL.removeprefix("<|start_header_id|>")
     conversation = Conversation.read([ASK, calling(OSLO), result("Cold")], [WEATHER])
-    own, read = (
-        ChatTemplate(tokenizer, source=source, reads_calls=each).render(conversation) for each in (False, True)
-    )
-    assert own.text.endswith('(user Ask)(call weather {"city": "Oslo"})(tool Cold)')
+    read = ChatTemplate(tokenizer, source=source).render(conversation)
     assert read.text.endswith(f"(user Ask)(assistant {SPELLED})(user <tool_response>\nCold\n</tool_response>)")
 
 
@@ -168,6 +165,5 @@ def test_a_real_template_shows_all_of_an_agents_conversation(name):
         say("user", "Kappa"),
     ]
     words = ["Alpha", "Beta", "Gamma", "Delta", "Epsilon", "Oslo", '{"city": "Ro', "Zeta", "Theta", "Iota", "Kappa"]
-    for reads_calls in True, False:
-        prompt = ChatTemplate(tokenizer, reads_calls=reads_calls).render(Conversation.read(messages, [tool("clock")]))
-        assert sorted(words, key=prompt.text.index) == words and "clock" in prompt.text
+    prompt = ChatTemplate(tokenizer).render(Conversation.read(messages, [tool("clock")]))
+    assert sorted(words, key=prompt.text.index) == words and "clock" in prompt.text

@@ -37,7 +37,7 @@ def family(request):
 
 @pytest.fixture(scope="module")
 def template(family, tmp_path_factory):
-    return ChatTemplate(family.tokenizer(tmp_path_factory.mktemp("tokenizer")), reads_calls=True)
+    return ChatTemplate(family.tokenizer(tmp_path_factory.mktemp("tokenizer")))
 
 
 def random_calls(rng, family):

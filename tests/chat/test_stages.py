@@ -159,7 +159,7 @@ def write_at_random(template, turn, beginning, rng):
 
 @pytest.mark.parametrize("name", BEGINNINGS)
 def test_a_strict_call_that_the_model_chose_to_begin_fits_its_schema(tmp_path, name):
-    template = ChatTemplate(FAMILIES[name].tokenizer(tmp_path), reads_calls=True)
+    template = ChatTemplate(FAMILIES[name].tokenizer(tmp_path))
     turn = next_turn(template, Conversation.read(ASK, [PAINT]), SamplingParams(), TurnOptions())
     sample, _ = write_at_random(template, turn, BEGINNINGS[name], np.random.default_rng(0))
     assert sample.tool_calls and sample.content in ("", "Sure.")
@@ -168,7 +168,7 @@ def test_a_strict_call_that_the_model_chose_to_begin_fits_its_schema(tmp_path, n
 
 
 def test_under_strict_what_no_grammar_held_is_no_call(tmp_path):
-    template = ChatTemplate(FAMILIES["qwen3"].tokenizer(tmp_path), reads_calls=True)
+    template = ChatTemplate(FAMILIES["qwen3"].tokenizer(tmp_path))
     turn = next_turn(template, Conversation.read(ASK, [PAINT]), SamplingParams(), TurnOptions())
     for text in '{"arguments": {"colour": 7}, "name": "paint"}', '{"name": "Bob"}':
         sample, _ = write_at_random(template, turn, text, np.random.default_rng(0))
@@ -181,7 +181,7 @@ def test_under_strict_what_no_grammar_held_is_no_call(tmp_path):
 )
 @pytest.mark.parametrize("choice", ["none", "required"])
 def test_other_formats_of_thoughts_come_before_a_constraint(tmp_path, name, beginning, choice):
-    template = ChatTemplate(FAMILIES[name].tokenizer(tmp_path), reads_calls=True)
+    template = ChatTemplate(FAMILIES[name].tokenizer(tmp_path))
     options = TurnOptions(effort="high", tool_choice=choice, many_calls=False)
     turn = next_turn(template, Conversation.read(ASK, [PAINT]), SamplingParams(json_schema=COLOUR), options)
     sample, reader = write_at_random(template, turn, beginning, np.random.default_rng(0))

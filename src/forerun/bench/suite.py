@@ -96,7 +96,7 @@ def _checked(
 ) -> BenchSettings:
     """Refuse, before any weights load, a prompt that cannot run. Without a chat template every prompt is raw."""
     tokenizer = checkpoint.load_tokenizer(config.chat_template and read_chat_template(config.chat_template))
-    template = ChatTemplate(tokenizer, config.allow_control_tokens)
+    template = ChatTemplate.configured(tokenizer, config)
     fits = partial(fitting_prompt, template, config.max_model_len or read_spec(checkpoint).context)
     settings.check_prompts([fits])
     if not settings.raw and not tokenizer.has_chat_template:

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from forerun.chat.abilities import Abilities
 from forerun.chat.control import ControlTokens
 from forerun.chat.conversation import Conversation
+from forerun.chat.dates import with_date
 from forerun.chat.fitting import Fitter
 from forerun.chat.formats import HERMES, ToolFormat, call_format
 from forerun.chat.thoughts import ReasoningParser, ThoughtStyle
 from forerun.chat.tools import completed
+from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
 
@@ -40,8 +43,8 @@ class Prompt:
 class ChatTemplate:
     """A model's chat template, or `source` in its place. Several threads may use one.
 
-    A front that `reads_calls` needs them in a format that it knows: `tool_format`, or else the template's. For other
-    fronts, a template may show tools in any format. `reasoning_parser` names the format of its thoughts likewise.
+    `tool_format` and `reasoning_parser` name the formats of its calls and thoughts, which are otherwise probed.
+    `today` pins the date that it writes.
     """
 
     def __init__(
@@ -50,22 +53,31 @@ class ChatTemplate:
         allow_control_tokens: bool = False,
         *,
         source: str | None = None,
-        reads_calls: bool = False,
+        today: date | None = None,
         tool_format: ToolFormat | None = None,
         reasoning_parser: ReasoningParser | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self._source = source
+        sources = source or tokenizer.chat_template or {}
+        sources = {"default": sources} if isinstance(sources, str) else sources
+        self.writes_date = any("strftime_now" in each for each in sources.values())
+        self._sources = {name: with_date(each, today) if today else each for name, each in sources.items()}
+        """A model may have several templates, of which "tool_use" is for conversations with tools."""
         without, with_tools = Abilities.probe(self._run, with_tools=False), Abilities.probe(self._run, with_tools=True)
         found = call_format(with_tools.sample, tokenizer.added_token_ids, tool_format)
         self.call_format = form = found or HERMES
-        self.thought_style = ThoughtStyle.probe(self._run, source or str(tokenizer.chat_template), reasoning_parser)
-        own_way = with_tools.tools and found if reads_calls else with_tools.tools or with_tools.calls
+        self.thought_style = ThoughtStyle.probe(self._run, "".join(sources.values()), reasoning_parser)
+        own_way = with_tools.tools and found
         fitter = partial(Fitter, self._run, thoughts=self.thought_style)
         self._fitter = fitter(without, form, plain_tools=not own_way)
-        native = form if found else replace(form, paired=True)
-        self._tool_fitter = fitter(with_tools, native, plain_tools=False) if own_way else self._fitter
+        self._tool_fitter = fitter(with_tools, form, plain_tools=False) if own_way else self._fitter
         self._controls = None if allow_control_tokens else ControlTokens(tokenizer, without.sample, with_tools.sample)
+
+    @classmethod
+    def configured(cls, tokenizer: Tokenizer, config: EngineConfig, **options: Any) -> Self:
+        """With an engine's settings. `options` are the constructor's others."""
+        today = date.fromisoformat(config.chat_template_date) if config.chat_template_date else None
+        return cls(tokenizer, config.allow_control_tokens, today=today, **options)
 
     def render(self, conversation: Conversation) -> Prompt:
         try:
@@ -93,13 +105,14 @@ class ChatTemplate:
         return self._run((self._tool_fitter if conversation.tools else self._fitter).fit(conversation))
 
     def _run(self, conversation: Conversation) -> str:
+        name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
         try:
             return self.tokenizer.render_chat(
                 [message.for_template() for message in conversation.messages],
                 tools=[tool.definition for tool in conversation.tools] or None,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
-                chat_template=self._source,
+                chat_template=self._sources.get(name),
                 **conversation.variables,
             )
         except InputError:

@@ -27,6 +27,7 @@ _USED = (
     "hf_token",
     "download_dir",
     "chat_template",
+    "chat_template_date",
     "allow_control_tokens",
     "dtype",
     "quantization",

@@ -1,6 +1,7 @@
 """The settings of an engine: the arguments of `LLM`."""
 
 from dataclasses import dataclass, fields, replace
+from datetime import date
 from functools import cached_property
 from types import NoneType
 from typing import Any, Literal, Self, TypeVar, get_args
@@ -32,6 +33,13 @@ def _read_token(given: Any) -> Any:
     return given.strip() or None
 
 
+def _read_date(given: Any) -> Any:
+    try:
+        return None if given is None else date.fromisoformat(str(given)).isoformat()
+    except ValueError:
+        raise InputError(f"chat_template_date must be a date such as 2026-01-31, not {str(given)[:40]!r}.") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Settings):
     """What to load and how to run it, under vLLM's names."""
@@ -46,6 +54,9 @@ class EngineConfig(Settings):
     )
     download_dir: str | None = setting(None, "Where hub models are kept; by default Hugging Face's cache.")
     chat_template: str | None = setting(None, "A Jinja template, or its file, in place of the model's own.")
+    chat_template_date: str | None = setting(
+        None, "The date that a chat template writes as today's, such as 2026-01-31.", read=_read_date
+    )
     allow_control_tokens: bool = setting(
         False, "In chat, read a message that spells a control token as that token. Only for text that you trust."
     )

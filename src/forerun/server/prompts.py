@@ -70,10 +70,9 @@ class Prompter:
         self._variables = config.default_chat_template_kwargs
         self.defaults = config.sampling_defaults(engine.generation_config)
         self._thoughts_apart = config.reasoning_parser is not None
-        self.template = ChatTemplate(
+        self.template = ChatTemplate.configured(
             engine.tokenizer,
-            engine.config.allow_control_tokens,
-            reads_calls=True,
+            engine.config,
             tool_format=config.tool_format,
             reasoning_parser=config.reasoning_parser,
         )

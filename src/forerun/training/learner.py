@@ -82,7 +82,7 @@ class Learner:
         idle.pause()
         self._claims.enter_context(claim(general_folder(self._checkpoint)))
         target = PausingModel(self._worker.runner.model, idle.pause)
-        seeds = Seeds(ChatTemplate(self._tokenizer, self._config.allow_control_tokens))
+        seeds = Seeds(ChatTemplate.configured(self._tokenizer, self._config))
 
         def new_teacher(corpus: Corpus) -> Teacher:
             known = corpus.numbers

@@ -64,7 +64,7 @@ class _Generate(Mode):
 
     def __init__(self, engine: Engine, model: Any, **guessing: Any) -> None:
         self._engine = engine
-        self._template = ChatTemplate(engine.tokenizer, engine.config.allow_control_tokens)
+        self._template = ChatTemplate.configured(engine.tokenizer, engine.config)
         self._model = model
         self._guessing = guessing
 
