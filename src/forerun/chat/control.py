@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from forerun.chat.abilities import Render
+from forerun.chat.capabilities import Render
 from forerun.chat.conversation import Call, Conversation, Message, Tool, as_mapping
 from forerun.chat.formats import CALL, END_CALL
 from forerun.errors import InputError

@@ -59,7 +59,7 @@ class CallFormat:
     opener: str
     closer: str = ""
     syntax: syntaxes.Syntax | None = None
-    spell_one: Callable[[Call], str] = _json_call
+    serialize_one: Callable[[Call], str] = _json_call
     """For a template that shows no calls."""
     padding: str = ""
     """What stands between a tag and the call."""
@@ -83,13 +83,13 @@ class CallFormat:
         known = (self.opener, CALL, *(tag for tag in _JSON_OPENERS if tag in tokens))
         return tuple(dict.fromkeys(filter(None, known)))
 
-    def spell(self, calls: Sequence[Call]) -> str:
+    def serialize(self, calls: Sequence[Call]) -> str:
         """Calls as the model would write them."""
-        spelled = list(map(self.spell_one, calls))
+        serialized = list(map(self.serialize_one, calls))
         if self.listed:
-            spelled = [f"[{', '.join(spelled)}]"]
+            serialized = [f"[{', '.join(serialized)}]"]
         between = self.padding if self.opener else "\n"
-        return between.join(f"{self.opener}{self.padding}{each}{self.padding}{self.closer}" for each in spelled)
+        return between.join(f"{self.opener}{self.padding}{each}{self.padding}{self.closer}" for each in serialized)
 
     def new_id(self, written: str, taken: Collection[str]) -> str:
         """An id that the model wrote is kept if it will do, so that the next prompt repeats the model's text."""
@@ -106,7 +106,11 @@ def short_id(identity: str) -> str:
 
 HERMES = CallFormat("hermes", CALL, END_CALL, padding="\n", paired=False)
 LLAMA = CallFormat(
-    "llama3_json", "", spell_one=lambda call: _json_call(call, "parameters"), arguments_key="parameters", paired=False
+    "llama3_json",
+    "",
+    serialize_one=lambda call: _json_call(call, "parameters"),
+    arguments_key="parameters",
+    paired=False,
 )
 GRANITE = CallFormat("granite", "<|tool_call|>", listed=True, paired=False)
 MISTRAL_LIST = CallFormat("mistral", "[TOOL_CALLS]", listed=True, short_ids=True)
@@ -114,7 +118,7 @@ MISTRAL = CallFormat(
     "mistral",
     "[TOOL_CALLS]",
     syntax=syntaxes.mistral_call,
-    spell_one=lambda call: f"{call.name}[ARGS]{_arguments(call)}",
+    serialize_one=lambda call: f"{call.name}[ARGS]{_arguments(call)}",
     before_arguments=(r"\[TOOL_CALLS\]\s*NAME(\[CALL_ID\][\w.:-]*)?", "[ARGS]"),
     other_tags=("[CALL_ID]", "[ARGS]"),
     short_ids=True,

@@ -57,7 +57,7 @@ def json_call(cursor: Cursor, tools: Tools) -> Parser[None]:
         raise Malformed
     if not isinstance(arguments := read_arguments(fields.get("arguments", fields.get("parameters"))), dict):
         raise Malformed
-    yield from (CallStart(fields["name"]), Arguments(values.spelled(arguments)), WHOLE)
+    yield from (CallStart(fields["name"]), Arguments(values.serialize(arguments)), WHOLE)
 
 
 def mistral_call(cursor: Cursor, tools: Tools) -> Parser[None]:
@@ -95,7 +95,7 @@ def xml_call(cursor: Cursor, tools: Tools) -> Parser[None]:
         key = yield from cursor.until(">")
         yield from cursor.expect(">")
         yield from cursor.take("\n")
-        yield Arguments(values.spelled_key(key, first))
+        yield Arguments(values.serialize_key(key, first))
         yield from _xml_value(cursor, parameter_types(tools[name], key))
         first = False
     yield from (Arguments("}"), WHOLE)
@@ -133,7 +133,7 @@ def _xml_value(cursor: Cursor, types: set[str]) -> Parser[None]:
     if types == {"string"} or (types == {"string", "null"} and not (yield from cursor.sees(*_NULLS))):
         yield Arguments('"')
         while piece := (yield from cursor.piece(*_ENDS_OF_PARAMETER)):
-            yield Arguments(values.spelled(piece)[1:-1])
+            yield Arguments(values.serialize(piece)[1:-1])
         yield from cursor.expect("</parameter>")
         yield Arguments('"')
         return
@@ -142,7 +142,7 @@ def _xml_value(cursor: Cursor, types: set[str]) -> Parser[None]:
     with suppress(Malformed):
         value = values.parsed(text)
     is_text = isinstance(value, str) or ("string" in types and _TYPE_NAMES[type(value)] not in types)
-    yield Arguments(values.spelled(text if is_text else value))
+    yield Arguments(values.serialize(text if is_text else value))
 
 
 def _name(cursor: Cursor, tools: Tools) -> Wait[str]:

@@ -6,11 +6,11 @@ from datetime import date
 from functools import partial
 from typing import Any, Self
 
-from forerun.chat.abilities import Abilities
+from forerun.chat.adapter import TemplateAdapter
+from forerun.chat.capabilities import Capabilities
 from forerun.chat.control import ControlTokens
 from forerun.chat.conversation import Conversation
 from forerun.chat.dates import with_date
-from forerun.chat.fitting import Fitter
 from forerun.chat.formats import HERMES, ToolFormat, call_format
 from forerun.chat.thoughts import ReasoningParser, ThoughtStyle
 from forerun.chat.tools import completed
@@ -63,14 +63,17 @@ class ChatTemplate:
         self.writes_date = any("strftime_now" in each for each in sources.values())
         self._sources = {name: with_date(each, today) if today else each for name, each in sources.items()}
         """A model may have several templates, of which "tool_use" is for conversations with tools."""
-        without, with_tools = Abilities.probe(self._run, with_tools=False), Abilities.probe(self._run, with_tools=True)
+        without, with_tools = (
+            Capabilities.probe(self._run, with_tools=False),
+            Capabilities.probe(self._run, with_tools=True),
+        )
         found = call_format(with_tools.sample, tokenizer.added_token_ids, tool_format)
         self.call_format = form = found or HERMES
         self.thought_style = ThoughtStyle.probe(self._run, "".join(sources.values()), reasoning_parser)
         own_way = with_tools.tools and found
-        fitter = partial(Fitter, self._run, thoughts=self.thought_style)
-        self._fitter = fitter(without, form, plain_tools=not own_way)
-        self._tool_fitter = fitter(with_tools, form, plain_tools=False) if own_way else self._fitter
+        adapter = partial(TemplateAdapter, self._run, thoughts=self.thought_style)
+        self._adapter = adapter(without, form, plain_tools=not own_way)
+        self._tool_adapter = adapter(with_tools, form, plain_tools=False) if own_way else self._adapter
         self._controls = None if allow_control_tokens else ControlTokens(tokenizer, without.sample, with_tools.sample)
 
     @classmethod
@@ -82,9 +85,9 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> Prompt:
         try:
             if self._controls is None:
-                text = self._fit_and_run(conversation)
+                text = self._adapt_and_run(conversation)
                 return Prompt(text, text, lambda text, _, special: self.tokenizer.encode(text, special))
-            text, masked = self._controls.render(conversation, self._fit_and_run)
+            text, masked = self._controls.render(conversation, self._adapt_and_run)
         except RecursionError:
             raise InputError("A message or a tool nests too deeply. Flatten it.") from None
         return Prompt(text, masked, self._controls.encoder.encode)
@@ -101,8 +104,8 @@ class ChatTemplate:
             f"A system message or a conversation needs a chat template. {way_out}, or send one plain prompt."
         )
 
-    def _fit_and_run(self, conversation: Conversation) -> str:
-        return self._run((self._tool_fitter if conversation.tools else self._fitter).fit(conversation))
+    def _adapt_and_run(self, conversation: Conversation) -> str:
+        return self._run((self._tool_adapter if conversation.tools else self._adapter).adapt(conversation))
 
     def _run(self, conversation: Conversation) -> str:
         name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from forerun.chat.abilities import Render
+from forerun.chat.capabilities import Render
 from forerun.chat.conversation import Conversation, Json, Message
 from forerun.chat.formats import CHANNEL, END, MESSAGE, START
 from forerun.errors import InputError
@@ -90,7 +90,7 @@ class ThoughtStyle:
         switch = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
         return switch | ({"reasoning_effort": _NEAREST_LEVEL.get(effort, effort)} if self.reads_effort else {})
 
-    def spell(self, thoughts: str) -> str:
+    def serialize(self, thoughts: str) -> str:
         """A block as the model would have written it."""
         padding = "" if thoughts[:1].isspace() else self.padding
         return f"{self.format.opener}{padding}{thoughts}{self.format.closer}{self.format.gap}"

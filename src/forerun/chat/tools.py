@@ -46,7 +46,7 @@ def arguments_schema(tool: Tool) -> Json:
 def instructions(tools: Sequence[Tool], form: CallFormat) -> str:
     """What tells the model of tools that its template does not show."""
     listed = "\n".join(as_json(tool.function) for tool in tools)
-    example = form.spell([Call("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
+    example = form.serialize([Call("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
     return (
         f"You can call these tools:\n{listed}\n\n"
         f"To call a tool, answer in exactly this form:\n{example}\n"

@@ -42,7 +42,7 @@ def members(cursor: Cursor, equals: str, closing: str, depth: int = 0) -> Parser
     while (yield from goes_on(cursor, closing, first)):
         name = yield from key(cursor)
         yield from cursor.expect(equals)
-        yield Arguments(spelled_key(name, first))
+        yield Arguments(serialize_key(name, first))
         yield from value(cursor, depth + 1)
         first = False
     yield Arguments("}")
@@ -85,13 +85,13 @@ def parsed(text: str) -> Any:
     return json.loads("".join(pieces))
 
 
-def spelled(given: Any) -> str:
+def serialize(given: Any) -> str:
     """JSON that is valid Unicode, even if the model wrote the escape of a lone surrogate."""
     return json.dumps(given, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def spelled_key(name: str, first: bool) -> str:
-    return f"{'' if first else ', '}{spelled(name)}: "
+def serialize_key(name: str, first: bool) -> str:
+    return f"{'' if first else ', '}{serialize(name)}: "
 
 
 def _items(cursor: Cursor, depth: int) -> Parser[None]:
@@ -110,10 +110,10 @@ def _string(cursor: Cursor, quote: str) -> Parser[None]:
     yield Arguments('"')
     while True:
         while piece := (yield from cursor.piece(*marks)):
-            yield Arguments(spelled(piece)[1:-1])
+            yield Arguments(serialize(piece)[1:-1])
         if (yield from cursor.expect(*marks)) == quote:
             break
-        yield Arguments(spelled((yield from _escaped(cursor)))[1:-1])
+        yield Arguments(serialize((yield from _escaped(cursor)))[1:-1])
     yield Arguments('"')
 
 

@@ -47,7 +47,7 @@ class StagedGrammar:
         cued: Sequence[CompiledConstraint],
         stop_tokens: frozenset[int],
         vocab_size: int,
-        spell: Callable[[int], bytes],
+        token_bytes: Callable[[int], bytes],
     ) -> None:
         self._thinking = framing.thinking
         self._triggers = list(zip(framing.triggers, cued, strict=True))
@@ -55,7 +55,7 @@ class StagedGrammar:
         self._grammar = grammar
         self._stop_tokens = stop_tokens
         self._vocab_size = vocab_size
-        self._spell = spell
+        self._token_bytes = token_bytes
         self._unused: dict[CompiledConstraint, Grammar] = {}
         """Parsers for calls that only guesses have begun."""
         start = _Place("held" if grammar else "free", grammar=grammar)
@@ -109,7 +109,7 @@ class StagedGrammar:
             within = (*place.within, token)
             is_over = place.stage == "call" and place.grammar.is_whole_after(within)
             return _Place("free") if is_over else replace(place, within=within)
-        tail = (place.tail + self._spell(token))[-_TAIL:]
+        tail = (place.tail + self._token_bytes(token))[-_TAIL:]
         if place.stage == "opening":
             return self._opening(token, tail, place.thought)
         return self._thinking_on(tail, place.thought + 1) if place.stage == "thinking" else self._cued(tail)
@@ -136,7 +136,7 @@ class StagedGrammar:
         if (
             self._grammar
             and len(thinking.closing) > 1
-            and tail.endswith(b"".join(map(self._spell, thinking.closing[:-1])))
+            and tail.endswith(b"".join(map(self._token_bytes, thinking.closing[:-1])))
         ):
             return self._answering(thought, (thinking.closing[-1], *thinking.gap))
         overdrawn = -1 if thinking.budget is None else thought - thinking.budget
@@ -166,8 +166,8 @@ def start_grammar(grammars: GrammarCompiler, admission: Admission) -> Grammar | 
         cued = admission.compiled_triggers or framing.compiled(grammars.compile)
     except InputError as error:
         raise GenerationError(str(error)) from error
-    spell = grammars.tokenizer.token_bytes
-    return StagedGrammar(framing, grammar, cued, admission.stop_tokens, grammars.vocab_size, spell)
+    token_bytes = grammars.tokenizer.token_bytes
+    return StagedGrammar(framing, grammar, cued, admission.stop_tokens, grammars.vocab_size, token_bytes)
 
 
 def _ends_inside_character(text: bytes) -> bool:

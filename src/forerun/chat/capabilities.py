@@ -18,7 +18,7 @@ _RESULT = Message("tool", "probe result", others={"tool_call_id": _CALL.id, "nam
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     sample: str
     """Prompts that it wrote, from which its format and its tags can be told."""
     turns: bool

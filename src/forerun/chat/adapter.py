@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from forerun.chat.abilities import Abilities, Render
+from forerun.chat.capabilities import Capabilities, Render
 from forerun.chat.conversation import Call, Conversation, Message
 from forerun.chat.formats import CallFormat, short_id
 from forerun.chat.thoughts import ThoughtStyle
@@ -21,11 +21,11 @@ Messages = Sequence[Message]
 _TURNS_AT_EACH_END = 8
 
 
-class Fitter:
+class TemplateAdapter:
     """With `plain_tools`, the template is not given tools, calls or results, which are written as text instead."""
 
     def __init__(
-        self, render: Render, can: Abilities, form: CallFormat, plain_tools: bool, thoughts: ThoughtStyle
+        self, render: Render, can: Capabilities, form: CallFormat, plain_tools: bool, thoughts: ThoughtStyle
     ) -> None:
         self._render = render
         self._can = can
@@ -34,7 +34,7 @@ class Fitter:
         self._plain_tools = plain_tools
         self._warned = False
 
-    def fit(self, conversation: Conversation) -> Conversation:
+    def adapt(self, conversation: Conversation) -> Conversation:
         can, messages, tools = self._can, conversation.messages, conversation.tools
         if can.system and not can.later_system:
             messages = _with_one_system(messages)
@@ -49,18 +49,18 @@ class Fitter:
             messages = self._with_calls_shown(messages)
         if tools and (self._plain_tools or not can.tools):
             messages, tools = self._instructed(messages, instructions(tools, self._format)), ()
-        fitted = replace(conversation, messages=self._alternating(messages), tools=tools)
+        adapted = replace(conversation, messages=self._alternating(messages), tools=tools)
 
-        lost = self._lost_role(fitted)
+        lost = self._lost_role(adapted)
         if lost == "system" and can.turns:
-            fitted = replace(fitted, messages=_with_system_as_user(fitted.messages))
-            lost = self._lost_role(fitted)
+            adapted = replace(adapted, messages=_with_system_as_user(adapted.messages))
+            lost = self._lost_role(adapted)
         if lost is not None and can.turns:
             raise InputError(f"The chat template would leave out a message with the role {lost!r}. Use another role.")
         if lost is not None and not self._warned:
             self._warned = True
             logger.warning("The chat template shows only some of a conversation's messages. The model sees no others.")
-        return fitted
+        return adapted
 
     def _alternating(self, messages: Messages) -> Messages:
         joined: list[Message] = []
@@ -92,13 +92,13 @@ class Fitter:
     def _calls_as_text(self, message: Message) -> Message:
         if not message.calls:
             return message
-        texts = [message.text, self._format.spell(message.calls)]
+        texts = [message.text, self._format.serialize(message.calls)]
         return replace(message, text="\n".join(filter(None, texts)), calls=())
 
     def _thoughts_as_text(self, message: Message) -> Message:
         if not message.reasoning or (message.calls and not self._can.text_beside_calls):
             return message
-        return replace(message, text=self._thoughts.spell(message.reasoning) + message.text, reasoning=None)
+        return replace(message, text=self._thoughts.serialize(message.reasoning) + message.text, reasoning=None)
 
     def _instructed(self, messages: Messages, instructions: str) -> Messages:
         system = Message("system", instructions)
@@ -139,12 +139,12 @@ def _as_its_format_needs(message: Message, form: CallFormat) -> Message:
     if form.text_as_thoughts and message.text.strip():
         message = replace(message, text="", reasoning="\n\n".join(filter(None, (message.reasoning, message.text))))
 
-    def fitted(call: Call) -> Call:
+    def adapted(call: Call) -> Call:
         if form.name != "hermes" and form.paired and isinstance(call.arguments, str):
             call = replace(call, arguments={"invalid_json": call.arguments})
         return replace(call, id=short_id(call.id or "")) if form.short_ids else call
 
-    return replace(message, calls=list(map(fitted, message.calls)))
+    return replace(message, calls=list(map(adapted, message.calls)))
 
 
 def _outline(message: Message, text: str) -> Message:
