@@ -171,14 +171,31 @@ class Tokenizer:
         return " ".join(pieces) if decoder is None else decoder.decode(pieces)
 
 
+def load_by_class(folder: Path) -> Any:
+    """The tokenizer that transformers' class for the model builds from the vocabulary, with that class's own rules."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+
+
+def _load_as_saved(folder: Path) -> Any:
+    """The tokenizer of tokenizer.json. A class such as GPT2Tokenizer would put its own rules in place of the file's."""
+    # It takes seconds to import, which errors that can be known sooner should not wait for.
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    if not {"bos_token", "eos_token"} <= tokenizer.init_kwargs.keys():  # GPT-2's files leave them to the class
+        for role, token in load_by_class(folder).special_tokens_map.items():
+            if role not in tokenizer.special_tokens_map and tokenizer.backend_tokenizer.token_to_id(token) is not None:
+                setattr(tokenizer, role, token)
+    return tokenizer
+
+
 def _load(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in VOCABULARIES):
         raise ModelError(f"{folder} has no tokenizer. Save the model's tokenizer.json beside its weights.")
-    # It takes seconds to import, which errors that can be known sooner should not wait for.
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        tokenizer = _load_as_saved(folder) if (folder / "tokenizer.json").is_file() else load_by_class(folder)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise ModelError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
