@@ -239,7 +239,7 @@ def test_ctrl_c_before_any_round_is_finished_writes_no_report(brief, tmp_path, i
 
 def test_a_full_disk_under_the_json_loses_neither_the_page_nor_the_tables(brief, tmp_path, monkeypatch):
     def fill(_):
-        if (tmp_path / "out.json.partial").exists():
+        if (tmp_path / ".out.json.forerun.partial").exists():
             raise OSError(errno.ENOSPC, "No space left")
 
     monkeypatch.setattr("os.fsync", fill)

@@ -35,3 +35,9 @@ def test_an_interrupted_write_leaves_the_old_file_and_no_other(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write_atomically(path, pieces())
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"old", [path])
+
+
+def test_a_users_own_partial_file_is_untouched(tmp_path):
+    (own := tmp_path / "out.csv.partial").write_bytes(b"mine")
+    write_atomically(tmp_path / "out.csv", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {own.name: b"mine", "out.csv": b"new"}

@@ -17,15 +17,17 @@ def write_atomically(path: Path, data: bytes | Iterable[bytes | memoryview], syn
         path.write_bytes(b"".join(pieces))
         return
     path = path.resolve()
-    partial = path.with_name(f"{path.name}.partial")
+    # No user's file has this name, and the next write removes one that a kill left behind.
+    partial = path.with_name(f".{path.name}.forerun.partial")
     try:
-        with open(partial, "wb") as file:
+        partial.unlink(missing_ok=True)
+        with open(partial, "xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             file.writelines(pieces)
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error

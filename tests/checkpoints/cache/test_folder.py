@@ -165,7 +165,7 @@ file._with_checksum = die
 folder.CacheFolder().keep("a", file.Entry(None, []), "it")
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
-    assert kept(cache) == ["a.packed.partial"]
+    assert kept(cache) == [".a.packed.forerun.partial"]
     assert CacheFolder().keep("b", entry(), "it")
     assert kept(cache) == ["b.packed"]
 

@@ -75,7 +75,7 @@ class CacheFolder:
 
     def _make_room(self, needed: int) -> None:
         """Deletes the entries that were used longest ago. The caller holds the lock."""
-        for path in self.path.glob(f"*{_SUFFIX}.partial"):  # its writer was killed
+        for path in self.path.glob("*.partial"):  # its writer was killed
             path.unlink(missing_ok=True)
         files = [(path, path.stat()) for path in self.path.glob(f"*{_SUFFIX}")]
         used = sum(status.st_size for _, status in files)
