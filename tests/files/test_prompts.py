@@ -33,9 +33,9 @@ SAVED = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content):
+    def read(name, content, encoding=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_prompts(tmp_path / name)
+        return read_prompts(tmp_path / name, encoding)
 
     return read
 
@@ -136,6 +136,7 @@ def test_a_markdown_fence_around_the_file_is_no_row(tmp_path, name, rows):
         "a ~{<:Ky2;S{~} b",
         '<meta charset="cp1252"> é',
         "GIF89a?",
+        "1+1=",
     ],
 )
 def test_utf_8_is_never_taken_for_another_encoding(read, caplog, text):
@@ -147,7 +148,7 @@ def test_utf_8_is_never_taken_for_another_encoding(read, caplog, text):
     "line",
     [
         "Почему небо голубое?".encode("cp1251"),
-        "Translate 東京 please".encode("shift_jis"),
+        "空はなぜ青いのですか".encode("shift_jis"),
         "하늘은 왜 파란가요".encode("cp949"),
         "למה השמיים כחולים".encode("cp1255"),
         "A naïve résumé, ".encode() + "a café noir".encode("cp1252"),
@@ -156,6 +157,36 @@ def test_utf_8_is_never_taken_for_another_encoding(read, caplog, text):
 def test_another_script_or_a_mix_of_encodings_is_not_read_as_windows_1252(read, line):
     with pytest.raises(InputError, match="line 51: This is not UTF-8"):
         read("a.txt", b"Why is the sky blue?\n" * 50 + line)
+
+
+REVIEWS = {
+    "cp1251": ["Отличный чайник", "Сломался через неделю", "Доставка быстрая"],
+    "cp1253": ["Πολύ καλό προϊόν", "Χάλασε σε μία εβδομάδα"],
+    "gbk": ["这个水壶很好用", "一个星期就坏了"],
+    "shift_jis": ["とても良い商品です", "一週間で壊れました"],
+}
+
+
+@pytest.mark.parametrize("repeats", [1, 500])
+@pytest.mark.parametrize("encoding", REVIEWS)
+def test_a_table_in_another_scripts_code_page_is_refused_until_its_encoding_is_named(read, encoding, repeats):
+    prompts = REVIEWS[encoding] * repeats
+    table = "".join(f"{cell};5\n" for cell in ["prompt", *prompts]).encode(encoding)
+    with pytest.raises(InputError, match=r"line 2: .*--encoding"):
+        read("a.csv", table)
+    assert [row.request["prompt"] for row in read("a.csv", table, encoding)] == prompts
+
+
+@pytest.mark.parametrize("repeats", [1, 500])
+@pytest.mark.parametrize("text", ["Wie groß ist Österreich?", "She didn\u2019t stay", "¿Qué día es?", "Почему?"])
+def test_utf_8_with_one_stray_byte_is_refused_with_its_line(read, text, repeats):
+    with pytest.raises(InputError, match=f"line {repeats + 1}: This is not UTF-8"):
+        read("a.txt", f"{text}\n".encode() * repeats + b"caf\xe9 noir\n")
+
+
+def test_an_encoding_that_does_not_fit_is_refused_with_the_line(read):
+    with pytest.raises(InputError, match="line 2: This is not ascii"):
+        read("a.txt", "Hi\ncafé", "ascii")
 
 
 def test_windows_1252_needs_no_common_word(read):

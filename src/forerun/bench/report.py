@@ -157,12 +157,12 @@ class Report:
         return json.dumps({"format": FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1) + "\n"
 
 
-def read_report(path: Path) -> Report:
+def read_report(path: Path, encoding: str | None = None) -> Report:
     from pydantic import TypeAdapter, ValidationError
 
     way_out = "Write one with: forerun bench MODEL --output FILE"
     try:
-        document = json.loads(decode(path.read_bytes(), str(path)))
+        document = json.loads(decode(path.read_bytes(), str(path), encoding))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. {way_out}") from None
     except (json.JSONDecodeError, RecursionError) as error:

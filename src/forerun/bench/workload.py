@@ -12,11 +12,11 @@ from forerun.files import Row, read_prompts
 BUILT_IN = Path(__file__).with_name("workload.jsonl")
 
 
-def read_workload(path: Path | None = None, per_task: int | None = None) -> list[Row]:
+def read_workload(path: Path | None = None, per_task: int | None = None, encoding: str | None = None) -> list[Row]:
     """The first `per_task` rows of each task, taking the tasks in turn so that none has the machine's best minutes."""
     path = path or BUILT_IN
     tasks: dict[str, list[Row]] = {}
-    for row in read_prompts(path):
+    for row in read_prompts(path, encoding):
         try:
             row.conversation()
             if row.params(SamplingParams(max_tokens=None)).n != 1 or "speculate" in row.request:

@@ -16,7 +16,7 @@ from forerun.bench.tables import tables
 from forerun.bench.workload import batches, read_workload
 from forerun.cli.flags import settings_as_flags
 from forerun.cli.loading import require_speculation
-from forerun.cli.options import Raw, check_destination
+from forerun.cli.options import Encoding, Raw, check_destination, require_file
 from forerun.cli.terminal import console, notice, printable, staged_progress
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
@@ -37,6 +37,7 @@ def bench(
     input: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Prompts, each with a task, in place of the built-in ones.")
     ] = None,
+    encoding: Encoding = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every figure here, as JSON.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with plots here.")] = None,
     per_task: Annotated[
@@ -66,7 +67,8 @@ def bench(
 
     It fails if a drafter changes any text.
     """
-    everything = read_workload(input, per_task)
+    require_file(encoding, input, "--input")
+    everything = read_workload(input, per_task, encoding)
     main = Trial(everything if per_task else _quick(everything, batch_size), params, batch_size, repeats)
     from forerun.startup.gpu import with_card_defaults
 
@@ -75,7 +77,7 @@ def bench(
     settings = BenchSettings(
         main=main,
         temperatures=_temperature_sweep(main, temperatures),
-        clients=_client_sweep(main, read_workload(input), clients, config),
+        clients=_client_sweep(main, read_workload(input, encoding=encoding), clients, config),
         drafters=_drafters(drafter, config),
         raw=raw,
         control=control,

@@ -1,5 +1,6 @@
 """`forerun chat`: a conversation in the terminal."""
 
+import sys
 from dataclasses import fields
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from forerun.cli.dialogue.keyboard import read_messages
 from forerun.cli.dialogue.partners import LocalPartner, Message, Partner
 from forerun.cli.flags import NO_MODEL, settings_as_flags
 from forerun.cli.loading import load
-from forerun.cli.options import Color, ReasoningEffort, Stats, System
+from forerun.cli.options import Color, Encoding, ReasoningEffort, Stats, System
 from forerun.cli.terminal import notice
 from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
@@ -39,22 +40,26 @@ def chat(
     reasoning_effort: ReasoningEffort = None,
     color: Color = None,
     stats: Stats = False,
+    encoding: Encoding = None,
 ) -> None:
     """Talk with a model, here or on a server.
 
     Ctrl-C stops an answer, /help lists the commands, and Ctrl-D ends it.
     """
+    if encoding is not None and sys.stdin.isatty():
+        raise InputError("--encoding is for messages from a pipe or a file. Leave it out.")
     asking = Asking(system=system, effort=reasoning_effort)
     if url is not None:
         from forerun.cli.dialogue.remote import RemotePartner
 
         _refuse_local_flags(config, stats)
-        _converse(RemotePartner(url, None if config.model == NO_MODEL else config.model, params, asking, color))
+        model = None if config.model == NO_MODEL else config.model
+        _converse(RemotePartner(url, model, params, asking, color), encoding)
     elif config.model == NO_MODEL:
         raise InputError("Name a MODEL, or give the --url of a running server.")
     else:
         with load(config.learning_by_default(), raw=False) as llm:
-            _converse(LocalPartner(llm, params, asking, color, stats))
+            _converse(LocalPartner(llm, params, asking, color, stats), encoding)
 
 
 def _refuse_local_flags(config: EngineConfig, stats: bool) -> None:
@@ -64,10 +69,10 @@ def _refuse_local_flags(config: EngineConfig, stats: bool) -> None:
         raise InputError(f"--{name.replace('_', '-')} is for a model that runs here. Leave out that or --url.")
 
 
-def _converse(partner: Partner) -> None:
+def _converse(partner: Partner, encoding: str | None) -> None:
     history: list[Message] = []
     notice("Ctrl-C stops an answer, /help lists the commands, and Ctrl-D ends it.", style="dim")
-    for text in read_messages(commands=("/exit", "/help", "/reset")):
+    for text in read_messages(("/exit", "/help", "/reset"), encoding):
         if text == "/exit":
             return
         if text == "/help":

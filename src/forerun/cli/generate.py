@@ -15,13 +15,13 @@ from forerun.cli.answer import Answer
 from forerun.cli.flags import settings_as_flags
 from forerun.cli.jobs import run_job
 from forerun.cli.loading import load, require_speculation
-from forerun.cli.options import Color, Raw, ReasoningEffort, Stats, System, check_destination
+from forerun.cli.options import Color, Encoding, Raw, ReasoningEffort, Stats, System, check_destination
 from forerun.cli.terminal import notice
 from forerun.cli.trace import trace_page
 from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
-from forerun.files import decode
+from forerun.files.encoding import decode
 from forerun.files.templates import PromptTemplate
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def generate(
             metavar="FILE", help="Where the results go, as JSON Lines or .csv. A rerun does only what is left."
         ),
     ] = None,
+    encoding: Encoding = None,
     prompt_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The column of --input that holds the prompts.")
     ] = None,
@@ -76,7 +77,7 @@ def generate(
         _refuse_together("--input", True, one_answer | {"--compare": compare, "--json": as_json, "--stats": stats})
         template = None if prompt_column is None else PromptTemplate.of_column(prompt_column)
         template = template if prompt_template is None else PromptTemplate.parse(prompt_template)
-        run_job(config, params, asking, input, output, template=template, retry_failed=retry_failed)
+        run_job(config, params, asking, input, output, template=template, encoding=encoding, retry_failed=retry_failed)
         return
 
     for flag, given in (
@@ -95,7 +96,7 @@ def generate(
         params = params if params.seed is not None else dataclasses.replace(params, seed=secrets.randbits(31))
     if trace is not None:
         check_destination(trace)
-    prompt = _read_prompt(prompt)
+    prompt = _read_prompt(prompt, encoding)
 
     with load(config, raw) as llm:
         turn = asking.turn(llm.template, [*asking.opening, {"role": "user", "content": prompt}], params)
@@ -121,12 +122,14 @@ def _refuse_together(flag: str, given: bool, others: dict[str, bool]) -> None:
             raise InputError(f"{flag} does not go with {other}. Leave one of them out.")
 
 
-def _read_prompt(argument: str | None) -> str:
+def _read_prompt(argument: str | None, encoding: str | None) -> str:
     prompt = argument
     if prompt is None or prompt == "-":
         if sys.stdin.isatty():
             notice("Type the prompt, and end it with Ctrl-D on a line of its own.", style="dim")
-        prompt = decode(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+        prompt = decode(sys.stdin.buffer.read(), "Standard input", encoding).removesuffix("\n")
+    else:
+        _refuse_together("--encoding", encoding is not None, {"a PROMPT": True})
     if not prompt.strip():
         raise InputError("The prompt is empty. Give one after the model, or on standard input.")
     return prompt

@@ -11,7 +11,7 @@ import typer
 
 from forerun.bench.report import Report, read_report
 from forerun.bench.tables import Line, Table
-from forerun.cli.options import check_destination
+from forerun.cli.options import Encoding, check_destination, require_file
 from forerun.cli.terminal import console, printable, staged_progress
 from forerun.config import EngineConfig
 from forerun.errors import InputError
@@ -47,6 +47,7 @@ def plan(
     benchmark: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A benchmark's JSON, for its machine and any costs of MODEL.")
     ] = None,
+    encoding: Encoding = None,
     hardware: Annotated[
         str | None, typer.Option(help="Estimate for h200, h100, a100, l40s or l4; or give GB,GB/s,TFLOP/s.")
     ] = None,
@@ -76,7 +77,7 @@ def plan(
         acceptance=acceptance and _within("--acceptance", acceptance, 0, 1),
         cost=draft_cost and _within("--draft-cost", draft_cost, 0, 10),
     )
-    report, model = _subject(model, benchmark, hardware, output)
+    report, model = _subject(model, benchmark, encoding, hardware, output)
     engine = _given(tensor_parallel_size=tensor_parallel_size, quantization=quantization)
     if report is not None and model == report.model and hardware is None and not (engine or guessing):
         basis = measured(report, max_num_seqs)
@@ -90,7 +91,7 @@ def plan(
 
 
 def _subject(
-    model: str, benchmark: Path | None, hardware: str | None, output: Path | None
+    model: str, benchmark: Path | None, encoding: str | None, hardware: str | None, output: Path | None
 ) -> tuple[Report | None, str]:
     """The benchmark, if one is given in either way, and the model to plan for."""
     is_benchmark = model.lower().endswith(".json") or Path(model).is_file()
@@ -99,7 +100,8 @@ def _subject(
     if benchmark is not None and hardware is not None:
         raise InputError("--benchmark and --hardware each name a machine. Leave out one of the two.")
     path = Path(model) if is_benchmark else benchmark
-    report = None if path is None else read_report(path)
+    require_file(encoding, path, "--benchmark")
+    report = None if path is None else read_report(path, encoding)
     if output is not None:
         check_destination(output, path)
     return report, report.model if report and is_benchmark else model

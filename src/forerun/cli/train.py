@@ -12,6 +12,7 @@ from forerun.bench import EngineMode, measure, read_workload, summarize
 from forerun.bench.tables import speeds
 from forerun.cli.flags import settings_as_flags
 from forerun.cli.loading import load
+from forerun.cli.options import Encoding, require_file
 from forerun.cli.terminal import console, notice, printable, progress_bar, staged_progress
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import InputError
@@ -47,6 +48,7 @@ def train(
     data: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Prompts, chat logs or texts like those that it will serve.")
     ] = None,
+    encoding: Encoding = None,
     minutes: Annotated[float, typer.Option(help="Time to train, earlier runs included.")] = TrainingSettings.minutes,
     tokens: Annotated[int | None, typer.Option(min=1, help="Most tokens for the model to score.")] = None,
     epochs: Annotated[int, typer.Option(min=1, help="Most passes of the head over them.")] = TrainingSettings.epochs,
@@ -64,9 +66,10 @@ def train(
     """
     if not 0 < minutes < math.inf:
         raise InputError(f"--minutes must be above 0, not {minutes:g}.")
+    require_file(encoding, data, "--data")
     settings = TrainingSettings(
         output=output,
-        samples=() if data is None else read_samples(data),
+        samples=() if data is None else read_samples(data, encoding),
         minutes=minutes,
         tokens=tokens,
         epochs=epochs,

@@ -79,13 +79,13 @@ class Row:
         return dataclasses.replace(self, request=others).params(defaults), chat_options(self.request)
 
 
-def read_prompts(path: Path) -> list[Row]:
+def read_prompts(path: Path, encoding: str | None = None) -> list[Row]:
     """Every row of a file. A file that is broken as a whole raises `InputError`; one bad row does not."""
-    return rows_of(path, read_prompt_entries(path))
+    return rows_of(path, read_prompt_entries(path, encoding))
 
 
-def read_prompt_entries(path: Path) -> list[Entry]:
-    entries = read_entries(path, _CONTENT, _COLUMNS + NOTES)
+def read_prompt_entries(path: Path, encoding: str | None) -> list[Entry]:
+    entries = read_entries(path, _CONTENT, _COLUMNS + NOTES, encoding)
     if not entries:
         raise InputError(f"{path} holds no prompts. Write one on each line.")
     return entries

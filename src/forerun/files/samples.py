@@ -21,9 +21,9 @@ class Sample(NamedTuple):
     """A plain text, or a conversation."""
 
 
-def read_samples(path: Path) -> list[Sample]:
+def read_samples(path: Path, encoding: str | None = None) -> list[Sample]:
     """Every row of a file. Any broken row raises `InputError`, since training on the others would hide it."""
-    entries = read_entries(path, _CONTENT, _COLUMNS)
+    entries = read_entries(path, _CONTENT, _COLUMNS, encoding)
     if not entries:
         raise InputError(f"{path} holds nothing to train on. Write a prompt on each line.")
     samples = []

@@ -15,6 +15,12 @@ from forerun.files.encoding import decode
 if TYPE_CHECKING:
     from _csv import Reader
 
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"PAR1\x15": "a Parquet file. Convert it to JSON Lines",
+}
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 """For a lone column, whose commas are content: a spreadsheet that separates by semicolons does not quote them."""
@@ -48,17 +54,27 @@ class _BrokenError(Exception):
         super().__init__(f"line {line}: {cause}")
 
 
-def read_entries(path: Path, keys: tuple[str, ...], columns: Collection[str], all_keys: bool = False) -> list[Entry]:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    for signature, advice in _OTHER_FORMATS.items():
+        if data.startswith(signature):
+            raise InputError(f"{path} is {advice}.")
+    return decode(data, str(path), encoding)
+
+
+def read_entries(
+    path: Path, keys: tuple[str, ...], columns: Collection[str], encoding: str | None, all_keys: bool = False
+) -> list[Entry]:
     """Read text, JSON Lines, JSON or CSV. A broken file raises `InputError` with its name, the line and the cause.
 
     `keys` are the fields that carry an entry's content. A table's header is the line that has one of them, and a line
     of text or a bare JSON string is the first of them. `columns` are all the fields that have a meaning.
     With `all_keys` the user has named them, so the file is no plain text, and its header has every one.
     """
-    try:
-        text = decode(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    text = read_text(path, encoding)
     if fenced := _FENCED.fullmatch(text):  # as it was copied from a chat
         text = "\n" + fenced[1]
     suffix = path.suffix.lower()

@@ -48,8 +48,8 @@ class PromptTemplate:
             raise InputError("--prompt-template names no column. Put a heading in braces, as in 'Translate: {text}'.")
         return cls(tuple(texts), tuple(columns))
 
-    def read_entries(self, path: Path) -> list[Entry]:
-        entries = read_entries(path, self.columns, self.columns, all_keys=True)
+    def read_entries(self, path: Path, encoding: str | None = None) -> list[Entry]:
+        entries = read_entries(path, self.columns, self.columns, encoding, all_keys=True)
         if not entries:
             raise InputError(f"{path} holds no rows.")
         headings = list(dict.fromkeys(heading for entry in entries for heading in entry.written))

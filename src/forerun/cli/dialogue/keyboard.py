@@ -1,5 +1,6 @@
 """The user's side of a conversation."""
 
+import io
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,16 +9,19 @@ from forerun.cli.terminal import notice
 from forerun.errors import InputError
 
 
-def read_messages(commands: Sequence[str]) -> Iterator[str]:
+def read_messages(commands: Sequence[str], encoding: str | None = None) -> Iterator[str]:
     """Each message or command, until the input ends. From a pipe or a file, each line is one."""
-    return _typed(commands) if sys.stdin.isatty() else _piped()
+    return _typed(commands) if sys.stdin.isatty() else _piped(encoding)
 
 
-def _piped() -> Iterator[str]:
+def _piped(encoding: str | None) -> Iterator[str]:
+    """A program may wait for each answer, so the lines are decoded as they come, and no encoding is detected."""
+    assert isinstance(sys.stdin, io.TextIOWrapper)
+    sys.stdin.reconfigure(encoding=encoding or "utf-8-sig", errors="strict")
     try:
         yield from filter(None, map(str.strip, sys.stdin))
-    except UnicodeDecodeError:
-        raise InputError("Standard input is not text in this terminal's encoding. Convert it to UTF-8.") from None
+    except UnicodeError:
+        raise InputError(f"Standard input is not {encoding or 'UTF-8'} text. Name its --encoding.") from None
 
 
 def _typed(commands: Sequence[str]) -> Iterator[str]:

@@ -23,10 +23,11 @@ def run_job(
     output: Path,
     *,
     template: PromptTemplate | None,
+    encoding: str | None,
     retry_failed: bool,
 ) -> None:
     """Give each row of `input` exactly one result in `output`."""
-    entries = read_prompt_entries(input) if template is None else template.read_entries(input)
+    entries = read_prompt_entries(input, encoding) if template is None else template.read_entries(input, encoding)
     check_destination(output, input)
     if template is None and is_batch(entries):
         if wants_sheet(output):
