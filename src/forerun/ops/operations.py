@@ -39,6 +39,8 @@ class Rotary:
     frequencies: tuple[float, ...]
     gain: float = 1.0
     """Multiplies the cosine and the sine."""
+    long_frequencies: tuple[float, ...] = ()
+    """LongRoPE's, which replace `frequencies` in the rows that are marked with `LONG_TEXT`."""
 
 
 @dataclass(frozen=True)

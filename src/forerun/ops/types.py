@@ -24,6 +24,9 @@ BAND = 64
 HEAD_SCALE_BYTES = 4
 """In an int8 cache, each head's key and value of each token has a float32 scale, which makes its largest number 127."""
 
+LONG_TEXT = 1 << 40
+"""Added to the position of each row of a text that takes LongRoPE's long frequencies, so that one pass can mix both."""
+
 
 def step_inputs(storage: Storage) -> int:
     """Inputs that lie together in a band. float32 does without tensor cores, so a step has to fit in registers."""

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from forerun.ops.operations import Attend, Rotary, Store
 from forerun.ops.state import KeyValues
-from forerun.ops.types import HEAD_SCALE_BYTES, Batch, Pages
+from forerun.ops.types import HEAD_SCALE_BYTES, LONG_TEXT, Batch, Pages
 from forerun.step import PAGE_SLOTS
 
 
 def rotate(x: Tensor, head_dim: int, rotary: Rotary, positions: Tensor) -> Tensor:
-    angles = positions.float()[:, None, None] * x.new_tensor(rotary.frequencies)
+    frequencies = x.new_tensor([rotary.frequencies, rotary.long_frequencies or rotary.frequencies])
+    angles = ((positions % LONG_TEXT).float()[:, None] * frequencies[positions // LONG_TEXT])[:, None]
     cos, sin, pairs = angles.cos() * rotary.gain, angles.sin() * rotary.gain, len(rotary.frequencies)
     first, second, rest = x.unflatten(1, (-1, head_dim)).split([pairs, pairs, head_dim - 2 * pairs], dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).flatten(1)
