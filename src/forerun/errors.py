@@ -1,5 +1,7 @@
 """Errors whose message is written for the user: it names the cause and the way out."""
 
+import reprlib
+
 
 class ForerunError(Exception):
     """Base of every error that a front shows without a traceback."""
@@ -19,3 +21,10 @@ class ModelError(ForerunError, ValueError):
 
 class GenerationError(ForerunError, RuntimeError):
     """A request failed while it ran, or the engine has stopped."""
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: short, and with nothing that a terminal would act on."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a number that large"
+    return reprlib.repr(value)

@@ -18,8 +18,8 @@ from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import Turn, TurnOptions, next_turn
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.engine_args import EngineArgs
-from forerun.config.fields import checked
 from forerun.config.sampling import checked_copy, defaults_in
+from forerun.config.validation import checked
 from forerun.config.vllm import require_plain_request
 from forerun.engine import Engine, Request
 from forerun.errors import GenerationError, InputError

@@ -8,6 +8,11 @@ import typer
 from forerun.cli.flags import settings_as_flags
 from forerun.config import EngineConfig, SamplingParams
 
+VLLMS_IDLE = (
+    *("best_of", "allowed_token_ids", "bad_words", "detokenize", "extra_args", "logits_processors"),
+    *("spaces_between_special_tokens", "truncate_prompt_tokens"),
+)
+
 
 def parse(*arguments, **options):
     app, seen = typer.Typer(), []
@@ -25,7 +30,7 @@ def test_every_setting_is_a_flag_of_the_same_name(forerun):
     words = forerun("generate", "--help").out.split()
     only_in_python = ("model", "structured_outputs", "output_kind", "thinking_token_budget")
     for field in (*dataclasses.fields(EngineConfig), *dataclasses.fields(SamplingParams)):
-        if field.name not in only_in_python and "idle" not in field.metadata:
+        if field.name not in only_in_python and field.name not in VLLMS_IDLE:
             assert "--" + field.name.replace("_", "-") in words
 
 

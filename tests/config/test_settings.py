@@ -11,6 +11,7 @@ import pytest
 
 from forerun import InputError, SamplingParams, StructuredOutputsParams
 from forerun.config import EngineConfig, SpeculationConfig
+from forerun.config.sampling import checked_copy
 
 
 def engine(**arguments):
@@ -34,7 +35,7 @@ def engine(**arguments):
         ({"max_tokens": 0}, "prompt_logprobs"),
         ({"min_tokens": 17}, r"min_tokens \(17\) must not exceed max_tokens \(16\)"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
-        ({"stop": ""}, "must not be empty"),
+        ({"stop": "a" * 4097}, "longer than 4,096"),
         ({"stop": ["a", 1]}, "Each entry of stop must be text"),
         ({"stop": ["a"] * 257}, "at most 256"),
         ({"stop": "\ud800"}, "stop must be valid Unicode, with no lone surrogate, not"),
@@ -91,13 +92,13 @@ def test_sampling_settings_can_be_changed_cloned_and_still_hashed():
 
 
 def test_subclasses_of_sampling_settings_are_cloned_as_they_are():
-    @dataclasses.dataclass(frozen=True)
+    @dataclasses.dataclass
     class Tagged(SamplingParams):
         tag: str = ""
 
         def __post_init__(self):
             super().__post_init__()
-            object.__setattr__(self, "tag", self.tag + "!")
+            self.tag += "!"
 
     class Greedy(SamplingParams):
         def __init__(self):
@@ -106,10 +107,37 @@ def test_subclasses_of_sampling_settings_are_cloned_as_they_are():
 
     tagged = Tagged("a", stop="b").clone()
     assert (tagged.tag, tagged.stop) == ("a!", ["b"])
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        tagged.n = 2
     greedy = Greedy().clone()
     assert (greedy.temperature, greedy.note) == (0, "mine")
+
+
+def test_a_requests_copy_is_checked_and_frozen():
+    params = SamplingParams()
+    params.top_p = 2
+    with pytest.raises(InputError, match="top_p must be above 0 and at most 1"):
+        checked_copy(params)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        checked_copy(SamplingParams()).top_p = 0.5
+
+
+def test_an_empty_stop_string_stops_nothing():
+    assert [SamplingParams(stop=stop).stop for stop in ("", [""], ["", "a"])] == [None, None, ["a"]]
+
+
+def test_a_choice_is_greedy_unless_a_temperature_is_given():
+    choice = StructuredOutputsParams(choice=["a", "b"])
+    assigned = SamplingParams()
+    assigned.structured_outputs = choice
+    for params in (SamplingParams(structured_outputs=choice), assigned.clone(), dataclasses.replace(assigned, n=2)):
+        assert checked_copy(params).temperature == 0
+    assert checked_copy(SamplingParams(structured_outputs=choice, temperature=1.0)).temperature == 1
+    assert checked_copy(SamplingParams(structured_outputs={"regex": "a|b"})).temperature == 1
+
+
+def test_any_memory_for_learning_asks_for_it_even_the_default_amount():
+    config = engine(learn_memory_gb=2)
+    assert (config.learns, config.speculation.model, config.learning_bytes) == (True, "[self]", 2_000_000_000)
+    assert not engine().learns
 
 
 def test_vllms_sampling_settings_are_taken_where_they_change_nothing():
@@ -136,6 +164,7 @@ def test_settings_survive_pickling_and_replacing():
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype must be one of 'auto', 'int8'"),
         ({"hf_token": "hf_a b"}, "^hf_token must be a Hugging Face token, which is one word of ASCII. Copy it again.$"),
         ({"hf_overrides": print}, "hf_overrides must be a dictionary"),
+        ({"threads": 0}, "threads must be at least 1"),
         ({"enforce_eager": "yes"}, "true or false"),
         ({"speculative_model": "[self]", "speculative_config": {"revision": "main"}}, "has no draft model"),
         ({"speculative_model": None, "num_speculative_tokens": 3}, "speculation is off"),

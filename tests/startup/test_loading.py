@@ -13,6 +13,7 @@ from forerun.ops.operations import Rotate
 from forerun.runtime.spec import read_spec
 from forerun.startup import budget
 from forerun.startup.drafting import choose_drafter
+from forerun.startup.loading import load_worker
 from tests.families.cases import build, config_of
 from tests.tiny import CONTEXT, write_tiny_model
 
@@ -106,3 +107,10 @@ def test_gpt_oss_as_published_runs_in_bfloat16_though_its_config_names_no_type(t
     for named, expected in [({}, "bfloat16"), ({"torch_dtype": "float32"}, "float32")]:
         (tmp_path / "config.json").write_text(json.dumps(config | named))
         assert read_spec(Checkpoint.open(tmp_path)).dtype == expected
+
+
+def test_threads_go_ahead_of_the_environment_variable(tiny_target, monkeypatch):
+    monkeypatch.setenv("FORERUN_NUM_THREADS", "2")
+    checkpoint = Checkpoint.open(tiny_target)
+    config = EngineConfig(model=tiny_target, threads=1, speculative_model=None, backend="cpu")
+    assert load_worker(config, checkpoint, checkpoint.load_tokenizer()).runner.model.ops.threads == 1

@@ -85,7 +85,7 @@ class Lineup(ExitStack):
         if not config.in_process:
             return start_executor(config, checkpoint, tokenizer)
         if self._loader is None:
-            ops = checked(create_ops(config.backend, config.device), config, read_spec(checkpoint))
+            ops = checked(create_ops(config.backend, config.device, config.threads), config, read_spec(checkpoint))
             self._loader = _SharedLoader(config, ops)
         else:
             first = next(iter(self.modes.values())).llm.engine.info

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from forerun.bench.mode import Question
 from forerun.bench.runs import checked_questions
 from forerun.config import EngineConfig, SamplingParams
-from forerun.config.fields import DeviceDefault
+from forerun.config.counts import DeviceDefault
 from forerun.files import Row
 
 

@@ -48,7 +48,7 @@ def run_benchmark(
         raise InputError("hf_overrides cannot be passed on to the peer transformers. Leave out one of the two.")
     config, checkpoint = open_target(config)
     settings = _checked(settings, config, checkpoint, servers)
-    ops = create_ops(config.backend, config.device)
+    ops = create_ops(config.backend, config.device, config.threads)
     device, memory = ops.device, memory_of(ops).total
     configs = _configs(config, settings, checkpoint, device, taken=[PLAIN, CONTROL, *servers])
     # Before this process loads a model, so that memory never has to hold two.

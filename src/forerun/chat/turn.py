@@ -14,8 +14,8 @@ from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.thoughts import EFFORT_BUDGETS, Effort, ThoughtFormat
 from forerun.chat.tools import arguments_schema, call_schema
 from forerun.config import SamplingParams
-from forerun.config.fields import checked
 from forerun.config.structured import Constraint
+from forerun.config.validation import checked
 from forerun.errors import InputError
 from forerun.framing import Framing, Thinking, Trigger
 from forerun.text.tokenizer import Tokenizer
@@ -57,7 +57,7 @@ class TurnOptions:
             tool_choice=tool_choice,
             many_calls=checked("parallel_tool_calls", parallel_tool_calls, bool),
             effort=checked("reasoning_effort", reasoning_effort, Effort | None),
-            budget=checked("thinking_token_budget", thinking_token_budget, int | None, least=0),
+            budget=checked("thinking_token_budget", thinking_token_budget, int | None, ge=0),
             think_first=reasoning_effort is not None or thinking_token_budget is not None,
         )
 

@@ -44,7 +44,7 @@ def doctor(
 
     from forerun.ops import create_ops
 
-    ops = create_ops(config.backend, config.device)
+    ops = create_ops(config.backend, config.device, config.threads)
     _show("Back end", f"{ops.name} on {ops.device}")
     compiled = find_spec("forerun._compiled__mypyc")
     _show("Controller", "compiled" if compiled else "interpreted, so a step takes the host longer")

@@ -1,6 +1,5 @@
 """Turns the fields of `EngineConfig` and `SamplingParams` into flags, so that each setting is declared once."""
 
-import dataclasses
 import functools
 import inspect
 import json
@@ -9,9 +8,11 @@ from contextlib import suppress
 from typing import Annotated, Any, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
 from forerun.config import EngineConfig, SamplingParams, StructuredOutputsParams
-from forerun.config.fields import DeviceDefault, spelled_as
+from forerun.config.counts import DeviceDefault
+from forerun.config.validation import documented, spelled_as
 from forerun.errors import InputError
 
 Command = Callable[..., None]
@@ -35,9 +36,9 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
         flags: dict[str, _Flag] = {}
         for kind in (kind for kind in _SETTINGS if kind in settings.values()):
             for owner in (kind, StructuredOutputsParams) if kind is SamplingParams else (kind,):
-                for field in _fields(owner):
-                    if field.name not in without:
-                        flags.setdefault(field.name, _Flag(field, defaults.get(field.name, field.default)))
+                for name, field in documented(owner).items():
+                    if name not in without:
+                        flags.setdefault(name, _Flag(name, field, defaults.get(name, field.default)))
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
@@ -60,36 +61,29 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
     return decorate
 
 
-def _fields(kind: type) -> list[dataclasses.Field[Any]]:
-    """Those that the command line has: the model, and each with a sentence of help."""
-    return [field for field in dataclasses.fields(kind) if "help" in field.metadata or field.name == "model"]
-
-
 def _arguments(kind: type, values: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: values[field.name] for field in _fields(kind) if field.name in values}
+    return {name: values[name] for name in documented(kind) if name in values}
 
 
 class _Flag:
     """One field, as typer sees it. A list is a flag that may be repeated, and a dictionary is JSON."""
 
-    def __init__(self, field: dataclasses.Field[Any], default: Any) -> None:
+    def __init__(self, name: str, field: FieldInfo, default: Any) -> None:
+        self._name = name
         self._field = field
         self._default = None if isinstance(default, DeviceDefault) else default  # typer would make it a plain number
-        self._spelling = "--" + field.name.replace("_", "-")
-        self.is_argument = field.name == "model"
+        self._spelling = "--" + name.replace("_", "-")
+        self.is_argument = name == "model"
         self._type = spelled_as(field)
 
     def parameter(self) -> inspect.Parameter:
-        name, kind = self._field.name, inspect.Parameter.KEYWORD_ONLY
+        name, kind = self._name, inspect.Parameter.KEYWORD_ONLY
         if self.is_argument:
-            sentence = "A Hugging Face model id, a folder, or a GGUF file."
-            argument = typer.Argument(metavar="MODEL", help=sentence, show_default=False)
-            default = inspect.Parameter.empty if self._default is dataclasses.MISSING else self._default
+            argument = typer.Argument(metavar="MODEL", help=self._field.description, show_default=False)
+            default = inspect.Parameter.empty if self._default is self._field.default else self._default
             return inspect.Parameter(name, kind, default=default, annotation=Annotated[str, argument])
         is_json = get_origin(self._type) is dict
-        sentence = self._field.metadata.get("help", "") + (
-            " May be repeated." if get_origin(self._type) is list else ""
-        )
+        sentence = str(self._field.description) + (" May be repeated." if get_origin(self._type) is list else "")
         option = typer.Option(
             f"{self._spelling}/--no-{self._spelling[2:]}" if self._type is bool else self._spelling,
             help=sentence,

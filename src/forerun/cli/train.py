@@ -34,6 +34,7 @@ _USED = (
     "quantization",
     "device",
     "backend",
+    "threads",
     "gpu_memory_utilization",
 )
 _MEASURED_TOKENS = 64

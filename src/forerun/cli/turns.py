@@ -12,7 +12,7 @@ from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.thoughts import Effort
 from forerun.chat.turn import Turn, TurnOptions, next_turn
 from forerun.config import SamplingParams
-from forerun.config.fields import checked
+from forerun.config.validation import checked
 from forerun.errors import InputError
 
 _ONLY_TEXT = Expected(openers=(), bare_openings=(), thoughts=None)

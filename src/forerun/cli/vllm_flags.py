@@ -7,8 +7,8 @@ from typing import Any
 
 from forerun.cli.flags import json_object
 from forerun.cli.terminal import notice
+from forerun.config.counts import read_count
 from forerun.config.engine import DTYPE_ALIASES
-from forerun.config.fields import read_count
 from forerun.config.vllm import VLLM_ARGUMENTS
 from forerun.errors import InputError
 

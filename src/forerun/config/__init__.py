@@ -1,4 +1,4 @@
-"""Settings: dataclasses, declared once and checked at the edge. Each field is also a command-line flag."""
+"""Settings: pydantic dataclasses, checked at the edge. Each documented field is also a command-line flag."""
 
 from forerun.config.engine import EngineConfig
 from forerun.config.sampling import RequestOutputKind, SamplingParams

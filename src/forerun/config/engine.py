@@ -1,21 +1,28 @@
 """The settings of an engine: the arguments of `LLM`."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import field, fields, replace
 from datetime import date
 from functools import cached_property
 from types import NoneType
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from forerun.config.fields import DeviceDefault, Settings, read_count, refuse_unknown, setting
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic.dataclasses import dataclass
+from pydantic_core import PydanticUseDefault
+
+from forerun.config.counts import DeviceDefault, read_count
 from forerun.config.speculation import SELF, SpeculationConfig, merge_speculation
+from forerun.config.validation import STRICT, Settings, refuse_unknown
 from forerun.config.vllm import VLLM_ARGUMENTS, translate_vllm_arguments
 from forerun.errors import InputError
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+MOST_THREADS = 1024
 
 _Stored = TypeVar("_Stored", bound=str)
 
 _LARGE_CARD_BYTES = 70 << 30
+_LEARNING_GB = 2
 
 
 def _read_length(given: Any) -> Any:
@@ -40,103 +47,110 @@ def _read_date(given: Any) -> Any:
         raise InputError(f"chat_template_date must be a date such as 2026-01-31, not {str(given)[:40]!r}.") from None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class EngineConfig(Settings):
     """What to load and how to run it, under vLLM's names."""
 
     model: str
-    revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
-    tokenizer: str | None = setting(None, "The hub id or folder of a tokenizer, in place of the model's own.")
-    tokenizer_revision: str | None = setting(None, "Branch, tag or commit of the tokenizer.")
-    hf_overrides: dict[str, Any] | None = setting(None, "Values that replace those of the model's config.json.")
-    hf_token: str | bool | None = setting(
-        None, "The token for the hub; by default HF_TOKEN or the stored login.", read=_read_token, secret=True
-    )
-    download_dir: str | None = setting(None, "Where hub models are kept; by default Hugging Face's cache.")
-    chat_template: str | None = setting(None, "A Jinja template, or its file, in place of the model's own.")
-    chat_template_date: str | None = setting(
-        None, "The date that a chat template writes as today's, such as 2026-01-31.", read=_read_date
-    )
-    allow_control_tokens: bool = setting(
-        False, "In chat, read a message that spells a control token as that token. Only for text that you trust."
-    )
-    dtype: Literal["auto", "float16", "bfloat16", "float32"] = setting("auto", "How weights and cache are stored.")
-    quantization: Literal["int8", "int4"] | None = setting(None, "Quantize the target as it loads.")
-    kv_cache_dtype: Literal["auto", "int8"] = setting(
-        "auto", "int8 halves the cache of keys and values, and speeds up long texts. Not on the CUDA back end."
-    )
-    load_format: Literal["auto", "safetensors", "dummy"] = setting(
-        "auto", "dummy makes random weights, to time a shape. The model may then be llama-3-8b or llama-3-70b."
-    )
-    device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the models run; auto takes a GPU if there is one.")
-    backend: Literal["auto", "cpu", "cuda", "reference"] = setting(
-        "auto", "The kernels: the C++ core, Triton, or plain PyTorch."
-    )
-    enforce_eager: bool = setting(False, "On a GPU, capture no CUDA graphs: a quicker start and slower steps.")
-    tensor_parallel_size: int = setting(1, "Split the target among this many GPUs, or groups of cores.", least=1)
-    distributed_executor_backend: Literal["mp", "ray"] | None = setting(
-        None, "Where those ranks run: mp, the default, on this machine; ray on a Ray cluster."
-    )
-    max_model_len: int | None = setting(
-        None,
-        "Longest prompt and answer together, such as 4096 or 32k; by default, or with -1, all that fits.",
-        least=2,
-        read=_read_length,
-    )
-    gpu_memory_utilization: float = setting(
-        0.9, "Share of memory (on a CPU, of RAM) for weights and cache.", above=0, most=1
-    )
-    num_gpu_blocks_override: int | None = setting(None, "Size of the cache, in pages of 16 tokens.", least=1)
-    enable_prefix_caching: bool = setting(True, "Reuse the work on a prefix that an earlier request shared.")
-    max_num_seqs: int = setting(
-        DeviceDefault(64), "Most requests that run at once; by default 64 on a CPU, and 256 or 1024 on a GPU.", least=1
-    )
-    max_num_batched_tokens: int = setting(
-        DeviceDefault(256),
-        "Most tokens in one step; longer prompts go in chunks. By default 256 on a CPU, and 2048 or 8192 on a GPU.",
-        least=1,
-        read=read_count,
-    )
-    max_logprobs: int = setting(20, "Most alternatives that a request may ask for at each token.", least=0)
-    seed: int | None = setting(None, "Seeds the seeds that requests without one draw.")
-    speculative_model: str | None = setting(
-        "auto", "auto, none, [ngram], [self], a draft model, a published drafter or a head."
-    )
-    num_speculative_tokens: int | None = setting(None, "A ceiling on how far ahead to guess.", least=1)
-    speculative_model_quantization: Literal["auto", "none", "int8", "int4"] = setting(
-        "auto", "Quantize the draft model as it loads."
-    )
-    speculative_max_model_len: int | None = setting(None, "The draft model rests once a text is this long.", least=1)
-    speculative_draft_tensor_parallel_size: int = setting(
-        1, "Ranks that the draft model is split among: 1, or all.", least=1
-    )
-    speculative_async: bool = setting(False, "Draft on a GPU or cores set apart, while the target verifies.")
-    speculative_config: dict[str, Any] | None = setting(None, "Finer settings of speculation, as a JSON object.")
-    learn: bool | None = setting(None, "Improve the head of [self] while idle. By default only serve and chat do.")
-    learn_dir: str | None = setting(None, "Keep what is learnt from users' text in this folder, not only in memory.")
-    learn_memory_gb: float = setting(2.0, "Most memory for learning.", above=0, most=1e6)
+    """A Hugging Face model id, a folder, or a GGUF file."""
+    revision: str | None = None
+    """Branch, tag or commit of a hub model."""
+    tokenizer: str | None = None
+    """The hub id or folder of a tokenizer, in place of the model's own."""
+    tokenizer_revision: str | None = None
+    """Branch, tag or commit of the tokenizer."""
+    hf_overrides: dict[str, Any] | None = None
+    """Values that replace those of the model's config.json."""
+    hf_token: Annotated[str | bool | None, BeforeValidator(_read_token)] = field(default=None, repr=False)
+    """The token for the hub; by default HF_TOKEN or the stored login."""
+    download_dir: str | None = None
+    """Where hub models are kept; by default Hugging Face's cache."""
+    chat_template: str | None = None
+    """A Jinja template, or its file, in place of the model's own."""
+    chat_template_date: Annotated[str | None, BeforeValidator(_read_date)] = None
+    """The date that a chat template writes as today's, such as 2026-01-31."""
+    allow_control_tokens: bool = False
+    """In chat, read a message that spells a control token as that token. Only for text that you trust."""
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
+    """How weights and cache are stored."""
+    quantization: Literal["int8", "int4"] | None = None
+    """Quantize the target as it loads."""
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    """int8 halves the cache of keys and values, and speeds up long texts. Not on the CUDA back end."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """dummy makes random weights, to time a shape. The model may then be llama-3-8b or llama-3-70b."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the models run; auto takes a GPU if there is one."""
+    backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
+    """The kernels: the C++ core, Triton, or plain PyTorch."""
+    threads: Annotated[int | None, Field(ge=1, le=MOST_THREADS)] = None
+    """CPU threads, which a machine's ranks divide. By default FORERUN_NUM_THREADS, or else chosen at start."""
+    enforce_eager: bool = False
+    """On a GPU, capture no CUDA graphs: a quicker start and slower steps."""
+    tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
+    """Split the target among this many GPUs, or groups of cores."""
+    distributed_executor_backend: Literal["mp", "ray"] | None = None
+    """Where those ranks run: mp, the default, on this machine; ray on a Ray cluster."""
+    max_model_len: Annotated[int | None, Field(ge=2), BeforeValidator(_read_length)] = None
+    """Longest prompt and answer together, such as 4096 or 32k; by default, or with -1, all that fits."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """Share of memory (on a CPU, of RAM) for weights and cache."""
+    num_gpu_blocks_override: Annotated[int | None, Field(ge=1)] = None
+    """Size of the cache, in pages of 16 tokens."""
+    enable_prefix_caching: bool = True
+    """Reuse the work on a prefix that an earlier request shared."""
+    max_num_seqs: Annotated[int, Field(ge=1)] = DeviceDefault(64)
+    """Most requests that run at once; by default 64 on a CPU, and 256 or 1024 on a GPU."""
+    max_num_batched_tokens: Annotated[int, Field(ge=1), BeforeValidator(read_count)] = DeviceDefault(256)
+    """Most tokens in one step; longer prompts go in chunks. By default 256 on a CPU, and 2048 or 8192 on a GPU."""
+    max_logprobs: Annotated[int, Field(ge=0)] = 20
+    """Most alternatives that a request may ask for at each token."""
+    seed: int | None = None
+    """Seeds the seeds that requests without one draw."""
+    speculative_model: str | None = "auto"
+    """auto, none, [ngram], [self], a draft model, a published drafter or a head."""
+    num_speculative_tokens: Annotated[int | None, Field(ge=1)] = None
+    """A ceiling on how far ahead to guess."""
+    speculative_model_quantization: Literal["auto", "none", "int8", "int4"] = "auto"
+    """Quantize the draft model as it loads."""
+    speculative_max_model_len: Annotated[int | None, Field(ge=1)] = None
+    """The draft model rests once a text is this long."""
+    speculative_draft_tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
+    """Ranks that the draft model is split among: 1, or all."""
+    speculative_async: bool = False
+    """Draft on a GPU or cores set apart, while the target verifies."""
+    speculative_config: dict[str, Any] | None = None
+    """Finer settings of speculation, as a JSON object."""
+    learn: bool | None = None
+    """Improve the head of [self] while idle. By default only serve and chat do."""
+    learn_dir: str | None = None
+    """Keep what is learnt from users' text in this folder, not only in memory."""
+    learn_memory_gb: Annotated[float | None, Field(gt=0, le=1e6)] = None
+    """Most memory for learning; by default 2."""
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> Self:
-        """From `LLM`'s arguments: these fields, and those of vLLM's in `VLLM_ARGUMENTS`.
-
-        As in vLLM, None stands for the default where it has no meaning of its own.
-        """
+        """From `LLM`'s arguments: these fields, and those of vLLM's in `VLLM_ARGUMENTS`."""
         refuse_unknown(arguments, [*cls.__dataclass_fields__, *VLLM_ARGUMENTS], "argument of LLM")
-        never_none = {each.name for each in fields(cls) if NoneType not in get_args(each.type)} - {"model"}
-        given = {name: value for name, value in arguments.items() if value is not None or name not in never_none}
-        return cls(**translate_vllm_arguments(given))
+        return cls(**translate_vllm_arguments(arguments))
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _default_for_none(cls, value: Any, info: ValidationInfo) -> Any:
+        """As in vLLM, None stands for the default where it has no meaning of its own."""
+        declared = cls.__pydantic_fields__[info.field_name]  # type: ignore[attr-defined]
+        is_unset = value is None and not declared.is_required() and NoneType not in get_args(declared.annotation)
+        if is_unset or isinstance(value, DeviceDefault):
+            raise PydanticUseDefault
+        return value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_by_name(cls, dtype: Any) -> str | None:
+        name = str(dtype).removeprefix("torch.")
+        return None if dtype is None else DTYPE_ALIASES.get(name, name)
 
     def __post_init__(self) -> None:
-        dtype = str(self.dtype).removeprefix("torch.")
-        self._set("dtype", DTYPE_ALIASES.get(dtype, dtype))
-        if self.kv_cache_dtype is None:
-            self._set("kv_cache_dtype", "auto")
-        if self.speculative_model_quantization is None:
-            self._set("speculative_model_quantization", "auto")
-        if self.speculative_draft_tensor_parallel_size is None:
-            self._set("speculative_draft_tensor_parallel_size", 1)
-        super().__post_init__()
         if not self.model.strip():
             raise InputError("model is empty. Give a Hugging Face id or a folder.")
         if self.speculation.draft_tensor_parallel_size not in (1, self.tensor_parallel_size):
@@ -161,14 +175,17 @@ class EngineConfig(Settings):
 
     @property
     def _learning_setting(self) -> str | None:
-        return next(
-            (key for key in ("learn_dir", "learn_memory_gb") if getattr(self, key) != getattr(EngineConfig, key)), None
-        )
+        return next((key for key in ("learn_dir", "learn_memory_gb") if getattr(self, key) is not None), None)
 
     @property
     def learns(self) -> bool:
         """Whether the engine learns while it serves. Any setting of learning asks for it."""
         return bool(self._learning_setting) if self.learn is None else self.learn
+
+    @property
+    def learning_bytes(self) -> int:
+        """Most memory for learning."""
+        return int((self.learn_memory_gb or _LEARNING_GB) * 1e9)
 
     def learning_by_default(self) -> Self:
         """For the commands that stay up and are often idle."""

@@ -6,7 +6,7 @@ import json
 from typing import Any, Self, get_args, get_origin
 
 from forerun.config.engine import EngineConfig
-from forerun.config.fields import Changeable, spelled_as
+from forerun.config.validation import Settings, documented, refuse_unknown, spelled_as
 from forerun.config.vllm import VLLM_ARGUMENTS
 
 _Fields: Any = dataclasses.make_dataclass(
@@ -16,29 +16,30 @@ _Fields: Any = dataclasses.make_dataclass(
         for each in dataclasses.fields(EngineConfig)
     ]
     + [(name, Any, dataclasses.field(default=None, repr=False)) for name in VLLM_ARGUMENTS],
-    bases=(Changeable,),
-    namespace={"__post_init__": lambda self: None},
+    bases=(Settings,),
 )
 
 
 class EngineArgs(_Fields):
     """For `LLM.from_engine_args` and `AsyncLLM.from_engine_args`, or as `LLM(**vars(args))`."""
 
+    def __new__(cls, *args: Any, **given: Any) -> Self:
+        refuse_unknown(given, cls.__dataclass_fields__, f"argument of {cls.__name__}")
+        return super().__new__(cls)
+
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Give a script's parser a flag for each of Forerun's own arguments."""
-        for field in dataclasses.fields(EngineConfig):
+        for name, field in documented(EngineConfig).items():
             kind = spelled_as(field)
             how: dict[str, Any] = {"type": json.loads if get_origin(kind) is dict else kind}
             if kind is bool:
                 how = {"action": argparse.BooleanOptionalAction}
             elif get_origin(kind) not in (dict, None):
                 how = {"metavar": "|".join(get_args(kind))}
-            default = None if field.default is dataclasses.MISSING else field.default
-            sentence = field.metadata.get("help", "A Hugging Face model id, a folder, or a GGUF file.")
-            parser.add_argument(
-                "--" + field.name.replace("_", "-"), default=default, help=sentence.replace("%", "%%"), **how
-            )
+            default = None if field.is_required() else field.default
+            sentence = str(field.description).replace("%", "%%")
+            parser.add_argument("--" + name.replace("_", "-"), default=default, help=sentence, **how)
         return parser
 
     @classmethod

@@ -1,13 +1,18 @@
 """The settings of one request."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import field, fields
+from dataclasses import FrozenInstanceError, fields, replace
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from forerun.config.fields import Changeable, checked, idle, setting, shown, thawed_dataclass
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic.dataclasses import dataclass
+from pydantic_core import PydanticUseDefault
+
 from forerun.config.structured import Constraint, StructuredOutputsParams, copied_schema, copied_structured_outputs
-from forerun.errors import InputError
+from forerun.config.validation import STRICT, Settings, checked, idle
+from forerun.errors import InputError, shown
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
@@ -31,72 +36,121 @@ class RequestOutputKind(StrEnum):
     FINAL_ONLY = "final_only"
 
 
+class _UnstatedTemperature(float):
+    """Tells the default from a 1.0 that was asked for."""
+
+
 def _output_kind(given: Any) -> RequestOutputKind:
     return RequestOutputKind(checked("output_kind", given, Literal["cumulative", "delta", "final_only"]))
 
 
-@thawed_dataclass
-class SamplingParams(Changeable):
+@dataclass(kw_only=True, unsafe_hash=True, config=STRICT)
+class SamplingParams(Settings):
     """How to sample, under vLLM's names. A request takes a copy, so a later change affects only later requests."""
 
-    n: int = setting(1, "Number of independent samples for each prompt.", least=1, most=1024)
-    temperature: float = setting(1.0, "0 is greedy; higher is more random.", least=0)
-    top_p: float = setting(1.0, "Keep the likeliest tokens that together hold this much probability.", above=0, most=1)
-    top_k: int = setting(0, "Keep this many of the likeliest tokens; 0 or -1 keeps all.", least=-1)
-    min_p: float = setting(0.0, "Drop tokens less likely than this share of the likeliest.", least=0, most=1)
-    seed: int | None = setting(None, "One seed gives one text.", least=-(2**63), most=2**64 - 1)
-    max_tokens: int | None = setting(16, "Most tokens to write; None runs to the end of the context.", least=0)
-    min_tokens: int = setting(0, "Fewest tokens to write before the text may stop.", least=0)
-    stop: str | list[str] | None = setting(None, "Text that ends the answer and is left out of it.")
-    stop_token_ids: list[int] | None = setting(None, "Tokens that end the answer.")
-    include_stop_str_in_output: bool = setting(False, "Keep the stop string or stop token in the text.")
-    skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
-    ignore_eos: bool = setting(False, "Go on past the end-of-sequence token.")
-    presence_penalty: float = setting(0.0, "Subtracted from the logit of each token already written.", least=-2, most=2)
-    frequency_penalty: float = setting(
-        0.0, "Subtracted from a token's logit for each time it was written.", least=-2, most=2
-    )
-    repetition_penalty: float = setting(1.0, "Above 1, discourages tokens of the prompt and the answer.", above=0)
-    logit_bias: dict[int, float] | None = setting(None, "Added to the logits of these token ids.")
-    logprobs: int | None = setting(None, "Report each token's log-probability and this many alternatives.", least=0)
-    prompt_logprobs: int | None = setting(None, "The same for the prompt's tokens.", least=0)
-    json_schema: dict[str, Any] | None = setting(None, "Write only JSON that fits this schema.")
-    structured_outputs: StructuredOutputsParams | None = field(
-        default=None, metadata={"read": copied_structured_outputs}
-    )
-    thinking_token_budget: int | None = field(default=None, metadata={"least": -1})
-    """Most tokens of a chat's thoughts. `LLM.chat` moves it into the turn's options, and an engine refuses it."""
-    prediction: str | None = setting(None, "Text that the answer is expected to resemble. It changes speed only.")
-    speculate: bool = setting(True, "Guess ahead. It changes speed only.")
-    output_kind: RequestOutputKind = field(default=RequestOutputKind.CUMULATIVE, metadata={"read": _output_kind})
+    n: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Number of independent samples for each prompt."""
+    temperature: Annotated[float, Field(ge=0)] = _UnstatedTemperature(1.0)
+    """0 is greedy; higher is more random. Without one, a choice is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Keep the likeliest tokens that together hold this much probability."""
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    """Keep this many of the likeliest tokens; 0 or -1 keeps all."""
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Drop tokens less likely than this share of the likeliest."""
+    seed: Annotated[int | None, Field(ge=-(2**63), le=2**64 - 1)] = None
+    """One seed gives one text."""
+    max_tokens: Annotated[int | None, Field(ge=0)] = 16
+    """Most tokens to write; None runs to the end of the context."""
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    """Fewest tokens to write before the text may stop."""
+    stop: str | list[str] | None = None
+    """Text that ends the answer and is left out of it."""
+    stop_token_ids: list[int] | None = None
+    """Tokens that end the answer."""
+    include_stop_str_in_output: bool = False
+    """Keep the stop string or stop token in the text."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
+    ignore_eos: bool = False
+    """Go on past the end-of-sequence token."""
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    """Subtracted from the logit of each token already written."""
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    """Subtracted from a token's logit for each time it was written."""
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    """Above 1, discourages tokens of the prompt and the answer."""
+    logit_bias: dict[int, float] | None = None
+    """Added to the logits of these token ids."""
+    logprobs: Annotated[int | None, Field(ge=0)] = None
+    """Report each token's log-probability and this many alternatives."""
+    prompt_logprobs: Annotated[int | None, Field(ge=0)] = None
+    """The same for the prompt's tokens."""
+    json_schema: dict[str, Any] | None = None
+    """Write only JSON that fits this schema."""
+    structured_outputs: Annotated[StructuredOutputsParams | None, BeforeValidator(copied_structured_outputs)] = None
+    # Most tokens of a chat's thoughts. A chat moves it into the turn's options, and an engine refuses it.
+    thinking_token_budget: Annotated[int | None, Field(ge=-1)] = None
+    prediction: str | None = None
+    """Text that the answer is expected to resemble. It changes speed only."""
+    speculate: bool = True
+    """Guess ahead. It changes speed only."""
+    output_kind: Annotated[RequestOutputKind, BeforeValidator(_output_kind)] = RequestOutputKind.CUMULATIVE
 
-    best_of: int | None = idle(None, 1, reason="all n samples are returned")
-    allowed_token_ids: None = idle(None, reason="logit_bias and structured_outputs are the nearest")
-    bad_words: list[str] | None = idle(None, [], reason="logit_bias is the nearest")
-    detokenize: bool = idle(True, False, reason="an output always has its text")
-    extra_args: dict[str, Any] | None = idle(None, {}, reason="nothing would read them")
-    logits_processors: list[Any] | None = idle(None, [], reason="logit_bias is the nearest")
-    spaces_between_special_tokens: bool = idle(True, False, reason="no space is ever added")
-    truncate_prompt_tokens: None = idle(None, reason="a prompt is never cut, so shorten it first")
+    best_of: Annotated[int | None, idle(None, 1, reason="all n samples are returned")] = None
+    allowed_token_ids: Annotated[None, idle(None, reason="logit_bias and structured_outputs are the nearest")] = None
+    bad_words: Annotated[list[str] | None, idle(None, [], reason="logit_bias is the nearest")] = None
+    detokenize: Annotated[bool, idle(True, False, reason="an output always has its text")] = True
+    extra_args: Annotated[dict[str, Any] | None, idle(None, {}, reason="nothing would read them")] = None
+    logits_processors: Annotated[list[Any] | None, idle(None, [], reason="logit_bias is the nearest")] = None
+    spaces_between_special_tokens: Annotated[bool, idle(True, False, reason="no space is ever added")] = True
+    truncate_prompt_tokens: Annotated[None, idle(None, reason="a prompt is never cut, so shorten it first")] = None
 
-    def _settle(self) -> None:
-        if isinstance(self.logit_bias, Mapping):
-            self._set("logit_bias", dict(map(_normal_bias, self.logit_bias.items())))
-        if self.best_of == self.n:
-            self._set("best_of", None)
-        super()._settle()
-        if self.thinking_token_budget == -1:
-            self._set("thinking_token_budget", None)
-        self._set("stop", [self.stop] if isinstance(self.stop, str) else self.stop or None)
-        self._check_stop()
+    @field_validator("temperature", mode="before")
+    @classmethod
+    def _keep_unstated(cls, temperature: Any) -> Any:
+        if isinstance(temperature, _UnstatedTemperature):
+            raise PydanticUseDefault
+        return temperature
+
+    @field_validator("stop")
+    @classmethod
+    def _stop_as_list(cls, stop: str | list[str] | None) -> list[str] | None:
+        """An empty string stops nothing, and some clients send one for none."""
+        stops = [each for each in ([stop] if isinstance(stop, str) else stop or ()) if each]
+        if len(stops) > MAX_STOP_STRINGS:
+            raise InputError(f"stop has {len(stops):,} strings, but at most {MAX_STOP_STRINGS} are allowed.")
+        if any(len(each) > MAX_STOP_LENGTH for each in stops):
+            raise InputError(f"A stop string must not be longer than {MAX_STOP_LENGTH:,} characters.")
+        return stops or None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _biases_by_id(cls, biases: Any) -> Any:
+        return dict(map(_normal_bias, biases.items())) if isinstance(biases, Mapping) else biases
+
+    @field_validator("json_schema")
+    @classmethod
+    def _own_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        return None if schema is None else copied_schema(schema, "json_schema")
+
+    @field_validator("thinking_token_budget")
+    @classmethod
+    def _none_for_no_budget(cls, budget: int | None) -> int | None:
+        return None if budget == -1 else budget
+
+    @field_validator("best_of", mode="before")
+    @classmethod
+    def _none_for_best_of_n(cls, best_of: Any, info: ValidationInfo) -> Any:
+        return None if best_of == info.data.get("n") else best_of
+
+    def __post_init__(self) -> None:
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise InputError("max_tokens must be at least 1, unless prompt_logprobs is set to score the prompt.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({self.min_tokens:,}) must not exceed max_tokens ({self.max_tokens:,}).")
-        if self.json_schema is not None:
-            self._set("json_schema", copied_schema(self.json_schema, "json_schema"))
-            if self.structured_outputs is not None:
-                raise InputError("json_schema and structured_outputs are both set. Give only one constraint.")
+        if self.json_schema is not None and self.structured_outputs is not None:
+            raise InputError("json_schema and structured_outputs are both set. Give only one constraint.")
         if self.ignore_eos and self.constraint is not None:
             raise InputError("ignore_eos cannot be used with structured output: nothing may follow the finished text.")
 
@@ -107,20 +161,32 @@ class SamplingParams(Changeable):
             return self.structured_outputs.constraint
         return None if self.json_schema is None else Constraint("json", self.json_schema)
 
-    def _check_stop(self) -> None:
-        stops = self.stop or ()
-        if len(stops) > MAX_STOP_STRINGS:
-            raise InputError(f"stop has {len(stops):,} strings, but at most {MAX_STOP_STRINGS} are allowed.")
-        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
-            raise InputError(f"A stop string must not be empty or longer than {MAX_STOP_LENGTH:,} characters.")
+    def clone(self) -> Self:
+        """A checked copy that shares no setting with this one."""
+        clone = copy.copy(self)
+        vars(clone).update(vars(SamplingParams(**_settings_of(self))))
+        return clone
 
 
-def checked_copy(params: Any) -> SamplingParams:
-    """What a request keeps. Its caller may have changed `params` since they were checked, and may do so again."""
+class FrozenSamplingParams(SamplingParams):
+    """What a request keeps."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"A request's {name} cannot change once it is submitted.")
+
+
+def checked_copy(params: Any) -> FrozenSamplingParams:
+    """Its caller may have changed `params` since they were checked, and may do so again."""
     if not isinstance(params, SamplingParams):
         raise InputError(f"Sampling settings must be a SamplingParams, not {shown(params)}.")
-    # Never of a subclass, which `dataclasses.replace` may be unable to build and another process to import.
-    return SamplingParams(**{each.name: getattr(params, each.name) for each in fields(SamplingParams)})
+    kept = params if isinstance(params, FrozenSamplingParams) else FrozenSamplingParams(**_settings_of(params))
+    is_choice = kept.constraint is not None and kept.constraint.kind == "choice"
+    return replace(kept, temperature=0) if is_choice and isinstance(kept.temperature, _UnstatedTemperature) else kept
+
+
+def _settings_of(params: SamplingParams) -> dict[str, Any]:
+    """Without what a user's subclass adds."""
+    return {each.name: getattr(params, each.name) for each in fields(SamplingParams)}
 
 
 def defaults_in(generation_config: Mapping[str, Any]) -> dict[str, Any]:

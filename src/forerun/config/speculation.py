@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from forerun.config.fields import Settings, checked, read_count, refuse_unknown, shown
-from forerun.errors import InputError
+from pydantic import BeforeValidator, Field, Strict
+from pydantic.dataclasses import dataclass
+
+from forerun.config.counts import read_count
+from forerun.config.validation import STRICT, Settings, checked, refuse_unknown
+from forerun.errors import InputError, shown
 
 MAX_GUESSES = 62
 """Most nodes below a tree's root, so that a node's ancestors fit one 64-bit mask."""
@@ -19,10 +22,10 @@ _PUBLISHED = Literal["mtp", "eagle3", "dflash", "dspark"]
 _METHOD_ALIASES = {"eagle": "eagle3", "gemma4_mtp": "mtp", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
 _DRAFT_MODEL_KEYS = ("quantization", "revision", "max_model_len", "draft_tensor_parallel_size", "asynchronous")
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
-_COUNT = {"least": 1, "most": MAX_GUESSES}
+_Guesses = Annotated[int, Field(ge=1, le=MAX_GUESSES)]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class SpeculationConfig(Settings):
     """`LLM`'s speculative arguments and its `speculative_config` dictionary, merged. The fields are that one's keys."""
 
@@ -30,28 +33,27 @@ class SpeculationConfig(Settings):
     """"auto", "[ngram]", "[self]", the id or folder of a drafter, or None for plain decoding."""
     method: _PUBLISHED | None = None
     """The kind of published drafter that `model` must be. With "auto", "mtp" is the target's own module."""
-    num_speculative_tokens: int | None = field(default=None, metadata={"least": 1})
+    num_speculative_tokens: Annotated[int | None, Field(ge=1)] = None
     """A ceiling on a tree's depth."""
     quantization: Literal["auto", "none", "int8", "int4"] = "auto"
     revision: str | None = None
-    max_model_len: int | None = field(default=None, metadata={"least": 1, "read": read_count})
+    max_model_len: Annotated[int | None, Field(ge=1), BeforeValidator(read_count)] = None
     """The draft model rests once a request's text is this long."""
-    draft_tensor_parallel_size: int = field(default=1, metadata={"least": 1})
+    draft_tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
     asynchronous: bool = False
     lookup: bool = True
     """Whether lookup's guesses join the draft model's."""
-    prompt_lookup_min: int = field(default=1, metadata=_COUNT)
-    prompt_lookup_max: int = field(default=4, metadata=_COUNT)
-    shape: tuple[int, ...] | None = None
+    prompt_lookup_min: _Guesses = 1
+    prompt_lookup_max: _Guesses = 4
+    shape: Annotated[tuple[int, ...], Strict(False)] | None = None
     """Children of each node, by depth: (1, 1, 1) is a chain of three. It takes the controller's place."""
-    max_children: int = field(default=4, metadata=_COUNT)
+    max_children: _Guesses = 4
     """Most guesses that one drafter makes at one node."""
     verification: Literal["match", "rejection"] = "match"
-    exit_layer: int | None = field(default=None, metadata={"least": 0})
+    exit_layer: Annotated[int | None, Field(ge=0)] = None
     """How many of the target's first layers run on each node for a head. By default, as the head was trained."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.model is not None and not self.model.strip():
             raise InputError('speculative_model is empty. Give "auto", "none", "[ngram]", "[self]" or a draft model.')
         if self.model == SELF and (setting := self.needs_draft_model or (self.revision and "revision")):

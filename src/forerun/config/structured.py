@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from forerun.config.fields import Changeable, idle, setting, shown
-from forerun.errors import InputError
+from pydantic.dataclasses import dataclass
+
+from forerun.config.validation import STRICT, Settings, idle
+from forerun.errors import InputError, shown
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
@@ -18,23 +20,26 @@ class Constraint(NamedTuple):
     source: Any
 
 
-@dataclass(unsafe_hash=True)
-class StructuredOutputsParams(Changeable):
+@dataclass(unsafe_hash=True, config=STRICT)
+class StructuredOutputsParams(Settings):
     """One constraint on the answer, under vLLM's names."""
 
-    json: str | dict[str, Any] | None = None
-    """A JSON schema, or its text."""
-    regex: str | None = setting(None, "Write only a text that this regular expression matches as a whole.")
-    choice: list[str] | None = setting(None, "Write exactly one of these texts.")
-    grammar: str | None = setting(None, "Write only a text of this grammar, in GBNF or in Lark's syntax.")
+    json: str | dict[str, Any] | None = None  # a schema, or its text
+    regex: str | None = None
+    """Write only a text that this regular expression matches as a whole."""
+    choice: list[str] | None = None
+    """Write exactly one of these texts."""
+    grammar: str | None = None
+    """Write only a text of this grammar, in GBNF or in Lark's syntax."""
     json_object: bool | None = None
-    disable_any_whitespace: bool = idle(False, True, reason="JSON always has one layout")
-    disable_additional_properties: bool = idle(False, reason="the schema's additionalProperties decides")
-    whitespace_pattern: None = idle(None, reason="JSON always has one layout")
-    structural_tag: None = idle(None, reason="a grammar in Lark's syntax can hold JSON between tags")
+    disable_any_whitespace: Annotated[bool, idle(False, True, reason="JSON always has one layout")] = False
+    disable_additional_properties: Annotated[bool, idle(False, reason="the schema's additionalProperties decides")] = (
+        False
+    )
+    whitespace_pattern: Annotated[None, idle(None, reason="JSON always has one layout")] = None
+    structural_tag: Annotated[None, idle(None, reason="a grammar in Lark's syntax can hold JSON between tags")] = None
 
-    def _settle(self) -> None:
-        super()._settle()
+    def __post_init__(self) -> None:
         given = [kind for kind in _KINDS if getattr(self, kind) not in (None, False)]
         if len(given) != 1:
             raise InputError(
@@ -47,6 +52,10 @@ class StructuredOutputsParams(Changeable):
             raise InputError("choice is empty. List the texts that the answer may be.")
         if self.grammar is not None and not self.grammar.strip():
             raise InputError('grammar is empty. Give one such as: root ::= "yes" | "no"')
+
+    def clone(self) -> Self:
+        """A checked copy that shares nothing with this one."""
+        return replace(self)
 
     @property
     def constraint(self) -> Constraint:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.config.fields import checked, require_idle
+from forerun.config.validation import checked, require_idle
 from forerun.errors import InputError
 
 logger = logging.getLogger("forerun.config")

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.config import SamplingParams
-from forerun.config.fields import shown
-from forerun.errors import InputError, PromptTooLongError
+from forerun.errors import InputError, PromptTooLongError, shown
 from forerun.step import PAGE_SLOTS
 
 

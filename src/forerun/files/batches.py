@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from forerun.config.fields import shown
-from forerun.errors import InputError
+from forerun.errors import InputError, shown
 from forerun.files.prompts import Row
 from forerun.files.tables import Entry
 

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.config.fields import shown
 from forerun.config.foreign import GUIDED, LACKED, SYNONYMS
-from forerun.errors import InputError
+from forerun.errors import InputError, shown
 
 _PATTERNS = GUIDED | {name: GUIDED[older] for name, older in SYNONYMS.items() if older in GUIDED}
 _ALIASES = SYNONYMS | {

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.config import SamplingParams
+from forerun.config.validation import documented
 from forerun.errors import InputError
 from forerun.files.foreign import CHAT_OPTIONS, FOREIGN_SETTINGS, chat_options, in_our_terms
 from forerun.files.tables import Entry, field_name, read_entries
@@ -20,7 +21,7 @@ logger = logging.getLogger("forerun.files")
 
 _CONTENT = ("prompt", "messages")
 _SETTINGS = (
-    *(field.name for field in dataclasses.fields(SamplingParams) if "help" in field.metadata),
+    *documented(SamplingParams),
     *FOREIGN_SETTINGS,
 )
 _COLUMNS = (*_CONTENT, "id", "task", "system", *_SETTINGS)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from forerun.config.fields import shown
-from forerun.errors import InputError
+from forerun.errors import InputError, shown
 from forerun.files.prompts import Row
 from forerun.files.tables import Entry, field_name, read_entries
 

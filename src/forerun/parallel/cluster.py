@@ -26,7 +26,7 @@ _SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 class RayRanks(Ranks):
     """This process must be on one of the cluster's machines. It holds a reservation there, as each follower does."""
 
-    def __init__(self, size: int, drafter: bool, gpus: bool, cleanup: ExitStack) -> None:
+    def __init__(self, size: int, drafter: bool, gpus: bool, cleanup: ExitStack, threads: int | None = None) -> None:
         super().__init__(cleanup)
         _attach()
         address = ray.util.get_node_ip_address()
@@ -56,14 +56,14 @@ class RayRanks(Ranks):
             theirs, _ = self._call("choose_gpu", [()] * (size - 1), lambda: None)
             self.placements = [first, *theirs, *drafters]
             return
-        here = divide_machine(self.addresses.count(address), drafter)
+        here = divide_machine(self.addresses.count(address), drafter, threads)
         self.placements = []
         for rank, machine in enumerate(self.addresses):
             index = self.addresses[:rank].count(machine)
             if machine == address:
                 self.placements.append(here[index])
             else:
-                self.followers[rank - 1].start("choose_placement", index, self.addresses.count(machine))
+                self.followers[rank - 1].start("choose_placement", index, self.addresses.count(machine), threads)
                 self.placements.append(self.followers[rank - 1].result())
         self.placements += here[-1:] if drafter else []
 

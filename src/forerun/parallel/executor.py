@@ -76,10 +76,11 @@ def _start_ranks(config: EngineConfig, cleanup: ExitStack) -> Ranks:
             f"device is {config.device!r}, but these settings use several GPUs. Choose them with CUDA_VISIBLE_DEVICES."
         )
     if config.distributed_executor_backend != "ray":
-        placements = divide_gpus(size, drafter, torch.cuda.device_count()) if gpus else divide_machine(size, drafter)
-        return LocalRanks(size, placements, cleanup)
+        if gpus:
+            return LocalRanks(size, divide_gpus(size, drafter, torch.cuda.device_count()), cleanup)
+        return LocalRanks(size, divide_machine(size, drafter, config.threads), cleanup)
     try:
         from forerun.parallel.cluster import RayRanks
     except ImportError as error:
         raise InputError(f"Ray cannot be loaded ({error}). Install it with: pip install ray") from error
-    return RayRanks(size, drafter, gpus, cleanup)
+    return RayRanks(size, drafter, gpus, cleanup, config.threads)

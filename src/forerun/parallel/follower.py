@@ -51,9 +51,9 @@ class Follower:
         self._guests: dict[int, GuestPass] = {}
         self._graphs: dict[int, Graphs] = {}
 
-    def choose_placement(self, index: int, ranks: int) -> Placement:
+    def choose_placement(self, index: int, ranks: int, threads: int | None) -> Placement:
         """On a machine that rank 0 cannot see, as one of its `ranks`."""
-        return divide_machine(ranks, drafter=False)[index]
+        return divide_machine(ranks, drafter=False, threads=threads)[index]
 
     def place(self, placement: Placement, backend: str) -> tuple[Memory, str]:
         self._ops = placement.occupy(backend)

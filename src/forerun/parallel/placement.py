@@ -73,14 +73,14 @@ def divide_gpus(ranks: int, drafter: bool, gpus: int) -> list[Placement]:
     return [Placement(f"cuda:{index}") for index in range(ranks + drafter)]
 
 
-def divide_machine(ranks: int, drafter: bool) -> list[Placement]:
+def divide_machine(ranks: int, drafter: bool, threads: int | None = None) -> list[Placement]:
     """`divide_cores` for the cores that this process may use."""
     nodes = numa_nodes(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     try:
         from forerun.ops.cpu.threads import default_threads
     except ImportError:
-        return divide_cores(ranks, drafter, nodes, torch.get_num_threads())
-    return divide_cores(ranks, drafter, nodes, default_threads())
+        return divide_cores(ranks, drafter, nodes, threads or torch.get_num_threads())
+    return divide_cores(ranks, drafter, nodes, threads or default_threads())
 
 
 def divide_cores(ranks: int, drafter: bool, nodes: Sequence[Sequence[Core]], threads: int) -> list[Placement]:

@@ -77,7 +77,7 @@ def make_room_to_learn(
     config: EngineConfig, target: ModelSpec, budget: Budget, cached: DraftHead | None
 ) -> tuple[DraftHead | None, int]:
     """A head to begin with, and the bytes that learning may use. Without room for them, it warns and gives none."""
-    draft, wanted = cached or _blank_head(config, target), int(config.learn_memory_gb * 1e9)
+    draft, wanted = cached or _blank_head(config, target), config.learning_bytes
     if shortfall := budget.shortfall(draft.footprint + Footprint(wanted)):
         logger.warning("There is no room to learn: with it the engine %s. Lower learn_memory_gb.", shortfall)
         return cached, 0

@@ -38,7 +38,8 @@ def load_worker(
 ) -> Worker:
     spec = read_spec(checkpoint)
     dtype = config.dtype_for(spec.dtype)
-    loader = loader or ModelLoader(config, checked(create_ops(config.backend, config.device), config, spec))
+    if loader is None:
+        loader = ModelLoader(config, checked(create_ops(config.backend, config.device, config.threads), config, spec))
     working = working_memory(loader.ops, config, spec, dtype, loader.scored_rows())
     on_gpu = loader.ops.device.type == "cuda"
     _report_formats(config, checkpoint, spec, dtype)

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
-from forerun.config.fields import shown
-from forerun.errors import InputError
+from forerun.errors import InputError, shown
 
 if TYPE_CHECKING:
     from forerun.text.tokenizer import Tokenizer

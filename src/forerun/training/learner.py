@@ -97,7 +97,7 @@ class Learner:
         )
         logger.info(
             "Learning while idle, in up to %g GB. The model's own text goes to %s, and what requests teach %s.",
-            self._config.learn_memory_gb,
+            self._config.learning_bytes / 1e9,
             general_folder(self._checkpoint),
             f"to {self._folder}" if self._folder else "stays in memory",
         )

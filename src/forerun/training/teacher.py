@@ -218,7 +218,7 @@ def load_teacher(
     length: int,
 ) -> Teacher:
     """For texts of up to `length` tokens. On a CPU integers are faster, and teach nearly the same."""
-    ops = create_ops(config.backend, config.device)
+    ops = create_ops(config.backend, config.device, config.threads)
     if quantization == "auto":
         config = replace(config, quantization=config.quantization or (None if on_gpu(ops) else "int8"))
     else:

@@ -16,9 +16,8 @@ from forerun.cli.records import Record
 from forerun.cli.terminal import notice
 from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
-from forerun.config.fields import shown
 from forerun.config.sampling import GENERATION_CONFIG_FIELDS
-from forerun.errors import InputError
+from forerun.errors import InputError, shown
 from forerun.files import Row
 from forerun.server.settings import ServerConfig
 
