@@ -10,10 +10,8 @@ import typer
 
 from forerun.bench import EngineMode
 from forerun.chat.turn import Turn
-from forerun.cli import records
 from forerun.cli.answer import Answer
 from forerun.cli.flags import settings_as_flags
-from forerun.cli.jobs import run_job
 from forerun.cli.loading import load, require_speculation
 from forerun.cli.options import Color, Encoding, Raw, ReasoningEffort, Stats, System, check_destination
 from forerun.cli.terminal import notice
@@ -23,6 +21,7 @@ from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.files.encoding import decode
 from forerun.files.templates import PromptTemplate
+from forerun.jobs import records, run_job
 
 if TYPE_CHECKING:
     from forerun.llm import LLM

@@ -10,15 +10,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forerun.cli.jobs.journal import Layout, Outcome
-from forerun.cli.jobs.running import Answers, Job, engine_died, most_in_flight
-from forerun.cli.records import Record
 from forerun.cli.terminal import notice
 from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.sampling import GENERATION_CONFIG_FIELDS
 from forerun.errors import InputError, shown
 from forerun.files import Row
+from forerun.jobs.journal import Layout, Outcome
+from forerun.jobs.records import Record
+from forerun.jobs.running import Answers, Job, engine_died, most_in_flight
 from forerun.server.settings import ServerConfig
 
 if TYPE_CHECKING:

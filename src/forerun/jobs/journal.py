@@ -11,10 +11,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from forerun.cli import records
-from forerun.cli.records import Record
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
+from forerun.jobs import records
+from forerun.jobs.records import Record
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.cli.jobs.journal import Journal, open_journal
-from forerun.cli.jobs.rows import RESULTS
 from forerun.cli.loading import load
 from forerun.engine import Engine
+from forerun.jobs.journal import Journal, open_journal
+from forerun.jobs.rows import RESULTS
 from forerun.worker import Worker
 
 ROWS = [{"id": name, "prompt": f"Hello {name}"} for name in "abc"]
@@ -230,7 +230,7 @@ def test_a_job_with_fingerprints_of_the_first_scheme_resumes(forerun, tiny_targe
     """Release 0.1.0 wrote the fixture's results with this command, and the last two were then removed."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("job_v1"), tmp_path / "job"))
     monkeypatch.setattr(
-        "forerun.cli.jobs.running.load",
+        "forerun.jobs.running.load",
         lambda config, raw: load(dataclasses.replace(config, model=str(tiny_target)), raw),
     )
     command = ["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--input", "rows.jsonl", "--output", "results.jsonl"]

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from forerun.cli import records
-from forerun.cli.jobs.journal import Journal
-from forerun.cli.jobs.rows import RESULTS
 from forerun.errors import InputError
 from forerun.files import Row
 from forerun.files.atomic import write_atomically
 from forerun.files.spreadsheets import spreadsheet
 from forerun.files.tables import Entry, field_name
+from forerun.jobs import records
+from forerun.jobs.journal import Journal
+from forerun.jobs.rows import RESULTS
 
 _SOMETIMES = ("sample", "reasoning", "tool_calls")
 

@@ -2,10 +2,6 @@
 
 from pathlib import Path
 
-from forerun.cli.jobs.openai_batch import OpenAiBatch
-from forerun.cli.jobs.rows import RowsJob
-from forerun.cli.jobs.running import run_to_the_end
-from forerun.cli.jobs.sheet import Sheet, wants_sheet
 from forerun.cli.options import check_destination
 from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
@@ -13,6 +9,10 @@ from forerun.errors import InputError
 from forerun.files.batches import is_batch, requests_of
 from forerun.files.prompts import read_prompt_entries, rows_of
 from forerun.files.templates import PromptTemplate
+from forerun.jobs.openai_batch import OpenAiBatch
+from forerun.jobs.rows import RowsJob
+from forerun.jobs.running import run_to_the_end
+from forerun.jobs.sheet import Sheet, wants_sheet
 
 
 def run_job(

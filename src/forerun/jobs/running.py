@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 import typer
 
 from forerun.cli.exits import ROWS_FAILED
-from forerun.cli.jobs.fingerprints import Fingerprints
-from forerun.cli.jobs.journal import Journal, Layout, open_journal
 from forerun.cli.loading import load
-from forerun.cli.records import Record
 from forerun.cli.terminal import notice, progress_bar
 from forerun.cli.turns import Asking
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.files import Row
+from forerun.jobs.fingerprints import Fingerprints
+from forerun.jobs.journal import Journal, Layout, open_journal
+from forerun.jobs.records import Record
 
 if TYPE_CHECKING:
     from forerun.llm import LLM

@@ -8,14 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forerun.chat.answer import AnswerReader
-from forerun.cli import records
-from forerun.cli.jobs.journal import Journal, Layout, Outcome
-from forerun.cli.jobs.running import Answers, Job, engine_died, most_in_flight
-from forerun.cli.records import Record
 from forerun.cli.terminal import notice
 from forerun.errors import InputError
 from forerun.files import Row
 from forerun.files.foreign import FOREIGN_SETTINGS
+from forerun.jobs import records
+from forerun.jobs.journal import Journal, Layout, Outcome
+from forerun.jobs.records import Record
+from forerun.jobs.running import Answers, Job, engine_died, most_in_flight
 from forerun.outputs import RequestOutput, Update
 
 if TYPE_CHECKING:
