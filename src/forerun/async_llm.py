@@ -48,7 +48,7 @@ class AsyncLLM:
         The request starts when the first is asked for. Closing the generator, or cancelling its task, aborts it.
         """
         require_plain_request(lora_request=lora_request, priority=priority)
-        params = SamplingParams() if sampling_params is None else checked_copy(sampling_params)
+        params = self._llm.get_default_sampling_params() if sampling_params is None else checked_copy(sampling_params)
         return self._generate(prompt, params, str(next(self._request_ids)) if request_id is None else request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:

@@ -10,6 +10,11 @@ class ForerunError(Exception):
 class InputError(ForerunError, ValueError):
     """An argument, prompt or file that cannot be used. Nothing else is harmed."""
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        """The argument or the request's field that is at fault, where it is known."""
+
 
 class PromptTooLongError(InputError):
     """A prompt that leaves no room for an answer. Shortening it helps, which the server tells clients by a code."""

@@ -4,22 +4,21 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from numbers import Integral
+from numbers import Number
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from forerun.chat.answer import AnswerReader
-from forerun.chat.conversation import Conversation
+from forerun.chat.defaults import SamplingDefaults
+from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate
-from forerun.chat.turn import Turn, TurnOptions, next_turn
+from forerun.chat.turn import Turn, next_turn
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.engine_args import EngineArgs
-from forerun.config.sampling import checked_copy, defaults_in
-from forerun.config.validation import checked
+from forerun.config.sampling import defaults_in
 from forerun.config.vllm import require_plain_request
 from forerun.engine import Engine, Request
 from forerun.errors import GenerationError, InputError
@@ -32,6 +31,7 @@ logger = logging.getLogger("forerun.llm")
 Messages = Sequence[Mapping[str, Any]]
 OneOrEach = SamplingParams | Sequence[SamplingParams] | None
 
+_RAW_MAX_TOKENS = 16
 _SECONDS_BEFORE_PROGRESS = 2.0
 _SECONDS_BETWEEN_REDRAWS = 1.0
 
@@ -75,6 +75,10 @@ class LLM:
         """For Forerun's own fronts, which turn conversations into tokens themselves."""
         return self._new_template(None)
 
+    @property
+    def _defaults(self) -> SamplingDefaults:
+        return SamplingDefaults(defaults_in(self.engine.generation_config))
+
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -89,7 +93,8 @@ class LLM:
         A request that fails while it runs has its `error` set. If they all do, `GenerationError` is raised instead.
         """
         require_plain_request(lora_request=lora_request, priority=priority)
-        return self._run(_as_batch(prompts), None, sampling_params, use_tqdm)
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        return self._run(_as_batch(prompts), None, params, use_tqdm)
 
     def chat(
         self,
@@ -101,7 +106,7 @@ class LLM:
         priority: int | Sequence[int] | None = None,
         chat_template_content_format: str = "auto",
         chat_template: str | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -114,26 +119,27 @@ class LLM:
 
         Beside its `text`, each sample has that text read into `reasoning`, `content` and `tool_calls`.
         """
-        asked = TurnOptions.read(tool_choice, parallel_tool_calls, reasoning_effort, thinking_token_budget)
         require_plain_request(lora_request=lora_request, priority=priority, content_format=chat_template_content_format)
         template = self.template if chat_template is None else self._new_template(chat_template)
-        options = {
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "variables": checked("chat_template_kwargs", chat_template_kwargs or {}, dict[str, Any]),
-        }
 
         def turn_of(conversation: Any, params: SamplingParams) -> Turn:
-            own = asked
-            if (budget := params.thinking_token_budget) is not None:
-                own = replace(
-                    asked, budget=budget if asked.budget is None else min(budget, asked.budget), think_first=True
-                )
-                params = replace(params, thinking_token_budget=None)
-            return next_turn(template, Conversation.read(conversation, tools, **options), params, own)
+            request = ChatRequest.read(
+                conversation,
+                params,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                reasoning_effort=reasoning_effort,
+                thinking_token_budget=thinking_token_budget,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            return next_turn(template, request)
 
+        params = self._defaults.params({}) if sampling_params is None else sampling_params
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self._run(messages if is_batch else [messages], turn_of, sampling_params, use_tqdm)
+        return self._run(messages if is_batch else [messages], turn_of, params, use_tqdm)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None, trace: bool = False) -> Iterator[Update]:
         """Check a prompt now, and run it once the first update is asked for. Closing the iterator aborts it.
@@ -142,8 +148,8 @@ class LLM:
         """
         updates: SimpleQueue[Update] = SimpleQueue()
         _, tokens = encode_prompt(self.engine.tokenizer, prompt)
-        request = self.engine.prepare(tokens, SamplingParams() if params is None else params, updates.put, trace)
-        return self._follow(request, updates)
+        params = self.get_default_sampling_params() if params is None else params
+        return self._follow(self.engine.prepare(tokens, params, updates.put, trace), updates)
 
     def stream_turn(self, turn: Turn, trace: bool = False) -> Iterator[Update]:
         """`stream` for Forerun's own fronts, which read the updates with the turn's `new_reader`."""
@@ -159,8 +165,8 @@ class LLM:
         return self._users_tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The settings that the model's `generation_config.json` recommends. Nothing here uses them unasked."""
-        return SamplingParams(**defaults_in(self.engine.generation_config))
+        """The settings that the model's `generation_config.json` recommends. A call with no others uses them."""
+        return self._defaults.params({}, _RAW_MAX_TOKENS)
 
     def reset_prefix_cache(self) -> None:
         self.engine.reset_prefix_cache()
@@ -193,7 +199,7 @@ class LLM:
         self,
         prompts: Sequence[Any],
         turn_of: Callable[[Any, SamplingParams], Turn] | None,
-        sampling_params: OneOrEach,
+        sampling_params: SamplingParams | Sequence[SamplingParams],
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         finished: SimpleQueue[RequestOutput] = SimpleQueue()
@@ -211,10 +217,10 @@ class LLM:
 
         for place, params in enumerate(_one_for_each(sampling_params, len(prompts))):
             try:
-                if turn_of is None or not isinstance(params, SamplingParams):  # The engine refuses the latter.
+                if turn_of is None:
                     (text, tokens), framing = encode_prompt(self.engine.tokenizer, prompts[place]), None
                 else:
-                    turn = turn_of(prompts[place], checked_copy(params))
+                    turn = turn_of(prompts[place], params)
                     text, tokens, params, framing = turn.prompt.text, turn.prompt.tokens(), turn.params, turn.framing
                     readers[place] = [turn.new_reader() for _ in range(params.n)]
                 requests.append(self.engine.prepare(tokens, params, partial(fold, place), False, framing))
@@ -240,13 +246,16 @@ class LLM:
 def _as_batch(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
-    batch = list(prompts)
-    return [batch] if batch and isinstance(batch[0], Integral) else batch
+    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)  # a tensor or an array
+    if not isinstance(batch, list):
+        return [prompts]
+    is_one_prompt = batch and (isinstance(batch[0], Number) or getattr(batch[0], "ndim", None) == 0)
+    return [batch] if is_one_prompt else batch
 
 
-def _one_for_each(sampling_params: OneOrEach, count: int) -> Sequence[Any]:
+def _one_for_each(sampling_params: Any, count: int) -> Sequence[Any]:
     if not isinstance(sampling_params, list | tuple):
-        return [SamplingParams() if sampling_params is None else sampling_params] * count
+        return [sampling_params] * count
     if len(sampling_params) != count:
         raise InputError(
             f"There are {count:,} prompts but {len(sampling_params):,} SamplingParams. Give one, or one for each."

@@ -14,8 +14,9 @@ import pytest
 from forerun import CompletionOutput, SamplingParams, Update
 from forerun.chat.conversation import Conversation
 from forerun.chat.parts import Arguments
+from forerun.chat.request import ChatRequest, TurnOptions
 from forerun.chat.template import ChatTemplate
-from forerun.chat.turn import TurnOptions, next_turn
+from forerun.chat.turn import next_turn
 from forerun.text.detokenizer import Detokenizer
 from tests.chat.families import FAMILIES
 from tests.chat.templates import call, say, tool
@@ -65,7 +66,9 @@ def random_calls(rng, family):
 
 def turn_for(template, *messages, **options):
     conversation = Conversation.read([ASK, *messages], TOOLS)
-    return next_turn(template, conversation, SamplingParams(), TurnOptions(effort="high", **options))
+    return next_turn(
+        template, ChatRequest(conversation, SamplingParams(), TurnOptions(reasoning_effort="high", **options))
+    )
 
 
 def results_of(message):

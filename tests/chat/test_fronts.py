@@ -126,7 +126,7 @@ def test_the_server_makes_no_call_that_the_model_only_thinks_of(tiny_target):
         server.worker.text = f"<think>Maybe {rome} no.</think>{oslo}"
         answer = server.client.chat.completions.create(model="tiny", messages=[say("user", "a")], tools=[tool("go")])
     message = answer.choices[0].message
-    assert message.content == f"<think>Maybe {rome} no.</think>"
+    assert (message.content, message.reasoning) == (None, f"Maybe {rome} no.")
     assert [each.function.arguments for each in message.tool_calls] == ['{"to": "Oslo"}']
 
 

@@ -7,8 +7,9 @@ from forerun import SamplingParams, Update
 from forerun.chat.conversation import Conversation, Tool
 from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
 from forerun.chat.readers import Expected, FreeReader
+from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate
-from forerun.chat.turn import TurnOptions, next_turn
+from forerun.chat.turn import next_turn
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stops import StopFinder
 from tests.chat.templates import TAGS, say, tagged_tokenizer, tool
@@ -127,9 +128,7 @@ def test_arguments_are_valid_unicode_whatever_the_model_escapes():
 def answer(tokenizer, text, messages=None, source=None, stops=(), **options):
     """The parts of an answer that comes token by token, with neighbours of one kind joined."""
     conversation = Conversation.read(messages or [say("user", "Sum.")], [tool("add"), tool("note")], **options)
-    reader = next_turn(
-        ChatTemplate(tokenizer, source=source), conversation, SamplingParams(), TurnOptions()
-    ).new_reader()
+    reader = next_turn(ChatTemplate(tokenizer, source=source), ChatRequest(conversation, SamplingParams())).new_reader()
     detokenizer, finder, parts = Detokenizer(tokenizer), StopFinder(stops), []
     for token in tokenizer.encode(text):
         written = detokenizer.add(token)

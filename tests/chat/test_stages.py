@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from forerun import LLM, CompletionOutput, InputError, SamplingParams, Update
-from forerun.chat.conversation import Conversation
+from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate
-from forerun.chat.turn import TurnOptions, next_turn
+from forerun.chat.turn import next_turn
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.stages import start_grammar
 from forerun.step import Admission
@@ -64,7 +64,7 @@ def test_a_schema_and_a_forced_call_apply_after_thoughts_that_a_budget_ends(llm,
 def test_unless_thoughts_are_asked_for_a_schemas_text_is_all_json_and_outside_any_block(llm, name):
     params = steered(llm, {"<think>": 100}, json_schema=COLOUR, max_tokens=60)
     params.logit_bias[EOS] = 0
-    [output] = llm.chat(ASK, params, tools=[PAINT], chat_template=FAMILIES[name].source)
+    [output] = llm.chat(ASK, params, chat_template=FAMILIES[name].source)
     jsonschema.validate(json.loads(output.outputs[0].text), COLOUR)
     assert output.prompt.count("<think>") == output.prompt.count("</think>")
 
@@ -160,7 +160,7 @@ def write_at_random(template, turn, beginning, rng):
 @pytest.mark.parametrize("name", BEGINNINGS)
 def test_a_strict_call_that_the_model_chose_to_begin_fits_its_schema(tmp_path, name):
     template = ChatTemplate(FAMILIES[name].tokenizer(tmp_path))
-    turn = next_turn(template, Conversation.read(ASK, [PAINT]), SamplingParams(), TurnOptions())
+    turn = next_turn(template, ChatRequest.read(ASK, SamplingParams(), tools=[PAINT]))
     sample, _ = write_at_random(template, turn, BEGINNINGS[name], np.random.default_rng(0))
     assert sample.tool_calls and sample.content in ("", "Sure.")
     for each in sample.tool_calls:
@@ -169,7 +169,7 @@ def test_a_strict_call_that_the_model_chose_to_begin_fits_its_schema(tmp_path, n
 
 def test_under_strict_what_no_grammar_held_is_no_call(tmp_path):
     template = ChatTemplate(FAMILIES["qwen3"].tokenizer(tmp_path))
-    turn = next_turn(template, Conversation.read(ASK, [PAINT]), SamplingParams(), TurnOptions())
+    turn = next_turn(template, ChatRequest.read(ASK, SamplingParams(), tools=[PAINT]))
     for text in '{"arguments": {"colour": 7}, "name": "paint"}', '{"name": "Bob"}':
         sample, _ = write_at_random(template, turn, text, np.random.default_rng(0))
         assert (sample.content, sample.tool_calls) == (text, [])
@@ -182,8 +182,8 @@ def test_under_strict_what_no_grammar_held_is_no_call(tmp_path):
 @pytest.mark.parametrize("choice", ["none", "required"])
 def test_other_formats_of_thoughts_come_before_a_constraint(tmp_path, name, beginning, choice):
     template = ChatTemplate(FAMILIES[name].tokenizer(tmp_path))
-    options = TurnOptions(effort="high", tool_choice=choice, many_calls=False)
-    turn = next_turn(template, Conversation.read(ASK, [PAINT]), SamplingParams(json_schema=COLOUR), options)
+    options = {"reasoning_effort": "high", "tool_choice": choice, "parallel_tool_calls": False}
+    turn = next_turn(template, ChatRequest.read(ASK, SamplingParams(json_schema=COLOUR), tools=[PAINT], **options))
     sample, reader = write_at_random(template, turn, beginning, np.random.default_rng(0))
     answer = sample.content if choice == "none" else sample.tool_calls[0]["function"]["arguments"]
     jsonschema.validate(json.loads(answer), COLOUR)

@@ -41,12 +41,11 @@ def test_chat_takes_one_conversation_or_many_and_the_templates_options(simulate)
     ] * 3
     [output] = llm.chat(
         HELLO,
-        chat_template="{{ tools[0].name }} {{ mood }} {{ messages[0].content }}",
-        tools=[{"name": "search"}],
+        chat_template="{{ mood }} {{ messages[0].content }}",
         chat_template_kwargs={"mood": "calm"},
     )
-    assert output.prompt == "search calm hi"
-    assert llm.get_tokenizer().decode(output.prompt_token_ids) == "search calm hi"
+    assert output.prompt == "calm hi"
+    assert llm.get_tokenizer().decode(output.prompt_token_ids) == "calm hi"
 
 
 def test_unseeded_requests_and_their_samples_differ_but_follow_the_engines_seed(simulate):

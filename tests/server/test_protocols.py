@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from forerun.server import limits
 from forerun.server.blocks import BlockAnswer
-from tests.chat.families import QWEN3, QWEN35, SMOLLM3
+from tests.chat.families import QWEN3, QWEN35
 from tests.chat.templates import say, tool
 from tests.server.scripted import scripted_server
 from tests.tiny import EOS
@@ -254,13 +254,6 @@ def test_no_nested_setting_is_ignored_in_silence(served, caplog):
     assert served.call(CHAT, hidden)[1]["error"]["param"] == "thinking.display"
 
 
-def test_a_chat_completion_is_answered_though_its_strict_tool_cannot_be_enforced(served, caplog):
-    function = {"name": "a", "parameters": {"not": CITY}, "strict": True}
-    assert served.call(CHAT, {"messages": ASK, "tools": [{"type": "function", "function": function}]})[0] == 200
-    assert served.worker.admitted[-1].framing is None
-    assert "not held to their schemas" in caplog.text
-
-
 def test_fields_reach_the_engine(served):
     def admitted(path, **fields):
         assert served.call(path, BODIES[path] | fields)[0] == 200
@@ -315,7 +308,7 @@ def test_the_store_forgets_the_least_recently_used_and_a_conversation_outlives_i
             responses.retrieve(gone.id)
 
 
-def test_thoughts_leave_a_chats_content_only_when_that_is_asked_for(served, tiny_target, monkeypatch):
+def test_thoughts_come_apart_from_a_chats_content_by_default(served, tiny_target):
     def said(server, **fields):
         _, text = server.call(CHAT, {"messages": ASK, "stream": True} | fields)
         chunks = [ChatCompletionChunk.model_validate_json(each[6:]) for each in text.split("\n\n")[:-2]]
@@ -323,12 +316,8 @@ def test_thoughts_leave_a_chats_content_only_when_that_is_asked_for(served, tiny
         return ["".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning_content", "content")]
 
     served.worker.text = BLOCK + "Cold."
-    assert said(served) == said(served, thinking_token_budget=999) == ["", BLOCK + "Cold."]
+    assert said(served) == said(served, thinking_token_budget=999) == [THOUGHTS, "Cold."]
     assert said(served, reasoning_effort="low") == said(served, thinking=THINKING) == [THOUGHTS, "Cold."]
-    logged = []
-    monkeypatch.setattr(logging.getLogger("forerun.server.app"), "info", lambda text, *_: logged.append(text))
-    with scripted_server(tiny_target, SMOLLM3):
-        assert "--reasoning-parser" in logged.pop()
-    with scripted_server(tiny_target, QWEN35, reasoning_parser="auto") as server:
+    with scripted_server(tiny_target, QWEN35) as server:
         server.worker.text = "Hm\n</think>\n\nCold."
-        assert said(server) == ["Hm\n", "Cold."] and "--reasoning-parser" not in logged.pop()
+        assert said(server) == ["Hm\n", "Cold."]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, Self
 
+from forerun.config.validation import checked
 from forerun.errors import InputError
 
 Json = dict[str, Any]
@@ -18,6 +19,7 @@ _TEXT_PARTS = ("text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MEDIA_FIELDS = ("audio", "images")
+_TOOL_FIELDS = {"description": str | None, "parameters": dict[str, Any] | None, "strict": bool | None}
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,14 @@ def read_arguments(given: Any) -> Json | str:
     return dict(value or {}) if isinstance(value, Mapping | None) else str(given)
 
 
+def left_out(kind: str) -> str:
+    """What the model reads in place of a part of a tool's result that is not text.
+
+    An agent cannot take such a result out of its history, so a refusal would end its conversation for good.
+    """
+    return f"[A part of the type {kind[:40]} was left out, since this model reads only text.]"
+
+
 def as_mapping(given: Any) -> Any:
     """The fields of a dataclass, or of a pydantic model such as the `openai` package's. Anything else as it is."""
     if isinstance(given, dict):
@@ -158,6 +168,8 @@ def _content(content: Any, role: str, where: str) -> tuple[list[str], list[str]]
             if not isinstance(words, str):
                 raise malformed
             texts.append(words)
+        elif role == "tool" and kind not in _REASONING_PARTS:
+            texts.append(left_out(kind))
         elif kind not in _REASONING_PARTS:
             raise InputError(f"{where} has a part of the type {kind[:40]!r}, but Forerun reads only text. Remove it.")
         elif role != "assistant":
@@ -188,5 +200,7 @@ def read_tool(given: Any, where: str) -> Tool:
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f'{where} must be like {{"type": "function", "function": {{"name": "add"}}}}.')
+    for name, kind in _TOOL_FIELDS.items():
+        checked(f"The {name} of {where}", function.get(name), kind)
     shown = {name: value for name, value in function.items() if name != "strict"}
     return Tool({**given, "function": shown} if "function" in given else shown, function.get("strict") is True)

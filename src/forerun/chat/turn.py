@@ -1,65 +1,27 @@
 """The assistant's next turn: what the engine is asked for, and how its answer is read."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Literal
 
 from forerun.chat.answer import AnswerReader
-from forerun.chat.conversation import Conversation, Json, Tool, read_tool
+from forerun.chat.conversation import Conversation, Json, Tool
 from forerun.chat.formats import END_CALL
 from forerun.chat.readers import Expected
+from forerun.chat.request import ChatRequest, TurnOptions
 from forerun.chat.template import ChatTemplate, Prompt
-from forerun.chat.thoughts import EFFORT_BUDGETS, Effort, ThoughtFormat
+from forerun.chat.thoughts import EFFORT_BUDGETS, ThoughtFormat, ThoughtStyle
 from forerun.chat.tools import arguments_schema, call_schema
 from forerun.config import SamplingParams
 from forerun.config.structured import Constraint
-from forerun.config.validation import checked
 from forerun.errors import InputError
 from forerun.framing import Framing, Thinking, Trigger
 from forerun.text.tokenizer import Tokenizer
 
 _BARE_CALL = '{"name": "'
 _BEFORE_BARE_CALL = rb"\A\0(\s|;|" + END_CALL.encode() + b")*"
-
-
-@dataclass(frozen=True, kw_only=True)
-class TurnOptions:
-    """What a request asks of the turn, whichever front it came through."""
-
-    tool_choice: Literal["auto", "none", "required"] | Tool | None = "auto"
-    """None is "auto", except that a constraint then leaves no room for a call."""
-    many_calls: bool = True
-    effort: Effort | None = None
-    budget: int | None = None
-    """Most tokens of thoughts."""
-    apart: bool = True
-    """Whether thoughts come apart from the text. Otherwise they stay in it, with their tags."""
-    think_first: bool = True
-    """Whether thoughts may come before an answer or a call that a grammar holds."""
-    streamed: bool = False
-
-    @classmethod
-    def read(
-        cls,
-        tool_choice: Any = None,
-        parallel_tool_calls: Any = True,
-        reasoning_effort: Any = None,
-        thinking_token_budget: Any = None,
-    ) -> Self:
-        """From the arguments of `LLM.chat`, which nothing has checked yet."""
-        if isinstance(tool_choice, Mapping):
-            tool_choice = read_tool(tool_choice, "tool_choice")
-        else:
-            checked("tool_choice", tool_choice, Literal["auto", "none", "required"] | None)
-        return cls(
-            tool_choice=tool_choice,
-            many_calls=checked("parallel_tool_calls", parallel_tool_calls, bool),
-            effort=checked("reasoning_effort", reasoning_effort, Effort | None),
-            budget=checked("thinking_token_budget", thinking_token_budget, int | None, ge=0),
-            think_first=reasoning_effort is not None or thinking_token_budget is not None,
-        )
 
 
 @dataclass(frozen=True)
@@ -73,18 +35,19 @@ class Turn:
     """Each sample needs its own."""
 
 
-def next_turn(template: ChatTemplate, conversation: Conversation, params: SamplingParams, options: TurnOptions) -> Turn:
-    tools = _offered_tools(conversation.tools, options)
+def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
+    """The one way from a chat request to the engine, and back from its tokens to text, thoughts and calls."""
+    options, params = request.options, request.params
     style, tokenizer = template.thought_style, template.tokenizer
-    variables = style.variables(options.effort) | conversation.variables
-    conversation = replace(conversation, tools=tools, variables=variables)
-    if options.tool_choice is None and params.constraint is not None:
-        tools = ()
+    tools = _offered_tools(request.conversation.tools, options)
+    conversation = replace(request.conversation, tools=tools, variables=_variables(style, request))
+    if options.tool_choice == "auto" and params.constraint is not None and params.constraint.kind != "json":
+        tools = ()  # A choice, a regex or a grammar leaves no room for a call.
     params = _with_calls(params, template, tools, options)
     held = params.constraint is not None
 
-    prompt, thinking = _opened(template, template.render(conversation), conversation, options, held)
-    if thinking and tools and options.think_first and not style.format.answer_head:
+    prompt, thinking = _opened(template, template.render(conversation), request, held)
+    if thinking and tools and not style.format.answer_head:
         # An agent can do nothing with a turn that ends inside its thoughts. Only gpt-oss makes calls there.
         thinking = replace(thinking, must_close=True)
     strict = not held and any(tool.strict for tool in tools)
@@ -93,12 +56,12 @@ def next_turn(template: ChatTemplate, conversation: Conversation, params: Sampli
     framing = Framing(thinking, triggers) if triggers or steered else None
 
     form, tokens = template.call_format, tokenizer.added_token_ids
-    forced = options.tool_choice not in ("auto", "none", None)
+    forced = options.tool_choice == "required"
     expected = Expected(
         tools={tool.name: tool for tool in tools},
         calls=form,
         openers=() if held else form.openers(tokens),
-        many_calls=options.many_calls,
+        many_calls=options.parallel_tool_calls,
         only_calls=forced,
         eager=forced or options.streamed,
         thoughts=None if held and thinking is None and not style.format.answer_head else style.format,
@@ -113,20 +76,22 @@ def next_turn(template: ChatTemplate, conversation: Conversation, params: Sampli
     spelled = {*expected.openers, *(tag for mark in marks for tag in re.findall(r"[<\[][^<>\[\]]+[>\]]", mark))}
     tags = {tokens[tag]: tag for tag in spelled if tag in tokens}
     ids = {call.id for message in conversation.messages for call in message.calls if call.id}
-    apart = options.apart or style.format.always_apart
-    return Turn(prompt, params, framing, partial(AnswerReader, expected, tags, apart, ids))
+    return Turn(prompt, params, framing, partial(AnswerReader, expected, tags, True, ids))
 
 
 def _offered_tools(tools: Sequence[Tool], options: TurnOptions) -> Sequence[Tool]:
     """The tools that the model is shown, and may call."""
-    choice = options.tool_choice
-    if isinstance(choice, Tool):
-        if not (named := [tool for tool in tools if tool.name == choice.name]):
-            raise InputError(f"tool_choice names {choice.name}, which is not in tools.")
-        return named[:1]
-    if choice == "required" and not tools:
-        raise InputError('tool_choice "required" needs at least one tool in tools.')
-    return () if choice == "none" else tools
+    if options.tool_choice == "none":
+        return ()
+    return [tool for tool in tools if options.allowed_tools is None or tool.name in options.allowed_tools]
+
+
+def _variables(style: ThoughtStyle, request: ChatRequest) -> Json:
+    options, defaults = request.options, request.options.default_variables
+    is_asked = options.reasoning_effort is not None or options.thinking_token_budget is not None
+    if not (options.thinks_unasked or is_asked) and not (off := style.variables("none")).keys() & defaults.keys():
+        defaults = defaults | off
+    return defaults | style.variables(options.reasoning_effort) | request.conversation.variables
 
 
 def _with_calls(
@@ -138,9 +103,9 @@ def _with_calls(
     if (ends := [tokens[tag] for tag in form.ends_of_turn if tag in tokens]) and not params.ignore_eos:
         params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
     if constraint is not None and constraint.kind != "json":
-        raise InputError('A choice, regex or grammar leaves no room for a call. Set tool_choice to "none".')
-    if options.tool_choice not in ("auto", None):
-        schema = call_schema(tools, form, many=options.many_calls and options.tool_choice == "required")
+        raise InputError("A choice, regex or grammar leaves no room for a call. Leave out tool_choice.")
+    if options.tool_choice == "required":
+        schema = call_schema(tools, form, many=options.parallel_tool_calls)
     elif constraint is not None:
         schema = call_schema(tools, form, or_answer=constraint.source)
     else:
@@ -148,25 +113,23 @@ def _with_calls(
     return replace(params, json_schema=schema, structured_outputs=None)
 
 
-def _opened(
-    template: ChatTemplate, prompt: Prompt, conversation: Conversation, options: TurnOptions, held: bool
-) -> tuple[Prompt, Thinking | None]:
+def _opened(template: ChatTemplate, prompt: Prompt, request: ChatRequest, held: bool) -> tuple[Prompt, Thinking | None]:
     """The prompt, and the block of thoughts that may begin the answer. One that is not wanted is closed in advance."""
     style, tokens_of = template.thought_style, partial(_tokens_of, template.tokenizer)
-    form = style.format
+    form, conversation, effort = style.format, request.conversation, request.options.reasoning_effort
     left_off = _left_off(prompt, conversation, form)
-    budget = options.budget
+    budget = request.options.thinking_token_budget
     if budget is None and style.known and not style.reads_effort:
-        budget = EFFORT_BUDGETS.get(options.effort)
+        budget = EFFORT_BUDGETS.get(effort)
     is_open = left_off == "thoughts"
     may_open = left_off == "opening" and conversation.add_generation_prompt and (style.known or budget)
     if not (is_open or may_open):
         return prompt, None
 
     ending = form.closer + form.gap + (form.answer_head if held else "")
-    may_think = options.think_first or form.always_apart or not held
-    if options.effort == "none" or budget == 0 or not may_think:
-        switched_off = options.effort == "none" and style.has_switch
+    may_think = request.thinks_first or not held
+    if effort == "none" or budget == 0 or not may_think:
+        switched_off = effort == "none" and style.has_switch
         if is_open:
             return prompt.followed_by(ending), None
         if held or switched_off:

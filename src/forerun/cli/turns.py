@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 from forerun.chat.answer import AnswerReader
-from forerun.chat.conversation import Conversation
 from forerun.chat.readers import Expected
+from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.thoughts import Effort
-from forerun.chat.turn import Turn, TurnOptions, next_turn
+from forerun.chat.turn import Turn, next_turn
 from forerun.config import SamplingParams
-from forerun.config.validation import checked
 from forerun.errors import InputError
 
 _ONLY_TEXT = Expected(openers=(), bare_openings=(), thoughts=None)
@@ -40,9 +39,7 @@ class Asking:
         """`options` are a row's own arguments of `LLM.chat`. The messages have their system message already."""
         given = ({"reasoning_effort": self.effort} if self.effort else {}) | dict(options or {})
         if template.tokenizer.has_chat_template and not self.raw:
-            variables = checked("chat_template_kwargs", given.pop("chat_template_kwargs", {}), dict[str, Any])
-            conversation = Conversation.read(messages, given.pop("tools", None), variables=variables)
-            return next_turn(template, conversation, params, TurnOptions.read(**given))
+            return next_turn(template, ChatRequest.read(messages, params, **given))
         if given:
             raise InputError(f"{next(iter(given))} needs a chat template, and this prompt is continued as raw text.")
         tokens = template.encode(messages, self.raw)

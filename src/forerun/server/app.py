@@ -29,7 +29,7 @@ def make_app(engine: Engine, config: ServerConfig) -> FastAPI:
     prompter = Prompter(engine, config)
     if prompter.defaults:
         logger.info("Sampling defaults: %s.", ", ".join(f"{name} {value}" for name, value in prompter.defaults.items()))
-    _log_formats(prompter.template, config)
+    _log_formats(prompter.template)
     metrics = Metrics(engine, config.model_names[0])
     # No documentation pages: they load their scripts from the internet.
     app = FastAPI(title="Forerun", docs_url=None, redoc_url=None)
@@ -46,17 +46,10 @@ def make_app(engine: Engine, config: ServerConfig) -> FastAPI:
     return app
 
 
-def _log_formats(template: ChatTemplate, config: ServerConfig) -> None:
+def _log_formats(template: ChatTemplate) -> None:
     logger.info("Tool calls are read in the format %s.", template.call_format.name)
-    style = template.thought_style
-    if not style.known:
+    if not template.thought_style.known:
         logger.info("The chat template shows no reasoning, so reasoning_effort and thinking will not make any.")
-    elif config.reasoning_parser is None and not style.format.always_apart:
-        logger.info(
-            "The model reasons in %s blocks, which stay in a chat completion's content. Start with --reasoning-parser "
-            "auto, or set reasoning_effort in a request, to move them to reasoning_content.",
-            style.format.opener,
-        )
 
 
 class _RootPath:

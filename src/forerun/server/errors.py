@@ -72,7 +72,7 @@ def _translate(request: Request, error: Exception) -> ApiError:
         case PromptTooLongError():
             return ApiError(400, str(error), code="context_length_exceeded")
         case InputError():
-            return ApiError(400, str(error))
+            return ApiError(400, str(error), param=error.param)
         case GenerationError():
             return engine_stopped(str(error))
     return unexpected()

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from forerun.chat import request as chat
 from forerun.chat.answer import AnswerReader
-from forerun.chat.conversation import Conversation, read_tool
+from forerun.chat.conversation import Conversation
 from forerun.chat.template import ChatTemplate, Prompt
-from forerun.chat.turn import Turn, TurnOptions, next_turn
+from forerun.chat.turn import Turn, next_turn
 from forerun.config import SamplingParams
 from forerun.config.foreign import GUIDED
 from forerun.errors import InputError, PromptTooLongError
@@ -69,7 +70,6 @@ class Prompter:
         self._most_bytes = max(limits.MAX_PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * engine.limits.context)
         self._variables = config.default_chat_template_kwargs
         self.defaults = config.sampling_defaults(engine.generation_config)
-        self._thoughts_apart = config.reasoning_parser is not None
         self.template = ChatTemplate.configured(
             engine.tokenizer,
             engine.config,
@@ -107,15 +107,14 @@ class Prompter:
             return Job(prompts, params)
         return Job(prompts, params, [each if isinstance(each, str) else self.decode(each) for each in given])
 
-    def chat(self, request: ChatRequest, thoughts_apart: bool = False, any_schema: bool = False) -> Job:
-        """Each protocol's request is translated into this one. With `any_schema`, strict tools are never refused."""
+    def chat(self, request: ChatRequest) -> Job:
+        """Each protocol's request is translated into this one."""
         if request.echo:
             raise unsupported("echo")
         if request.token_limit == 0:
             raise ApiError(400, "max_tokens must be at least 1, or -1 for no limit.", param="max_tokens")
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        _check_tool_choice(request)
         most_messages = max(limits.FEW_MESSAGES, self._limits.context // limits.TOKENS_PER_MESSAGE)
         self._check_count(len(request.messages), most_messages, "messages")
         most = limits.UNRENDERED_FACTOR * self._most_bytes
@@ -127,19 +126,11 @@ class Prompter:
             logprobs=request.top_logprobs if request.logprobs else None,
             json_schema=_answer_schema(request),
         )
-        turn = self._turn(request, params, thoughts_apart)
+        turn = self._turn(request, params)
         if turn.params.json_schema != params.json_schema:
             _check_schema(request, turn.params.json_schema or {}, request.n)
-        try:
-            _check_strict_tools(turn.framing, request.n)
-            compiled = turn.framing.compiled(self._preparer.compiled) if turn.framing else ()
-        except (ApiError, InputError) as error:
-            if not any_schema:
-                raise
-            logger.warning("A request's strict tools are not held to their schemas: %s", error)
-            for tool in request.tools:
-                tool.function.strict = None
-            turn, compiled = self._turn(request, params, thoughts_apart), ()
+        _check_strict_tools(turn.framing, request.n)
+        compiled = turn.framing.compiled(self._preparer.compiled) if turn.framing else ()
         self._check_size(turn.prompt.text)
         self._check_pieces(turn.prompt)
         tokens = turn.prompt.tokens(request.add_special_tokens)
@@ -160,10 +151,12 @@ class Prompter:
             raise ApiError(400, f"The messages and tools have {size:,} characters, and the limit is {bound:,}.")
         self._check_values(request, most)
         if isinstance(request, ChatRequest):
-            prompt = self._turn(request, SamplingParams(json_schema=_answer_schema(request)), True).prompt
+            prompt = self._turn(request, SamplingParams(json_schema=_answer_schema(request))).prompt
         else:
-            options = TurnOptions(effort=request.effort)
-            prompt = next_turn(self.template, self._conversation(request), SamplingParams(), options).prompt
+            options = chat.TurnOptions(reasoning_effort=request.effort)
+            prompt = next_turn(
+                self.template, chat.ChatRequest(self._conversation(request), SamplingParams(), options)
+            ).prompt
         check_size(prompt.text)
         return prompt.tokens(request.add_special_tokens)
 
@@ -223,19 +216,15 @@ class Prompter:
                 f"most {most:,} {counted}, but the prompt has {count:,}. Shorten the prompt."
             )
 
-    def _turn(self, request: ChatRequest, params: SamplingParams, apart: bool) -> Turn:
-        """Thoughts that would stay in the content do not come before a schema's JSON, which they would spoil."""
-        choice, apart = request.tool_choice, apart or self._thoughts_apart or request.effort is not None
-        options = TurnOptions(
-            tool_choice=read_tool(choice, "tool_choice") if isinstance(choice, Tool) else choice,
-            many_calls=request.parallel_tool_calls,
-            effort=request.effort,
-            budget=request.budget,
-            apart=apart,
-            think_first=apart,
-            streamed=request.stream,
+    def _turn(self, request: ChatRequest, params: SamplingParams) -> Turn:
+        choice = request.tool_choice
+        options = {"parallel_tool_calls": request.parallel_tool_calls} | (
+            chat.only_call_of(choice.function.name) if isinstance(choice, Tool) else {"tool_choice": choice}
         )
-        return next_turn(self.template, self._conversation(request), params, options)
+        asked = chat.TurnOptions(
+            reasoning_effort=request.effort, thinking_token_budget=request.budget, streamed=request.stream, **options
+        )
+        return next_turn(self.template, chat.ChatRequest(self._conversation(request), params, asked))
 
     def _conversation(self, request: protocol.Conversation) -> Conversation:
         by_effort = self.template.thought_style.variables(request.effort)
@@ -315,14 +304,6 @@ def _check_sizes(schema: Json, samples: int) -> None:
         if size > most:
             message = f"A part of the schema has {size:,} {counted}, and the limit for this request is {most:,}."
             raise ApiError(400, f"{message} Shorten the schema, or ask for fewer samples.")
-
-
-def _check_tool_choice(request: ChatRequest) -> None:
-    choice = request.tool_choice
-    if isinstance(choice, Tool) and all(tool.function.name != choice.function.name for tool in request.tools):
-        raise ApiError(400, f"tool_choice names {choice.function.name}, which is not in tools.", param="tool_choice")
-    if choice == "required" and not request.tools:
-        raise ApiError(400, "tool_choice requires a call, so tools needs at least one tool.", param="tool_choice")
 
 
 def _pattern(request: GenerationRequest) -> Json:

@@ -51,7 +51,7 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
         return Delivery(
             request.stream,
             partial(generations.open, request.n),
-            partial(prompter.chat, request, any_schema=True),
+            partial(prompter.chat, request),
             partial(
                 ChatAnswer, model=names[0], tokenizer=tokenizer, include_usage=request.stream_options.include_usage
             ),

@@ -35,7 +35,7 @@ def add_routes(
         return Delivery(
             request.stream,
             partial(generations.open, 1),
-            lambda: prompter.chat(translated(request), thoughts_apart=True),
+            lambda: prompter.chat(translated(request)),
             partial(MessageAnswer, model=model, omits_thoughts=omits_thoughts),
         )
 

@@ -31,7 +31,7 @@ def add_routes(
         return Delivery(
             request.stream,
             partial(generations.open, 1),
-            partial(prompter.chat, exchange.chat, thoughts_apart=True),
+            partial(prompter.chat, exchange.chat),
             partial(ResponseAnswer, model=model, exchange=exchange, store=store),
         )
 
