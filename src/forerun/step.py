@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from forerun.config import SamplingParams
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
 from forerun.framing import Framing
+from forerun.scope import NO_SCOPE, Scope
 
 PAGE_SLOTS = 16
 """Tokens in one page of the cache."""
@@ -63,6 +64,7 @@ class Admission:
     trace: bool = False
     """Whether its results carry each step's tree."""
     framing: Framing | None = None
+    scope: Scope = NO_SCOPE
     compiled_constraint: Any = field(default=None, compare=False)
     """`params.constraint` as a `CompiledConstraint`, made by the thread that submitted the request."""
     compiled_triggers: Any = field(default=None, compare=False)

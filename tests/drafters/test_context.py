@@ -6,6 +6,7 @@ import pytest
 
 from forerun.drafters.context import DraftContext
 from forerun.paging import Pools
+from forerun.scope import Scope
 from forerun.step import CacheSizes
 from tests.simulated import SimulatedCache
 
@@ -20,7 +21,7 @@ class Model:
 
     def open(self, text):
         self.text = list(text)
-        return DraftContext(list(text), self.pools, self)
+        return DraftContext(list(text), self.pools, self, Scope())
 
     def run(self, segment):
         assert segment.text or not segment.state or segment.state.restore == -1

@@ -3,25 +3,25 @@
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.drafters.recent import KEPT, RecentDrafter
-from tests.scripted import guessing_pays, sequence_of
+from forerun.drafters.recent import KEPT, FollowerTable
+from tests.scripted import guessing_pays
 
 PARAMS = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
 def test_it_guesses_the_usual_follower_until_another_has_taken_its_place():
-    drafter = RecentDrafter(None, 100, width=2)
+    table = FollowerTable(100)
 
     def guesses():
-        return [[each.token for each in found] for found in drafter.grow({sequence_of([3, 5]): [(), (9, 5), (6,)]})]
+        return [[each.token for each in found] for found in (table.candidates(5, 2), table.candidates(6, 2))]
 
     for follower in [7] * 5 + [8]:
-        drafter.note(5, [(follower, 4.0), (9, 0.0)])
-    assert guesses() == [[7, 8], [7, 8], []]
+        table.note(5, [(follower, 4.0), (9, 0.0)])
+    assert guesses() == [[7, 8], []]
     for other in range(20, 20 + 3 * KEPT):
-        drafter.note(5, [(8, 4.0), (other, 2.0)])
+        table.note(5, [(8, 4.0), (other, 2.0)])
     assert guesses()[0][0] == 8
-    assert sum(each.confidence for each in drafter.grow({sequence_of([5]): [()]})[0]) < 1
+    assert sum(each.confidence for each in table.candidates(5, 2)) < 1
 
 
 def test_one_request_speeds_up_the_next_until_the_prefix_cache_is_reset(tiny_target):

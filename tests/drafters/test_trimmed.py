@@ -6,6 +6,7 @@ import torch
 from forerun import LLM, SamplingParams
 from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.runtime.batch import Segment
+from forerun.scope import Scope
 from tests.heads import load_runner
 from tests.tiny import write_tiny_model
 
@@ -22,7 +23,7 @@ def test_it_gives_the_models_logits_for_common_tokens_and_for_each_texts_own(tmp
     runner = load_runner(write_tiny_model(tmp_path, family, vocab_size=VOCABULARY))
     trimmed = TrimmedOutput(runner.model, learns=True)
     expected, hidden = runner.run([Segment(range(1), 0, [5, 6, 7])], range(3), [2], range(3))
-    first, second = trimmed.begin([5, 20_000]), trimmed.begin([6])
+    first, second = trimmed.begin([5, 20_000], Scope()), trimmed.begin([6], Scope())
     trimmed.logits(hidden[:, 0], [(first, 2), (second, 1)])
     trimmed.follow(first, [25_000])
     logits = trimmed.logits(hidden[:, 0], [(first, 2), (second, 1)])
@@ -36,13 +37,14 @@ def test_it_gives_the_models_logits_for_common_tokens_and_for_each_texts_own(tmp
 def test_another_language_gets_the_whole_layer_until_its_tokens_have_been_learnt(wordy, learns):
     trimmed, language = TrimmedOutput(load_runner(wordy).model, learns), range(20_000, 20_100)
 
-    def is_suited(tokens):
-        usage = trimmed.begin([5])
+    def is_suited(tokens, salt=None):
+        usage = trimmed.begin([5], Scope().within(salt))
         trimmed.follow(usage, tokens)
         return trimmed.suits(usage)
 
     assert is_suited([*range(100), 25_000]) and not is_suited(language[:8])
     assert [is_suited(language) for _ in range(12)][-1] == learns
+    assert not is_suited(language, salt="another")
     trimmed.forget()
     assert not is_suited(language)
 

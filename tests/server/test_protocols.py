@@ -291,9 +291,10 @@ def test_a_function_of_a_namespace_comes_back_with_it(served):
 
 @pytest.mark.parametrize(("limit", "most"), [("MAX_STORED_RESPONSES", 2), ("MAX_STORED_BYTES", 25_000)])
 def test_the_store_forgets_the_least_recently_used_and_a_conversation_outlives_its_start(
-    served, monkeypatch, limit, most
+    request, monkeypatch, limit, most
 ):
     monkeypatch.setattr(limits, limit, most)
+    served = request.getfixturevalue("served")  # whose store takes its size at the start
     served.worker.text, responses = "Yes.", served.client.responses
     first = responses.create(model="tiny", input="Alpha" * 2000)
     second = responses.create(model="tiny", input="Beta", previous_response_id=first.id)

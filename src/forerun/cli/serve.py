@@ -42,6 +42,7 @@ def serve(
     max_queued_requests: Annotated[
         int, typer.Option(min=0, help="Most samples that wait beyond --max-num-seqs; more get HTTP 429.")
     ] = ServerConfig.max_queued_requests,
+    max_n: Annotated[int, typer.Option(min=1, max=1024, help="The largest n of a request.")] = ServerConfig.max_n,
     shutdown_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that open requests have to finish after SIGTERM.")
     ] = ServerConfig.shutdown_timeout,
@@ -90,6 +91,7 @@ def serve(
         model_names=tuple(served_model_name or [config.model]),
         api_keys=tuple(api_key or [os.environ[name] for name in KEY_VARIABLES if os.environ.get(name)][:1]),
         max_queued_requests=max_queued_requests,
+        max_n=max_n,
         shutdown_timeout=shutdown_timeout,
         tool_format=tool_call_parser,
         reasoning_parser=reasoning_parser,

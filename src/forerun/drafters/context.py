@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from forerun.paging import Allocation, Pools
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
+from forerun.scope import Scope
 from forerun.speculation.tree import Path, Token
 from forerun.step import MAX_GUESSES
 
@@ -12,11 +13,11 @@ from forerun.step import MAX_GUESSES
 class DraftContext:
     """A text that only grows, and a tree of guesses after it. All in the draft model's tokens."""
 
-    def __init__(self, text: list[Token], pools: Pools, cache: Cache) -> None:
+    def __init__(self, text: list[Token], pools: Pools, cache: Cache, scope: Scope) -> None:
         self.text = text
         self._cache = cache
         self._recurrent = pools.sizes.states > 0
-        self._allocation = Allocation(pools, text)
+        self._allocation = Allocation(pools, text, scope)
         self._allocation.open()
         self._cached = self._allocation.computed  # Ahead of the allocation by the rows that were last handed out.
         self._ancestries: dict[Path, int] = {}

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
+import torch
 from torch import Tensor
 
 from forerun.drafters.context import DraftContext
@@ -113,17 +115,24 @@ class ModelDrafter(Drafter):
             self._trimmed.forget()
 
     def _logits(self, segments: list[Segment], outputs: list[int], tips: Tips) -> Tensor:
-        """One text that needs the whole output layer gets it for all, since it is read only once."""
+        """One text that needs the whole output layer gets it for all of its scope, since it is read only once."""
         runner, trimmed = self._runner, self._trimmed
         if not (trimmed and outputs):
             return runner.run(segments, outputs).logits
-        usages = [(self._states[sequence].usage, len(paths)) for sequence, paths in tips.items()]
-        suited = [(usage, count) for usage, count in usages if usage and trimmed.suits(usage)]
-        if len(suited) < len(tips):
+        usages = [(usage, len(paths)) for s, paths in tips.items() if (usage := self._states[s].usage)]
+        untrimmed = {usage.scope for usage, _ in usages if not trimmed.suits(usage)}
+        suited = [(usage, count) for usage, count in usages if usage.scope not in untrimmed]
+        if not any(count for _, count in suited):
             return runner.run(segments, outputs).logits
-        hidden = runner.run(segments, [], [runner.model.spec.layers], outputs).hidden
+        is_trimmed = [usage.scope not in untrimmed for usage, count in usages for _ in range(count)]
+        whole_rows = [row for row, cut in zip(outputs, is_trimmed, strict=True) if not cut]
+        whole, hidden = runner.run(segments, whole_rows, [runner.model.spec.layers], [*compress(outputs, is_trimmed)])
         assert hidden is not None
-        return trimmed.logits(hidden[:, 0], suited)
+        logits = trimmed.logits(hidden[:, 0], suited)
+        if not whole_rows:
+            return logits
+        trimmed_logits, whole_logits = iter(logits), iter(whole)
+        return torch.stack([next(trimmed_logits if cut else whole_logits) for cut in is_trimmed])
 
     def _follow(self, sequence: SequenceState, state: _State) -> None:
         if state.seen < len(sequence.tokens):
@@ -142,14 +151,14 @@ class ModelDrafter(Drafter):
         )
 
     def _start(self, sequence: SequenceState, allowance: int) -> _State:
-        reader = self._vocabulary.reader()
+        reader, scope = self._vocabulary.reader(), sequence.admission.scope
         text = list(reader.settle(sequence.tokens))
-        usage = self._trimmed.begin(text) if self._trimmed else None
-        context = DraftContext(text, self._pools, self._runner.cache)
+        usage = self._trimmed.begin(text, scope) if self._trimmed else None
+        context = DraftContext(text, self._pools, self._runner.cache, scope)
         if context.unread <= allowance and len(text) < self._positions:
             return _State(reader, context, len(sequence.tokens), None, usage)
         context.close()
         opening = min(_OPENING, allowance // 2)
         shortened = text[:opening] + text[opening - allowance :]
-        context = DraftContext(shortened, self._pools, self._runner.cache)
+        context = DraftContext(shortened, self._pools, self._runner.cache, scope)
         return _State(reader, context, len(sequence.tokens), allowance, usage)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from forerun.ops import Ops
 from forerun.ops.types import Draw
+from forerun.scope import PerScope
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Token
@@ -16,10 +18,11 @@ KEPT = 8
 """Followers of each token."""
 _FADING = 0.9
 _DOUBT = 1.5  # as if that many more rows had favoured other tokens
+_SCOPES = 16  # each with up to 68 bytes for a token of the vocabulary
 
 
 class RecentDrafter(Drafter):
-    """One table for all requests, with a row for each token of the vocabulary. It keeps no longer run of any text."""
+    """The requests of one scope share a table."""
 
     name = "recent"
     wants_scores = True
@@ -27,16 +30,34 @@ class RecentDrafter(Drafter):
     def __init__(self, ops: Ops, vocab_size: int, width: int) -> None:
         self._ops = ops
         self._width = width
+        self._tables = PerScope(partial(FollowerTable, vocab_size), _SCOPES)
+
+    def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
+        table = self._tables[sequence.admission.scope]
+        for path, best in zip(tree.paths, self._ops.choose(logits, [Draw()] * len(tree), KEPT), strict=True):
+            if best:
+                table.note(path[-1] if path else sequence.tokens[-1], best)
+
+    def grow(self, tips: Tips) -> list[list[Candidate]]:
+        grown = []
+        for sequence, paths in tips.items():
+            table = self._tables[sequence.admission.scope]
+            grown += [table.candidates(path[-1] if path else sequence.tokens[-1], self._width) for path in paths]
+        return grown
+
+    def reset_prefix_cache(self) -> None:
+        self._tables.clear()
+
+
+class FollowerTable:
+    """A row for each token of the vocabulary. It keeps no longer run of any text."""
+
+    def __init__(self, vocab_size: int) -> None:
         self._followers = np.zeros((vocab_size, KEPT), np.int32)
         self._weights = np.zeros((vocab_size, KEPT), np.float32)
         """Each follower's chances in the rows of that token, summed as they fade. The highest is first."""
         self._rows = np.zeros(vocab_size, np.float32)
         """Those rows, counted in the same way."""
-
-    def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
-        for path, best in zip(tree.paths, self._ops.choose(logits, [Draw()] * len(tree), KEPT), strict=True):
-            if best:
-                self.note(path[-1] if path else sequence.tokens[-1], best)
 
     def note(self, token: Token, best: Sequence[tuple[Token, float]]) -> None:
         """After `token`, the target gave these tokens the highest logits, in this order."""
@@ -51,15 +72,7 @@ class RecentDrafter(Drafter):
         self._weights[token, : len(kept)] = [weights[follower] for follower in kept]
         self._rows[token] = _FADING * self._rows[token] + 1
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
-        tokens = (path[-1] if path else sequence.tokens[-1] for sequence, paths in tips.items() for path in paths)
-        return list(map(self._candidates, tokens))
-
-    def reset_prefix_cache(self) -> None:
-        self._weights.fill(0)
-        self._rows.fill(0)
-
-    def _candidates(self, token: Token) -> list[Candidate]:
-        total, width = float(self._rows[token]) + _DOUBT, self._width
+    def candidates(self, token: Token, width: int) -> list[Candidate]:
+        total = float(self._rows[token]) + _DOUBT
         known = zip(self._followers[token, :width].tolist(), self._weights[token, :width].tolist(), strict=True)
         return [Candidate(follower, weight / total, rank) for rank, (follower, weight) in enumerate(known) if weight]

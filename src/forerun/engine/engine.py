@@ -21,6 +21,7 @@ from forerun.errors import InputError
 from forerun.framing import Framing
 from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
+from forerun.scope import NO_SCOPE, Scope
 from forerun.step import Admission
 from forerun.text.tokenizer import read_chat_template
 
@@ -80,10 +81,15 @@ class Engine:
         return self._loop.failure
 
     def submit(
-        self, token_ids: Iterable[int], params: SamplingParams, on_update: Callable[[Update], None], trace: bool = False
+        self,
+        token_ids: Iterable[int],
+        params: SamplingParams,
+        on_update: Callable[[Update], None],
+        trace: bool = False,
+        scope: Scope = NO_SCOPE,
     ) -> Request:
         """Check a request and start it. `on_update` runs on the engine's thread, so it must be quick."""
-        request = self.prepare(token_ids, params, on_update, trace)
+        request = self.prepare(token_ids, params, on_update, trace, scope=scope)
         self.start([request])
         return request
 
@@ -94,6 +100,7 @@ class Engine:
         on_update: Callable[[Update], None],
         trace: bool = False,
         framing: Framing | None = None,
+        scope: Scope = NO_SCOPE,
     ) -> Request:
         """The first half of `submit`, which raises its `InputError`s: a batch can be checked before any of it runs.
 
@@ -102,8 +109,8 @@ class Engine:
         params = checked_copy(params)
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
-        compiled_constraint = params.constraint and self.preparer.compiled(params.constraint)
-        compiled_triggers = framing and framing.compiled(self.preparer.compiled)
+        compiled_constraint = params.constraint and self.preparer.compiled(params.constraint, scope)
+        compiled_triggers = framing and framing.compiled(partial(self.preparer.compiled, scope=scope))
         prediction = self.preparer.prediction(params)
         ngram_table = self.preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
@@ -124,6 +131,7 @@ class Engine:
                 prediction=prediction,
                 trace=bool(trace),
                 framing=framing,
+                scope=scope,
                 compiled_constraint=compiled_constraint,
                 compiled_triggers=compiled_triggers,
                 ngram_table=ngram_table,

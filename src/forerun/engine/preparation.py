@@ -8,6 +8,7 @@ from forerun.config.speculation import SpeculationConfig
 from forerun.config.structured import Constraint
 from forerun.drafters.ngrams import NgramTable
 from forerun.sampling.grammar import CompiledConstraint, GrammarCompiler
+from forerun.scope import NO_SCOPE, Scope
 from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("forerun.engine")
@@ -26,11 +27,11 @@ class Preparer:
         self._grammars = grammars
         self._lookup = lookup
         self._warned = False
-        self._compiled: WeakValueDictionary[str, CompiledConstraint] = WeakValueDictionary()
+        self._compiled: WeakValueDictionary[tuple[Scope, str], CompiledConstraint] = WeakValueDictionary()
 
-    def compiled(self, constraint: Constraint) -> CompiledConstraint:
-        """Open requests with one constraint, such as the prompts of a batch, share it."""
-        key = repr(constraint)
+    def compiled(self, constraint: Constraint, scope: Scope = NO_SCOPE) -> CompiledConstraint:
+        """A scope's open requests with one constraint, such as the prompts of a batch, share it."""
+        key = scope, repr(constraint)
         if (compiled := self._compiled.get(key)) is None:
             compiled = self._compiled[key] = self._grammars.compile(constraint)
         return compiled

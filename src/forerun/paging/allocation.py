@@ -6,6 +6,7 @@ from forerun.paging.digests import Digests
 from forerun.paging.pool import Pool
 from forerun.paging.pools import Pools
 from forerun.paging.states import HeldStates
+from forerun.scope import Scope
 from forerun.step import PAGE_SLOTS, StateSlots, pages_for
 
 
@@ -16,13 +17,13 @@ class Allocation:
     it holds nothing, and may be opened again.
     """
 
-    def __init__(self, pools: Pools, tokens: list[int]) -> None:
+    def __init__(self, pools: Pools, tokens: list[int], scope: Scope) -> None:
         """The owner appends to `tokens`."""
         self.computed = 0
         """How many of the tokens the cache holds."""
         self._pools = pools
         self._tokens = tokens
-        self._digests = Digests(tokens)
+        self._digests = Digests(tokens, scope)
         self._sliding = pools.sizes.window is not None
         self._pages: list[int] = []
         self._window_pages: list[int] = []

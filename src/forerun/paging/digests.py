@@ -4,16 +4,18 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
 
+from forerun.scope import Scope
 from forerun.step import PAGE_SLOTS
 
 
 class Digests:
-    """Item i names page i of a growing text and all before it.
+    """Item i names page i of a growing text, all pages before it, and the text's scope.
 
     The hash is cryptographic, so no request can be made to read the keys of another text.
     """
 
-    def __init__(self, tokens: Sequence[int]) -> None:
+    def __init__(self, tokens: Sequence[int], scope: Scope) -> None:
+        self._seed = scope.digest
         self._tokens = tokens
         self._known: list[bytes] = []
 
@@ -21,7 +23,7 @@ class Digests:
         known = self._known
         while len(known) <= index:
             page = array("q", self._tokens[len(known) * PAGE_SLOTS : (len(known) + 1) * PAGE_SLOTS])
-            known.append(hashlib.sha256((known[-1] if known else b"") + page.tobytes()).digest())
+            known.append(hashlib.sha256((known[-1] if known else self._seed) + page.tobytes()).digest())
         return known[index]
 
     def span(self, first: int, end: int) -> Iterator[bytes]:

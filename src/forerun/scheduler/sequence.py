@@ -19,7 +19,7 @@ class Sequence:
         self.id = admission.sequence_id
         self.admission = admission
         self.tokens = list(admission.tokens)
-        self.allocation = Allocation(pools, self.tokens)
+        self.allocation = Allocation(pools, self.tokens, admission.scope)
         self.cached_tokens: int | None = None
         """How many tokens the prefix cache gave when it was first admitted."""
         self.introduced = False

@@ -23,6 +23,8 @@ MAX_INPUT_ITEMS = 8192
 """Of a response. An assistant's turn is several."""
 MAX_STORED_RESPONSES = 4096
 MAX_STORED_BYTES = 128 * 1024 * 1024
+LEAST_STORED_SHARE = 4 * MAX_BODY_BYTES
+"""Of one API key, however many there are, so that its longest conversation can be stored."""
 MAX_TOOLS = 128
 MAX_N = 16
 MAX_SAMPLES = 128

@@ -19,6 +19,8 @@ class ServerConfig:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     max_queued_requests: int = 1024
     """Samples that may wait beyond the engine's `max_num_seqs`."""
+    max_n: int = 128
+    """Most samples that one request may ask for."""
     shutdown_timeout: float = 30.0
     tool_format: ToolFormat | None = None
     """By default it is told from the chat template."""

@@ -2,9 +2,12 @@
 
 import json
 import threading
-from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
+from forerun.scope import Scope
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.translation import Json
@@ -25,28 +28,43 @@ class Stored:
         return len(self.history) + len(self.response) + sum(map(len, self.items.values()))
 
 
+class ResponseStores:
+    """A store for each API key, with an equal share of the server's bounds. Only the event loop calls it."""
+
+    def __init__(self, keys: int) -> None:
+        self._share = max(limits.MAX_STORED_BYTES // keys, limits.LEAST_STORED_SHARE) if keys > 1 else None
+        self._stores: dict[bytes, ResponseStore] = {}
+
+    def of(self, scope: Scope) -> "ResponseStore":
+        """A key's salts share one store, since a request to read or delete a response has no salt."""
+        if scope.key not in self._stores:
+            self._stores[scope.key] = ResponseStore(self._share)
+        return self._stores[scope.key]
+
+
 class ResponseStore:
     """The least recently used go first. Any thread may call it."""
 
-    def __init__(self) -> None:
-        self._stored: OrderedDict[str, Stored] = OrderedDict()
-        self._size = 0
+    def __init__(self, share: int | None = None) -> None:
+        least = (
+            limits.MAX_STORED_BYTES // limits.MAX_STORED_RESPONSES
+        )  # counting each as this large bounds their number
+        room = share or limits.MAX_STORED_BYTES
+        self._stored: LRUCache[str, Stored] = LRUCache(room, getsizeof=lambda stored: max(stored.size, least))
         self._lock = threading.Lock()
 
     def put(self, response: Json, history: bytes) -> None:
+        """One that is larger than the whole store is not kept, and evicts nothing."""
         stored = Stored(history, encoded(response), {item["id"]: encoded(item) for item in response["output"]})
-        with self._lock:
+        with self._lock, suppress(ValueError):
             self._stored[response["id"]] = stored
-            self._size += stored.size
-            while self._size > limits.MAX_STORED_BYTES or len(self._stored) > limits.MAX_STORED_RESPONSES:
-                self._size -= self._stored.popitem(last=False)[1].size
 
     def get(self, identity: str, param: str | None = None) -> Stored:
         with self._lock:
-            if identity not in self._stored:
-                raise _missing("response", identity, param)
-            self._stored.move_to_end(identity)
-            return self._stored[identity]
+            stored = self._stored.get(identity)
+        if stored is None:
+            raise _missing("response", identity, param)
+        return stored
 
     def item(self, identity: str, param: str) -> bytes:
         with self._lock:
@@ -57,9 +75,8 @@ class ResponseStore:
 
     def delete(self, identity: str) -> None:
         with self._lock:
-            if identity not in self._stored:
+            if self._stored.pop(identity, None) is None:
                 raise _missing("response", identity, None)
-            self._size -= self._stored.pop(identity).size
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
