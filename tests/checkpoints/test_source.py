@@ -228,6 +228,14 @@ def test_label_fetches_only_its_own_gguf_files(gguf_hub, label, files, caplog):
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
+@pytest.mark.parametrize("host", ["hf.co/", "huggingface.co/", "https://huggingface.co/"])
+@pytest.mark.parametrize(("label", "file"), [(":Q8_0", "Q8_0"), (":latest", "Q4_K_M"), ("", "Q4_K_M")])
+def test_the_hubs_address_may_stand_before_a_name(gguf_hub, host, label, file):
+    files = Checkpoint.open(host + REPO + label).weight_files
+    assert all(REPO in request.url.path and ".co" not in request.url.path for request in gguf_hub.requests)
+    assert file in files[0].upper()
+
+
 def test_cached_label_needs_no_request_and_another_label_is_still_fetched(gguf_hub):
     first = Checkpoint.open(f"{REPO}:Q8_0").gguf
     gguf_hub.requests.clear()

@@ -102,6 +102,12 @@ class Checkpoint:
         return f"the config that {self.name} gives" if self.gguf else f"the {CONFIG} of {self.source.name}"
 
     @property
+    def suppressed_tokens(self) -> tuple[int, ...]:
+        """Those that the model's makers say it must never write."""
+        fields = Fields(self.generation_config, f"the generation config of {self.name}")
+        return tuple(sorted(set(fields.integers("suppress_tokens", []))))
+
+    @property
     def is_converted(self) -> bool:
         """Whether another program made it from a model that was trained, by quantizing or rewriting its tensors."""
         return self.gguf is not None or self.scheme is not None

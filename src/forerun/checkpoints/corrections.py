@@ -1,5 +1,7 @@
 """Whether Forerun 0.1 gave a model other tokens for a text, which matters to a job that it began."""
 
+from pathlib import Path
+
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.text.tokenizer import Tokenizer, load_by_class
 
@@ -8,10 +10,24 @@ _PROBE = " Steps:\n\n1. I'M in  camelCase/2024!\n\n\n\t\t12345 cafe\u0301 \u65e5
 
 
 def tokenization_was_corrected(checkpoint: Checkpoint) -> bool:
-    """Version 0.1 let transformers' class for the model rebuild its tokenizer. Doing so again takes seconds."""
+    """It may take seconds."""
+    ours = checkpoint.load_tokenizer()
     if checkpoint.gguf and not checkpoint.other_tokenizer:
+        from forerun.checkpoints.gguf.tokenizer import mistakes_start_token, mistyped_controls
+
+        metadata = checkpoint.gguf.read_metadata()
+        return mistakes_start_token(metadata) or bool(mistyped_controls(metadata)) or _template_omits_start(ours)
+    return _differs_from_its_class(ours, checkpoint.other_tokenizer or checkpoint.folder)
+
+
+def _template_omits_start(ours: Tokenizer) -> bool:
+    if not (ours.has_chat_template and ours.conventions.chats_need_start):
         return False
-    folder = checkpoint.other_tokenizer or checkpoint.folder
-    ours, rebuilt = checkpoint.load_tokenizer(), Tokenizer(lambda: load_by_class(folder))
+    return not any(name in str(ours.chat_template) for name in ("bos_token", ours.conventions.spellings["bos_token"]))
+
+
+def _differs_from_its_class(ours: Tokenizer, folder: Path) -> bool:
+    """Version 0.1 let transformers' class for the model rebuild the tokenizer."""
+    rebuilt = Tokenizer(lambda: load_by_class(folder))
     text = _PROBE + ours.conventions.spellings.get("eos_token", "") + _PROBE.lstrip()
     return ours.encode(text) != rebuilt.encode(text)

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -43,6 +44,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
+_HUB_ADDRESS = re.compile(r"^(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
 _DEFAULT_PATIENCE = 30.0
 _PEEKED_BYTES = 4096
 
@@ -112,6 +114,7 @@ class Source:
                 "or unpack the file if it is an archive."
             )
 
+        name = _HUB_ADDRESS.sub("", name).removesuffix("/")  # as Ollama and a browser name a repository
         patience = _DEFAULT_PATIENCE if patience is None else patience
         with _explained(name, revision, hub):
             cached = _cached_folder(name, revision, hub)

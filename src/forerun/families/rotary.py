@@ -43,6 +43,7 @@ def read_rotary(config: Fields, head_dim: int, max_model_len: int | None, partia
         case "yarn":
             if theta == 1:  # YaRN takes logarithms to this base
                 raise (rope if rope.get("rope_theta") else config).invalid("rope_theta", "other than 1 under YaRN")
+            rope.allow_only("extrapolation_factor", [1])
             factor = rope.number("factor", context / original)
             return _rotary(_yarn(frequencies, rope, original, theta, factor), _yarn_gain(rope, factor))
     # Dynamic scaling begins only past max_position_embeddings, where the context ends.
@@ -136,9 +137,12 @@ def _yarn(frequencies: Tensor, rope: Fields, original: int, theta: float, factor
 
 
 def _yarn_gain(rope: Fields, factor: float) -> float:
+    """`attn_factor` and `apply_yarn_scaling` are vLLM's. transformers ignores them, but models are made for them."""
+
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+    own = gain(1) if rope.flag("apply_yarn_scaling", True) else 1
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return rope.number("attention_factor", gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")))
-    return rope.number("attention_factor", gain(1))
+        own = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    return rope.number("attention_factor", own * rope.number("attn_factor", 1))

@@ -52,10 +52,13 @@ class Conventions(NamedTuple):
     spellings: dict[str, str]
     """Of the tokens with a role, under the names that a template has for them."""
     chat_template: str | dict[str, str] | None
+    chats_need_start: bool
+    """A GGUF file's rule: a chat begins with the start token, whether or not the template writes it."""
 
     @classmethod
     def of(cls, hf: Any) -> "Conventions":
-        return cls(hf.eos_token_id, hf.bos_token_id, hf.unk_token_id, hf.special_tokens_map, hf.chat_template)
+        ids = hf.eos_token_id, hf.bos_token_id, hf.unk_token_id
+        return cls(*ids, hf.special_tokens_map, hf.chat_template, hf.init_kwargs.get("chats_need_start", False))
 
 
 class Tokenizer:
@@ -127,9 +130,11 @@ class Tokenizer:
         if chat_template is None and not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain prompts, or supply one as chat_template.")
         try:
-            return self._render(messages, chat_template=chat_template, tokenize=False, **options)
+            text: str = self._render(messages, chat_template=chat_template, tokenize=False, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"The chat template cannot render these messages: {error}") from error
+        start = self.conventions.spellings["bos_token"] if self.conventions.chats_need_start else ""
+        return text if text.lstrip().startswith(start) else start + text
 
     def token_bytes(self, token: int) -> bytes:
         """What `token` adds in the middle of a text: perhaps part of a character, or a special token's name."""

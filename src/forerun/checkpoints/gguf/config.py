@@ -4,6 +4,7 @@ transformers' own conversion lacks several of our families, and drops the rotary
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,13 @@ _Config = dict[str, Any]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _MOST_LAYERS = 1024
 _GEMMA3_27B_LAYERS = 62
+_GEMMA3_SCALED_CONTEXT = 131_072
+_OLLAMAS_KEYS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
+_ROPE_SETTING = re.compile(r"rope\..*(freq_base|theta|scal)")
+_KNOWN_ROPE_SETTING = re.compile(
+    r"rope\.((global\.|local\.)?freq_base|freq_base_swa|scale_linear|scaling\.(type|factor|attn_factor|finetuned"
+    r"|original_context_length|yarn_(attn_factor|ext_factor|log_multiplier|beta_fast|beta_slow|truncate)))"
+)
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -42,6 +50,7 @@ def read_config(name: str, architecture: str, metadata: Fields, tensors: Mapping
 
 def read_generation_config(metadata: Fields) -> _Config:
     values = {field: metadata.get(f"general.sampling.{key}") for key, field in _SAMPLING.items()}
+    values["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
     return {field: value for field, value in values.items() if value is not None}
 
 
@@ -49,9 +58,11 @@ class _File:
     """The keys of one architecture, without their prefix, and what the tensors say."""
 
     def __init__(self, name: str, architecture: str, metadata: Fields, tensors: Mapping[str, GgufTensor]) -> None:
-        own = (key for key in metadata.values if key.startswith(f"{architecture}."))
-        self.keys = Fields({key.partition(".")[2]: metadata.values[key] for key in own}, metadata.origin)
-        self.name, self.tensors = name, tensors
+        prefix = f"{architecture}."
+        own = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
+        renamed = {usual: own[key] for key, usual in _OLLAMAS_KEYS.items() if key in own}
+        self.keys = Fields(renamed | own, metadata.origin)
+        self.name, self.architecture, self.tensors = name, architecture, tensors
         self.keys.allow_only("attention.causal", [True])
         metadata.allow_only("general.type", ["model"])
         metadata.allow_only("prism.hadamard.version", [None])
@@ -133,27 +144,56 @@ def _dtype(file: _File) -> str:
 
 def _rope(file: _File) -> _Config:
     keys = file.keys
+    for key in filter(_ROPE_SETTING.match, keys.values):
+        if not _KNOWN_ROPE_SETTING.fullmatch(key):
+            keys.allow_only(key, [None])
     keys.allow_only("rope.scaling.type", ["none", "linear", "yarn", "longrope"])
     keys.allow_only("rope.scaling.yarn_ext_factor", [1])
     keys.allow_only("rope.scaling.yarn_log_multiplier", [0])
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))
     kind = keys.get("rope.scaling.type", "linear") if factor else "none"
     rope = {
-        "rope_theta": keys.number("rope.freq_base", 10_000),
+        "rope_theta": _rope_base(file),
         "partial_rotary_factor": keys.integer("rope.dimension_count", file.head_dim) / file.head_dim,
         "original_max_position_embeddings": keys.get("rope.scaling.original_context_length"),
-        "attention_factor": keys.get("rope.scaling.yarn_attn_factor", keys.get("rope.scaling.attn_factor")),
     }
     if file.has("rope_freqs.weight", "rope_factors_long.weight"):
         # All that is left of Llama 3's and Gemma 4's scaling is a divisor for each frequency, which is LongRoPE's form.
         keys.allow_only("rope.scaling.factor", [0, 1])
         names = ["rope_freqs"] * 2 if file.has("rope_freqs.weight") else ["rope_factors_short", "rope_factors_long"]
         short, long = (file.divisors(f"{name}.weight") for name in names)
-        gain = rope["attention_factor"] or 1.0
+        gain = keys.number("rope.scaling.attn_factor", 1)
         return rope | {"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": gain}
     if kind == "yarn":
         rope |= {key: keys.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
+        rope |= _yarn_gain(keys)
+    else:
+        keys.allow_only("rope.scaling.attn_factor", [1])
     return rope if kind == "none" else rope | {"rope_type": kind, "factor": factor}
+
+
+def _rope_base(file: _File) -> float:
+    """Only Llama's first configs, and so their files, leave the base to the architecture. GPT-2 turns nothing."""
+    if file.keys.get("rope.freq_base") is None and file.architecture not in ("llama", "gpt2"):
+        raise _lacks_rope_setting(file, "rope.freq_base")
+    return file.keys.number("rope.freq_base", 10_000)
+
+
+def _lacks_rope_setting(file: _File, key: str) -> ModelError:
+    return ModelError(
+        f"{file.name} lacks {file.architecture}.{key}, and a wrong guess would spoil its answers unnoticed. "
+        "Choose a file that llama.cpp's converter wrote."
+    )
+
+
+def _yarn_gain(keys: Fields) -> _Config:
+    """The converter writes two fields of a config under one key.
+
+    `attention_factor` is the whole gain, which YaRN makes larger than 1. `attn_factor` multiplies YaRN's own gain, and
+    configs use it to lower that.
+    """
+    either, multiplier = (keys.number(f"rope.scaling.{key}", 1) for key in ("yarn_attn_factor", "attn_factor"))
+    return {"attention_factor" if either > 1 else "attn_factor": either * multiplier}
 
 
 def _two_kinds_of_layer(file: _File, period: int, sliding_theta: float) -> _Config:
@@ -213,9 +253,13 @@ def _phi3(file: _File) -> _Config:
 
 
 def _gemma3(file: _File) -> _Config:
+    keys = file.keys
+    is_ollamas_long_model = keys.get("rope.global.freq_base") and keys.get("context_length") >= _GEMMA3_SCALED_CONTEXT
+    if is_ollamas_long_model and keys.get("rope.scaling.factor") is None:  # its converter has dropped the scaling
+        raise _lacks_rope_setting(file, "rope.scaling.factor")
     # The file does not say how scores are scaled. Only the largest model differs, and llama.cpp knows it by its depth.
     scalar = file.hidden_size // file.heads if file.layers == _GEMMA3_27B_LAYERS else file.head_dim
-    cap = file.keys.get("final_logit_softcapping") or None
+    cap = keys.get("final_logit_softcapping") or None
     own = {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar, "final_logit_softcapping": cap}
     return own | _two_kinds_of_layer(file, 6, 10_000)
 

@@ -25,7 +25,7 @@ def find_named(
     if os.path.isdir(path):
         return None
     if not os.path.exists(path) and (labelled := _LABELLED.fullmatch(name)):
-        label = labelled["label"]
+        label = None if labelled["label"] == "latest" else labelled["label"]  # Ollama's name for the default
         source = Source.find(labelled["place"], revision, patience, lambda files: _is_whole(files, label), hub)
         return source, choose(source, label)
     if not (name.lower().endswith(".gguf") or _begins_as_gguf(path)):
@@ -66,8 +66,9 @@ def _labelled(models: list[str], label: str) -> list[str]:
     return [model for model in models if ending.search(model)]
 
 
-def _is_whole(files: Collection[str], label: str) -> bool:
+def _is_whole(files: Collection[str], label: str | None) -> bool:
     """Whether the cache has the model. UD-Q4_K_M ends as Q4_K_M does, but the hub may have the plain one too."""
+    label = label or _DEFAULT_LABEL
     chosen = [model for model in _labelled(models_in(files), label) if f"ud-{label.lower()}" not in model.lower()]
     return bool(chosen) and all(part in files for part in _parts(chosen[0]))
 

@@ -54,8 +54,12 @@ class GgufModel:
         )
 
     def load_tokenizer(self) -> Any:
-        """A transformers tokenizer. The vocabulary is read again, so that this object stays small."""
-        return tokenizer.build_tokenizer(Fields(read_header(self.path).metadata, f"the header of {self.path}"))
+        """A transformers tokenizer."""
+        return tokenizer.build_tokenizer(self.read_metadata())
+
+    def read_metadata(self) -> Fields:
+        """It is read again, so that this object need not hold the vocabulary."""
+        return Fields(read_header(self.path).metadata, f"the header of {self.path}")
 
 
 def _check_types(name: str, tensors: Collection[GgufTensor]) -> None:

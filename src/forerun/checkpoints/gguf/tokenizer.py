@@ -26,16 +26,30 @@ _ENDS = {
     *("<|return|>", "<|call|>", "<|tool_response>"),
 }
 """A file names one token that ends a text, where a model may have several. llama.cpp too knows them by spelling."""
+_MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>")
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def read_end_tokens(metadata: Fields) -> frozenset[int]:
-    tokens, types = _vocabulary(metadata)
-    ends = {token: index for index, token in enumerate(tokens) if token in _ENDS and types[index] != TokenType.NORMAL}
+    tokens, _ = _vocabulary(metadata)
+    ends = {token: index for index, token in enumerate(tokens) if token in _ENDS}
     if "<|return|>" in ends:  # gpt-oss goes on to another channel after it
         ends.pop("<|end|>", None)
     named = (_token_id(metadata, role, tokens) for role in ("eos", "eot", "eom"))
     return frozenset(token for token in (*named, *ends.values()) if token is not None)
+
+
+def mistyped_controls(metadata: Fields) -> list[int]:
+    """Tokens that end a turn or that the template writes as markers, but that a converter took for ordinary pieces."""
+    tokens, types = _vocabulary(metadata)
+    controls = _ENDS.union(_MARKER.findall(str(_chat_templates(metadata))))
+    return [index for index, token in enumerate(tokens) if token in controls and types[index] == TokenType.NORMAL]
+
+
+def mistakes_start_token(metadata: Fields) -> bool:
+    """The first files of Gemma 4 say that it takes no start token. It needs one, and llama.cpp overrules them too."""
+    is_gemma4 = "gemma4" in (metadata.get(f"{_KEY}model"), metadata.get(f"{_KEY}pre"))
+    return is_gemma4 and not metadata.flag(f"{_KEY}add_bos_token", True)
 
 
 def warn_of_differences(metadata: Fields) -> None:
@@ -53,6 +67,8 @@ def build_tokenizer(metadata: Fields) -> Any:
     tokens, types = _vocabulary(metadata)
     if not tokens:
         raise metadata.invalid(f"{_KEY}tokens", "the vocabulary")
+    mistyped = set(mistyped_controls(metadata))
+    types = [TokenType.CONTROL if token in mistyped else each for token, each in enumerate(types)]
     ids = {role: _token_id(metadata, key, tokens) for role, key in _ROLES.items()}
     if kind == "llama":  # older files rely on SentencePiece's usual ids
         ids |= {role: token for token, role in enumerate(("unk_token", "bos_token", "eos_token")) if ids[role] is None}
@@ -74,13 +90,16 @@ def build_tokenizer(metadata: Fields) -> Any:
             if each in _CONTROLS or each == TokenType.USER_DEFINED
         ]
     )
-    if metadata.flag(f"{_KEY}add_bos_token", adds_start) and "bos_token" in named:
+    adds_start = metadata.flag(f"{_KEY}add_bos_token", adds_start) or mistakes_start_token(metadata)
+    if adds_start := adds_start and "bos_token" in named:
         start = {"id": "start", "ids": [ids["bos_token"]], "tokens": [named["bos_token"]]}
         backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B", [start])
 
     from transformers import PreTrainedTokenizerFast  # seconds, which the errors above should not wait for
 
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_chat_templates(metadata), **named)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=_chat_templates(metadata), chats_need_start=adds_start, **named
+    )
 
 
 def _byte_level(metadata: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
