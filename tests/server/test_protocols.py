@@ -294,7 +294,7 @@ def test_the_store_forgets_the_least_recently_used_and_a_conversation_outlives_i
     request, monkeypatch, limit, most
 ):
     monkeypatch.setattr(limits, limit, most)
-    served = request.getfixturevalue("served")  # whose store takes its size at the start
+    served = request.getfixturevalue("scripted")  # a new server, since a store takes its size at the start
     served.worker.text, responses = "Yes.", served.client.responses
     first = responses.create(model="tiny", input="Alpha" * 2000)
     second = responses.create(model="tiny", input="Beta", previous_response_id=first.id)
