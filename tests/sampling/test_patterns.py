@@ -51,6 +51,50 @@ def test_any_walk_matches(compiler, tokenizer, kind, source, pattern):
     assert all(re.fullmatch(pattern, text) and text.count("(") == text.count(")") for text in texts)
 
 
+def accepts(compiler, tokenizer, constraint, text):
+    grammar = compiler.compile(constraint).start(frozenset({tokenizer.eos_token}))
+    return grammar.is_whole_after(tokenizer.encode(text))
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"\d", r"[\d.]", r"\D", r"[^\d]", r"\w", r"[\w-]", r"\W", r"\s", r"\S", r"\\d|a\/"]
+)
+def test_a_class_means_the_same_in_a_regex_in_a_grammar_and_in_a_schema(compiler, tokenizer, pattern):
+    lark = f'start: "</a>" /{pattern}/ // a/\\d/'
+    schema = Constraint("json", {"type": "string", "pattern": f"^({pattern})$"})
+    for text in ["7", "\u0663", "\uff17", "a", "é", "_", " ", "\u00a0", "a/"]:
+        expected = bool(re.fullmatch(pattern, text, 0 if pattern.lower() == r"\s" else re.ASCII))
+        assert accepts(compiler, tokenizer, Constraint("regex", pattern), text) == expected, text
+        assert accepts(compiler, tokenizer, Constraint("grammar", lark), "</a>" + text) == expected, text
+        assert accepts(compiler, tokenizer, schema, f'"{text}"') == expected, text
+
+
+@pytest.mark.parametrize(
+    ("source", "good", "bad"),
+    [
+        ('?start: "a" | pair\n?pair: "(" start ")"', ["a", "((a))"], ["(a"]),
+        ("// first\n  !start : NUMBER -> number\n%import common.NUMBER", ["1.5"], ["a"]),
+        ('root ::= start end\nstart ::= "a"\nend ::= "b"', ["ab"], ["a"]),
+        ('start::= "(" start ")" | "x"\nroot ::= start "."', ["(x)."], ["(x)"]),
+        (
+            'root ::= a-b a_b aB A-B 1st\na-b ::= "1"\na_b ::= "2"\naB ::= "3"\nA-B ::= "4"\n1st ::= "5"',
+            ["12345"],
+            ["1"],
+        ),
+        ('root ::= "start: " r0\n# start: x\nr0 ::= "#"', ["start: #"], ["start: "]),
+        ('root ::= "a" # one\n  # two\n  | "b"\r\n  | "|"', ["a", "b", "|"], [""]),
+        (r'root ::= "\[\u00e9\]\U0001F600\x41\"\\u0041"', ['[é]\U0001f600A"\\u0041'], ["[é]"]),
+        (r"root ::= [\u00e0-\u00ff\]\-&&~~/\x5e]+", ["é]-&~/^"], ["a"]),
+        ('root ::= "a" . "b"', ["a\nb", "aéb"], ["ab"]),
+        ('root ::= word last\nword ::= [a-z]*\nlast ::= [a-c] "1"?', ["za", "zab1", "a"], ["z"]),
+        ('root ::= "a"*', ["", "aa"], ["b"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_grammar_has_the_texts_that_its_own_dialect_gives_it(compiler, tokenizer, source, good, bad):
+    assert [text for text in good + bad if accepts(compiler, tokenizer, Constraint("grammar", source), text)] == good
+
+
 def test_a_dictated_token_hides_no_choice_within_it(compiler, tokenizer):
     assert len(tokenizer.encode(" the", add_special_tokens=False)) == 1
     for source, texts in ('" th" ("e" | "~")', {" the", " th~"}), ('" th" "e"?', {" the", " th"}):
