@@ -18,7 +18,7 @@ from forerun.checkpoints.cache.file import Entry, map_entry, write_entry
 from forerun.checkpoints.cache.folder import CacheFolder
 from forerun.errors import InputError
 
-VERSION_1 = Path(__file__).with_name("v1.packed")
+VERSION_2 = Path(__file__).with_name("v2.packed")
 SMALL = Entry({"model": "é"}, [np.arange(size, dtype=np.uint8) for size in (100, 0, 64, 1)])
 
 
@@ -34,10 +34,10 @@ def kept(cache):
     return sorted(path.name for path in cache.iterdir() if path.name != "lock")
 
 
-def test_version_1_is_read_and_written_as_it_was(tmp_path):
-    assert plain(map_entry(VERSION_1)) == plain(SMALL)
-    write_entry(tmp_path / VERSION_1.name, SMALL)
-    assert (tmp_path / VERSION_1.name).read_bytes() == VERSION_1.read_bytes()
+def test_version_2_is_read_and_written_as_it_was(tmp_path):
+    assert plain(map_entry(VERSION_2)) == plain(SMALL)
+    write_entry(tmp_path / VERSION_2.name, SMALL)
+    assert (tmp_path / VERSION_2.name).read_bytes() == VERSION_2.read_bytes()
 
 
 def test_arrays_that_cross_huge_pages_come_back_aligned():
@@ -71,6 +71,9 @@ DAMAGES = {
     "zeros": lambda data: bytes(len(data)),
     "a lost page": lambda data: data[:8192] + bytes(4096) + data[12288:],
     "swapped pages": lambda data: data[:4096] + data[8192:12288] + data[4096:8192] + data[12288:],
+    "swapped sectors": lambda data: data[:4096] + data[4608:5120] + data[4096:4608] + data[5120:],
+    "swapped words": lambda data: data[:4096] + data[4104:4112] + data[4096:4104] + data[4112:],
+    "only a checksum": lambda data: data[-16:],
     "version": flipped(8),
     "length of the notes": flipped(22),
     "notes": flipped(30),

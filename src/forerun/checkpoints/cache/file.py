@@ -1,11 +1,10 @@
 """One file of the cache: notes in JSON, and arrays of bytes that are mapped rather than read.
 
-In version 1, `_HEADER` is followed by `{"notes": ..., "sizes": [...]}` and then by the arrays, each at a multiple of 64
-bytes. Zeros fill the last stretch of 4,096 bytes, and the file ends with a checksum of its own name and of all
-that, so that it is of no use under another entry's name.
+In version 2, `_HEADER` is followed by `{"notes": ..., "sizes": [...]}` and then by the arrays, each padded to a
+multiple of 64 bytes. The file ends with a checksum: the 128-bit XXH3 of its own name and of the XXH3 of each 2 MiB of
+all that. So threads can share the checking, and a file is of no use under another entry's name.
 """
 
-import hashlib
 import json
 import mmap
 import struct
@@ -17,18 +16,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128, xxh3_128_digest
 
 from forerun.checkpoints.cache.huge_pages import HUGE_PAGE, ask_for_huge_pages, in_huge_pages
 from forerun.files.atomic import write_atomically
 
 Bytes = NDArray[np.uint8]
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"FORERUN\0"
 _HEADER = struct.Struct("<8sQQ")  # the magic, the version, and the length of the JSON
 _ALIGNMENT = 64
-_STRETCH = 4096
-_CHECKSUM_BYTES = 32
+_CHECKSUM_BYTES = 16
 _CHECKED_AT_ONCE = 16 * HUGE_PAGE
 
 
@@ -53,7 +52,7 @@ def write_entry(path: Path, entry: Entry) -> None:
 def map_entry(path: Path, threads: int = 1) -> Entry:
     """Checks every byte, which also brings it into memory. The arrays stay valid if the file is deleted or replaced."""
     with open(path, "rb") as file:
-        if file.seek(0, 2) % _STRETCH != _CHECKSUM_BYTES:
+        if (size := file.seek(0, 2)) < _ALIGNMENT or size % _ALIGNMENT != _CHECKSUM_BYTES:
             raise Damaged("it has the wrong length")
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     magic, version, length = _HEADER.unpack_from(memory)
@@ -63,10 +62,8 @@ def map_entry(path: Path, threads: int = 1) -> Entry:
     data = np.frombuffer(memory, np.uint8)[:-_CHECKSUM_BYTES]
     shares = (data[start : start + _CHECKED_AT_ONCE] for start in range(0, len(data), _CHECKED_AT_ONCE))
     with ThreadPoolExecutor(threads) as pool:
-        if (
-            hashlib.sha256(b"".join([path.name.encode(), *pool.map(_sums, shares)])).digest()
-            != memory[-_CHECKSUM_BYTES:]
-        ):
+        checksum = xxh3_128_digest(b"".join([path.name.encode(), *pool.map(_page_hashes, shares)]))
+        if checksum != memory[-_CHECKSUM_BYTES:]:
             raise Damaged("its checksum does not match")
         memory = in_huge_pages(memory, pool)
     index = json.loads(memory[_HEADER.size : _HEADER.size + length])
@@ -77,12 +74,9 @@ def map_entry(path: Path, threads: int = 1) -> Entry:
 
 def _contents(entry: Entry) -> Iterator[Bytes]:
     index = json.dumps({"notes": entry.notes, "sizes": [len(array) for array in entry.arrays]}).encode()
-    length = 0
     for array in (np.frombuffer(_HEADER.pack(_MAGIC, VERSION, len(index)) + index, np.uint8), *entry.arrays):
         yield array
-        yield (padding := np.zeros(-len(array) % _ALIGNMENT, np.uint8))
-        length += len(array) + len(padding)
-    yield np.zeros(-length % _STRETCH, np.uint8)
+        yield np.zeros(-len(array) % _ALIGNMENT, np.uint8)
 
 
 def _page_by_page(arrays: Iterable[Bytes]) -> Iterator[Bytes]:
@@ -99,13 +93,13 @@ def _page_by_page(arrays: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 def _with_checksum(path: Path, arrays: Iterable[Bytes]) -> Iterator[bytes | memoryview]:
-    checksum = hashlib.sha256(path.name.encode())
+    checksum = xxh3_128(path.name.encode())
     for array in arrays:
-        checksum.update(_sums(array))
+        checksum.update(_page_hashes(array))
         yield array.data
     yield checksum.digest()
 
 
-def _sums(data: Bytes) -> bytes:
-    """The sum of the 64-bit words of each stretch. It goes at the speed of memory, unlike any of hashlib."""
-    return data.view("<u8").reshape(-1, _STRETCH // 8).sum(axis=1).astype("<u8").tobytes()
+def _page_hashes(data: Bytes) -> bytes:
+    """XXH3 goes at the speed of memory, unlike any hash of hashlib, and lets other threads run."""
+    return b"".join(xxh3_128_digest(data[start : start + HUGE_PAGE].data) for start in range(0, len(data), HUGE_PAGE))
