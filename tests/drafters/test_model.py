@@ -2,7 +2,7 @@
 
 import pytest
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, SamplingParams, StructuredOutputsParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.vocabulary import TextVocabulary
@@ -23,6 +23,19 @@ def test_the_target_as_its_own_drafter_is_never_wrong(tiny_target, shape, settin
         for _ in range(2):  # the second time from the drafter's prefix cache
             outputs = llm.generate([list(range(3, 300)), [4, 5]], params)
             assert [output.speculation.passes for output in outputs] == [11, 11]
+
+
+@pytest.mark.parametrize("verification", [{}, {"verification": "rejection"}])
+def test_a_node_whose_allowed_tokens_the_drafter_lacks_gets_no_guess(tmp_path, caplog, verification):
+    target, small = write_tiny_model(tmp_path / "target"), write_tiny_model(tmp_path / "small", vocab_size=300)
+    only_late_tokens = StructuredOutputsParams(grammar="start: <[300-319]>{12}")
+    params = [SamplingParams(structured_outputs=only_late_tokens), SamplingParams(max_tokens=12, ignore_eos=True)]
+    with LLM(target, speculative_config={"model": str(small), "shape": [2, 1], **verification}) as llm:
+        constrained, free = llm.generate(["a", "b"], params)
+    assert constrained.outputs[0].finish_reason == "stop"
+    assert constrained.speculation.backoffs == {"the drafter had no guess": 11}
+    assert not free.speculation.backoffs
+    assert "drafter failed" not in caplog.text
 
 
 @pytest.fixture

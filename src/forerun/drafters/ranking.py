@@ -43,9 +43,10 @@ class Ranking:
         rows = [(sequence, path) for sequence, paths in tips.items() for path in paths] if self.rejection else []
         grown = []
         for row, best in enumerate(self.ops.choose(logits, draws, max(self.rivals, self.width))):
-            if not best and logits[row].isnan().any():
-                grown.append([Candidate(0, math.nan)])  # for the guard, which takes the drafter from this sequence only
-            elif best and self.rejection and draws[row].temperature > 0:
+            if not best:
+                # The drafter may lack every token that is allowed here. NaN is a fault, which the guard is told of.
+                grown.append([Candidate(0, math.nan)] if logits[row].isnan().any() else [])
+            elif self.rejection and draws[row].temperature > 0:
                 proposal = Proposal(distribution(logits[row], draws[row]), [token for token, _ in best[: self.width]])
                 grown.append(_proposed(*rows[row], proposal))
             else:
