@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import json
+import logging
 import threading
 
 import httpx2
@@ -11,6 +12,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils._http import default_client_factory
 
+from forerun import LLM
 from forerun.bench.settings import engine_flags
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
@@ -57,7 +59,8 @@ def hub(tiny_target, tmp_path, monkeypatch):
     mock = MockHub({path.name: path.read_bytes() for path in tiny_target.iterdir()})
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(mock.answer)))
+    transport, hooks = httpx2.MockTransport(mock.answer), default_client_factory().event_hooks
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=transport, event_hooks=hooks))
     yield mock
     huggingface_hub.set_client_factory(default_client_factory)
 
@@ -86,6 +89,46 @@ def test_the_token_and_the_folder_of_the_settings_serve_every_download(hub, tmp_
     assert "hf_mine" not in f"{config} {config.without_secrets()} {checkpoint} {engine_flags(config)}"
     hub.requests.clear()
     assert (Checkpoint.of(config).other_tokenizer, hub.requests) == (checkpoint.other_tokenizer, [])
+
+
+@pytest.fixture
+def sibling_hub(hub, monkeypatch, caplog):
+    """Every model's sibling is on this hub, to which the user has logged in."""
+    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: "owner/sibling")
+    monkeypatch.setenv("HF_TOKEN", "hf_mine")
+    caplog.set_level(logging.INFO, "forerun")
+    return hub
+
+
+@pytest.mark.parametrize("settings", [{}, {"hf_token": "hf_given"}])
+def test_a_local_models_sibling_is_announced_and_fetched_without_a_token(sibling_hub, tiny_target, caplog, settings):
+    announced = []
+    sibling_hub.fault = lambda request: announced.append("Fetching owner/sibling" in caplog.text)
+    with LLM(tiny_target, **settings) as llm:
+        assert "model" in llm.engine.info.drafters
+    assert all(announced) and "model.safetensors" in sibling_hub.downloads
+    assert not any("authorization" in request.headers for request in sibling_hub.requests)
+    assert caplog.text.count("Fetching") == caplog.text.count("To decline") == 1
+
+    caplog.clear()
+    sibling_hub.requests.clear()
+    with LLM(tiny_target, **settings) as llm:
+        assert "model" in llm.engine.info.drafters
+    assert "Fetching" not in caplog.text and not sibling_hub.requests
+
+
+def test_a_hub_models_sibling_is_fetched_with_the_token(sibling_hub, caplog):
+    LLM(REPO).close()
+    requests = [request for request in sibling_hub.requests if "sibling" in request.url.path]
+    assert {request.headers["authorization"] for request in requests} == {"Bearer hf_mine"}
+    assert "Fetching owner/sibling" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["lookup alone", "offline"])
+def test_each_way_to_decline_a_sibling_asks_the_hub_nothing(sibling_hub, tiny_target, monkeypatch, caplog, way):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", way == "offline")
+    LLM(tiny_target, speculative_model="auto" if way == "offline" else "[ngram]").close()
+    assert "Fetching" not in caplog.text and not sibling_hub.requests
 
 
 def test_only_the_shards_that_the_index_names_are_fetched(hub):

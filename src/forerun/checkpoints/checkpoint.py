@@ -108,6 +108,11 @@ class Checkpoint:
         return tuple(sorted(set(fields.integers("suppress_tokens", []))))
 
     @property
+    def is_local(self) -> bool:
+        """Whether it was named by a path."""
+        return not (self.adapter.source if self.adapter else self.source).on_hub
+
+    @property
     def is_converted(self) -> bool:
         """Whether another program made it from a model that was trained, by quantizing or rewriting its tensors."""
         return self.gguf is not None or self.scheme is not None

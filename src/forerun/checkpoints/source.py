@@ -74,6 +74,12 @@ class Hub:
             )
         )
 
+    def has_small_files(self, name: str, revision: str | None) -> bool:
+        """Whether a model in Hugging Face's layout can be opened from the cache, with no request."""
+        with _explained(name, revision, self):
+            folder = _cached_folder(name, revision, self)
+            return folder is not None and _has_small_files(name, revision, folder, self)
+
 
 USUAL_HUB = Hub()
 
@@ -216,6 +222,8 @@ def _explain(error: Exception, name: str, revision: str | None, hub: Hub) -> str
     match error:
         case errors.HFValidationError():
             return f"There is no folder {name}, and that is not a hub id such as 'owner/name'. Check the path."
+        case errors.GatedRepoError() if hub.token is False:
+            return f"{name} is gated, and no token was sent for it. To use it, accept its terms and `hf download` it."
         case errors.GatedRepoError():
             return (
                 f"{name} is gated. Accept its terms at {constants.ENDPOINT}/{name}, "

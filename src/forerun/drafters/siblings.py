@@ -1,9 +1,19 @@
-"""Which small model drafts well for which family."""
+"""Which small model drafts well for which family, and how it is fetched though nobody asked for it."""
 
+import logging
+import os
+from dataclasses import replace
 from typing import NamedTuple
 
+from huggingface_hub import is_offline_mode
+
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.source import Hub
 from forerun.runtime.spec import ModelSpec
 
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 4.0  # seconds to wait for a hub that does not answer
 _ADDED_TOKENS = 512  # that a fine-tune may have padded its vocabulary with
 
 
@@ -39,3 +49,21 @@ def sibling_of(spec: ModelSpec) -> str | None:
         if spec.family in families and 0 <= spec.vocab_size - vocab_size <= _ADDED_TOKENS and weights >= least_weights:
             return model
     return None
+
+
+def open_sibling(name: str, revision: str | None, target: Checkpoint) -> Checkpoint:
+    """Says so before the hub is asked. Whoever runs a local model has not chosen to tell the hub who they are."""
+    hub = replace(target.source.hub, token=False) if target.is_local else target.source.hub
+    if not (is_offline_mode() or os.path.isdir(name) or _is_cached(name, revision, hub)):
+        logger.info(
+            "Fetching %s from the Hugging Face hub%s, to draft for %s. To decline, set speculative_model "
+            "(--speculative-model) to '[ngram]', or HF_HUB_OFFLINE to 1.",
+            *(name, ", without your token" if target.is_local else "", target.name),
+        )
+    return Checkpoint.open(name, revision, _PATIENCE, hub)
+
+
+def _is_cached(name: str, revision: str | None, hub: Hub) -> bool:
+    if not hub.has_small_files(name, revision):
+        return False
+    return all(path.is_file() for path in Checkpoint.open(name, revision, hub=hub).weight_paths)

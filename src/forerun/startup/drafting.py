@@ -16,7 +16,7 @@ from forerun.drafters.model import ModelDrafter
 from forerun.drafters.published.target import Target
 from forerun.drafters.ranking import Ranking
 from forerun.drafters.recent import RecentDrafter
-from forerun.drafters.siblings import sibling_of
+from forerun.drafters.siblings import open_sibling, sibling_of
 from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import InputError, ModelError
@@ -38,7 +38,6 @@ from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 4.0  # seconds to wait for a hub that does not answer about a sibling that nobody asked for
 _OUTCOMES = 15
 _WORTH_COPYING = 0.85  # of the target's size
 
@@ -95,9 +94,7 @@ def choose_drafter(
     cause = "no small sibling of this model is known."
     if settings.model == "auto" and (sibling := sibling_of(spec)):
         try:
-            draft = _open_model(
-                Checkpoint.open(sibling, settings.revision, _PATIENCE, target.source.hub), config, budget
-            )
+            draft = _open_model(open_sibling(sibling, settings.revision, target), config, budget)
         except ModelError as error:
             cause = str(error)
         else:
