@@ -65,6 +65,8 @@ class Admission:
     """Whether its results carry each step's tree."""
     framing: Framing | None = None
     scope: Scope = NO_SCOPE
+    suppressed_tokens: tuple[int, ...] = ()
+    """Tokens that the model must never write."""
     compiled_constraint: Any = field(default=None, compare=False)
     """`params.constraint` as a `CompiledConstraint`, made by the thread that submitted the request."""
     compiled_triggers: Any = field(default=None, compare=False)

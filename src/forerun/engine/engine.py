@@ -58,6 +58,7 @@ class Engine:
         self.tokenizer = checkpoint.load_tokenizer(template)
         ends = {*checkpoint.eos_tokens, self.tokenizer.eos_token}
         self.eos_tokens = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
+        self._suppressed = tuple(token for token in checkpoint.suppressed_tokens if 0 <= token < spec.vocab_size)
 
         from forerun.startup.gpu import with_card_defaults
 
@@ -131,6 +132,7 @@ class Engine:
                 prediction=prediction,
                 trace=bool(trace),
                 framing=framing,
+                suppressed_tokens=self._suppressed,
                 scope=scope,
                 compiled_constraint=compiled_constraint,
                 compiled_triggers=compiled_triggers,

@@ -34,11 +34,14 @@ class Adjustments:
         self._masks: dict[int, NDArray[np.uint8]] = {}
         """By row, with a bit for each token."""
         self._stops: list[tuple[int, int]] = []
+        self._suppressed: tuple[int, ...] = ()
+        """The model's, and so the same for every row."""
 
     def add(self, sampler: Sampler, first: int, paths: Paths) -> None:
         """The rows from `first` on follow these paths. Raises GenerationError if the grammar has failed."""
         if not paths:
             return
+        self._suppressed = sampler.admission.suppressed_tokens
         if sampler.admission.params.logit_bias:
             self._biased.append(_Rows(sampler, first, paths))
         if sampler.penalized:
@@ -63,6 +66,8 @@ class Adjustments:
         if self._stops:
             rows, tokens = upload(np.array(self._stops), logits.device).unbind(1)
             logits[rows, tokens] = logits.new_full((), -math.inf)
+        if self._suppressed:
+            logits.index_fill_(1, upload(np.array(self._suppressed), logits.device), -math.inf)
 
 
 def _bias(logits: Tensor, parts: Sequence[_Rows]) -> None:

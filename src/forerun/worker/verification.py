@@ -16,7 +16,10 @@ from forerun.speculation.tree import NodeId, Token
 from forerun.speculation.verify import accepted_path
 from forerun.step import Chunk, SequenceResult, TracedNode
 
-_ALL_MASKED = "No token is allowed here: structured output, min_tokens and logit_bias together rule out every one."
+_ALL_MASKED = (
+    "No token is allowed here: structured output, min_tokens, logit_bias and the model's suppress_tokens together "
+    "rule out every one."
+)
 
 
 class Rows:
