@@ -130,7 +130,7 @@ def at_the_limits(context: int) -> list[Case]:
     many = limits.MAX_SAMPLES
     dictated = {"type": "array", "items": {"pattern": "^a{2000}$", "type": "string"}, "minItems": 4}
     sampling = {
-        "n": limits.MAX_N,
+        "n": 16,
         "logprobs": 20,
         "logit_bias": dict.fromkeys(range(limits.MAX_LISTED_TOKENS), 1),
         "stop_token_ids": list(range(40_000, 40_000 + limits.MAX_LISTED_TOKENS)),
@@ -143,11 +143,11 @@ def at_the_limits(context: int) -> list[Case]:
         Case("128 prompts of 32 kB", {"prompt": [prose(32_000)] * many, "stream": True}),
         Case("128 prompts of 3,900 token ids", {"prompt": [[1000] * 3900] * many, "stream": True}),
         Case("a schema of 2,000 properties", writing(guided_json=wide(2000))),
-        Case("a schema of 512 properties, n=16", writing(guided_json=wide(512), n=limits.MAX_N)),
+        Case("a schema of 512 properties, n=16", writing(guided_json=wide(512), n=16)),
         Case("an allOf of ten anyOf of two", writing(guided_json=combinations(10, 2))),
         Case(
             "a schema that dictates 8,000 characters, n=16",
-            writing(guided_json={"anyOf": [dictated, {"const": [1]}]}, n=limits.MAX_N),
+            writing(guided_json={"anyOf": [dictated, {"const": [1]}]}, n=16),
         ),
         Case("a prediction of 256 KiB", writing(prediction={"content": "7 " * (limits.MAX_PREDICTION_BYTES // 2)})),
         Case("every sampling field at its limit", writing(**sampling)),

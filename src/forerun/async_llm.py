@@ -17,7 +17,7 @@ from forerun.engine import Request
 from forerun.errors import GenerationError
 from forerun.llm import LLM
 from forerun.outputs import RequestOutput, SpeculationStats, Update
-from forerun.text.prompts import Prompt, encode_prompt
+from forerun.text.prompts import Prompt
 
 
 class AsyncLLM:
@@ -81,17 +81,12 @@ class AsyncLLM:
         self, prompt: Prompt, params: SamplingParams, request_id: str
     ) -> AsyncGenerator[RequestOutput, None]:
         stream = _Stream()
-
-        def prepare() -> tuple[Request, RequestOutput]:
-            text, tokens = encode_prompt(self.engine.tokenizer, prompt)
-            request = self.engine.prepare(tokens, params, stream.put)
-            return request, RequestOutput.start(list(request.admissions[0].tokens), params.n, text, request_id)
-
         self._open.setdefault(request_id, set()).add(stream)
         try:
-            request, whole = await asyncio.to_thread(prepare)
-            self.engine.start([request])
-            stream.follow(request)
+            prepared = await asyncio.to_thread(self._llm.prepare, prompt, params, stream.put)
+            whole = prepared.new_output(request_id)
+            self.engine.start([prepared.request])
+            stream.follow(prepared.request)
             while not whole.finished:
                 updates = await stream.take()
                 for update in updates:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from numbers import Number
 from queue import Empty, SimpleQueue
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tqdm import tqdm
 
 from forerun.chat.answer import AnswerReader
 from forerun.chat.defaults import SamplingDefaults
+from forerun.chat.enforcement import naming_the_tool
 from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import Turn, next_turn
@@ -24,16 +25,31 @@ from forerun.engine import Engine, Request
 from forerun.errors import GenerationError, InputError
 from forerun.logs import show_notices
 from forerun.outputs import RequestOutput, Update
+from forerun.scope import NO_SCOPE
 from forerun.text.prompts import Prompt, encode_prompt
 
 logger = logging.getLogger("forerun.llm")
 
 Messages = Sequence[Mapping[str, Any]]
+OnUpdate = Callable[[Update], None]
 OneOrEach = SamplingParams | Sequence[SamplingParams] | None
 
 _RAW_MAX_TOKENS = 16
 _SECONDS_BEFORE_PROGRESS = 2.0
 _SECONDS_BETWEEN_REDRAWS = 1.0
+
+
+class Prepared(NamedTuple):
+    """A request that has passed its checks and has not started."""
+
+    request: Request
+    text: str | None
+    readers: Sequence[AnswerReader] = ()
+    """A chat has one for each sample."""
+
+    def new_output(self, request_id: str) -> RequestOutput:
+        samples = self.request.admissions
+        return RequestOutput.start(list(samples[0].tokens), len(samples), self.text, request_id)
 
 
 class LLM:
@@ -94,7 +110,7 @@ class LLM:
         """
         require_plain_request(lora_request=lora_request, priority=priority)
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        return self._run(_as_batch(prompts), None, params, use_tqdm)
+        return self._run(_as_batch(prompts), self.prepare, params, use_tqdm)
 
     def chat(
         self,
@@ -114,6 +130,7 @@ class LLM:
         parallel_tool_calls: bool = True,
         reasoning_effort: str | None = None,
         thinking_token_budget: int | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list, as `generate` does prompts.
 
@@ -121,8 +138,9 @@ class LLM:
         """
         require_plain_request(lora_request=lora_request, priority=priority, content_format=chat_template_content_format)
         template = self.template if chat_template is None else self._new_template(chat_template)
+        scope = NO_SCOPE.within(cache_salt)
 
-        def turn_of(conversation: Any, params: SamplingParams) -> Turn:
+        def prepare(conversation: Any, params: SamplingParams, on_update: OnUpdate) -> Prepared:
             request = ChatRequest.read(
                 conversation,
                 params,
@@ -135,11 +153,14 @@ class LLM:
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            return next_turn(template, request)
+            turn = next_turn(template, request)
+            with naming_the_tool(request, self.engine.grammars.compile):
+                checked = self.engine.prepare(turn.prompt.tokens(), turn.params, on_update, False, turn.framing, scope)
+            return Prepared(checked, turn.prompt.text, [turn.new_reader() for _ in range(turn.params.n)])
 
         params = self._defaults.params({}) if sampling_params is None else sampling_params
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self._run(messages if is_batch else [messages], turn_of, params, use_tqdm)
+        return self._run(messages if is_batch else [messages], prepare, params, use_tqdm)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None, trace: bool = False) -> Iterator[Update]:
         """Check a prompt now, and run it once the first update is asked for. Closing the iterator aborts it.
@@ -147,9 +168,14 @@ class LLM:
         A failure comes as a last update with an `error`. With `trace`, each update carries its step's tree.
         """
         updates: SimpleQueue[Update] = SimpleQueue()
-        _, tokens = encode_prompt(self.engine.tokenizer, prompt)
         params = self.get_default_sampling_params() if params is None else params
-        return self._follow(self.engine.prepare(tokens, params, updates.put, trace), updates)
+        return self._follow(self.prepare(prompt, params, updates.put, trace).request, updates)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, on_update: OnUpdate, trace: bool = False) -> Prepared:
+        """For Forerun's own fronts: tokenize and check a raw prompt."""
+        text, tokens = encode_prompt(self.engine.tokenizer, prompt)
+        scope = NO_SCOPE.within(prompt.get("cache_salt") if isinstance(prompt, Mapping) else None)
+        return Prepared(self.engine.prepare(tokens, params, on_update, trace, scope=scope), text)
 
     def stream_turn(self, turn: Turn, trace: bool = False) -> Iterator[Update]:
         """`stream` for Forerun's own fronts, which read the updates with the turn's `new_reader`."""
@@ -198,40 +224,31 @@ class LLM:
     def _run(
         self,
         prompts: Sequence[Any],
-        turn_of: Callable[[Any, SamplingParams], Turn] | None,
+        prepare: Callable[[Any, SamplingParams, OnUpdate], Prepared],
         sampling_params: SamplingParams | Sequence[SamplingParams],
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         finished: SimpleQueue[RequestOutput] = SimpleQueue()
         outputs: list[RequestOutput] = []
-        readers: dict[int, list[AnswerReader]] = {}
-        requests = []
+        batch: list[Prepared] = []
 
         def fold(place: int, update: Update) -> None:
             # On the engine's thread: waking the caller at every step would make the two fight for the interpreter.
             outputs[place].add(update)
-            if place in readers:
-                readers[place][update.index].fold(update, outputs[place].outputs[update.index])
+            if readers := batch[place].readers:
+                readers[update.index].fold(update, outputs[place].outputs[update.index])
             if outputs[place].finished:
                 finished.put(outputs[place])
 
         for place, params in enumerate(_one_for_each(sampling_params, len(prompts))):
             try:
-                if turn_of is None:
-                    (text, tokens), framing = encode_prompt(self.engine.tokenizer, prompts[place]), None
-                else:
-                    turn = turn_of(prompts[place], params)
-                    text, tokens, params, framing = turn.prompt.text, turn.prompt.tokens(), turn.params, turn.framing
-                    readers[place] = [turn.new_reader() for _ in range(params.n)]
-                requests.append(self.engine.prepare(tokens, params, partial(fold, place), False, framing))
+                batch.append(prepare(prompts[place], params, partial(fold, place)))
             except InputError as error:
                 if len(prompts) == 1:
                     raise
                 raise InputError(f"At index {place} of the batch: {error}") from None
-            prompt_tokens = list(requests[-1].admissions[0].tokens)
-            outputs.append(
-                RequestOutput.start(prompt_tokens, len(requests[-1].admissions), text, str(next(self._request_ids)))
-            )
+            outputs.append(batch[-1].new_output(str(next(self._request_ids))))
+        requests = [each.request for each in batch]
         try:
             self.engine.start(requests)
             _wait(finished, len(outputs), show_progress=bool(use_tqdm) and len(outputs) > 1)

@@ -10,11 +10,12 @@ import pytest
 
 from forerun.engine.limits import Limits
 from forerun.errors import PromptTooLongError
+from forerun.scope import NO_SCOPE
 from forerun.server import bodies, limits, wire
 from forerun.server.answers import CompletionAnswer
+from forerun.server.completions import ChatCompletionRequest
 from forerun.server.errors import ApiError
 from forerun.server.prompts import Prompter
-from forerun.server.protocol import ChatRequest
 from forerun.server.settings import ServerConfig
 from forerun.step import TokenLogprobs
 from tests.server.scripted import ScriptedWorker, scripted_server
@@ -110,10 +111,12 @@ def test_commas_in_a_messages_text_are_no_values(served):
 
 
 def test_more_messages_than_the_context_could_hold_are_refused_without_the_template(served, monkeypatch):
-    prompter = Prompter(SimpleNamespace(**vars(served.engine) | {"limits": Limits(320, 8192, 512, 20, 8192)}), CONFIG)
+    engine = SimpleNamespace(**vars(served.engine) | {"limits": Limits(320, 8192, 512, 20, 8192)})
+    prompter = Prompter(engine, CONFIG, CONFIG.sampling_defaults({}))
+    body = ChatCompletionRequest(messages=[{"role": "user", "content": "Hi"}] * 1025)
     monkeypatch.setattr(served.engine.tokenizer, "render_chat", forbidden)
     with pytest.raises(PromptTooLongError, match="at most 1,024 messages, but the prompt has 1,025"):
-        prompter.chat(ChatRequest(messages=[{"role": "user", "content": "Hi"}] * 1025))
+        prompter.chat(body, body.to_conversation(), NO_SCOPE)
 
 
 def test_a_chat_of_far_too_many_tokens_is_not_tokenized_to_its_end(served, monkeypatch):

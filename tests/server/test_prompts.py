@@ -8,6 +8,7 @@ from dataclasses import replace
 import openai
 import pytest
 
+from forerun import SamplingParams
 from forerun.errors import InputError
 from forerun.server.settings import ServerConfig
 from tests.server.scripted import ScriptedWorker, scripted_server
@@ -102,8 +103,9 @@ def test_sampling_defaults_can_be_overridden_or_left_out():
     models = {"temperature": 0.6, "top_p": 0.9, "do_sample": True}
     settings = {"model_names": ("tiny",), "override_generation_config": {"temperature": 0.1, "max_new_tokens": 5}}
     expected = {"temperature": 0.1, "max_tokens": 5}
-    assert ServerConfig(**settings).sampling_defaults(models) == expected | {"top_p": 0.9}
-    assert ServerConfig(**settings, use_generation_config=False).sampling_defaults(models) == expected
+    assert ServerConfig(**settings).sampling_defaults(models).params({}) == SamplingParams(**expected, top_p=0.9)
+    without = ServerConfig(**settings, use_generation_config=False)
+    assert without.sampling_defaults(models).params({}) == SamplingParams(**expected)
     for wrong in {"top_p": 7}, {"num_beams": 2}:
         with pytest.raises(InputError, match=next(iter(wrong))):
             ServerConfig(model_names=("tiny",), override_generation_config=wrong)

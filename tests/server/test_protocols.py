@@ -196,7 +196,7 @@ def test_no_text_becomes_a_control_token(served, path):
 @pytest.mark.parametrize(
     ("path", "fields", "status", "words"),
     [
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, 400, "tools.0 has the type 'web_search'"),
+        (RESPONSES, {"tools": [{"type": "web_search"}, {"type": "shell"}]}, 400, "tools.1 has the type 'shell'"),
         (RESPONSES, {"tools": [FUNCTION | {"name": "a b"}]}, 400, "tools.0.name"),
         (RESPONSES, {"tools": [FUNCTION] * 129}, 400, "at most 128"),
         (RESPONSES, {"tool_choice": {"type": "function", "name": "go"}}, 400, "names go"),
@@ -225,7 +225,7 @@ def test_no_text_becomes_a_control_token(served, path):
         (MESSAGES, {"messages": [say("user", [PICTURE])]}, 400, "messages.0.content.0 has the type 'image'"),
         (MESSAGES, {"messages": [say("user", "a" * 40_000)]}, 400, "prompt is too long"),
         (MESSAGES, {"messages": ASK * 4097}, 400, "at most 4096"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "a"}]}, 400, "'web_search_20250305'"),
+        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "a"}]}, 400, "'bash_20250124'"),
         (MESSAGES, {"tools": [{"name": "a", "input_schema": {"not": CITY}, "strict": True}]}, 400, "not"),
         (MESSAGES, {"tool_choice": {"type": "tool"}}, 400, "tool_choice.name"),
         (MESSAGES, {"tool_choice": {"type": "any"}}, 400, "at least one tool"),
@@ -250,8 +250,6 @@ def test_no_nested_setting_is_ignored_in_silence(served, caplog):
     assert served.call(RESPONSES, BODIES[RESPONSES] | {"reasoning": {"most_thoughts": 5}})[0] == 200
     assert served.call(MESSAGES, BODIES[MESSAGES] | {"output_config": {"task_budget": 5}})[0] == 200
     assert "most_thoughts" in caplog.text and "task_budget" in caplog.text
-    hidden = {"messages": ASK, "thinking": THINKING | {"display": "omitted"}}
-    assert served.call(CHAT, hidden)[1]["error"]["param"] == "thinking.display"
 
 
 def test_fields_reach_the_engine(served):

@@ -259,7 +259,7 @@ REFUSED = [
             ({"logit_bias": {"word": 1}}, "token ids"),
             ({"temperature": -1}, "temperature"),
             ({"temperature": "hot"}, "temperature"),
-            ({"n": limits.MAX_N + 1}, "16"),
+            ({"n": 129}, "limit of 128"),
             ({"stop": ["a"] * (limits.MAX_STOP_STRINGS + 1)}, "32"),
             ({"stop": ["a" * (limits.MAX_STOP_LENGTH + 1)]}, "256"),
             ({"stop": "a" * (limits.MAX_STOP_LENGTH + 1)}, "256"),

@@ -202,5 +202,8 @@ def read_tool(given: Any, where: str) -> Tool:
         raise InputError(f'{where} must be like {{"type": "function", "function": {{"name": "add"}}}}.')
     for name, kind in _TOOL_FIELDS.items():
         checked(f"The {name} of {where}", function.get(name), kind)
-    shown = {name: value for name, value in function.items() if name != "strict"}
-    return Tool({**given, "function": shown} if "function" in given else shown, function.get("strict") is True)
+    # One order of keys, whichever protocol or client wrote the tool, since templates show it as JSON.
+    ordered = dict.fromkeys(("name", "description", "parameters")) | dict(function)
+    shown = {name: value for name, value in ordered.items() if name != "strict" and value is not None}
+    definition = {"type": "function", "function": shown} if "function" in given else shown
+    return Tool(definition, function.get("strict") is True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from forerun.chat.conversation import Conversation, read_tool
+from forerun.chat.conversation import Conversation, Tool, read_tool
 from forerun.chat.thoughts import Effort
 from forerun.config import SamplingParams
 from forerun.config.sampling import checked_copy
@@ -52,7 +52,7 @@ class ChatRequest:
         if unknown := sorted(allowed - names):
             raise InputError(f"tool_choice names {unknown[0]}, which is not in tools.", param="tool_choice")
         if self.options.tool_choice == "required" and not allowed:
-            raise InputError("tool_choice requires a call, so it needs at least one tool.", param="tool_choice")
+            raise InputError("tool_choice requires a call, so tools needs at least one tool.", param="tool_choice")
         object.__setattr__(self, "conversation", _without_billing_header(self.conversation))
 
     @classmethod
@@ -84,6 +84,12 @@ class ChatRequest:
             asked = replace(asked, thinking_token_budget=min(each for each in budgets if each is not None))
             params = replace(params, thinking_token_budget=None)
         return cls(conversation, params, asked)
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        """The tools that the model is shown, and may call."""
+        allowed = [] if self.options.tool_choice == "none" else self.options.allowed_tools
+        return [tool for tool in self.conversation.tools if allowed is None or tool.name in allowed]
 
     @property
     def thinks_first(self) -> bool:

@@ -51,9 +51,7 @@ def serve(
     ] = None,
     reasoning_parser: Annotated[
         ReasoningParser | None,
-        typer.Option(
-            help="Move thoughts out of a chat completion's content; auto tells their format from the template."
-        ),
+        typer.Option(help="The format of the model's thoughts. By default it is told from the chat template."),
     ] = None,
     generation_config: Annotated[
         Literal["auto", "vllm"],

@@ -3,16 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.config.foreign import GUIDED, LACKED, SYNONYMS
+from forerun.compat.fields import GUIDED, LACKED, SYNONYMS
 from forerun.errors import InputError, shown
 
 _PATTERNS = GUIDED | {name: GUIDED[older] for name, older in SYNONYMS.items() if older in GUIDED}
 _ALIASES = SYNONYMS | {
     **dict.fromkeys(_PATTERNS, "structured_outputs"),
-    "max_completion_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-    "num_return_sequences": "n",
-    "stop_sequences": "stop",
     "top_logprobs": "logprobs",
     "guided_json": "json_schema",
     "response_format": "json_schema",
@@ -22,7 +18,7 @@ _ALIASES = SYNONYMS | {
 _OURS = ("prompt_logprobs", "system")
 _DATA = ("audio", "context", "documents", "images", "input_ids", "raw", "reasoning", "template", "thinking")
 """In a file these are more often a data set's columns than settings, so they are skipped with a warning."""
-_LACKED = {name: idle for name, idle in LACKED.items() if name not in _OURS + _DATA} | {
+_LACKED = {name: field.idle for name, field in LACKED.items() if name not in _OURS + _DATA} | {
     "add_generation_prompt": (True,),
     "add_special_tokens": (),
     "best_of": (1,),
@@ -30,11 +26,8 @@ _LACKED = {name: idle for name, idle in LACKED.items() if name not in _OURS + _D
     "continue_final_message": (False,),
     "do_sample": (True,),
     "echo": (False,),
-    "num_beams": (1,),
     "parallel_tool_calls": (True,),
-    "reasoning_effort": (),
     "repeat_last_n": (-1,),
-    "thinking_token_budget": (-1,),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }

@@ -5,19 +5,19 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
-from forerun.outputs import PositionLogprobs, Update
+from forerun.outputs import Logprob, PositionLogprobs, Update
+from forerun.server.completions import ChatCompletionRequest, ChoicesRequest
 from forerun.server.errors import ApiError
-from forerun.server.prompts import Job
+from forerun.server.job import Job
+from forerun.server.protocol import Json
 from forerun.server.wire import END_OF_EVENTS, event, long_event
 from forerun.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name, and the one that it had and DeepSeek has
-
-Json = dict[str, Any]
 
 
 class Answer(ABC):
@@ -59,9 +59,11 @@ class ChoicesAnswer(Answer):
     _WHOLE_OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, include_usage: bool) -> None:
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, request: ChoicesRequest) -> None:
         self._job = job
-        self._include_usage = include_usage
+        self._include_usage = request.stream_options.include_usage
+        self._returns_ids = request.return_token_ids
+        self._returns_scores = request.prompt_logprobs is not None
         self._tokenizer = tokenizer
         self._head = {"id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._choices: dict[int, Json] = {}
@@ -73,7 +75,7 @@ class ChoicesAnswer(Answer):
 
     def chunks(self, index: int, update: Update) -> list[Json]:
         self._count(index, update)
-        return [self._chunk([delta]) for delta in self._deltas(index, update)]
+        return [self._chunk([delta]) for delta in self._with_ids(self._deltas(index, update), update)]
 
     def closing(self) -> list[Json]:
         return [self._chunk([]) | {"usage": self._usage()}] if self._include_usage else []
@@ -86,10 +88,13 @@ class ChoicesAnswer(Answer):
 
     def gather(self, index: int, update: Update) -> None:
         self._count(index, update)
-        for delta in self._deltas(index, update):
+        for delta in self._with_ids(self._deltas(index, update), update):
             choice = self._choices.setdefault(index, {"index": index, "logprobs": None})
             self._merge(choice, delta)
             choice |= {"finish_reason": delta["finish_reason"], "stop_reason": delta.get("stop_reason")}
+            choice |= {name: delta[name] for name in ("prompt_token_ids", "prompt_logprobs") if name in delta}
+            if self._returns_ids:
+                choice.setdefault("token_ids", []).extend(delta["token_ids"])
             if delta["logprobs"] is not None:
                 choice["logprobs"] = choice["logprobs"] or {}
                 for name, values in delta["logprobs"].items():
@@ -106,6 +111,12 @@ class ChoicesAnswer(Answer):
     @abstractmethod
     def _merge(self, choice: Json, delta: Json) -> None:
         """Add a delta's text to a whole choice."""
+
+    def _with_ids(self, deltas: list[Json], update: Update) -> list[Json]:
+        """The first of an update's deltas has its tokens, if they were asked for."""
+        if not self._returns_ids:
+            return deltas
+        return [delta | {"token_ids": [] if place else update.token_ids} for place, delta in enumerate(deltas)]
 
     def _chunk(self, choices: list[Json]) -> Json:
         no_usage = {"usage": None} if self._include_usage else {}
@@ -143,15 +154,32 @@ class ChoicesAnswer(Answer):
 class ChatAnswer(ChoicesAnswer):
     _ID_PREFIX, _WHOLE_OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, include_usage: bool) -> None:
-        super().__init__(job, model, tokenizer, include_usage)
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, request: ChatCompletionRequest) -> None:
+        super().__init__(job, model, tokenizer, request)
         assert job.new_reader
+        self._omits_thoughts = request.omits_thoughts
+        self._about_the_prompt: Json = {"prompt_token_ids": job.prompts[0]} if self._returns_ids else {}
         self._readers = [job.new_reader() for _ in range(job.params.n)]
         self._calls = [0] * job.params.n
 
     def opening(self) -> list[Json]:
         role = {"role": "assistant", "content": ""}
-        return [self._chunk([_chat_delta(index, role)]) for index in range(self._job.params.n)]
+        first, *others = (self._chunk([_chat_delta(index, role)]) for index in range(self._job.params.n))
+        return [first | self._about_the_prompt, *others]
+
+    def chunks(self, index: int, update: Update) -> list[Json]:
+        chunks = super().chunks(index, update)
+        if index == 0 and update.prompt_logprobs is not None:
+            return [self._chunk([_chat_delta(0, {})]) | _prompt_scores(update.prompt_logprobs), *chunks]
+        return chunks
+
+    def gather(self, index: int, update: Update) -> None:
+        super().gather(index, update)
+        if index == 0 and update.prompt_logprobs is not None:
+            self._about_the_prompt |= _prompt_scores(update.prompt_logprobs)
+
+    def whole(self) -> Json:
+        return super().whole() | self._about_the_prompt
 
     def _usage(self) -> Json:
         usage = super()._usage()
@@ -160,8 +188,9 @@ class ChatAnswer(ChoicesAnswer):
 
     def _deltas(self, index: int, update: Update) -> list[Json]:
         deltas = [_chat_delta(index, change) for change in self._changes(index, update)]
-        if update.logprobs:
+        if update.logprobs or (self._returns_ids and update.token_ids):
             deltas = deltas or [_chat_delta(index, {})]
+        if update.logprobs:
             scored = zip(update.token_ids, update.logprobs, strict=True)
             deltas[0]["logprobs"] = {"content": [self._position(token, position) for token, position in scored]}
         if update.finish_reason is not None:
@@ -181,7 +210,7 @@ class ChatAnswer(ChoicesAnswer):
                     yield {"tool_calls": [{"index": self._calls[index] - 1, "function": {"arguments": text}}]}
                 case Text(text):
                     yield {"content": text}
-                case Reasoning(text):
+                case Reasoning(text) if not self._omits_thoughts:
                     yield dict.fromkeys(_REASONING_FIELDS, text)
 
     def _merge(self, choice: Json, delta: Json) -> None:
@@ -206,6 +235,16 @@ class ChatAnswer(ChoicesAnswer):
         return entry(token) | {"top_logprobs": [entry(other) for other in likeliest]}
 
 
+def _prompt_scores(positions: list[PositionLogprobs | None]) -> Json:
+    """vLLM's `prompt_logprobs`: for each position but the first, some tokens by their ids."""
+
+    def entry(scored: Logprob) -> Json:
+        logprob = max(scored.logprob, _LEAST_LOGPROB)
+        return {"logprob": logprob, "rank": scored.rank, "decoded_token": scored.decoded_token}
+
+    return {"prompt_logprobs": [each and {str(token): entry(each[token]) for token in each} for each in positions]}
+
+
 def _chat_delta(index: int, change: Json) -> Json:
     return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
 
@@ -213,30 +252,34 @@ def _chat_delta(index: int, change: Json) -> Json:
 class CompletionAnswer(ChoicesAnswer):
     _ID_PREFIX, _WHOLE_OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, include_usage: bool) -> None:
-        super().__init__(job, model, tokenizer, include_usage)
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer, request: ChoicesRequest) -> None:
+        super().__init__(job, model, tokenizer, request)
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, where its next token's text begins."""
 
     def _deltas(self, index: int, update: Update) -> list[Json]:
-        text = update.text
+        text, about_the_prompt = update.text, {}
         rows: list[tuple[int, PositionLogprobs | None, int]] = []
         if index not in self._offsets:
             prompt = index // self._job.params.n
             echo = self._job.echoes[prompt] if self._job.echoes else ""
             text, self._offsets[index] = echo + text, len(echo)
-            if update.prompt_logprobs is not None:
-                tokens = self._job.prompts[prompt]
-                rows += zip(tokens, update.prompt_logprobs, self._offsets_in(echo, tokens), strict=True)
+            tokens, scores = self._job.prompts[prompt], update.prompt_logprobs
+            if self._returns_ids:
+                about_the_prompt["prompt_token_ids"] = tokens
+            if scores is not None and self._returns_scores:
+                about_the_prompt |= _prompt_scores(scores)
+            if scores is not None and self._job.echoes:
+                rows += zip(tokens, scores, self._offsets_in(echo, tokens), strict=True)
         if update.logprobs:
             for token, position, written in zip(update.token_ids, update.logprobs, update.token_texts, strict=True):
                 rows.append((token, position, self._offsets[index]))
                 self._offsets[index] += len(written)
-        if not (text or rows or update.finish_reason):
+        if not (text or rows or about_the_prompt or update.finish_reason or (self._returns_ids and update.token_ids)):
             return []
         logprobs = None if self._job.params.logprobs is None else self._table(rows)
         ending = {"finish_reason": update.finish_reason, "stop_reason": update.stop_reason}
-        return [{"index": index, "text": text, "logprobs": logprobs, **ending}]
+        return [{"index": index, "text": text, "logprobs": logprobs, **ending, **about_the_prompt}]
 
     def _merge(self, choice: Json, delta: Json) -> None:
         choice["text"] = choice.get("text", "") + delta["text"]

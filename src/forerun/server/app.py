@@ -26,15 +26,16 @@ logger = logging.getLogger(__name__)
 
 def make_app(engine: Engine, config: ServerConfig) -> FastAPI:
     """The application. Its open requests are at `app.state.generations`."""
-    prompter = Prompter(engine, config)
-    if prompter.defaults:
-        logger.info("Sampling defaults: %s.", ", ".join(f"{name} {value}" for name, value in prompter.defaults.items()))
+    defaults = config.sampling_defaults(engine.generation_config)
+    prompter = Prompter(engine, config, defaults)
+    if in_force := {**defaults.recommended, **defaults.stated}:
+        logger.info("Sampling defaults: %s.", ", ".join(f"{name} {value}" for name, value in in_force.items()))
     _log_formats(prompter.template)
     metrics = Metrics(engine, config.model_names[0])
     # No documentation pages: they load their scripts from the internet.
     app = FastAPI(title="Forerun", docs_url=None, redoc_url=None)
     app.state.generations = Generations(engine, metrics, config.max_queued_requests)
-    app.include_router(make_router(app.state.generations, prompter, config.model_names))
+    app.include_router(make_router(app.state.generations, prompter, config))
     install_error_handlers(app)
     if config.api_keys:
         app.add_middleware(RequireApiKey, keys=config.api_keys)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
 from forerun.outputs import Update
-from forerun.server.answers import Answer, Json
-from forerun.server.prompts import Job
+from forerun.server.answers import Answer
+from forerun.server.job import Job
+from forerun.server.protocol import Json
 from forerun.server.wire import event
 
 

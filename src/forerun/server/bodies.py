@@ -27,11 +27,14 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class BoundedRoute(APIRoute):
-    """A route whose body is its endpoint's argument `request`. FastAPI would validate that on the event loop."""
+    """A route whose body is its endpoint's argument `request`. FastAPI would validate that on the event loop.
+
+    An endpoint that also has an argument `http` gets the HTTP request there.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        kind = get_type_hints(self.endpoint).get("request")
-        if kind is None:
+        arguments = get_type_hints(self.endpoint)
+        if (kind := arguments.get("request")) is None:
             return super().get_route_handler()
         adapter: TypeAdapter[Any] = TypeAdapter(kind)
 
@@ -39,7 +42,8 @@ class BoundedRoute(APIRoute):
             body = await _read(request)
             if not body or not _JSON_TYPE.match(request.headers.get("content-type", "")):
                 raise ApiError(400, _NOT_AN_OBJECT)
-            return await self.endpoint(await request.app.state.generations.run(partial(_validate, adapter, body)))
+            checked = await request.app.state.generations.run(partial(_validate, adapter, body))
+            return await (self.endpoint(checked, request) if "http" in arguments else self.endpoint(checked))
 
         return handle
 

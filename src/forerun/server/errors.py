@@ -37,9 +37,7 @@ class ApiError(HTTPException):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status_code, "invalid_request_error")
-        # Its clients look for these words, to shorten a conversation.
-        lead = "prompt is too long: " if self._code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": lead + self.detail}}
+        return {"type": "error", "error": {"type": kind, "message": self.detail}}
 
     def response(self, path: str) -> JsonResponse:
         body = self.anthropic_body() if _ANTHROPIC_PATH.search(path) else self.body()
@@ -63,14 +61,20 @@ def install_error_handlers(app: FastAPI) -> None:
 
 
 def _translate(request: Request, error: Exception) -> ApiError:
+    if isinstance(error, HTTPException) and not isinstance(error, ApiError):
+        message = f"{error.detail}: {request.method} {request.scope['path']}."
+        return ApiError(error.status_code, message, headers=dict(error.headers or {}))
+    return api_error(error)
+
+
+def api_error(error: Exception) -> ApiError:
+    """What a client is told of an exception."""
     match error:
         case ApiError():
             return error
-        case HTTPException():
-            message = f"{error.detail}: {request.method} {request.scope['path']}."
-            return ApiError(error.status_code, message, headers=dict(error.headers or {}))
         case PromptTooLongError():
-            return ApiError(400, str(error), code="context_length_exceeded")
+            # Anthropic's clients and LangChain look for the first words, to shorten a conversation.
+            return ApiError(400, f"prompt is too long: {error}", code="context_length_exceeded")
         case InputError():
             return ApiError(400, str(error), param=error.param)
         case GenerationError():

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 from forerun.outputs import Update
 from forerun.server import limits
 from forerun.server.errors import ApiError, engine_stopped
+from forerun.server.job import Job
 from forerun.server.metrics import Metrics, SampleMeter
-from forerun.server.prompts import Job, naming_prompt
 
 if TYPE_CHECKING:
     from forerun.engine import Engine, Request
@@ -41,9 +41,6 @@ class Generations:
         """Take places for a request, or refuse it. The caller must `close` what it gets."""
         if self.engine.failure is not None:
             raise engine_stopped(self.engine.failure)
-        if samples > limits.MAX_SAMPLES:
-            message = f"Prompts times n come to {samples:,} samples, and the limit is {limits.MAX_SAMPLES}. Send fewer."
-            raise ApiError(400, message, param="prompt")
         self._require_room(samples)
         generation = Generation(self, samples, on_close=self._open.discard)
         self._open.add(generation)
@@ -136,23 +133,18 @@ class Generation:
         self._on_close(self)
 
     def _check(self, prepare: Callable[[], Job]) -> tuple[Job, list[Request]]:
-        job, requests = prepare(), []
-        for place, prompt in enumerate(job.prompts):
-            with naming_prompt(place, len(job.prompts)):
-                hand_over = partial(self._hand_over, job, place)
-                requests.append(self._owner.engine.prepare(prompt, job.params, hand_over, framing=job.framing))
-        return job, requests
+        job = prepare()
+        return job, job.requests(self._owner.engine, partial(self._hand_over, job))
 
-    def _hand_over(self, job: Job, place: int, update: Update) -> None:
+    def _hand_over(self, job: Job, index: int, update: Update) -> None:
         """Runs on the engine's thread, which must never wait for a client."""
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._receive, job, place, update)
+            self._loop.call_soon_threadsafe(self._receive, job, index, update)
 
-    def _receive(self, job: Job, place: int, update: Update) -> None:
+    def _receive(self, job: Job, index: int, update: Update) -> None:
         if self._closed:
             return
-        index = place * job.params.n + update.index
-        self._meters[index].observe(update, len(job.prompts[place]))
+        self._meters[index].observe(update, len(job.prompts[index // job.params.n]))
         if update.finish_reason in ("error", "abort"):
             self.fail(self._explain(job, update))
             return
@@ -168,7 +160,4 @@ class Generation:
     def _explain(self, job: Job, update: Update) -> ApiError:
         if self._owner.engine.failure is not None or update.finish_reason == "abort":
             return engine_stopped(self._owner.engine.failure or "The engine was closed.")
-        # A schema or min_tokens can leave no token to write. That shows only on the way, and a retry would not help.
-        is_held = job.params.constraint is not None or (job.framing and job.framing.triggers)
-        status = 400 if is_held or job.params.min_tokens else 500
-        return ApiError(status, update.error or "Generation failed.", code="generation_failed")
+        return job.failure(update)

@@ -26,9 +26,8 @@ MAX_STORED_BYTES = 128 * 1024 * 1024
 LEAST_STORED_SHARE = 4 * MAX_BODY_BYTES
 """Of one API key, however many there are, so that its longest conversation can be stored."""
 MAX_TOOLS = 128
-MAX_N = 16
 MAX_SAMPLES = 128
-"""Prompts times `n`."""
+"""Prompts times `n`, unless `--max-n` is more."""
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_LISTED_TOKENS = 1024

@@ -1,11 +1,22 @@
-"""The bodies of requests: OpenAI's fields, vLLM's extras, and ours. `SamplingParams` checks the sampling values."""
+"""What the bodies of all routes share: OpenAI's fields, vLLM's extras, and ours.
+
+They check a request's shape and size. `SamplingParams` checks the sampling values.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from forerun.chat.thoughts import Effort
+from forerun.compat.fields import GUIDED
 from forerun.server import dialects, limits
+from forerun.server.bodies import parse_json
+from forerun.server.errors import ApiError
+
+Json = dict[str, Any]
+
+
+def without_nones(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _whole(number: Any) -> Any:
@@ -37,7 +48,7 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        return without_nones(given) if isinstance(given, dict) else given
 
 
 class TextPart(Part):
@@ -45,53 +56,8 @@ class TextPart(Part):
     text: str
 
 
-Content = str | Annotated[list[TextPart], Field(fail_fast=True)]
-
-
-def text_of(content: Content, separator: str = "\n") -> str:
-    return content if isinstance(content, str) else separator.join(part.text for part in content)
-
-
-class FunctionCall(Part):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Part):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(Part):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
-    """`forerun.chat` reads the parts, and refuses those that are not text."""
-    name: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
-    tool_call_id: str | None = None
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"A {self.role} message needs content")
-        return self
-
-
-class Function(Part):
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(Part):
-    type: Literal["function"] = "function"
-    function: Function
-
-
 class JsonSchema(Part):
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: Json = Field(alias="schema")
 
 
 class ResponseFormat(Part):
@@ -110,7 +76,7 @@ class ResponseFormat(Part):
 class StructuredOutputs(Part):
     model_config = ConfigDict(extra="forbid")
 
-    definition: dict[str, Any] | str | None = Field(None, alias="json")
+    definition: Json | str | None = Field(None, alias="json")
     json_object: bool = False
     choice: _Choices | None = None
     regex: str | None = None
@@ -122,7 +88,11 @@ class StructuredOutputs(Part):
 
 class Prediction(Part):
     type: Literal["content"] = "content"
-    content: Content
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class Options(Part):
@@ -140,6 +110,7 @@ class StreamOptions(Options):
 
 class Body(Part):
     model: str | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
     def _judge_other_fields(self) -> Self:
@@ -150,7 +121,7 @@ class Body(Part):
 class Sampling(Part):
     """The fields that go to `SamplingParams` as they are."""
 
-    n: Annotated[int, Field(ge=1, le=limits.MAX_N), _WHOLE] = 1
+    n: Annotated[int, Field(ge=1), _WHOLE] = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: Whole | None = None
@@ -171,9 +142,7 @@ class Sampling(Part):
     @field_validator("stop", mode="before", json_schema_input_type=list[StopString] | StopString)
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
-        if isinstance(stop, str):
-            return [stop] if stop else []
-        return stop
+        return [stop] if isinstance(stop, str) else stop
 
 
 class GenerationRequest(Body, Sampling):
@@ -183,7 +152,7 @@ class GenerationRequest(Body, Sampling):
     best_of: Whole | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=limits.MAX_LISTED_TOKENS)] | None = None
     response_format: ResponseFormat | None = None
-    guided_json: dict[str, Any] | str | None = None
+    guided_json: Json | str | None = None
     guided_choice: _Choices | None = None
     guided_regex: str | None = None
     guided_grammar: str | None = None
@@ -193,94 +162,68 @@ class GenerationRequest(Body, Sampling):
     @model_validator(mode="before")
     @classmethod
     def _translate(cls, given: Any) -> Any:
-        return dialects.in_our_words(given) if isinstance(given, dict) else given
+        return dialects.in_our_words(given, cls.model_fields) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
     def _belongs_to_its_route(self) -> Self:
         dialects.refuse_other_routes_fields(self.model_extra or {})
+        if self.best_of not in (None, self.n):
+            raise dialects.unsupported("best_of")
         return self
 
     @property
-    def token_limit(self) -> int | None:
+    def samples(self) -> int:
+        return self.n
+
+    def sampling(self) -> Json:
+        """The arguments of `SamplingParams` that the request gives."""
+        given = self.model_dump(include=set(Sampling.model_fields), exclude_unset=True)
+        if (limit := self._token_limit()) is not None:
+            given["max_tokens"] = None if limit == -1 else limit
+        others = {
+            "logit_bias": self._biases() or None,
+            "prediction": self.prediction and self.prediction.text,
+            "structured_outputs": self._pattern() or None,
+            "json_schema": self._schema(),
+        }
+        return given | without_nones(others)
+
+    def _token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    def _biases(self) -> dict[int, float]:
+        try:
+            return {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+        except ValueError:
+            raise ApiError(400, "The keys of logit_bias must be token ids.", param="logit_bias") from None
 
-class Thinking(Options):
-    """Anthropic's field, which other servers take in a chat completion too."""
+    def _pattern(self) -> Json:
+        """The choice, regex or grammar that the answer must fit, as arguments of `StructuredOutputsParams`."""
+        pattern: Json = {}
+        for older, kind in GUIDED.items():
+            for given in getattr(self, older), getattr(self.structured_outputs, kind, None):
+                if given is not None and pattern.setdefault(kind, given) != given:
+                    raise ApiError(400, f"{older} and structured_outputs differ. Give only one of them.", param=older)
+        return pattern
 
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Count | None = None
-    display: Literal["summarized"] = "summarized"
+    def _schemas(self) -> list[Json | str | None]:
+        """What each of the fields that can hold the answer's schema says."""
+        form, structured = self.response_format, self.structured_outputs
+        return [
+            form.json_schema.definition if form and form.json_schema else None,
+            {"type": "object"} if form and form.type == "json_object" else None,
+            self.guided_json,
+            structured.definition if structured else None,
+            {"type": "object"} if structured and structured.json_object else None,
+        ]
 
-
-class Conversation(Part):
-    """What a chat template is given."""
-
-    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)]
-    tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] = []
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Effort | None = None
-    thinking: Thinking | None = None
-
-    @property
-    def effort(self) -> Effort | None:
-        if self.thinking is None:
-            return self.reasoning_effort
-        return "none" if self.thinking.type == "disabled" else self.reasoning_effort or "high"
-
-
-class ChatRequest(GenerationRequest, Conversation):
-    logprobs: bool = False
-    top_logprobs: Count = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    echo: bool = False
-    thinking_token_budget: TokenLimit = Field(
-        -1, validation_alias=AliasChoices("thinking_token_budget", "reasoning_budget")
-    )
-
-    @property
-    def budget(self) -> int | None:
-        """The least of those that are given."""
-        given = (self.thinking_token_budget, self.thinking and self.thinking.budget_tokens)
-        return min((each for each in given if isinstance(each, int) and each >= 0), default=None)
-
-
-class CompletionRequest(GenerationRequest):
-    prompt: (
-        str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)]
-    )
-    echo: bool = False
-    logprobs: Count | None = None
-    add_special_tokens: bool = True
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _few_enough(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) > limits.MAX_SAMPLES and isinstance(prompt[0], list | str):
-            raise ValueError(f"There are {len(prompt):,} prompts, and the limit is {limits.MAX_SAMPLES}. Send fewer")
-        return prompt
-
-    @property
-    def prompts(self) -> list[Any]:
-        """Each prompt, as text or as token ids."""
-        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
-            return [self.prompt]
-        return self.prompt
-
-
-class TokenizeTextRequest(Body):
-    prompt: str
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-
-class TokenizeChatRequest(Body, Conversation):
-    return_token_strs: bool = False
-
-
-class DetokenizeRequest(Body):
-    tokens: TokenIds
+    def _schema(self) -> Json | None:
+        schemas = [schema for schema in self._schemas() if schema is not None]
+        if not schemas:
+            return None
+        if any(schema != schemas[0] for schema in schemas):
+            raise ApiError(400, "The request has several schemas for the answer. Give only one.")
+        schema = parse_json(schemas[0], "The schema") if isinstance(schemas[0], str) else schemas[0]
+        if not isinstance(schema, dict):
+            raise ApiError(400, "The schema must be a JSON object.")
+        return schema

@@ -4,23 +4,26 @@ import time
 from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from forerun.server.answers import ChatAnswer, CompletionAnswer
+from forerun.server.auth import scope_of
 from forerun.server.bodies import BoundedRoute
-from forerun.server.errors import ApiError, engine_stopped
-from forerun.server.generation import Generations
-from forerun.server.messages import routes as messages
-from forerun.server.prompts import Prompter
-from forerun.server.protocol import (
-    ChatRequest,
+from forerun.server.completions import (
+    ChatCompletionRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeChatRequest,
     TokenizeTextRequest,
 )
+from forerun.server.errors import ApiError, engine_stopped
+from forerun.server.generation import Generations
+from forerun.server.messages import routes as messages
+from forerun.server.prompts import Prompter
 from forerun.server.responses import routes as responses
+from forerun.server.responses.store import ResponseStores
+from forerun.server.settings import ServerConfig
 from forerun.server.streaming import Delivery
 from forerun.server.wire import JsonResponse, LongJsonResponse
 from forerun.version import installed_version
@@ -31,10 +34,10 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def make_router(generations: Generations, prompter: Prompter, names: tuple[str, ...]) -> APIRouter:
+def make_router(generations: Generations, prompter: Prompter, config: ServerConfig) -> APIRouter:
     router = APIRouter(route_class=BoundedRoute, responses=_REFUSALS)
     engine, tokenizer = generations.engine, generations.engine.tokenizer
-    started = int(time.time())
+    names, started = config.model_names, int(time.time())
 
     def check_model(name: str | None) -> None:
         if name and name not in names:
@@ -46,33 +49,26 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
         return card | {"root": engine.config.model, "max_model_len": engine.info.max_model_len}
 
     @router.post("/v1/chat/completions")
-    async def chat_completions(request: ChatRequest) -> Response:
+    async def chat_completions(request: ChatCompletionRequest, http: Request) -> Response:
         check_model(request.model)
         return Delivery(
             request.stream,
-            partial(generations.open, request.n),
-            partial(prompter.chat, request),
-            partial(
-                ChatAnswer, model=names[0], tokenizer=tokenizer, include_usage=request.stream_options.include_usage
-            ),
+            partial(generations.open, prompter.checked_samples(request)),
+            lambda: prompter.chat(request, request.to_conversation(), scope_of(http)),
+            partial(ChatAnswer, model=names[0], tokenizer=tokenizer, request=request),
         )
 
     @router.post("/v1/completions")
-    async def completions(request: CompletionRequest) -> Response:
+    async def completions(request: CompletionRequest, http: Request) -> Response:
         check_model(request.model)
         return Delivery(
             request.stream,
-            partial(generations.open, request.n * len(request.prompts)),
-            partial(prompter.completion, request),
-            partial(
-                CompletionAnswer,
-                model=names[0],
-                tokenizer=tokenizer,
-                include_usage=request.stream_options.include_usage,
-            ),
+            partial(generations.open, prompter.checked_samples(request)),
+            partial(prompter.completion, request, scope_of(http)),
+            partial(CompletionAnswer, model=names[0], tokenizer=tokenizer, request=request),
         )
 
-    responses.add_routes(router, generations, prompter, names[0], check_model)
+    responses.add_routes(router, generations, prompter, ResponseStores(len(config.api_keys)), names[0], check_model)
     messages.add_routes(router, generations, prompter, names[0], check_model)
 
     @router.get("/v1/models")
@@ -87,7 +83,10 @@ def make_router(generations: Generations, prompter: Prompter, names: tuple[str, 
     @router.post("/tokenize")
     async def tokenize(request: TokenizeTextRequest | TokenizeChatRequest) -> Response:
         def work() -> Response:
-            tokens = prompter.tokenize(request)
+            if isinstance(request, TokenizeTextRequest):
+                tokens = prompter.tokenize_text(request.prompt, request.add_special_tokens)
+            else:
+                tokens = prompter.tokenize_chat(request, request.to_conversation())
             spellings = list(map(tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": engine.info.max_model_len}
             return LongJsonResponse(counts | {"tokens": tokens, "token_strs": spellings})

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from forerun.chat.defaults import SamplingDefaults
 from forerun.chat.formats import ToolFormat
 from forerun.chat.thoughts import ReasoningParser
-from forerun.config import SamplingParams
 from forerun.config.sampling import GENERATION_CONFIG_FIELDS, defaults_in
 from forerun.errors import InputError
 from forerun.server.access import Cors, Tls
@@ -25,7 +25,7 @@ class ServerConfig:
     tool_format: ToolFormat | None = None
     """By default it is told from the chat template."""
     reasoning_parser: ReasoningParser | None = None
-    """With one, a chat completion's thoughts leave its content even if the request does not ask."""
+    """The format of thoughts. By default it is told from the chat template."""
     use_generation_config: bool = True
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -45,12 +45,11 @@ class ServerConfig:
             raise InputError(f"--override-generation-config cannot set {', '.join(unknown)}. It takes {known}.")
         self.sampling_defaults({})
 
-    def sampling_defaults(self, generation_config: dict[str, Any]) -> dict[str, Any]:
-        """The arguments of `SamplingParams` that apply where a request gives none."""
-        given = (generation_config if self.use_generation_config else {}) | self.override_generation_config
-        defaults = defaults_in(given)
+    def sampling_defaults(self, generation_config: dict[str, Any]) -> SamplingDefaults:
+        recommended = defaults_in(generation_config) if self.use_generation_config else {}
+        defaults = SamplingDefaults(recommended, defaults_in(self.override_generation_config))
         try:
-            SamplingParams(**defaults)
+            defaults.params({})
         except InputError as error:
             raise InputError(f"A sampling default is wrong: {error} See --override-generation-config.") from error
         return defaults

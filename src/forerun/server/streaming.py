@@ -10,10 +10,11 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.outputs import Update
 from forerun.server import limits
-from forerun.server.answers import Answer, Json
+from forerun.server.answers import Answer
 from forerun.server.errors import ApiError, unexpected
 from forerun.server.generation import Generation
-from forerun.server.prompts import Job
+from forerun.server.job import Job
+from forerun.server.protocol import Json
 from forerun.server.wire import LongJsonResponse
 
 logger = logging.getLogger(__name__)

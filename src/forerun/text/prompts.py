@@ -11,12 +11,14 @@ if TYPE_CHECKING:
 
 class TextPrompt(TypedDict):
     prompt: str
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
     """Only for the output to repeat."""
+    cache_salt: NotRequired[str]
 
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -29,7 +31,7 @@ def encode_prompt(tokenizer: "Tokenizer", prompt: Any) -> tuple[str | None, Any]
         return prompt, tokenizer.encode(prompt)
     if not isinstance(prompt, Mapping):
         return None, prompt
-    if not prompt or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
+    if not (forms := prompt.keys() - {"cache_salt"}) or not forms <= {"prompt", "prompt_token_ids"}:
         raise InputError(f'A prompt dictionary has "prompt" or "prompt_token_ids", not {shown(list(prompt))}.')
     if "prompt_token_ids" in prompt:
         return prompt.get("prompt"), prompt["prompt_token_ids"]

@@ -4,11 +4,13 @@ import uuid
 
 from forerun.chat.conversation import read_arguments
 from forerun.chat.parts import CallStart, Reasoning, Text
-from forerun.server.answers import Json
+from forerun.outputs import Update
 from forerun.server.blocks import Block, BlockAnswer
 from forerun.server.errors import ApiError
+from forerun.server.job import Job
+from forerun.server.messages.request import MessagesRequest
 from forerun.server.messages.signatures import signature_for
-from forerun.server.prompts import Job
+from forerun.server.protocol import Json
 
 _DELTAS = {
     Text: ("text_delta", "text"),
@@ -18,13 +20,19 @@ _DELTAS = {
 
 
 class MessageAnswer(BlockAnswer):
-    def __init__(self, job: Job, model: str, omits_thoughts: bool) -> None:
+    def __init__(self, job: Job, model: str, request: MessagesRequest) -> None:
         super().__init__(job)
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
-        self._omits_thoughts = omits_thoughts
+        self._omits_thoughts = request.omits_thoughts
+        self._only_caches = request.max_tokens == 0
 
     def opening(self) -> list[Json]:
         return [{"type": "message_start", "message": self.whole()}]
+
+    def chunks(self, index: int, update: Update) -> list[Json]:
+        if self._only_caches:
+            update = Update(index, finish_reason="length", num_cached_tokens=update.num_cached_tokens)
+        return super().chunks(index, update)
 
     def closing(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
@@ -66,7 +74,8 @@ class MessageAnswer(BlockAnswer):
     def _ending(self) -> Json:
         last, reason = self._last, None
         if last.finish_reason == "length":
-            reason = "max_tokens" if self._written == self._job.params.max_tokens else "model_context_window_exceeded"
+            is_at_limit = self._only_caches or self._written == self._job.params.max_tokens
+            reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
         elif isinstance(last.stop_reason, str):
             reason = "stop_sequence"
         elif last.finish_reason is not None:

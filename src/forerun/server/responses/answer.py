@@ -5,10 +5,10 @@ import time
 import uuid
 
 from forerun.chat.parts import CallStart, Reasoning
-from forerun.server.answers import Json
 from forerun.server.blocks import Block, BlockAnswer
 from forerun.server.errors import ApiError
-from forerun.server.prompts import Job
+from forerun.server.job import Job
+from forerun.server.protocol import Json
 from forerun.server.responses.request import Exchange
 from forerun.server.responses.store import ResponseStore, item_id
 

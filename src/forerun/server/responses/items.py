@@ -7,11 +7,12 @@ from typing import Literal
 
 from pydantic import Field
 
+from forerun.chat.conversation import Call, Message, read_arguments
 from forerun.server import limits
 from forerun.server.errors import ApiError
-from forerun.server.protocol import Part
+from forerun.server.protocol import Json, Part
 from forerun.server.responses.store import ResponseStore
-from forerun.server.translation import Json, Objects, assistant_message, of_its_type, text_in
+from forerun.server.translation import Objects, assistant_message, of_its_type, result_message, text_in
 
 _TEXT_KINDS = ("input_text", "output_text", "text", "refusal")
 
@@ -56,7 +57,7 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def messages_of(items: Iterable[Json], store: ResponseStore) -> Iterator[Json]:
+def messages_of(items: Iterable[Json], store: ResponseStore) -> Iterator[Message]:
     """An assistant's thoughts, text and calls that follow each other are one turn."""
     for is_assistants, run in groupby(_checked(items, store), key=lambda pair: _is_assistants(pair[0])):
         texts, thoughts, calls = [], [], []
@@ -65,18 +66,27 @@ def messages_of(items: Iterable[Json], store: ResponseStore) -> Iterator[Json]:
                 case _Message(role="assistant"):
                     texts.append(text_in(item.content, f"{where}.content", _TEXT_KINDS))
                 case _Message():
-                    yield {"role": item.role, "content": text_in(item.content, f"{where}.content", _TEXT_KINDS)}
+                    role = "system" if item.role == "developer" else item.role
+                    yield Message(role, text_in(item.content, f"{where}.content", _TEXT_KINDS))
                 case _Reasoning():
                     kinds = ("reasoning_text", "summary_text", "text")
                     thoughts.append(text_in(item.content or item.summary, f"{where}.content", kinds))
                 case _Call():
-                    function = {"name": full_name(item.namespace, item.name), "arguments": item.arguments}
-                    calls.append({"id": item.call_id, "function": function})
+                    name = full_name(item.namespace, item.name)
+                    calls.append(Call(name, read_arguments(item.arguments), item.call_id))
                 case _Result():
-                    text = text_in(item.output, f"{where}.output", _TEXT_KINDS)
-                    yield {"role": "tool", "tool_call_id": item.call_id, "content": text}
+                    text = text_in(item.output, f"{where}.output", _TEXT_KINDS, is_result=True)
+                    yield result_message(item.call_id, text)
         if is_assistants:
             yield assistant_message(texts, thoughts, calls)
+
+
+def serialized(messages: list[Message]) -> bytes:
+    return json.dumps(messages, default=vars, separators=(",", ":")).encode()
+
+
+def deserialized(history: bytes) -> list[Message]:
+    return [Message(**each | {"calls": [Call(**call) for call in each["calls"]]}) for each in json.loads(history)]
 
 
 def _checked(items: Iterable[Json], store: ResponseStore) -> Iterator[tuple[Part, str]]:

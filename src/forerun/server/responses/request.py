@@ -3,20 +3,25 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from forerun.chat.conversation import Conversation, Message
+from forerun.chat.request import only_call_of
 from forerun.chat.thoughts import Effort
 from forerun.server import limits
-from forerun.server.dialects import unsupported
+from forerun.server.dialects import unsupported, without_hosted
 from forerun.server.errors import ApiError
-from forerun.server.protocol import ChatRequest, Options, Part, ToolName, Whole
-from forerun.server.responses.items import full_name, messages_of
-from forerun.server.responses.store import ResponseStore, encoded
-from forerun.server.translation import Json, Objects, Translatable, function, of_its_type
+from forerun.server.protocol import Json, Options, Part, ToolName, Whole
+from forerun.server.responses.items import deserialized, full_name, messages_of, serialized
+from forerun.server.responses.store import ResponseStore
+from forerun.server.translation import Objects, OneAnswerBody, Tools, agreed, check_arguments, function, of_its_type
 
-_Tools = Annotated[Objects, Field(max_length=limits.MAX_TOOLS)]
+_Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
+"""With OpenAI's limits."""
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
 
 
@@ -30,7 +35,7 @@ class _Function(Part):
 class _Namespace(Part):
     name: ToolName
     description: str = ""
-    tools: _Tools
+    tools: Tools
 
 
 class _Named(Part):
@@ -40,7 +45,7 @@ class _Named(Part):
 
 class _Allowed(Part):
     mode: Literal["auto", "required"]
-    tools: _Tools
+    tools: Tools
 
 
 class _Schema(Part):
@@ -65,9 +70,9 @@ _FORMATS: dict[str, type[Part]] = {"text": Part, "json_object": Part, "json_sche
 
 @dataclass(frozen=True)
 class Exchange:
-    """A request, and what its answer needs to know of it."""
+    """The conversation that a request means, and what its answer needs to know of it."""
 
-    chat: ChatRequest
+    conversation: Conversation
     history: bytes | None
     """The messages to store with the answer, if it is to be stored."""
     echo: Json
@@ -76,59 +81,26 @@ class Exchange:
     """By the name that the model uses, a function's `name` and `namespace`."""
 
 
-class ResponsesRequest(Translatable):
+class ResponsesRequest(OneAnswerBody):
     input: str | Annotated[Objects, Field(max_length=limits.MAX_INPUT_ITEMS)] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: Annotated[Whole, Field(ge=1)] | None = None
-    tools: _Tools = Field(default_factory=list)
+    tools: Tools = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
-    parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     include: Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
-    metadata: Annotated[dict[str, str], Field(max_length=16)] = Field(default_factory=dict)
+    metadata: _Metadata = Field(default_factory=dict)
     truncation: str = "disabled"
     background: bool = False
     conversation: Any = None
     prompt: Any = None
     context_management: Any = None
 
-    def translated(self, store: ResponseStore) -> Exchange:
-        self._refuse_what_is_lacking()
-        history: list[Json] = []
-        if self.previous_response_id is not None:
-            previous = store.get(self.previous_response_id, "previous_response_id")
-            history = [*json.loads(previous.history), *messages_of(map(json.loads, previous.items.values()), store)]
-        history += messages_of(
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input, store
-        )
-        if not history:
-            raise ApiError(400, "input is empty. Give a text, or a list of items.", param="input")
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        functions = {full_name(space, each.name): (space, each) for space, each in self._functions()}
-        choice, offered = self._choice(set(functions))
-        chat = self.chat_request(
-            messages=system + history,
-            tools=[
-                function(name, each.description, each.parameters, each.strict)
-                for name, (_, each) in functions.items()
-                if name in offered
-            ],
-            tool_choice=choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            max_tokens=self.max_output_tokens,
-            reasoning_effort=self.reasoning.effort,
-            verbosity=self.text.verbosity,
-            guided_json=self._schema(),
-        )
-        echo = self.model_dump(include=_ECHOED | {"tools", "tool_choice", "truncation"})
-        echo |= {"text": {"format": self.text.format}, "reasoning": {"effort": self.reasoning.effort, "summary": None}}
-        names = {name: {"name": each.name, "namespace": space} for name, (space, each) in functions.items() if space}
-        return Exchange(chat, encoded(history) if self.store else None, echo, names)
-
-    def _refuse_what_is_lacking(self) -> None:
+    @model_validator(mode="after")
+    def _refuse_what_is_lacking(self) -> Self:
         for name in "background", "conversation", "prompt", "context_management":
             if getattr(self, name):
                 raise unsupported(name)
@@ -136,10 +108,42 @@ class ResponsesRequest(Translatable):
             raise unsupported("truncation")
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "Only /v1/chat/completions gives logprobs. Leave them out of include.", param="include")
+        if self.text.verbosity not in (None, "medium"):
+            raise unsupported("verbosity")
+        return self
+
+    def exchange(self, store: ResponseStore) -> Exchange:
+        history = self._history(store)
+        system = [Message("system", self.instructions)] if self.instructions else []
+        functions = {full_name(space, each.name): (space, each) for space, each in self._functions()}
+        tools = [
+            function(name, each.description, each.parameters, each.strict) for name, (_, each) in functions.items()
+        ]
+        echo = self.model_dump(include=_ECHOED | {"tools", "tool_choice", "truncation"})
+        echo |= {"text": {"format": self.text.format}, "reasoning": {"effort": self.reasoning.effort, "summary": None}}
+        names = {name: {"name": each.name, "namespace": space} for name, (space, each) in functions.items() if space}
+        stored = serialized(history) if self.store else None
+        return Exchange(self._conversation(system + history, tools), stored, echo, names)
+
+    def turn_options(self) -> Json:
+        return super().turn_options() | self._choice()
+
+    def _history(self, store: ResponseStore) -> list[Message]:
+        """The messages of the response that this one goes on from, and then those of the input."""
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        check_arguments(item.get("arguments") for item in items)
+        history: list[Message] = []
+        if self.previous_response_id is not None:
+            previous = store.get(self.previous_response_id, "previous_response_id")
+            history = [*deserialized(previous.history), *messages_of(map(json.loads, previous.items.values()), store)]
+        history += messages_of(items, store)
+        if not history:
+            raise ApiError(400, "input is empty. Give a text, or a list of items.", param="input")
+        return history
 
     def _functions(self) -> Iterator[tuple[str | None, _Function]]:
-        """Each with its namespace, whose description goes with its first. A hosted tool is refused by its type."""
-        for place, given in enumerate(self.tools):
+        """Each with its namespace, whose description goes with its first."""
+        for place, given in without_hosted(self.tools):
             tool = of_its_type(given, _TOOLS, where := f"tools.{place}")
             if isinstance(tool, _Function):
                 yield None, tool
@@ -150,22 +154,27 @@ class ResponsesRequest(Translatable):
                         member.description = f"{tool.description}\n{member.description or ''}"
                     yield tool.name, member
 
-    def _choice(self, names: set[str]) -> tuple[str | Json, set[str]]:
-        """A chat's `tool_choice`, and the functions that are offered."""
+    def _choice(self) -> Json:
+        """The fields of `TurnOptions` that `tool_choice` stands for. A forced hosted tool is refused by its type."""
         if isinstance(self.tool_choice, str):
-            return self.tool_choice, names
+            return {"tool_choice": self.tool_choice}
         choice = of_its_type(self.tool_choice, _CHOICES, "tool_choice")
         if isinstance(choice, _Named):
-            return {"function": {"name": full_name(choice.namespace, choice.name)}}, names
+            return only_call_of(full_name(choice.namespace, choice.name))
         assert isinstance(choice, _Allowed)
-        listed = [of_its_type(each, {"function": _Named}, "tool_choice.tools") for each in choice.tools]
-        allowed = {full_name(each.namespace, each.name) for each in listed}
-        if unknown := sorted(allowed - names):
-            raise ApiError(400, f"tool_choice names {unknown[0]}, which is not in tools.", param="tool_choice")
-        return choice.mode, allowed
+        listed = [
+            of_its_type(each, {"function": _Named}, "tool_choice.tools") for _, each in without_hosted(choice.tools)
+        ]
+        return {"tool_choice": choice.mode, "allowed_tools": [full_name(each.namespace, each.name) for each in listed]}
 
-    def _schema(self) -> Json | None:
+    def _effort(self) -> Effort | None:
+        return agreed(self.reasoning.effort, "reasoning_effort", self.reasoning_effort)
+
+    def _token_limit(self) -> int | None:
+        return agreed(self.max_output_tokens, "max_tokens", super()._token_limit())
+
+    def _schemas(self) -> list[Json | str | None]:
         form = of_its_type(self.text.format, _FORMATS, "text.format")
         if isinstance(form, _Schema):
-            return form.definition
-        return {"type": "object"} if self.text.format["type"] == "json_object" else None
+            return [*super()._schemas(), form.definition]
+        return [*super()._schemas(), {"type": "object"} if self.text.format["type"] == "json_object" else None]

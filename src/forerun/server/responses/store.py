@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from forerun.scope import Scope
 from forerun.server import limits
 from forerun.server.errors import ApiError
-from forerun.server.translation import Json
+from forerun.server.protocol import Json
 
 
 @dataclass(frozen=True)
