@@ -20,6 +20,7 @@ import typer
 
 from forerun.checkpoints.source import Source
 from forerun.cli import app
+from forerun.compat.vllm import engine_config
 from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.server.lifecycle import Server
@@ -94,7 +95,7 @@ def test_python_examples_run(page, model, server_url, monkeypatch, tmp_path):
     examples, names = blocks(page, "python"), {}
     if not any(map(imports, examples)):
         names = {"model": model, "drafter": model}
-        names["LLM"] = lambda model, **arguments: EngineConfig.from_arguments(model=model, **arguments)
+        names["LLM"] = lambda model, **arguments: engine_config(model=model, **arguments)
     for number, example in enumerate(examples, 1):
         code = compile(example.replace(SERVER_URL, server_url), f"{page}, Python block {number}", "exec")
         if not imports(example) & OTHER_CLIENTS:

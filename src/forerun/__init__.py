@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from forerun.compat.engine_args import EngineArgs
 from forerun.config import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from forerun.config.engine_args import EngineArgs
 from forerun.errors import ForerunError, GenerationError, InputError, ModelError
 from forerun.outputs import CompletionOutput, RequestOutput, SpeculationStats, Update
 from forerun.text.prompts import TextPrompt, TokensPrompt

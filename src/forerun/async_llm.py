@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
+from forerun.compat.engine_args import EngineArgs
+from forerun.compat.vllm import require_plain_request
 from forerun.config import RequestOutputKind, SamplingParams
-from forerun.config.engine_args import EngineArgs
 from forerun.config.sampling import checked_copy
-from forerun.config.vllm import require_plain_request
 from forerun.engine import Request
 from forerun.errors import GenerationError
 from forerun.llm import LLM

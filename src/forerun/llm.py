@@ -17,10 +17,10 @@ from forerun.chat.enforcement import naming_the_tool
 from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import Turn, next_turn
-from forerun.config import EngineConfig, SamplingParams
-from forerun.config.engine_args import EngineArgs
+from forerun.compat.engine_args import EngineArgs
+from forerun.compat.vllm import engine_config, require_plain_request
+from forerun.config import SamplingParams
 from forerun.config.sampling import defaults_in
-from forerun.config.vllm import require_plain_request
 from forerun.engine import Engine, Request
 from forerun.errors import GenerationError, InputError
 from forerun.logs import show_notices
@@ -60,7 +60,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         show_notices()
-        self._adopt(Engine(EngineConfig.from_arguments(model=model, **arguments)))
+        self._adopt(Engine(engine_config(model=model, **arguments)))
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from forerun import InputError, SamplingParams, StructuredOutputsParams
-from forerun.config import EngineConfig, SpeculationConfig
+from forerun.compat.vllm import engine_config
+from forerun.config import SpeculationConfig
 from forerun.config.sampling import checked_copy
 
 
 def engine(**arguments):
-    return EngineConfig.from_arguments(**{"model": "some/model", **arguments})
+    return engine_config(**{"model": "some/model", **arguments})
 
 
 @pytest.mark.parametrize(

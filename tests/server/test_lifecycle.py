@@ -128,5 +128,5 @@ def test_vllm_command_lines_are_respelled_and_idle_flags_noticed(capsys):
     notices = capsys.readouterr().err
     assert all(flag in notices for flag in ("--swap-space", "--trust-remote-code"))
     assert translate(["--api-key", "a", "m"]) == ["--api-key", "a", "m"]
-    with pytest.raises(InputError, match="--tokenizer-mode can only be auto"):
+    with pytest.raises(InputError, match="--tokenizer-mode must be 'auto'"):
         translate(["m", "--tokenizer-mode", "slow"])

@@ -11,6 +11,7 @@ from typer import Typer
 from forerun import LLM, EngineArgs, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.cli.flags import settings_as_flags
+from forerun.compat.vllm import engine_config
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops.operations import Attend
@@ -287,7 +288,7 @@ def test_a_card_gets_vllms_sizes_unless_others_were_given(monkeypatch, card, gib
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name=card, total_memory=gibibytes << 30)
     )
     configs, app = (
-        [EngineConfig(model="any", **given), EngineConfig.from_arguments(**vars(EngineArgs("any", **given)))],
+        [EngineConfig(model="any", **given), engine_config(**vars(EngineArgs("any", **given)))],
         Typer(),
     )
 

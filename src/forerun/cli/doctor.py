@@ -10,6 +10,7 @@ import typer
 
 from forerun.bench.machine import Machine
 from forerun.cli.terminal import printable
+from forerun.compat.vllm import engine_config
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
 
@@ -36,7 +37,7 @@ def doctor(
 ) -> None:
     """Show the hardware and the back end, and check the GPU's kernels. Paste the output into a bug report."""
     settings = {"device": device, "backend": backend, "dtype": dtype, "quantization": quantization}
-    config = EngineConfig.from_arguments(model="none" if time is None else time, **settings)
+    config = engine_config(model="none" if time is None else time, **settings)
     _show("Versions", ", ".join([f"Python {platform.python_version()}", *map(_version, _PACKAGES)]))
     _show("Machine", str(Machine.here()))
     for gpu in _gpus():

@@ -7,43 +7,14 @@ from typing import Any
 
 from forerun.cli.flags import json_object
 from forerun.cli.terminal import notice
+from forerun.compat.vllm import VLLM_FLAGS
 from forerun.config.counts import read_count
 from forerun.config.engine import DTYPE_ALIASES
-from forerun.config.vllm import VLLM_ARGUMENTS
+from forerun.config.validation import require_idle
 from forerun.errors import InputError
 
-
-def _as_in_python(*names: str) -> dict[str, str]:
-    """The flags of arguments that have no effect on `LLM` either, with the same reasons."""
-    return {"--" + name.replace("_", "-"): VLLM_ARGUMENTS[name].reason for name in names}
-
-
-_IDLE_SWITCHES = {
-    **_as_in_python("async_scheduling", "disable_custom_all_reduce", "enable_chunked_prefill", "trust_remote_code"),
-    "--disable-fastapi-docs": "there are no documentation pages",
-    "--disable-frontend-multiprocessing": "the server is one process",
-    "--disable-log-requests": "prompts are never logged",
-    "--disable-log-stats": "statistics are only at /metrics",
-    "--enable-auto-tool-choice": "tool calls are always on",
-    "--enable-log-requests": "prompts are never logged",
-    "--enable-prompt-tokens-details": "usage always has them",
-    "--exclude-tools-when-tool-choice-none": "they always are",
-    "--no-enable-log-requests": "prompts are never logged",
-}
-_IDLE_OPTIONS = {
-    **_as_in_python("block_size", "guided_decoding_backend", "max_seq_len_to_capture", "swap_space"),
-    "--chat-template-content-format": "templates get content as a string",
-    **_as_in_python("compilation_config", "limit_mm_per_prompt"),
-    "--max-log-len": "prompts are never logged",
-    "--uvicorn-log-level": "there is one log level",
-}
-_ONLY_VALUES = {
-    "--cpu-offload-gb": ("0",),
-    "--data-parallel-size": ("1",),
-    "--pipeline-parallel-size": ("1",),
-    "--runner": ("auto", "generate"),
-    "--tokenizer-mode": ("auto", "hf"),
-}
+_IDLE = {flag: argument for flag, argument in VLLM_FLAGS.items() if not argument.speculative_key}
+_IDLE_SWITCHES = {flag for flag, argument in _IDLE.items() if argument.kind is bool}
 _SHORT = {
     "-cc": "--compilation-config",
     "-sc": "--speculative-config",
@@ -54,8 +25,8 @@ _SHORT = {
 }
 _OBJECTS = ("--default-chat-template-kwargs", "--hf-overrides", "--override-generation-config", "--speculative-config")
 _KEYS = {
-    "--" + name.replace("_", "-"): f"--speculative-config.{argument.speculative_key}"
-    for name, argument in VLLM_ARGUMENTS.items()
+    flag: f"--speculative-config.{argument.speculative_key}"
+    for flag, argument in VLLM_FLAGS.items()
     if argument.speculative_key
 }
 _LISTS = ("--api-key", "--served-model-name")
@@ -68,15 +39,10 @@ def translate(arguments: Sequence[str]) -> list[str]:
     model_is_first = bool(rest) and not rest[0].startswith("-")
     while rest:
         flag = rest.pop(0)
-        if flag in _IDLE_SWITCHES:
-            notice(f"{flag} has no effect here: {_IDLE_SWITCHES[flag]}.")
-        elif flag in _IDLE_OPTIONS:
-            _value(flag, rest)
-            notice(f"{flag} has no effect here: {_IDLE_OPTIONS[flag]}.")
-        elif flag in _ONLY_VALUES:
-            if (value := _value(flag, rest)) not in _ONLY_VALUES[flag]:
-                raise InputError(f"{flag} can only be {' or '.join(_ONLY_VALUES[flag])} here, not {value}.")
-            notice(f"{flag} {value} has no effect here: it is what Forerun always does.")
+        if (switch := flag.replace("--no-", "--", 1)) in _IDLE_SWITCHES:
+            _drop(switch, switch == flag)
+        elif flag in _IDLE:
+            _drop(flag, _parsed(_value(flag, rest)))
         elif flag == "--hf-token" and (not rest or rest[0].startswith("-")):
             notice("--hf-token has no effect without a value: the stored login is always used.")
         elif flag == "--model":
@@ -92,6 +58,13 @@ def translate(arguments: Sequence[str]) -> list[str]:
         else:
             ours.append(flag)
     return ours
+
+
+def _drop(flag: str, value: Any) -> None:
+    argument = _IDLE[flag]
+    if argument.allowed is not None:
+        require_idle(flag, value, argument.allowed, argument.reason)
+    notice(f"{flag} has no effect here: {argument.reason}.")
 
 
 def _with_keys_gathered(arguments: Sequence[str]) -> list[str]:
@@ -145,7 +118,7 @@ def _split(argument: str) -> list[str]:
     if not name.startswith("--"):
         return [argument]
     name = name.replace("_", "-")
-    if name in (*_IDLE_OPTIONS, *_ONLY_VALUES, *_LISTS, "--model", "--dtype"):
+    if name in (*_IDLE.keys() - _IDLE_SWITCHES, *_LISTS, "--model", "--dtype"):
         return [name, value] if equals else [name]
     return [name + equals + value]
 

@@ -12,8 +12,7 @@ from pydantic_core import PydanticUseDefault
 
 from forerun.config.counts import DeviceDefault, read_count
 from forerun.config.speculation import SELF, SpeculationConfig, merge_speculation
-from forerun.config.validation import STRICT, Settings, refuse_unknown
-from forerun.config.vllm import VLLM_ARGUMENTS, translate_vllm_arguments
+from forerun.config.validation import STRICT, Settings
 from forerun.errors import InputError
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -127,12 +126,6 @@ class EngineConfig(Settings):
     """Keep what is learnt from users' text in this folder, not only in memory."""
     learn_memory_gb: Annotated[float | None, Field(gt=0, le=1e6)] = None
     """Most memory for learning; by default 2."""
-
-    @classmethod
-    def from_arguments(cls, **arguments: Any) -> Self:
-        """From `LLM`'s arguments: these fields, and those of vLLM's in `VLLM_ARGUMENTS`."""
-        refuse_unknown(arguments, [*cls.__dataclass_fields__, *VLLM_ARGUMENTS], "argument of LLM")
-        return cls(**translate_vllm_arguments(arguments))
 
     @field_validator("*", mode="before")
     @classmethod

@@ -1,11 +1,11 @@
-"""Arguments of vLLM that are no fields of `EngineConfig`, so that its scripts and command lines run unchanged."""
+"""The arguments and flags of vLLM that are not Forerun's own, so that its scripts and command lines run unchanged."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from forerun.config.validation import checked, require_idle
+from forerun.config import EngineConfig
+from forerun.config.validation import checked, refuse_unknown, require_idle
 from forerun.errors import InputError
 
 logger = logging.getLogger("forerun.config")
@@ -19,13 +19,15 @@ class VllmArgument:
     allowed: tuple[Any, ...] | None = None
     speculative_key: str | None = None
     """The key of `speculative_config` that it sets, if it does have an effect."""
+    only_in: Literal["python", "serve"] | None = None
+    """Any other is both an argument of `LLM` and a flag of `forerun serve`, and means the same in both."""
 
 
 _ONLY_TENSORS = VllmArgument(int, "a model is split by tensor_parallel_size alone", allowed=(1,))
 _ONE_ADAPTER = "an adapter is loaded as the model, one for each engine"
-_NO_LOGS = VllmArgument(bool, "neither requests nor periodic statistics are logged")
+_NO_LOGS = VllmArgument(bool, "neither prompts nor periodic statistics are logged")
 
-VLLM_ARGUMENTS: dict[str, VllmArgument] = {
+_TABLE: dict[str, VllmArgument] = {
     "ngram_prompt_lookup_min": VllmArgument(int, speculative_key="prompt_lookup_min"),
     "ngram_prompt_lookup_max": VllmArgument(int, speculative_key="prompt_lookup_max"),
     "spec_method": VllmArgument(str, speculative_key="method"),
@@ -49,13 +51,24 @@ VLLM_ARGUMENTS: dict[str, VllmArgument] = {
     "limit_mm_per_prompt": VllmArgument(dict[str, Any], "prompts are only text"),
     "enable_lora": VllmArgument(bool, _ONE_ADAPTER, allowed=(False,)),
     "skip_tokenizer_init": VllmArgument(bool, "the tokenizer is always loaded", allowed=(False,)),
-    "reasoning_parser": VllmArgument(str, "chat tells the format of thoughts from the template"),
+    "reasoning_parser": VllmArgument(str, "chat tells the format of thoughts from the template", only_in="python"),
     "runner": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
     "speculative_disable_by_batch_size": VllmArgument(int, "the controller backs off by itself"),
     "guided_decoding_backend": VllmArgument(str, "structured output always uses llguidance"),
     "tokenizer_mode": VllmArgument(str, "the model's fast tokenizer is used", allowed=("auto", "hf")),
     "task": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
+    "chat_template_content_format": VllmArgument(str, "templates get content as a string", only_in="serve"),
+    "disable_fastapi_docs": VllmArgument(bool, "there are no documentation pages", only_in="serve"),
+    "disable_frontend_multiprocessing": VllmArgument(bool, "the server is one process", only_in="serve"),
+    "enable_auto_tool_choice": VllmArgument(bool, "tool calls are always on", only_in="serve"),
+    "enable_prompt_tokens_details": VllmArgument(bool, "usage always has them", only_in="serve"),
+    "exclude_tools_when_tool_choice_none": VllmArgument(bool, "they always are", only_in="serve"),
+    "max_log_len": VllmArgument(int, "prompts are never logged", only_in="serve"),
+    "uvicorn_log_level": VllmArgument(str, "there is one log level", only_in="serve"),
 }
+
+VLLM_ARGUMENTS = {name: each for name, each in _TABLE.items() if each.only_in != "serve"}
+VLLM_FLAGS = {"--" + name.replace("_", "-"): each for name, each in _TABLE.items() if each.only_in != "python"}
 
 
 def require_plain_request(*, lora_request: Any = None, priority: Any = None, content_format: Any = None) -> None:
@@ -66,8 +79,9 @@ def require_plain_request(*, lora_request: Any = None, priority: Any = None, con
     require_idle("chat_template_content_format", content_format, ("auto", "string"), "templates get content as text")
 
 
-def translate_vllm_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`arguments` with those in the table mapped, or dropped with one notice for all. None stands for not given."""
+def engine_config(**arguments: Any) -> EngineConfig:
+    """From the arguments of `LLM`. Those of vLLM are mapped, or dropped with one notice. None stands for not given."""
+    refuse_unknown(arguments, [*EngineConfig.__dataclass_fields__, *VLLM_ARGUMENTS], "argument of LLM")
     ours = {name: value for name, value in arguments.items() if name not in VLLM_ARGUMENTS}
     dropped = []
     for name, value in arguments.items():
@@ -86,4 +100,4 @@ def translate_vllm_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         ours["speculative_config"] = dictionary
     if dropped:
         logger.info("These vLLM arguments have no effect here: %s.", "; ".join(dropped))
-    return ours
+    return EngineConfig(**ours)

@@ -5,9 +5,9 @@ import dataclasses
 import json
 from typing import Any, Self, get_args, get_origin
 
+from forerun.compat.vllm import VLLM_ARGUMENTS
 from forerun.config.engine import EngineConfig
 from forerun.config.validation import Settings, documented, refuse_unknown, spelled_as
-from forerun.config.vllm import VLLM_ARGUMENTS
 
 _Fields: Any = dataclasses.make_dataclass(
     "EngineArgs",
