@@ -27,6 +27,29 @@ class Thinking:
     budget: int | None
     must_close: bool = False
     """Whether the text may not end within it, even without a constraint."""
+    anywhere: bool = False
+    """Whether another block may begin in the middle of the answer."""
+
+
+@dataclass(frozen=True)
+class ThoughtTags:
+    """What tells thoughts from the answer, to which alone stop strings apply."""
+
+    opener: str
+    closer: str
+    is_open: bool
+    expected: bool
+    """Whether a block is likely enough that white space at the start waits for it."""
+    anywhere: bool
+
+
+@dataclass(frozen=True)
+class Begun:
+    """The end of the prompt, with which the text that the request's constraint holds may have begun."""
+
+    tokens: Tokens
+    must_fit: bool
+    """If not, tokens that the constraint rejects only lead up to its text."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +71,8 @@ class Framing:
     thinking: Thinking | None
     triggers: tuple[Trigger, ...] = ()
     """For a request without a constraint of its own. None fires within the thoughts."""
+    begun: Begun | None = None
+    thought_tags: ThoughtTags | None = None
 
     @property
     def constraints(self) -> list[Constraint]:

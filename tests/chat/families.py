@@ -42,7 +42,22 @@ def _chatml(tools, assistant, opening=""):
     )
 
 
-_THOUGHTS = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}"
+def _refuses(condition, reason):
+    return "{% if " + condition + " %}{{ raise_exception('" + reason + "') }}{% endif %}"
+
+
+_SINCE_USER = "'user' not in messages[loop.index:] | map(attribute='role')"
+_ONE_SYSTEM = _refuses("'system' in messages[1:] | map(attribute='role')", "The system message comes first")
+_ALTERNATES = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    + _refuses("m.role != ('user', 'assistant')[loop.index0 % 2]", "Roles must alternate")
+    + "{% endfor %}"
+)
+_THOUGHTS = (
+    "{% if m.reasoning_content and "
+    + _SINCE_USER
+    + " %}<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}"
+)
 _SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 _EACH_CALL = "{% for c in m.tool_calls %}{% set f = c.function %}"
 _NEW_LINE = "{{ '\n' if m.content or not loop.first }}"
@@ -53,8 +68,11 @@ QWEN3 = _chatml(
     _THOUGHTS + "{{ m.content }}" + _EACH_CALL + _NEW_LINE + "<tool_call>\n{{ f | tojson }}\n</tool_call>{% endfor %}",
     _SWITCH,
 )
-SMOLLM3 = _chatml("{{ tools | tojson }} in <tool_call>", "{{ m.content }}", _SWITCH.replace("\n\n{%", "\n{%"))
-QWEN35 = _chatml(
+SMOLLM3 = _chatml("{{ tools | tojson }} in <tool_call>", "{{ m.content }}", _SWITCH.replace("\n\n{%", "\n{%")).replace(
+    "{% for m in messages %}", "{% for m in messages if m.role != 'system' or m is sameas messages[0] %}"
+)
+_QWEN35_ROLES = _ONE_SYSTEM + _refuses("'user' not in messages | map(attribute='role')", "No user has asked")
+QWEN35 = _QWEN35_ROLES + _chatml(
     "{{ tools | tojson }} in <tool_call>\n<function=NAME>",
     _THOUGHTS + "{{ m.content }}" + _EACH_CALL + _NEW_LINE + "<tool_call>\n<function={{ f.name }}>\n"
     "{% for key, value in f.arguments | items %}<parameter={{ key }}>\n"
@@ -83,9 +101,12 @@ LFM25 = _chatml(
 
 def _mistral(calls):
     return (
-        "{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        _ONE_SYSTEM
+        + _ALTERNATES
+        + "{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}{% for m in messages %}"
         "{% if m.role == 'tool' %}[TOOL_RESULTS]" + _CHECKED_ID.replace("ID", "m.tool_call_id") + "{{ m.content }}"
         "{% elif m.tool_calls %}" + calls + "<|im_end|>{% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>"
+        "{% if not m.content %}{{ raise_exception('An empty turn') }}{% endif %}"
         "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"
     )
 
@@ -103,23 +124,58 @@ GEMMA4 = (
     "{% for key, each in v | dictsort %}{{ key }}:{{ spell(each) }}{{ ',' if not loop.last }}{% endfor %}}"
     "{% elif v is iterable %}[{% for each in v %}{{ spell(each) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% elif v is boolean %}{{ v | lower }}{% else %}{{ v }}{% endif %}{% endmacro %}"
-    "{% if tools %}<|tool>{{ tools | tojson }}{% endif %}{% for m in messages %}"
-    "{% if m.role == 'tool' %}<|tool_response>{{ m.content }}{% elif m.tool_calls %}<|turn>model\n"
-    "{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}" + _EACH_CALL + ""
+    "{% macro declare(schema) %}{% for key, each in (schema.properties or {}) | dictsort "
+    "if key not in ('description', 'type', 'properties', 'required', 'nullable') %}"
+    "{{ key }}:({{ each.description }} {{ each.type }} {{ each.enum }} {{ declare(each) }}){% endfor %}{% endmacro %}"
+    "{% for t in tools or [] %}<|tool>{{ t.function.name }} {{ t.function.description }} "
+    "{{ declare(t.function.parameters or {}) }}{% endfor %}{% for m in messages %}{% if m.role == 'tool' %}"
+    "{% if (messages[:loop.index] | rejectattr('role', 'eq', 'tool') | list or [m])[-1].tool_calls %}"
+    "<|tool_response>{{ m.content }}{% endif %}{% elif m.tool_calls %}<|turn>model\n"
+    "{% if m.reasoning_content and " + _SINCE_USER + " %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>"
+    "{% endif %}" + _EACH_CALL + ""
     "<|tool_call>call:{{ f.name }}{{ spell(f.arguments) }}<tool_call|>{% endfor %}"
     "{% else %}<|turn>{{ m.role }}\n{{ m.content }}<turn|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model\n"
     "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}{% endif %}"
 )
 GPT_OSS = (
-    "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}{{ tools | tojson if tools }}<|end|>"
-    "{% for m in messages %}{% if m.tool_calls %}{% if m.content and m.thinking %}{{ raise_exception('Both') }}"
-    "{% elif m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}{% for t in tools or [] %}"
+    "{{ ' // ' + t.function.description }} type {{ t.function.name }} = "
+    "{% for key, each in t.function.parameters.properties | items %}"
+    "// {{ each.description }} {{ key }}: {{ each.type }}"
+    "{{ ' default: ' + each.default if each.enum and each.default is defined }}{% endfor %}{% endfor %}<|end|>"
+    "{% set shown = messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}{% for m in shown %}"
+    "{% if m.tool_calls %}{% if m.content and m.thinking %}{{ raise_exception('Both') }}{% elif m.thinking "
+    "and not shown[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
     "{% set f = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json"
     "<|message|>{{ f.arguments | tojson }}<|call|>{% else %}<|start|>{{ m.role }}"
     "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+QWEN38 = (
+    "{% if enable_thinking is not false %}{% set effort = reasoning_effort or 'xhigh' %}"
+    + _refuses("effort not in ('low', 'medium', 'xhigh')", "No such effort")
+    + "Effort: {{ effort }}.{% endif %}"
+    + QWEN35
+)
+HERMES3 = (
+    "{% macro python(kind) %}{% if kind in ('string', 'integer', 'number', 'array', 'object') %}{{ kind }}"
+    "{% else %}{% for each in kind %}{{ python(each) }}{% endfor %}{% endif %}{% endmacro %}"
+) + _chatml(
+    "{% for t in tools %}{% for key, each in t.function.parameters.properties | items %}{{ key }}: "
+    "{{ python(each.type) }}{% endfor %}{{ t | tojson }}{% endfor %} in <tool_call>",
+    "{% if m.tool_calls %}" + _EACH_CALL + "<tool_call>\n{{ f | tojson }}\n</tool_call>{% endfor %}"
+    "{% else %}{{ m.content }}{% endif %}",
+)
+GEMMA3 = (
+    "{% set skip = 1 if messages[0].role == 'system' else 0 %}{% for m in messages[skip:] %}"
+    + _refuses("(m.role == 'user') != (loop.index0 is even)", "Roles must alternate")
+    + "<|im_start|>{{ m.role }} {{ messages[0].content + '\n\n' if skip and loop.first }}"
+    "{{ m.content | trim }}<|im_end|>"
+    "{% endfor %}{{ '<|im_start|>assistant ' if add_generation_prompt }}"
+)
+GEMMA2 = _refuses("messages[0].role == 'system'", "No system role") + GEMMA3
 
 _MISTRAL_TAGS = ("[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[AVAILABLE_TOOLS]")
 _LFM_TAGS = ("<|tool_call_start|>", "<|tool_call_end|>")
@@ -166,9 +222,17 @@ FAMILIES = {
         reasons=True,
     ),
 }
+FAMILIES["hermes3"] = Family("hermes", HERMES3, "NousResearch-Hermes-3-Llama-3.1-8B-tool_use", plain=tuple(TAGS))
 
 if folder := os.environ.get("FORERUN_TEST_TEMPLATES"):
     FAMILIES = {
         name: replace(family, source=Path(folder, f"{family.published}.jinja").read_text(encoding="utf-8"))
         for name, family in FAMILIES.items()
     }
+
+EVERY_FAMILY = FAMILIES | {
+    "qwen3.8": replace(FAMILIES["qwen3.5"], source=QWEN38),
+    "gemma2": Family("hermes", GEMMA2, ""),
+    "gemma3": Family("hermes", GEMMA3, ""),
+}
+"""With those that add rules for roles and efforts, but no format of calls."""

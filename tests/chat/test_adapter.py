@@ -1,5 +1,8 @@
 """Conversations as agents send them, through templates that each lack something."""
 
+import json
+import re
+
 import pytest
 from huggingface_hub import snapshot_download
 from openai.types.chat import ChatCompletionMessage
@@ -8,6 +11,7 @@ from forerun import InputError
 from forerun.chat.conversation import Conversation
 from forerun.chat.template import ChatTemplate
 from forerun.text.tokenizer import Tokenizer
+from tests.chat.families import GEMMA3, GEMMA4, GPT_OSS, HERMES3, MISTRAL, QWEN35, SMOLLM3
 from tests.chat.templates import (
     ALTERNATING,
     COMPLETE,
@@ -73,6 +77,139 @@ def test_two_calls_follow_each_other_with_their_results_where_a_turn_holds_one(r
     )
 
 
+def texts_after_calls(prompt):
+    return re.findall(r"\((?:tool|user) ([^)]*)\)", prompt.partition("(assistant")[2])
+
+
+@pytest.mark.parametrize(
+    ("replies", "shown"),
+    [
+        ([result("Hot", "2"), result("Cold", "1")], ["Cold", "Hot"]),
+        ([result("Hot", "2"), say("user", "Hurry"), result("Cold", "1")], ["Cold", "Hot", "Hurry"]),
+        ([result("Hot", "2"), ASK], ["This call gave no result.", "Hot", "Ask"]),
+        ([result("Cold", "1"), ASK], ["Cold", "Ask"]),
+        ([say("tool", "Cold"), say("tool", "Hot")], ["Cold", "Hot"]),
+        ([say("tool", "Hot"), result("Cold", "1")], ["Cold", "Hot"]),
+        ([result("Again", "1"), result("Twice", "1"), result("Hot", "2")], ["Again", "Hot", "Twice"]),
+    ],
+)
+def test_results_follow_in_the_order_of_their_calls(render, replies, shown):
+    for turns in [calling(OSLO, ROME)], [calling(OSLO), calling(ROME)]:
+        assert texts_after_calls(render(NO_CALLS, ASK, *turns, *replies)) == shown
+
+
+def test_results_without_ids_are_paired_by_their_names(render):
+    calls = calling(call("weather", {}, None), call("clock", {}, None))
+    prompt = render(NO_CALLS, ASK, calls, say("tool", "Noon", name="clock"), say("tool", "Cold", name="weather"))
+    assert texts_after_calls(prompt) == ["Cold", "Noon"]
+
+
+def test_a_result_of_an_earlier_turn_is_not_taken_for_that_of_the_latest_call(render):
+    prompt = render(NO_CALLS, ASK, calling(OSLO), ASK, calling(call("clock", {}, "2")), result("Cold", "1"))
+    assert texts_after_calls(prompt)[-1] == (
+        "<tool_response>\nThe result of an earlier call of weather:\nCold\n</tool_response>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "messages", "ending"),
+    [
+        (MISTRAL, [ASK, calling(OSLO), result("Cold"), say("user", "Stop")], "Cold...<|im_end|>[INST]Stop[/INST]"),
+        (MISTRAL, [ASK, calling(OSLO), say("user", "Stop")], "no result....<|im_end|>[INST]Stop[/INST]"),
+        (MISTRAL, [ASK, say("assistant", ""), ASK], "[INST]Ask[/INST]...<|im_end|>[INST]Ask[/INST]"),
+        (
+            GEMMA3,
+            [say("system", "Be"), say("assistant", "Hello"), ASK],
+            "user Be\n\n<|im_end|><|im_start|>assistant Hello<|im_end|>"
+            "<|im_start|>user Ask<|im_end|><|im_start|>assistant ",
+        ),
+        (QWEN35, [say("system", "Be")], "Be<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n<think>\n"),
+    ],
+    ids=["user after a result", "user after a call", "empty turn", "greeting", "no user"],
+)
+def test_an_empty_turn_stands_where_a_template_demands_one(render, source, messages, ending):
+    assert render(source, *messages).endswith(ending)
+
+
+@pytest.mark.parametrize("source", [QWEN35, MISTRAL, GEMMA3, GPT_OSS, SMOLLM3])
+@pytest.mark.parametrize("last", [[say("user", "Last")], [calling(OSLO) | {"reasoning": "Hm"}, result("Last")]])
+def test_a_late_system_message_stays_in_its_place_and_changes_nothing_before_it(render, source, last):
+    messages = [say("system", "Be"), ASK, *([say("assistant", "Well")] if len(last) == 1 else []), *last]
+    before, after = (render(source, *messages, *more, tools=[WEATHER]) for more in ([], [say("system", "Remember")]))
+    shared = before[: before.index("Last")]
+    assert after.startswith(shared) and "Remember" in after[len(shared) :]
+
+
+def test_a_system_message_that_the_template_would_move_to_the_top_stays_in_its_place(render):
+    source = (
+        "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join }}"
+        "{% for m in messages if m.role != 'system' %}({{ m.role }} {{ m.content }}){% endfor %}"
+    )
+    assert render(source, say("system", "a"), ASK, say("system", "b")) == "a(user Ask)(user b)"
+
+
+@pytest.mark.parametrize("source", [GEMMA4, GPT_OSS])
+def test_text_before_a_call_outlasts_the_thoughts_of_its_turn(render, source):
+    turns = [ASK, calling(OSLO, text="Wait.") | {"reasoning": "Hm"}, result("Cold")]
+    assert "Hm\n\nWait." in render(source, *turns)
+    later = render(source, *turns, say("assistant", "Done"), ASK)
+    assert "Hm" not in later and later.index("Wait.") < later.index("Oslo")
+
+
+def test_a_refusal_that_no_probe_foresaw_is_met_with_plain_turns(render):
+    source = (
+        "{% if messages[4] and messages[4].role == 'tool' %}{{ raise_exception('Not here') }}{% endif %}" + NO_CALLS
+    )
+    prompt = render(source, ASK, say("assistant", "a"), ASK, calling(OSLO), result("Cold"))
+    assert prompt.endswith(f"(assistant {SPELLED})(user <tool_response>\nCold\n</tool_response>)")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}",
+        "{% for tool in tools %}{% endfor %}{% for m in messages %}{{ m.content }}{% endfor %}",
+        "{% for m in messages %}{{ m.thinking + m.content if m.role == 'assistant' else m.content }}{% endfor %}",
+    ],
+    ids=["parts", "tools", "thoughts"],
+)
+def test_a_template_gets_its_input_in_the_form_that_it_takes_for_granted(render, source):
+    assert render(source, say("user", "a"), say("assistant", "b"), say("user", "c")) == "abc"
+
+
+def with_parameters(**properties):
+    return tool("edit", description="Edits.", parameters={"type": "object", "properties": properties})
+
+
+def test_parameters_with_the_names_of_keywords_are_shown_like_any_other(render):
+    def prompt(first, second):
+        inner = {"type": "object", "description": "Outer", "properties": {first: {"type": "number"}}}
+        return render(GEMMA4, ASK, tools=[with_parameters(**{first: {"type": "string"}, second: inner})])
+
+    assert prompt("description", "type") == prompt("aaa", "zzz").replace("aaa", "description").replace("zzz", "type")
+
+
+@pytest.mark.parametrize(
+    ("source", "parameter"),
+    [
+        (GPT_OSS, {"type": "integer", "enum": [1, 2], "default": 1}),
+        (GPT_OSS, {"type": "object", "properties": {"inner": {"type": "string"}}}),
+        (HERMES3, {"type": ["string", "null"]}),
+        (GEMMA4, {"anyOf": [{"type": "string"}, {"type": "null"}]}),
+    ],
+)
+def test_what_a_template_refuses_or_drops_of_a_schema_joins_the_description(render, source, parameter):
+    prompt = render(source, ASK, tools=[with_parameters(odd=parameter, plain={"type": "string"}), WEATHER])
+    note = json.dumps({"properties": {"odd": parameter}})
+    assert f"Edits. More of the JSON schema of its arguments: {note}" in prompt.replace('\\"', '"')
+    assert prompt.count("More of") == 1 and "plain" in prompt
+
+
+def test_a_schema_that_a_template_prints_whole_is_left_as_it_is(render):
+    odd = with_parameters(type={"type": ["string", "null"]}, level={"enum": [1, 2], "default": 1})
+    assert json.dumps([odd]) in render(COMPLETE, ASK, tools=[odd])
+
+
 def test_text_beside_a_call_is_kept(render):
     assert render(ONE_CALL, ASK, calling(OSLO, ROME, text="Wait.")).endswith(
         '(assistant Wait.\n{"name": "weather", "parameters": {"city": "Oslo"}})(call weather {"city": "Rome"})'
@@ -90,16 +227,15 @@ def test_turns_in_a_row_are_joined_only_where_roles_must_alternate(render):
 
 def test_every_system_and_developer_message_reaches_the_model(render):
     messages = [say("system", "a"), say("developer", "b"), ASK, say("system", "c")]
-    assert render(NO_CALLS, *messages) == "(system a\n\nb\n\nc)(user Ask)"
-    assert render(ALTERNATING, *messages) == "(user a\n\nb\n\nc|Ask)"
+    assert render(NO_CALLS, *messages) == "(system a\n\nb)(user Ask)(user c)"
+    assert render(ALTERNATING, *messages) == "(user a\n\nb|Ask\n\nc)"
     assert render(ONE_CALL, *messages).endswith("(system a)(system b)(user Ask)(system c)")
     assert render(ALTERNATING, say("system", "a"), ASK, say("assistant", "b")) == "(user a\n\nAsk)(assistant b)"
     assert render(ALTERNATING, say("system", "a"), *[ASK, say("assistant", "b")] * 40).startswith("(user a\n\nAsk)")
 
 
-def test_a_template_that_refuses_the_system_role_says_so_but_still_gets_tools(render):
-    with pytest.raises(InputError, match="No system role"):
-        render(NO_SYSTEM, say("system", "a"), ASK)
+def test_a_template_that_refuses_the_system_role_gets_it_and_the_tools_as_a_users_text(render):
+    assert render(NO_SYSTEM, say("system", "a"), ASK) == "(user a\n\nAsk)"
     prompt = render(NO_SYSTEM, ASK, tools=[WEATHER])
     assert prompt.startswith("(user You can call") and "Tells it." in prompt and prompt.endswith("\n\nAsk)")
 

@@ -112,7 +112,7 @@ def found(tokenizer, source, *messages):
 )
 def test_only_the_assistant_and_the_system_keep_tags(tmp_path, role, special, kept):
     tokenizer = tagged_tokenizer(tmp_path, special=special)
-    source = "{% for m in messages %}{{ m.content }}{% endfor %}{{ tools }}"
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}{{ tools ~ '<tool_call>' if tools }}"
     assert found(tokenizer, source, say(role, "".join(TAGS) + "<|im_end|>")) == kept
 
 

@@ -12,8 +12,10 @@ from itertools import pairwise
 import pytest
 
 from forerun import CompletionOutput, SamplingParams, Update
-from forerun.chat.conversation import Conversation
+from forerun.chat.conversation import Conversation, Tool
+from forerun.chat.formats import QWEN_XML
 from forerun.chat.parts import Arguments
+from forerun.chat.readers import Expected, FreeReader
 from forerun.chat.request import ChatRequest, TurnOptions
 from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import next_turn
@@ -175,3 +177,89 @@ def test_a_tools_result_cannot_forge_the_formats_tags(template, family):
 def test_other_ways_in_which_models_write_a_call(tmp_path, name, text, content):
     sample = read(ChatTemplate(FAMILIES[name].tokenizer(tmp_path)), text, random.Random(1))
     assert (sample.content, calls_of(sample)) == (content, [("edit", {})])
+
+
+def xml(*lines):
+    return "</think>" + "\n".join(["<tool_call>", "<function=edit>", *lines, "</function>", "</tool_call>"])
+
+
+Q = '<|"|>'
+BARE = "<function=edit>\n<parameter=count>\n5\n</parameter>\n</function>"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("qwen3.5", xml("<parameter=text>", "a", "<parameter=count>", "5", "</parameter>"), {"text": "a", "count": 5}),
+        ("qwen3.5", xml("<parameter=count>5<parameter=text>a</parameter>"), {"count": 5, "text": "a"}),
+        ("qwen3.5", xml("<parameter=count>", "5", "<parameter=text>", "a"), {"count": 5, "text": "a"}),
+        (
+            "qwen3.5",
+            xml("<parameter=text>", "<parameter=other>", "</function>", "a</parameter>b", "</parameter>"),
+            {"text": "<parameter=other>\n</function>\na</parameter>b"},
+        ),
+        ("qwen3.5", "</think><tool_call>" + BARE.replace("</function>", "</tool_call>"), {"count": 5}),
+        ("qwen3.5", f"</think>{BARE}", {"count": 5}),
+        ("qwen3.5", f"</think>\n\n{BARE}\n</tool_call>", {"count": 5}),
+        (
+            "gemma4",
+            f"<|tool_call>call:edit{{text:Oslo, Norway{Q},count:5}}<tool_call|>",
+            {"text": "Oslo, Norway", "count": 5},
+        ),
+        ("gemma4", f"<|tool_call>call:edit{{text:10115{Q}}}<tool_call|>", {"text": "10115"}),
+        ("gemma4", f"<|tool_call>call:edit{{text:a <b> {{c}}{Q}}}<tool_call|>", {"text": "a <b> {c}"}),
+        ("gemma4", f"<|tool_call>call:edit{{text:Oslo,maybe:{Q}b{Q}}}<tool_call|>", {"text": "Oslo", "maybe": "b"}),
+        ("gemma4", f"<|tool_call>call:edit{{list:[a{Q},{Q}b{Q}]}}<tool_call|>", {"list": ["a", "b"]}),
+        ("gemma4", f"<|tool_call>call:edit{{text:{Q}Oslo}}<tool_call|>", {"text": "Oslo"}),
+        ("lfm2", "<|tool_call_start|>[edit(list=(1, ('a',), ()), count=(5))]", {"list": [1, ["a"], []], "count": 5}),
+        ("lfm2", "<|tool_call_start|>[edit(text='''it's\nso''', maybe='')]", {"text": "it's\nso", "maybe": ""}),
+    ],
+)
+def test_a_call_with_a_usual_slip_is_still_read(tmp_path, name, text, arguments, streamed):
+    template = ChatTemplate(FAMILIES[name].tokenizer(tmp_path))
+    for seed in range(4):
+        sample = read(template, text, random.Random(seed), streamed=streamed)
+        assert (sample.content, calls_of(sample)) == ("", [("edit", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [(f"Let me.\n{BARE}\n{BARE}", "Let me.", 2), ("Write <function=edit> first.", "Write <function=edit> first.", 0)],
+)
+def test_a_function_block_without_its_opener_is_a_call_only_if_it_is_whole(tmp_path, text, content, calls):
+    template = ChatTemplate(FAMILIES["qwen3.5"].tokenizer(tmp_path))
+    sample = read(template, f"</think>{text}", random.Random(0), streamed=True)
+    assert (sample.content, len(sample.tool_calls)) == (content, calls)
+
+
+ADDRESS = {"properties": {"zip": {"type": "string"}, "floor": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"oneOf": [{"properties": {"city": {"type": "string"}}}, ADDRESS]},
+        {"$ref": "#/$defs/Address", "$defs": {"Address": {"allOf": [ADDRESS, {"$ref": "#"}]}}},
+        {"properties": {"zip": {"const": "10115"}}},
+        {"properties": {"floor": {}}, "additionalProperties": {"type": "string"}},
+    ],
+)
+def test_an_xml_value_has_the_type_of_its_schema_wherever_that_is_declared(parameters):
+    expected = Expected(tools={"edit": Tool({"name": "edit", "parameters": parameters})}, calls=QWEN_XML)
+    text = xml("<parameter=zip>", "10115", "</parameter>", "<parameter=floor>", "3", "</parameter>")
+    assert FreeReader(expected).feed(text, final=True)[-1] == Arguments('{"zip": "10115", "floor": 3}')
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("Well.<|channel>thought\nHm<channel|>", "Well."),
+        ("Well. <|channel>thought\nHm<channel|>Yes, so.", "Well. Yes, so."),
+    ],
+)
+def test_gemmas_thoughts_after_text_are_reasoning(tmp_path, text, content):
+    template = ChatTemplate(FAMILIES["gemma4"].tokenizer(tmp_path))
+    for seed, choice in enumerate(["auto", "none"] * 3):
+        sample = read(template, text, random.Random(seed), tool_choice=choice)
+        assert (sample.content, sample.reasoning) == (content, "Hm")

@@ -23,10 +23,10 @@ PICTURE = [say("user", [{"type": "text", "text": "What?"}, {"type": "image_url",
 each_setting = pytest.mark.parametrize(("allow", "turns"), [(False, 1), (True, 2)])
 
 
-def scripted_llm(model, **settings):
+def scripted_llm(model, text="x", **settings):
     def start_worker(*arguments):
         worker = ScriptedWorker(*arguments)
-        worker.text = "x"
+        worker.text = text
         return worker
 
     return closing(LLM.around(Engine(EngineConfig(model=str(model), **settings), start_worker)))

@@ -13,20 +13,17 @@ from forerun.outputs import CompletionOutput, Update
 
 
 class AnswerReader:
-    """Reads one sample. Unless thoughts come `apart`, they stay in the text, as the model wrote them.
+    """Reads one sample.
 
     `tags` are the added tokens that the format uses. Special ones are missing from an update's text, so they are put
     back for the parser and kept out of the parts. `taken_ids` are those of the conversation's earlier calls.
     """
 
-    def __init__(
-        self, expected: Expected, tags: Mapping[int, str], apart: bool, taken_ids: Collection[str] = ()
-    ) -> None:
+    def __init__(self, expected: Expected, tags: Mapping[int, str], taken_ids: Collection[str] = ()) -> None:
         in_channels = expected.thoughts == CHANNELS or expected.calls is HARMONY
         self._reader = (ChannelReader if in_channels else FreeReader)(expected)
         self._format = expected.calls
         self._tags = tags
-        self._apart = apart
         self._ids = set(taken_ids)
         self._skipped: set[str] = set()
         self._waiting: deque[tuple[int, str]] = deque()
@@ -38,6 +35,13 @@ class AnswerReader:
         self._space = ""
         """Held until it is known whether it only separates two kinds of part."""
         self._space_kind: type[Part] | None = None
+        self._before_thoughts = ""
+        """The space between text and a block of thoughts, which comes back if more text follows the block."""
+
+    @property
+    def has_broken_call(self) -> bool:
+        """Whether a call was given out whose arguments are not valid JSON. No client should run the calls then."""
+        return self._reader.has_broken_call
 
     @property
     def reasoning_tokens(self) -> int:
@@ -48,8 +52,6 @@ class AnswerReader:
     def read(self, update: Update) -> list[Part]:
         final = update.finish_reason is not None
         parts = [self._finished(part) for part in self._reader.feed(self._with_tags(update), final)]
-        if not self._apart:
-            return joined(Text(part.text) if isinstance(part, Reasoning) else part for part in parts)
         parts = [trimmed for part in parts for trimmed in self._trimmed(part)]
         if final and self._space_kind is Text and self._latest in (Text, None):
             parts.append(Text(self._space))
@@ -98,6 +100,8 @@ class AnswerReader:
         """Drops tags, blank thoughts, and the space between text and other parts, which templates write themselves."""
         kind = type(part)
         if kind is not self._space_kind:
+            if kind is CallStart or (kind is Reasoning and self._latest is Text):
+                self._before_thoughts = self._space if kind is Reasoning else ""
             self._space, self._space_kind = "", kind
         if isinstance(part, Reasoning) and part.is_tag:
             self._space, self._latest = "", CallStart  # What follows begins anew.
@@ -105,7 +109,7 @@ class AnswerReader:
         if isinstance(part, Text | Reasoning):
             text, self._space = self._space + part.text, ""
             if kind is Text and self._latest not in (Text, None):
-                text = text.lstrip()
+                text = text.lstrip() and self._before_thoughts + text.lstrip()
             if kind is Text or self._latest is not Reasoning:
                 kept = text.rstrip() if kind is Text or text.isspace() else text
                 text, self._space = kept, text[len(kept) :]

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from forerun.chat import syntaxes
 from forerun.chat.conversation import Call
 from forerun.chat.values import GEMMA_QUOTE
+from forerun.chat.xml_calls import xml_call
 from forerun.errors import InputError
 
 ToolFormat = Literal[
@@ -68,13 +69,15 @@ class CallFormat:
     arguments_key: str = "arguments"
     before_arguments: tuple[str, str] | None = None
     """Where the name stands apart from JSON arguments: a pattern of the text around it, and the tag after that."""
+    bare_opener: str = ""
+    """How its own syntax begins, which is plain enough to count as a call even without the opener."""
     other_tags: tuple[str, ...] = ()
     ends_of_turn: tuple[str, ...] = ()
     """Tokens after which the model expects a result, which a checkpoint may not list among its ends of text."""
     short_ids: bool = False
     """Its template takes only ids of nine letters and digits."""
-    paired: bool = True
-    """Its template takes a result only after a call that it rendered itself."""
+    object_arguments: bool = False
+    """Its template needs a call's arguments as an object, and the model has never seen a call written otherwise."""
     text_as_thoughts: bool = False
     """Its template has no place for text before a call but the thoughts."""
 
@@ -104,16 +107,15 @@ def short_id(identity: str) -> str:
     return hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:9]
 
 
-HERMES = CallFormat("hermes", CALL, END_CALL, padding="\n", paired=False)
+HERMES = CallFormat("hermes", CALL, END_CALL, padding="\n")
 LLAMA = CallFormat(
     "llama3_json",
     "",
     serialize_one=lambda call: _json_call(call, "parameters"),
     arguments_key="parameters",
-    paired=False,
 )
-GRANITE = CallFormat("granite", "<|tool_call|>", listed=True, paired=False)
-MISTRAL_LIST = CallFormat("mistral", "[TOOL_CALLS]", listed=True, short_ids=True)
+GRANITE = CallFormat("granite", "<|tool_call|>", listed=True)
+MISTRAL_LIST = CallFormat("mistral", "[TOOL_CALLS]", listed=True, short_ids=True, object_arguments=True)
 MISTRAL = CallFormat(
     "mistral",
     "[TOOL_CALLS]",
@@ -122,8 +124,9 @@ MISTRAL = CallFormat(
     before_arguments=(r"\[TOOL_CALLS\]\s*NAME(\[CALL_ID\][\w.:-]*)?", "[ARGS]"),
     other_tags=("[CALL_ID]", "[ARGS]"),
     short_ids=True,
+    object_arguments=True,
 )
-QWEN_XML = replace(HERMES, name="qwen3_xml", syntax=syntaxes.xml_call, paired=True)
+QWEN_XML = replace(HERMES, name="qwen3_xml", syntax=xml_call, bare_opener="<function=", object_arguments=True)
 GEMMA = CallFormat(
     "gemma4",
     "<|tool_call>",
@@ -131,18 +134,17 @@ GEMMA = CallFormat(
     syntaxes.gemma_call,
     other_tags=(GEMMA_QUOTE,),
     ends_of_turn=("<|tool_response>",),
+    object_arguments=True,
     text_as_thoughts=True,
 )
-LFM = CallFormat(
-    "lfm2", "<|tool_call_start|>", "<|tool_call_end|>", syntaxes.python_call, _python_call, listed=True, paired=False
-)
+LFM = CallFormat("lfm2", "<|tool_call_start|>", "<|tool_call_end|>", syntaxes.python_call, _python_call, listed=True)
 HARMONY = replace(
     HERMES,
     name="openai",
     before_arguments=(r"to=functions\.NAME(?![\w.:-])(?:(?!<\|message\|>).)*", MESSAGE),
     other_tags=(START, CHANNEL, MESSAGE, END, "<|constrain|>"),
     ends_of_turn=("<|call|>", "<|return|>"),
-    paired=True,
+    object_arguments=True,
     text_as_thoughts=True,
 )
 

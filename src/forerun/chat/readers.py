@@ -23,6 +23,8 @@ class Expected:
     openers: tuple[str, ...] = (CALL,)
     bare_openings: tuple[str, ...] = ("{", "[{")
     """How a call without an opener begins. Such a one must open the answer or follow another call."""
+    bare_opener: str = ""
+    """How a call without an opener begins if it may stand anywhere. It counts only once it is whole."""
     only_own_syntax: bool = False
     many_calls: bool = True
     only_calls: bool = False
@@ -30,6 +32,8 @@ class Expected:
     eager: bool = False
     """Whether a call's parts come as they are written. Otherwise one that turns out broken comes out as text."""
     thoughts: ThoughtFormat | None = THINK
+    thoughts_anywhere: bool = False
+    """Whether a block may follow text. Otherwise its tag there is taken for a mention."""
     begins_in: Literal["opening", "thoughts", "answer"] = "opening"
     """Where the prompt has left off."""
 
@@ -40,9 +44,12 @@ class FreeReader:
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
         self._openers = expected.openers if expected.tools else ()
+        self._bare_openers = (expected.bare_opener,) if expected.tools and expected.bare_opener else ()
         self._cursor = Cursor()
         self._parser = self._answer()
         self._calls = 0
+        self.has_broken_call = False
+        """Whether a call was given out and then broke off, so that its arguments are not valid JSON."""
         self.thought_spans: list[tuple[int, int]] = []
         """Where each block of thoughts begins and ends in the text, once it has ended."""
 
@@ -73,6 +80,10 @@ class FreeReader:
             opener = yield from cursor.take(*self._openers)
             if (opener or (yield from self._sees_bare_call())) and (yield from self._try(self._list_or_call())):
                 continue
+            if not opener and (yield from cursor.sees(*self._bare_openers)):
+                if (yield from self._try(self._list_or_call(), eager=False)):
+                    continue
+                opener = yield from cursor.take(*self._bare_openers)
             if self._expected.only_calls:
                 yield from cursor.until()
                 return
@@ -88,14 +99,18 @@ class FreeReader:
         self.thought_spans.append((start, self._cursor.offset))
 
     def _text(self) -> Parser[bool]:
-        """Text, and whether an opener follows it."""
-        cursor, thoughts = self._cursor, self._expected.thoughts if self._openers else None
+        """Text, and whether a call or a block of thoughts may follow it."""
+        cursor, thoughts, starts = self._cursor, self._expected.thoughts, (*self._openers, *self._bare_openers)
+        if thoughts and self._expected.thoughts_anywhere:
+            starts, thoughts = (*starts, thoughts.opener), None
+        elif not starts:
+            thoughts = None
         while True:
-            while piece := (yield from cursor.piece(*self._openers, *([thoughts.opener] if thoughts else []))):
+            while piece := (yield from cursor.piece(*starts, *([thoughts.opener] if thoughts else []))):
                 cursor.forget()
                 yield Text(piece)
             if thoughts is None or not (yield from cursor.take(thoughts.opener)):
-                return bool((yield from cursor.sees(*self._openers)))
+                return bool((yield from cursor.sees(*starts)))
             # In the middle of a text the tag may only be a mention, so it hides calls only if its block is closed.
             after_tag = cursor.at
             yield from cursor.until(thoughts.closer)
@@ -116,7 +131,7 @@ class FreeReader:
             yield from syntax(cursor, expected.tools)
             first = False
 
-    def _try(self, calls: Parser[None]) -> Parser[bool]:
+    def _try(self, calls: Parser[None], eager: bool = True) -> Parser[bool]:
         """Whether `calls` finds any. What it cannot read is left for others, unless it has been given out."""
         before, unread = self._calls, self._cursor.at
         held: list[Part] = []
@@ -128,7 +143,7 @@ class FreeReader:
                     yield from held if wanted else ()
                     held, given_out, unread = [], False, self._cursor.at
                     self._calls += 1
-                elif part is None or (wanted and self._expected.eager):
+                elif part is None or (wanted and eager and self._expected.eager):
                     given_out |= part is not None
                     yield part
                 else:
@@ -138,6 +153,7 @@ class FreeReader:
         except Malformed:
             if given_out:  # Its arguments stay unclosed, so no client can take them for whole.
                 self._calls += 1
+                self.has_broken_call = True
                 return True
         self._cursor.at = unread
         return self._calls > before

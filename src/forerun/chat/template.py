@@ -1,22 +1,27 @@
 """A conversation as a prompt."""
 
+import re
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from forerun.chat.adapter import TemplateAdapter
-from forerun.chat.capabilities import Capabilities
+from forerun.chat.capabilities import Capabilities, Render
 from forerun.chat.control import ControlTokens
-from forerun.chat.conversation import Conversation
-from forerun.chat.dates import with_date
+from forerun.chat.conversation import Conversation, Message
 from forerun.chat.formats import HERMES, ToolFormat, call_format
+from forerun.chat.prefill import Prefill
+from forerun.chat.renderer import Renderer
 from forerun.chat.thoughts import ReasoningParser, ThoughtStyle
-from forerun.chat.tools import completed
+from forerun.chat.tool_schemas import SchemaAdapter
 from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
+
+Stage = Literal["opening", "thoughts", "answer"]
+"""At its opening, a turn may go on to thoughts or to its answer."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,9 @@ class Prompt:
     _masked: str
     """As long as `text`, but it spells only the control tokens that count."""
     _encode: Callable[[str, str, bool], list[int]]
+    ends_in: Stage = "opening"
+    prefill: str = ""
+    """The beginning of the answer, if the prompt ends with one."""
 
     def tokens(self, add_special_tokens: bool = False) -> list[int]:
         """The start token is the template's to write, by default. To encode `text` anew would trust what it spells."""
@@ -36,8 +44,14 @@ class Prompt:
         """How many tokens a part of `text` has on its own."""
         return len(self._encode(self.text[part], self._masked[part], False))
 
-    def followed_by(self, trusted: str) -> "Prompt":
-        return Prompt(self.text + trusted, self._masked + trusted, self._encode)
+    def followed_by(self, trusted: str, ends_in: Stage) -> "Prompt":
+        return replace(self, text=self.text + trusted, _masked=self._masked + trusted, ends_in=ends_in)
+
+    def __add__(self, other: "Prompt") -> "Prompt":
+        return replace(self, text=self.text + other.text, _masked=self._masked + other._masked)
+
+    def cut_at(self, end: int) -> "Prompt":
+        return replace(self, text=self.text[:end], _masked=self._masked[:end])
 
 
 class ChatTemplate:
@@ -58,22 +72,16 @@ class ChatTemplate:
         reasoning_parser: ReasoningParser | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        sources = source or tokenizer.chat_template or {}
-        sources = {"default": sources} if isinstance(sources, str) else sources
-        self.writes_date = any("strftime_now" in each for each in sources.values())
-        self._sources = {name: with_date(each, today) if today else each for name, each in sources.items()}
-        """A model may have several templates, of which "tool_use" is for conversations with tools."""
-        without, with_tools = (
-            Capabilities.probe(self._run, with_tools=False),
-            Capabilities.probe(self._run, with_tools=True),
-        )
+        run = Renderer(tokenizer, source, today)
+        self.writes_date = "strftime_now" in run.source
+        without, with_tools = (Capabilities.probe(run, with_tools=each) for each in (False, True))
         found = call_format(with_tools.sample, tokenizer.added_token_ids, tool_format)
         self.call_format = form = found or HERMES
-        self.thought_style = ThoughtStyle.probe(self._run, "".join(sources.values()), reasoning_parser)
-        own_way = with_tools.tools and found
-        adapter = partial(TemplateAdapter, self._run, thoughts=self.thought_style)
-        self._adapter = adapter(without, form, plain_tools=not own_way)
-        self._tool_adapter = adapter(with_tools, form, plain_tools=False) if own_way else self._adapter
+        specials = {tokenizer.added_tokens[token] for token in tokenizer.special_tokens}
+        self.thought_style = style = ThoughtStyle.probe(run, run.source, specials, reasoning_parser)
+        self._schemas = SchemaAdapter(run) if with_tools.tools and found else None
+        self._adapter = TemplateAdapter(run, without if self._schemas else without.without_tools(), form, style)
+        self._tool_adapter = self._schemas and TemplateAdapter(self._schemas.render, with_tools, form, style)
         self._controls = None if allow_control_tokens else ControlTokens(tokenizer, without.sample, with_tools.sample)
 
     @classmethod
@@ -83,14 +91,13 @@ class ChatTemplate:
         return cls(tokenizer, config.allow_control_tokens, today=today, **options)
 
     def render(self, conversation: Conversation) -> Prompt:
-        try:
-            if self._controls is None:
-                text = self._adapt_and_run(conversation)
-                return Prompt(text, text, lambda text, _, special: self.tokenizer.encode(text, special))
-            text, masked = self._controls.render(conversation, self._adapt_and_run)
-        except RecursionError:
-            raise InputError("A message or a tool nests too deeply. Flatten it.") from None
-        return Prompt(text, masked, self._controls.encoder.encode)
+        if conversation.continue_final_message:
+            return self._continued(conversation)
+        prompt, form = self._guarded(conversation, self._adapt_and_run), self.thought_style.format
+        ending = prompt.text.rstrip()
+        if ending.endswith(form.answer_head or form.closer):
+            return replace(prompt, ends_in="answer")
+        return replace(prompt, ends_in="thoughts") if ending.endswith(form.opener.rstrip()) else prompt
 
     def encode(self, messages: list[dict[str, Any]], raw: bool = False) -> list[int]:
         """Tokens that ask for an answer. If `raw`, or without a template, those of a lone user message as it is."""
@@ -104,21 +111,48 @@ class ChatTemplate:
             f"A system message or a conversation needs a chat template. {way_out}, or send one plain prompt."
         )
 
-    def _adapt_and_run(self, conversation: Conversation) -> str:
-        return self._run((self._tool_adapter if conversation.tools else self._adapter).adapt(conversation))
+    def _continued(self, conversation: Conversation) -> Prompt:
+        """The last message is added as it is, since templates trim texts, and move or close the thoughts in them."""
+        *earlier, last = conversation.messages
+        if last.calls:
+            text = "\n".join(filter(None, (last.text, self.call_format.serialize(last.calls))))
+            last = replace(last, text=text, calls=())
+        prefill, form = Prefill.of(last, self.thought_style), self.thought_style.format
+        whole = replace(conversation, continue_final_message=False)
 
-    def _run(self, conversation: Conversation) -> str:
-        name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
+        def own_words(text: str) -> Prompt:
+            return self._guarded(Conversation([Message(last.role, text)]), lambda each: each.messages[0].text)
+
+        if prefill.thoughts is None:
+            mark = secrets.token_hex(16)
+            prompt = self.render(replace(whole, messages=[*earlier, replace(last, text=mark, reasoning=None)]))
+            if mark not in prompt.text:
+                raise InputError("The chat template does not show the last message, so it cannot be continued.")
+            prompt = prompt.cut_at(prompt.text.rindex(mark))
+        else:
+            prompt = self.render(replace(whole, messages=earlier or [Message("user", "")], add_generation_prompt=True))
+            if block := re.search(
+                rf"{re.escape(form.opener.rstrip())}\s*({re.escape(form.closer)}\s*)?\Z", prompt.text
+            ):
+                prompt = prompt.cut_at(block.start())
+            prompt = prompt.followed_by(form.opener, "thoughts") + own_words(prefill.thoughts)
+            if prefill.text is None:
+                return prompt
+            prompt = prompt.followed_by(form.closer + prefill.gap + form.answer_head, "answer")
+        text = prefill.text or ""
+        return replace(prompt + own_words(text), ends_in="answer", prefill=text if last.role == "assistant" else "")
+
+    def _guarded(self, conversation: Conversation, render: Render) -> Prompt:
+        """What `render` writes, with only its own control tokens."""
         try:
-            return self.tokenizer.render_chat(
-                [message.for_template() for message in conversation.messages],
-                tools=[tool.definition for tool in conversation.tools] or None,
-                add_generation_prompt=conversation.add_generation_prompt,
-                continue_final_message=conversation.continue_final_message,
-                chat_template=self._sources.get(name),
-                **conversation.variables,
-            )
-        except InputError:
-            if (tools := [completed(tool) for tool in conversation.tools]) == list(conversation.tools):
-                raise
-            return self._run(replace(conversation, tools=tools))
+            if self._controls is None:
+                text = render(conversation)
+                return Prompt(text, text, lambda text, _, special: self.tokenizer.encode(text, special))
+            return Prompt(*self._controls.render(conversation, render), self._controls.encoder.encode)
+        except RecursionError:
+            raise InputError("A message or a tool nests too deeply. Flatten it.") from None
+
+    def _adapt_and_run(self, conversation: Conversation) -> str:
+        if conversation.tools and self._schemas and self._tool_adapter:
+            return self._tool_adapter.render(replace(conversation, tools=self._schemas.adapted(conversation.tools)))
+        return self._adapter.render(conversation)

@@ -1,7 +1,6 @@
 """Tools on the way in: how a model is told of them, and the schema that makes it call one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from forerun.chat.conversation import Call, Json, Tool
@@ -51,21 +50,6 @@ def instructions(tools: Sequence[Tool], form: CallFormat) -> str:
         f"You can call these tools:\n{listed}\n\n"
         f"To call a tool, answer in exactly this form:\n{example}\n"
         "If no tool is needed, answer in plain text."
-    )
-
-
-def completed(tool: Tool) -> Tool:
-    """The tool with every optional field that a template may take for granted."""
-    function = {name: value for name, value in tool.function.items() if value is not None}
-    parameters = function.get("parameters") or {}
-    if isinstance(parameters, dict) and isinstance(properties := parameters.get("properties", {}), dict):
-        described = {
-            name: {"description": ""} | each if isinstance(each, dict) else each for name, each in properties.items()
-        }
-        parameters = _no_arguments() | parameters | {"properties": described}
-    function |= {"description": function.get("description", ""), "parameters": parameters}
-    return replace(
-        tool, definition=tool.definition | {"function": function} if "function" in tool.definition else function
     )
 
 

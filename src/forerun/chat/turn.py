@@ -4,21 +4,20 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 from forerun.chat.answer import AnswerReader
-from forerun.chat.conversation import Conversation, Json, Tool
+from forerun.chat.conversation import Json, Tool
 from forerun.chat.formats import END_CALL
+from forerun.chat.opening import continued, opened, thought_tags, tokens_of
 from forerun.chat.readers import Expected
 from forerun.chat.request import ChatRequest, TurnOptions
 from forerun.chat.template import ChatTemplate, Prompt
-from forerun.chat.thoughts import EFFORT_BUDGETS, ThoughtFormat, ThoughtStyle
+from forerun.chat.thoughts import ThoughtStyle
 from forerun.chat.tools import arguments_schema, call_schema
 from forerun.config import SamplingParams
 from forerun.config.structured import Constraint
 from forerun.errors import InputError
-from forerun.framing import Framing, Thinking, Trigger
-from forerun.text.tokenizer import Tokenizer
+from forerun.framing import Framing, Trigger
 
 _BARE_CALL = '{"name": "'
 _BEFORE_BARE_CALL = rb"\A\0(\s|;|" + END_CALL.encode() + b")*"
@@ -46,17 +45,20 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     params = _with_calls(params, template, tools, options)
     held = params.constraint is not None
 
-    prompt, thinking = _opened(template, template.render(conversation), request, held)
+    prompt, thinking = opened(template, template.render(conversation), request, held)
     if thinking and tools and not style.format.answer_head:
         # An agent can do nothing with a turn that ends inside its thoughts. Only gpt-oss makes calls there.
         thinking = replace(thinking, must_close=True)
     strict = not held and any(tool.strict for tool in tools)
     triggers = _triggers(template, tools) if strict else ()
     steered = thinking and (held or thinking.budget or thinking.must_close)
-    framing = Framing(thinking, triggers) if triggers or steered else None
+    forced = options.tool_choice == "required"
+    params, begun = (params, None) if forced else continued(tokenizer, prompt, params)
+    may_think = not held or thinking is not None or bool(style.format.answer_head)
+    unstoppable = thought_tags(style, prompt) if params.stop and may_think else None
+    framing = Framing(thinking if steered or triggers else None, triggers, begun, unstoppable)
 
     form, tokens = template.call_format, tokenizer.added_token_ids
-    forced = options.tool_choice == "required"
     expected = Expected(
         tools={tool.name: tool for tool in tools},
         calls=form,
@@ -64,8 +66,10 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
         many_calls=options.parallel_tool_calls,
         only_calls=forced,
         eager=forced or options.streamed,
-        thoughts=None if held and thinking is None and not style.format.answer_head else style.format,
-        begins_in=_left_off(prompt, conversation, style.format),
+        thoughts=style.format if may_think else None,
+        thoughts_anywhere=style.special_tags,
+        begins_in=prompt.ends_in,
+        bare_opener="" if held or strict else form.bare_opener,
     )
     if strict:  # Only what a grammar has held counts as a call.
         if form.before_arguments:
@@ -76,7 +80,9 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     spelled = {*expected.openers, *(tag for mark in marks for tag in re.findall(r"[<\[][^<>\[\]]+[>\]]", mark))}
     tags = {tokens[tag]: tag for tag in spelled if tag in tokens}
     ids = {call.id for message in conversation.messages for call in message.calls if call.id}
-    return Turn(prompt, params, framing, partial(AnswerReader, expected, tags, True, ids))
+    return Turn(
+        prompt, params, None if framing == Framing(None) else framing, partial(AnswerReader, expected, tags, ids)
+    )
 
 
 def _offered_tools(tools: Sequence[Tool], options: TurnOptions) -> Sequence[Tool]:
@@ -113,52 +119,9 @@ def _with_calls(
     return replace(params, json_schema=schema, structured_outputs=None)
 
 
-def _opened(template: ChatTemplate, prompt: Prompt, request: ChatRequest, held: bool) -> tuple[Prompt, Thinking | None]:
-    """The prompt, and the block of thoughts that may begin the answer. One that is not wanted is closed in advance."""
-    style, tokens_of = template.thought_style, partial(_tokens_of, template.tokenizer)
-    form, conversation, effort = style.format, request.conversation, request.options.reasoning_effort
-    left_off = _left_off(prompt, conversation, form)
-    budget = request.options.thinking_token_budget
-    if budget is None and style.known and not style.reads_effort:
-        budget = EFFORT_BUDGETS.get(effort)
-    is_open = left_off == "thoughts"
-    may_open = left_off == "opening" and conversation.add_generation_prompt and (style.known or budget)
-    if not (is_open or may_open):
-        return prompt, None
-
-    ending = form.closer + form.gap + (form.answer_head if held else "")
-    may_think = request.thinks_first or not held
-    if effort == "none" or budget == 0 or not may_think:
-        switched_off = effort == "none" and style.has_switch
-        if is_open:
-            return prompt.followed_by(ending), None
-        if held or switched_off:
-            return prompt.followed_by(form.answer_head if held else ""), None
-        return prompt.followed_by(form.opener + ending), None
-    if held and form.answer_head and not is_open:
-        prompt, is_open = prompt.followed_by(form.opener), True
-    opening, closing, gap = map(tokens_of, (form.opener, form.closer, ending.removeprefix(form.closer)))
-    cutoff = (*tokens_of(form.last_space), *closing, *gap)
-    return prompt, Thinking(is_open, form.opener.encode(), opening, form.closer.encode(), closing, gap, cutoff, budget)
-
-
-def _left_off(
-    prompt: Prompt, conversation: Conversation, form: ThoughtFormat
-) -> Literal["opening", "thoughts", "answer"]:
-    """A template, a continued message or `_opened` may have begun a block of thoughts, or closed one."""
-    text = prompt.text.rstrip()
-    if text.endswith(form.answer_head or form.closer):
-        return "answer"
-    if not conversation.continue_final_message:
-        return "thoughts" if text.endswith(form.opener.rstrip()) else "opening"
-    last = conversation.messages[-1]
-    is_open = last.role == "assistant" and last.text.lstrip().startswith(form.opener) and form.closer not in last.text
-    return "thoughts" if is_open else "answer"
-
-
 def _triggers(template: ChatTemplate, tools: Sequence[Tool]) -> tuple[Trigger, ...]:
     """Once the model begins a call, a grammar holds it: a strict tool's arguments to their schema, others' to JSON."""
-    form, tokens_of = template.call_format, partial(_tokens_of, template.tokenizer)
+    form, encode = template.call_format, partial(tokens_of, template.tokenizer)
     if form.before_arguments:
         pattern, tag = form.before_arguments
         return tuple(
@@ -172,24 +135,15 @@ def _triggers(template: ChatTemplate, tools: Sequence[Tool]) -> tuple[Trigger, .
     call = _held_to(call_schema(loose, form, many=form.listed))
     triggers = []
     for opener in form.openers(template.tokenizer.added_token_ids):
-        triggers.append(Trigger(opener.encode(), call, dictated=tokens_of(form.padding)))
+        triggers.append(Trigger(opener.encode(), call, dictated=encode(form.padding)))
         # Ordinary tokens that spell the tag may run past its bracket, but not past the word before it.
-        triggers.append(Trigger(opener[:-1].encode(), call, dictated=tokens_of(opener[-1] + form.padding)))
+        triggers.append(Trigger(opener[:-1].encode(), call, dictated=encode(opener[-1] + form.padding)))
     alone = _held_to(call_schema(loose, form)) if form.listed else call
     for tool in tools:
         cue = _BARE_CALL + tool.name.rstrip("_.:-")
-        triggers.append(Trigger(cue.encode(), alone, _BEFORE_BARE_CALL, begun=tokens_of(cue)))
+        triggers.append(Trigger(cue.encode(), alone, _BEFORE_BARE_CALL, begun=encode(cue)))
     return tuple(triggers)
 
 
 def _held_to(schema: Json) -> Constraint:
     return Constraint("json", schema)
-
-
-def _tokens_of(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
-    """As in the middle of an answer, where SentencePiece puts no space before it."""
-    tokens = tokenizer.encode(text, add_special_tokens=False)
-    if b"".join(map(tokenizer.token_bytes, tokens)) != text.encode():
-        lead = len(tokenizer.encode("\n", add_special_tokens=False))
-        tokens = tokenizer.encode("\n" + text, add_special_tokens=False)[lead:]
-    return tuple(tokens)

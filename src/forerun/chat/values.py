@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from forerun.chat.cursor import Cursor, Malformed, Parser, Wait
@@ -12,6 +13,9 @@ GEMMA_QUOTE = '<|"|>'
 
 _QUOTES = ('"', "'", GEMMA_QUOTE)
 _WORD = re.compile(r"[\w.+-]*")
+_END_OF_GEMMA_CALL = "}<tool_call|>"
+_UNQUOTED = re.compile(r"[^,}\]<]*")
+_BEFORE_OPENING_QUOTE = re.compile(r"(,\s*[\w.-]+:[\[{]*|[,\[])\Z")
 _BARE_KEY = re.compile(r"[^:=,(){}\[\]\"'<]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
@@ -20,22 +24,28 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _DEEPEST = 64
 
 
-def value(cursor: Cursor, depth: int = 0) -> Parser[None]:
+def value(cursor: Cursor, depth: int = 0, unquoted: bool = False) -> Parser[None]:
+    """With `unquoted`, a string may lack its opening quote or both, as Gemma 4's sometimes do."""
     if depth > _DEEPEST:
         raise Malformed
     yield from cursor.space()
-    opening = yield from cursor.take("{", "[", *_QUOTES)
+    opening = yield from cursor.take("{", "[", *([] if unquoted else ["("]), *_QUOTES)
     if opening == "{":
-        yield from members(cursor, ":", "}", depth)
+        yield from members(cursor, ":", "}", depth, unquoted)
     elif opening == "[":
-        yield from _items(cursor, depth)
+        yield Arguments("[")
+        yield from _items(cursor, "]", depth, unquoted, first=True)
+    elif opening == "(":
+        yield from _tuple(cursor, depth)
     elif opening:
         yield from _string(cursor, opening)
+    elif unquoted:
+        yield Arguments((yield from _unquoted(cursor)))
     else:
         yield Arguments(_scalar((yield from cursor.run(_WORD))))
 
 
-def members(cursor: Cursor, equals: str, closing: str, depth: int = 0) -> Parser[None]:
+def members(cursor: Cursor, equals: str, closing: str, depth: int = 0, unquoted: bool = False) -> Parser[None]:
     """An object after its opening bracket, or Python's keyword arguments."""
     yield Arguments("{")
     first = True
@@ -43,7 +53,7 @@ def members(cursor: Cursor, equals: str, closing: str, depth: int = 0) -> Parser
         name = yield from key(cursor)
         yield from cursor.expect(equals)
         yield Arguments(serialize_key(name, first))
-        yield from value(cursor, depth + 1)
+        yield from value(cursor, depth + 1, unquoted)
         first = False
     yield Arguments("}")
 
@@ -94,27 +104,58 @@ def serialize_key(name: str, first: bool) -> str:
     return f"{'' if first else ', '}{serialize(name)}: "
 
 
-def _items(cursor: Cursor, depth: int) -> Parser[None]:
-    yield Arguments("[")
-    first = True
-    while (yield from goes_on(cursor, "]", first)):
+def _items(cursor: Cursor, closing: str, depth: int, unquoted: bool, first: bool) -> Parser[None]:
+    """The rest of a list."""
+    while (yield from goes_on(cursor, closing, first)):
         yield Arguments("" if first else ", ")
-        yield from value(cursor, depth + 1)
+        yield from value(cursor, depth + 1, unquoted)
         first = False
     yield Arguments("]")
 
 
+def _tuple(cursor: Cursor, depth: int) -> Parser[None]:
+    """A list, unless the brackets hold one value and no comma."""
+    if not (yield from goes_on(cursor, ")", first=True)):
+        yield Arguments("[]")
+        return
+    item = serialize((yield from whole(value(cursor, depth + 1))))
+    yield from cursor.space()
+    if (yield from cursor.take(")")):
+        yield Arguments(item)
+        return
+    yield Arguments(f"[{item}")
+    yield from _items(cursor, ")", depth, unquoted=False, first=False)
+
+
 def _string(cursor: Cursor, quote: str) -> Parser[None]:
-    """Models write raw newlines in strings. Between Gemma's quotes nothing is escaped."""
-    marks = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
+    """Models write raw newlines in strings. Between Gemma's quotes nothing is escaped, and the last may be missing."""
+    if quote != GEMMA_QUOTE and (yield from cursor.take(quote * 2)):
+        quote *= 3
+    marks = (quote, _END_OF_GEMMA_CALL) if quote == GEMMA_QUOTE else (quote, "\\")
     yield Arguments('"')
     while True:
         while piece := (yield from cursor.piece(*marks)):
             yield Arguments(serialize(piece)[1:-1])
-        if (yield from cursor.expect(*marks)) == quote:
+        if (yield from cursor.sees(_END_OF_GEMMA_CALL)) or (yield from cursor.expect(*marks)) == quote:
             break
         yield Arguments(serialize((yield from _escaped(cursor)))[1:-1])
     yield Arguments('"')
+
+
+def _unquoted(cursor: Cursor) -> Wait[str]:
+    """A number or a constant, or else text up to a quote that closes it, or else text up to the next comma."""
+    start = cursor.at
+    plain = yield from cursor.run(_UNQUOTED)
+    if (yield from cursor.sees(",", "}", "]")):
+        with suppress(Malformed):
+            return _scalar(plain.strip())
+    rest = yield from cursor.until(GEMMA_QUOTE, _END_OF_GEMMA_CALL)
+    if not _BEFORE_OPENING_QUOTE.search(rest) and (yield from cursor.take(GEMMA_QUOTE)):
+        return serialize(plain + rest)
+    cursor.at = start + len(plain)
+    if not plain:
+        raise Malformed
+    return serialize(plain.strip())
 
 
 def _escaped(cursor: Cursor) -> Wait[str]:

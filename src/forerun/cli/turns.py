@@ -43,4 +43,4 @@ class Asking:
         if given:
             raise InputError(f"{next(iter(given))} needs a chat template, and this prompt is continued as raw text.")
         tokens = template.encode(messages, self.raw)
-        return Turn(Prompt("", "", lambda *_: tokens), params, None, partial(AnswerReader, _ONLY_TEXT, {}, False))
+        return Turn(Prompt("", "", lambda *_: tokens), params, None, partial(AnswerReader, _ONLY_TEXT, {}))

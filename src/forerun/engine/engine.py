@@ -21,6 +21,7 @@ from forerun.errors import InputError
 from forerun.framing import Framing
 from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
+from forerun.sampling.stages import continue_after
 from forerun.scope import NO_SCOPE, Scope
 from forerun.step import Admission
 from forerun.text.tokenizer import read_chat_template
@@ -111,6 +112,8 @@ class Engine:
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
         compiled_constraint = params.constraint and self.preparer.compiled(params.constraint, scope)
+        if compiled_constraint and framing and framing.begun:
+            continue_after(compiled_constraint.start(frozenset()), framing.begun)
         compiled_triggers = framing and framing.compiled(partial(self.preparer.compiled, scope=scope))
         prediction = self.preparer.prediction(params)
         ngram_table = self.preparer.ngram_table(prediction, prompt, params)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from forerun.engine.answer_stops import AnswerStops
 from forerun.engine.request import Request
 from forerun.outputs import FinishReason, Logprob, PositionLogprobs, SpeculationStats, Update
 from forerun.step import Admission, Chunk, SequenceResult, TokenLogprobs, TracedNode
@@ -20,7 +21,8 @@ class Sample:
         self._tokenizer = tokenizer
         self._eos = frozenset() if params.ignore_eos else eos
         self._detokenizer = Detokenizer(tokenizer, admission.tokens, params.skip_special_tokens)
-        self._stops = StopFinder(params.stop or (), params.include_stop_str_in_output)
+        finder = StopFinder(params.stop or (), params.include_stop_str_in_output)
+        self._stops = AnswerStops(finder, admission.framing.thought_tags if admission.framing else None)
         self._written = 0
         self._cached_tokens = 0
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None if params.prompt_logprobs is None else [None]
@@ -75,7 +77,8 @@ class Sample:
         self._written += 1
         is_stop = token in self._admission.stop_tokens
         piece = "" if is_stop and not self._params.include_stop_str_in_output else self._detokenizer.add(token)
-        text, stop = self._stops.add(piece, may_stop=self._written > self._params.min_tokens)
+        special = "" if piece else self._tokenizer.added_tokens.get(token, "")
+        text, stop = self._stops.add(piece, special, may_stop=self._written > self._params.min_tokens)
         update.token_ids.append(token)
         update.token_texts.append(piece)
         update.text += text

@@ -162,6 +162,14 @@ class Grammar:
         if self._scout is not None and not self._scout.consume_token(token):
             self._scout = None
 
+    def skip(self, tokens: Sequence[int]) -> bool:
+        """Begin after text that is already written, if the constraint allows it. Only before the first `advance`."""
+        matcher = self._matcher.deep_copy()
+        if matcher.try_consume_tokens(list(tokens)) < len(tokens) or matcher.is_error():
+            return False
+        self._matcher, self._scout, self._forced = matcher, None, {}
+        return True
+
     def forced(self, path: Sequence[int]) -> list[int]:
         """The tokens that must follow the guesses `path`: none if there is a choice, or if `path` is not allowed."""
         path = tuple(path)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import GenerationError, InputError
-from forerun.framing import Framing, Tokens
+from forerun.framing import Begun, Framing, Tokens
 from forerun.sampling.grammar import CompiledConstraint, Grammar, GrammarCompiler
 from forerun.step import Admission
 
@@ -108,11 +108,15 @@ class StagedGrammar:
         if place.grammar is not None:
             within = (*place.within, token)
             is_over = place.stage == "call" and place.grammar.is_whole_after(within)
-            return _Place("free") if is_over else replace(place, within=within)
+            return _Place("free", thought=place.thought) if is_over else replace(place, within=within)
         tail = (place.tail + self._token_bytes(token))[-_TAIL:]
         if place.stage == "opening":
             return self._opening(token, tail, place.thought)
-        return self._thinking_on(tail, place.thought + 1) if place.stage == "thinking" else self._cued(tail)
+        if place.stage == "thinking":
+            return self._thinking_on(tail, place.thought + 1)
+        if self._thinking and self._thinking.anywhere and tail.endswith(self._thinking.opener):
+            return self._thinking_on(_START, place.thought)
+        return self._cued(tail, place.thought)
 
     def _opening(self, token: int, tail: bytes, thought: int) -> _Place:
         assert self._thinking
@@ -123,7 +127,7 @@ class StagedGrammar:
         written = tail.removeprefix(_START).lstrip()
         if written.startswith(self._thinking.opener):
             return self._thinking_on(_START, thought)
-        place = self._cued(tail)
+        place = self._cued(tail, thought)
         may_open = place.stage == "free" and self._thinking.opener.startswith(written)
         return _Place("opening", tail=tail, thought=thought) if may_open else place
 
@@ -148,13 +152,14 @@ class StagedGrammar:
         """Without a constraint another block may follow, which shares the budget."""
         return _Place("held" if self._grammar else "opening", dictated, thought=thought, grammar=self._grammar)
 
-    def _cued(self, tail: bytes) -> _Place:
+    def _cued(self, tail: bytes, thought: int) -> _Place:
         for trigger, compiled in self._triggers if tail.endswith(self._cues) else ():
             if tail.endswith(trigger.cue) and re.search(trigger.before + rb"\Z", tail.removesuffix(trigger.cue), re.S):
                 if compiled not in self._unused:
                     self._unused[compiled] = compiled.start(self._stop_tokens)
-                return _Place("call", trigger.dictated, grammar=self._unused[compiled], within=trigger.begun)
-        return _Place("free", tail=tail)
+                grammar = self._unused[compiled]
+                return _Place("call", trigger.dictated, thought=thought, grammar=grammar, within=trigger.begun)
+        return _Place("free", tail=tail, thought=thought)
 
 
 def start_grammar(grammars: GrammarCompiler, admission: Admission) -> Grammar | StagedGrammar | None:
@@ -163,11 +168,23 @@ def start_grammar(grammars: GrammarCompiler, admission: Admission) -> Grammar | 
     if framing is None:
         return grammar
     try:
+        if grammar and framing.begun:
+            continue_after(grammar, framing.begun)
+        if not (framing.thinking or framing.triggers):
+            return grammar
         cued = admission.compiled_triggers or framing.compiled(grammars.compile)
     except InputError as error:
         raise GenerationError(str(error)) from error
     token_bytes = grammars.tokenizer.token_bytes
     return StagedGrammar(framing, grammar, cued, admission.stop_tokens, grammars.vocab_size, token_bytes)
+
+
+def continue_after(grammar: Grammar, begun: Begun) -> None:
+    if not grammar.skip(begun.tokens) and begun.must_fit:
+        raise InputError(
+            "The message to continue begins a JSON value that cannot fit the schema. Change one of the two.",
+            param="messages",
+        )
 
 
 def _ends_inside_character(text: bytes) -> bool:

@@ -36,7 +36,7 @@ class RemotePartner(Partner):
     def answer(self, messages: list[Message], reply: Message) -> None:
         printer = Printer(self._color)
         # A server may leave the thoughts in the content, with their tags.
-        reader = AnswerReader(Expected(openers=(), bare_openings=()), {}, apart=True)
+        reader = AnswerReader(Expected(openers=(), bare_openings=()), {})
         times: list[float] = []
         usage: dict[str, Any] = {}
         ending = None
