@@ -68,7 +68,13 @@ class Capabilities:
         probe = _Probe(render, with_tools)
         prompt, shows, takes = probe.prompt, probe.shows, probe.takes
         exchange, thinking = prompt(_USER, _CALLING, _RESULT), prompt(_USER, _THINKING, _RESULT)
-        calls, results = shows(_USER, _CALLING, _RESULT, unseen="tool"), _RESULT.text in exchange
+        twice = (_USER, replace(_CALLING, calls=[_CALL, _OTHER_CALL]), _RESULT, _OTHER_RESULT)
+        if probe.turns:
+            calls, many_calls = shows(_USER, _CALLING, _RESULT, unseen="tool"), shows(*twice)
+            results = _RESULT.text in exchange
+        else:  # It may show nothing of what they say, so it is enough that they leave a trace.
+            calls = many_calls = len(exchange) > len(prompt(_USER, replace(_CALLING, calls=()), _RESULT))
+            results = len(exchange) > len(prompt(_USER, _CALLING))
         calling = _CALLING if calls else _ASSISTANT
         loop = (calling, _RESULT) if results else (calling, _USER)
         beside = replace(_CALLING, text=_ASSISTANT.text)
@@ -91,7 +97,7 @@ class Capabilities:
             no_user=takes(_SYSTEM) and takes(_SYSTEM, _ASSISTANT),
             tools=_TOOL.name in probe.opening,
             calls=calls,
-            many_calls=shows(_USER, replace(_CALLING, calls=[_CALL, _OTHER_CALL]), _RESULT, _OTHER_RESULT),
+            many_calls=many_calls,
             text_before_calls=shows(_USER, beside, _RESULT, _ASSISTANT, _USER, beside, _RESULT, unseen="tool"),
             unanswered_calls=takes(_USER, calling, _USER),
             results=results,

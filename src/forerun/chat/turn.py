@@ -38,7 +38,7 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     """The one way from a chat request to the engine, and back from its tokens to text, thoughts and calls."""
     options, params = request.options, request.params
     style, tokenizer = template.thought_style, template.tokenizer
-    tools = _offered_tools(request.conversation.tools, options)
+    tools: Sequence[Tool] = request.offered_tools
     conversation = replace(request.conversation, tools=tools, variables=_variables(style, request))
     if options.tool_choice == "auto" and params.constraint is not None and params.constraint.kind != "json":
         tools = ()  # A choice, a regex or a grammar leaves no room for a call.
@@ -83,13 +83,6 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     return Turn(
         prompt, params, None if framing == Framing(None) else framing, partial(AnswerReader, expected, tags, ids)
     )
-
-
-def _offered_tools(tools: Sequence[Tool], options: TurnOptions) -> Sequence[Tool]:
-    """The tools that the model is shown, and may call."""
-    if options.tool_choice == "none":
-        return ()
-    return [tool for tool in tools if options.allowed_tools is None or tool.name in options.allowed_tools]
 
 
 def _variables(style: ThoughtStyle, request: ChatRequest) -> Json:
