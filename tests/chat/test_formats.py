@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -263,3 +264,21 @@ def test_gemmas_thoughts_after_text_are_reasoning(tmp_path, text, content):
     for seed, choice in enumerate(["auto", "none"] * 3):
         sample = read(template, text, random.Random(seed), tool_choice=choice)
         assert (sample.content, sample.reasoning) == (content, "Hm")
+
+
+def test_a_streamed_call_is_valid_json_or_is_known_to_be_broken(template, family):
+    broken = 0
+    for seed in range(30):
+        rng = random.Random(seed)
+        text = written(template, family, random_calls(rng, family), "Hm" * family.reasons)
+        cut = rng.randrange(len(text))
+        tokens = template.tokenizer.encode(
+            text[:cut] + rng.choice(["", *WORDS]) + text[cut + rng.choice([1, 9, 999]) :]
+        )
+        reader, sample = turn_for(template, streamed=True).new_reader(), CompletionOutput(0)
+        texts = list(map(Detokenizer(template.tokenizer).add, tokens))
+        reader.fold(Update(0, "".join(texts), tokens, token_texts=texts, finish_reason="stop"), sample)
+        with pytest.raises(json.JSONDecodeError) if reader.has_broken_call else nullcontext():
+            calls_of(sample)
+        broken += reader.has_broken_call
+    assert 0 < broken < 30

@@ -320,3 +320,18 @@ def test_thoughts_come_apart_from_a_chats_content_by_default(served, tiny_target
     with scripted_server(tiny_target, QWEN35) as server:
         server.worker.text = "Hm\n</think>\n\nCold."
         assert said(server) == ["Hm\n", "Cold."]
+
+
+@pytest.mark.parametrize("after", ["", CALL])
+def test_a_stream_whose_call_broke_off_does_not_ask_the_client_to_run_it(served, after):
+    served.worker.text = CALL.replace('"}}', '" oops') + after
+    chat = served.client.chat.completions.create(model="tiny", messages=ASK, tools=[tool("weather")], stream=True)
+    assert list(chat)[-1].choices[0].finish_reason == "stop"
+    events = served.anthropic.messages.create(messages=ASK, stream=True, **ANTHROPIC)
+    assert [each.delta.stop_reason for each in events if each.type == "message_delta"] == ["end_turn"]
+    events = served.client.responses.create(model="tiny", input="Oslo?", tools=[FUNCTION], stream=True)
+    items = [each.item for each in events if each.type == "response.output_item.done"]
+    assert [each.status for each in items if each.type == "function_call"] == [
+        "incomplete",
+        *["completed"] * bool(after),
+    ]

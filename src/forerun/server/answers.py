@@ -194,7 +194,8 @@ class ChatAnswer(ChoicesAnswer):
             scored = zip(update.token_ids, update.logprobs, strict=True)
             deltas[0]["logprobs"] = {"content": [self._position(token, position) for token, position in scored]}
         if update.finish_reason is not None:
-            reason = "tool_calls" if update.finish_reason == "stop" and self._calls[index] else update.finish_reason
+            may_run = self._calls[index] and not self._readers[index].has_broken_call
+            reason = "tool_calls" if update.finish_reason == "stop" and may_run else update.finish_reason
             deltas.append(_chat_delta(index, {}) | {"finish_reason": reason, "stop_reason": update.stop_reason})
         return deltas
 

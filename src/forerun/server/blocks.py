@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
+from forerun.chat.conversation import read_arguments
 from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
 from forerun.outputs import Update
 from forerun.server.answers import Answer
@@ -17,7 +18,7 @@ class Block:
     first: Reasoning | Text | CallStart
     pieces: list[str] = field(default_factory=list)
     is_cut: bool = False
-    """The token limit or a failure has ended it."""
+    """The token limit, a failure or a mistake in a call has ended it."""
 
     @property
     def text(self) -> str:
@@ -41,15 +42,14 @@ class BlockAnswer(Answer):
         events = []
         for part in self._reader.read(update):
             if not isinstance(part, Arguments) and not self._continues(part):
-                events += self._ended(self._blocks[-1]) if self._blocks else []
+                events += self._end_block() if self._blocks else []
                 self._blocks.append(Block(len(self._blocks), part))
                 events += self._begun(self._blocks[-1])
             if not isinstance(part, CallStart):
                 self._blocks[-1].pieces.append(part.text)
                 events += self._grown(self._blocks[-1], part.text)
         if update.finish_reason is not None and self._blocks:
-            self._blocks[-1].is_cut = update.finish_reason == "length"
-            events += self._ended(self._blocks[-1])
+            events += self._end_block(at_limit=update.finish_reason == "length")
         return events
 
     def gather(self, index: int, update: Update) -> None:
@@ -57,6 +57,12 @@ class BlockAnswer(Answer):
 
     def spell(self, chunk: Json, is_long: bool = False) -> bytes:
         return f"event: {chunk['type']}\n".encode() + event(chunk)
+
+    def _end_block(self, at_limit: bool = False) -> list[Json]:
+        block = self._blocks[-1]
+        may_be_broken = isinstance(block.first, CallStart) and self._reader.has_broken_call
+        block.is_cut = at_limit or (may_be_broken and isinstance(read_arguments(block.text), str))
+        return self._ended(block)
 
     def _continues(self, part: Reasoning | Text | CallStart) -> bool:
         return bool(self._blocks) and not isinstance(part, CallStart) and type(self._blocks[-1].first) is type(part)

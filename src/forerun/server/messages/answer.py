@@ -79,7 +79,8 @@ class MessageAnswer(BlockAnswer):
         elif isinstance(last.stop_reason, str):
             reason = "stop_sequence"
         elif last.finish_reason is not None:
-            reason = "tool_use" if any(isinstance(each.first, CallStart) for each in self._blocks) else "end_turn"
+            has_calls = any(isinstance(each.first, CallStart) for each in self._blocks)
+            reason = "tool_use" if has_calls and not self._reader.has_broken_call else "end_turn"
         return {"stop_reason": reason, "stop_sequence": last.stop_reason if reason == "stop_sequence" else None}
 
     def _usage(self) -> Json:
