@@ -13,10 +13,11 @@ def tokenization_was_corrected(checkpoint: Checkpoint) -> bool:
     """It may take seconds."""
     ours = checkpoint.load_tokenizer()
     if checkpoint.gguf and not checkpoint.other_tokenizer:
-        from forerun.checkpoints.gguf.tokenizer import mistakes_start_token, mistyped_controls
+        from forerun.checkpoints.gguf.tokenizer import mistakes_start_token, mistyped_controls, normalizes
 
         metadata = checkpoint.gguf.read_metadata()
-        return mistakes_start_token(metadata) or bool(mistyped_controls(metadata)) or _template_omits_start(ours)
+        rules = mistakes_start_token, mistyped_controls, normalizes
+        return any(rule(metadata) for rule in rules) or _template_omits_start(ours)
     return _differs_from_its_class(ours, checkpoint.other_tokenizer or checkpoint.folder)
 
 

@@ -110,3 +110,9 @@ def test_a_chat_has_one_start_token_if_the_file_asks_for_it(tiny_target, tmp_pat
         tokens = ChatTemplate(checkpoint.load_tokenizer()).encode(HELLO)
         assert tokens == [0] * starts + Tokenizer(tiny_target).encode("hi")
     assert tokenization_was_corrected(checkpoint) == corrected
+
+
+@pytest.mark.parametrize(("composes", "text"), [(True, "\u00e9"), (False, "e\u0301")])
+def test_accents_are_composed_if_the_file_says_that_the_original_does(tiny_target, tmp_path, composes, text):
+    file = write_gguf(tmp_path / "t.gguf", tiny_target, metadata={"tokenizer.ggml.normalizer.nfc": composes})
+    assert Checkpoint.open(file).load_tokenizer().encode("e\u0301") == Tokenizer(tiny_target).encode(text)

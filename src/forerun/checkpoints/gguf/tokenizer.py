@@ -52,6 +52,11 @@ def mistakes_start_token(metadata: Fields) -> bool:
     return is_gemma4 and not metadata.flag(f"{_KEY}add_bos_token", True)
 
 
+def normalizes(metadata: Fields) -> bool:
+    """Whether the original composes Unicode's accents first, as Qwen's does. llama.cpp passes over that for BPE."""
+    return metadata.get(f"{_KEY}model") == "gpt2" and metadata.flag(f"{_KEY}normalizer.nfc")
+
+
 def warn_of_differences(metadata: Fields) -> None:
     """Apart from `build_tokenizer`, which a start from the cache does not call."""
     if metadata.get(f"{_KEY}model") == "gpt2" and metadata.get(f"{_KEY}pre") is None:
@@ -110,6 +115,8 @@ def _byte_level(metadata: Fields, vocabulary: dict[str, int]) -> tuple[Tokenizer
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
+    if normalizes(metadata):
+        backend.normalizer = normalizers.NFC()
     return backend, rule.adds_start
 
 
