@@ -39,6 +39,12 @@ std::vector<const Kernels*> supported_kernels() {
   if (vnni) found.push_back(extended<avx512_kernels, avx512_vnni_products>("avx512_vnni"));
   if (bf16 && !amd) found.push_back(extended<avx512_kernels, avx512_bf16_products>("avx512_bf16"));
   if (avx2 && avx512) found.push_back(&avx512_kernels);
+#if defined(FORERUN_HAS_AVX_VNNI)
+  unsigned leaf_7_1 = 0, c;
+  __get_cpuid_count(7, 1, &leaf_7_1, &b, &c, &d);
+  constexpr unsigned AVX_VNNI = 1 << 4;  // older compilers lack the name
+  if (avx2 && leaf_7_1 & AVX_VNNI) found.push_back(extended<avx2_kernels, avx_vnni_products>("avx_vnni"));
+#endif
   if (avx2) found.push_back(&avx2_kernels);
 #elif defined(FORERUN_HAS_NEON)
   bool dot = false, i8mm = false;
@@ -56,6 +62,7 @@ std::vector<const Kernels*> supported_kernels() {
 #elif defined(FORERUN_EMULATED)
   found.push_back(extended<avx512_kernels, avx512_vnni_products>("avx512_vnni"));
   found.push_back(&avx512_kernels);
+  found.push_back(extended<avx2_kernels, avx_vnni_products>("avx_vnni"));
 #endif
   found.push_back(&generic_kernels);
   return found;

@@ -15,7 +15,6 @@ enum class Activation { none, gelu_tanh, swiglu, geglu, clamped_swiglu };  // th
 enum class Function { identity, silu, sigmoid, gelu_tanh, tanh };
 
 enum class Offset { none, minimum, zero_point };
-enum class Layout { floats, shorts, fp8, groups, blocks };  // see kernels/layout.h
 
 // ops.blocks.BlockFormat. Floats have 16 or 32 bits, and are of `scale_type`.
 struct Format {
@@ -43,8 +42,9 @@ struct Matrix {
   int32_t* order = nullptr;  // the input of each column, or null
 
   // Kernels::lay_out chooses the rest.
-  Layout layout = {};
+  long layout = 0;                    // a place in the table of kernels/matmul.h
   long panel_bytes = 0;
+  long group_bytes = 0;               // of a panel, for each GROUP inputs: the mean, rounded up
   long tile_rows = 0, row_bytes = 0;  // of the prepared activations
   long planes = 0;
   uint8_t tables[2][16] = {};  // for each plane, the bytes that stand for the codes
@@ -86,7 +86,7 @@ struct Product {
   long tiles = 0;
   const long* starts = nullptr;  // of each tile: tile * rows / tiles, for tile from 0 to `tiles`
   char* prepared = nullptr;      // x, tile by tile, in the form that the matrix's layout multiplies
-  float* row_scales = nullptr;   // of `prepared`, for Layout::shorts and Layout::groups
+  float* row_scales = nullptr;   // the factor that `prepared` leaves out of each row
 };
 
 struct Attention {
@@ -152,14 +152,16 @@ struct Choice {
 
 // All that an instruction for dot products changes.
 struct ProductKernels {
-  void (*lay_out)(Matrix&);
-  // These two take 2 * lanes rows. False if the format cannot hold some value.
-  bool (*pack)(const Matrix&, long panel, const SourceRow* rows);
-  bool (*pack_quantized)(const Matrix&, long panel, const QuantizedRow* rows);
-  void (*unpack)(const Matrix&, long output, float* row);
+  // False if no layout holds the matrix's format.
+  bool (*lay_out)(Matrix&);
+  // Takes 2 * lanes rows, of one of the two kinds. False if the format cannot hold some value.
+  bool (*pack)(const Matrix&, long panel, const SourceRow* floats, const QuantizedRow* quantized);
+  // One output's weights, in the order of the matrix's columns.
+  void (*unpack)(const Matrix&, long output, float* columns);
   // Scratch: 2 * groups * GROUP floats.
   void (*prepare)(const Product&, long row, float* scratch);
-  void (*multiply)(const Product&, long panel, long first_tile, long end_tile);
+  // Scratch: 2 * panel_bytes.
+  void (*multiply)(const Product&, long panel, long first_tile, long end_tile, char* scratch);
 };
 
 struct Kernels : ProductKernels {
@@ -188,6 +190,7 @@ struct Kernels : ProductKernels {
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;
-extern const ProductKernels avx512_bf16_products, avx512_vnni_products, neon_i8mm_products, neon_dot_products;
+extern const ProductKernels avx512_bf16_products, avx512_vnni_products, avx_vnni_products, neon_i8mm_products,
+    neon_dot_products;
 
 }  // namespace forerun

@@ -65,16 +65,8 @@ template <class T> void relocate(T*& pointer, const char* from, char* to) {
 }  // namespace
 
 bool has_layout(const Format& format) {
-  const bool plain = !format.has_table && !format.fp8, offset = format.offset != Offset::none;
-  if (format.block < GROUP || format.block % GROUP || format.scale_type >= Storage::int8) return false;
-  if (!plain && (format.zero || offset || format.bits != (format.fp8 ? 8 : 4) || format.has_table == format.fp8))
-    return false;
-  if (std::count(format.table, format.table + 16, -128)) return false;
-  if (!format.group) return format.bits == 4 || format.bits == 5 || format.bits == 8;
-  if (format.block > 8 * GROUP || format.fp8) return false;
-  if (format.bits == 6) return format.group == GROUP / 2 && format.zero == 32 && !offset;
-  return format.group == GROUP && (format.bits == 4 || format.bits == 5) && !format.zero &&
-         (format.has_table || format.offset == Offset::minimum);
+  Matrix empty{format, Activation::none, false, GROUP, 0, 1, 0};
+  return format.bits <= 8 && generic_kernels.lay_out(empty);  // every instruction set holds the same formats
 }
 
 RowBytes row_bytes(const Format& format, long inputs) {
@@ -88,6 +80,9 @@ void Weights::unpack(long output, float* row) const {
   const Piece* piece = pieces.data();
   while (output >= piece->first_output + piece->outputs) piece++;
   kernels->unpack(*piece, output - piece->first_output, row);
+  if (!piece->order) return;
+  const std::vector<float> columns(row, row + inputs);
+  for (long k = 0; k < inputs; k++) row[piece->order[k]] = columns[k];
 }
 
 Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage, const float* bias,
@@ -97,7 +92,9 @@ Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage,
     for (long row = 0; row < part.rows; row++)
       sources.push_back({part.data + row * inputs * element_bytes(part.storage), part.storage});
   return pack_rows(kernels_, Workspace::shared(threads_), sources, inputs, format_of(storage), nullptr, bias,
-                   activation, kernels_.pack);
+                   activation, [&](const Matrix& matrix, long panel, const SourceRow* rows) {
+                     return kernels_.pack(matrix, panel, rows, nullptr);
+                   });
 }
 
 Weights Core::pack(const std::vector<QuantizedPart>& parts, long inputs, const Format& format, const int64_t* order,
@@ -115,7 +112,9 @@ Weights Core::pack(const std::vector<QuantizedPart>& parts, long inputs, const F
       sources.push_back({first.codes + row * bytes[0], first.scales + row * bytes[1], first.offsets + row * bytes[2],
                          first.group_scales + row * bytes[3], first.group_minimums + row * bytes[4]});
   return pack_rows(kernels_, Workspace::shared(threads_), sources, inputs, format, order, bias, activation,
-                   kernels_.pack_quantized);
+                   [&](const Matrix& matrix, long panel, const QuantizedRow* rows) {
+                     return kernels_.pack(matrix, panel, nullptr, rows);
+                   });
 }
 
 Weights Core::join(const std::vector<Weights>& parts, Activation activation) const {

@@ -123,7 +123,8 @@ void check_16_bit_sources(const Core& core) {
 // How far the rounding of the inputs may move a product.
 double linear_tolerance(const Kernels& kernels, Storage storage) {
   const std::string name = kernels.name;
-  bool bf16 = name == "avx512_bf16", dots = bf16 || name == "avx512_vnni" || name == "neon_dot" || name == "neon_i8mm";
+  bool bf16 = name == "avx512_bf16", dots = bf16 || name == "avx512_vnni" || name == "avx_vnni" ||
+                                            name == "neon_dot" || name == "neon_i8mm";
   if (storage == Storage::int4 || (storage == Storage::int8 && dots)) return 0.1;
   return storage == Storage::int8 ? 1e-3 : storage == Storage::bfloat16 && bf16 ? 0.03 : 2e-5;
 }
@@ -178,7 +179,7 @@ void check_linear(const Core& core, Storage storage, Activation activation, long
 // Random codes and scales, or with `extreme` those whose sums come nearest to overflowing. The activations need no
 // rounding, so only the rounding of floats may move a product.
 void check_quantized(const Core& core, const Format& format, bool extreme) {
-  constexpr long ROWS = 14, OUTPUTS = 37, INPUTS = 555;
+  constexpr long ROWS = 31, OUTPUTS = 37, INPUTS = 555;
   static std::mt19937 random(2);
   const RowBytes widths = row_bytes(format, INPUTS);
   const long blocks = ceil_div(INPUTS, format.block), top = (1 << format.bits) - 1;

@@ -41,12 +41,23 @@ INLINE void store_some(float* to, Floats x, long count) {
   for (long i = 0; i < count; i++) to[i] = x[i];
 }
 
-template <class V, class Combine> INLINE auto reduce(V x, Combine combine) {
-  UNROLLED for (long width = LANES / 2; width; width /= 2) {
-    UNROLLED for (long i = 0; i < width; i++) x[i] = combine(x[i], x[i + width]);
-  }
-  return +x[0];
+// Lane i of the result is lane i ^ DISTANCE of x.
+template <int DISTANCE, class V> INLINE V swap_lanes(V x) {
+#if defined(__clang__)
+  V result = {};
+  UNROLLED for (int i = 0; i < LANES; i++) result[i] = x[i ^ DISTANCE];
+  return result;
+#else
+  return __builtin_shuffle(x, lane_indices() ^ DISTANCE);
+#endif
 }
+
+// Combines the two halves of x, and again, until KEPT lanes are left.
+template <int KEPT, int WIDTH = LANES, class V, class Combine> INLINE V fold(V x, Combine combine) {
+  if constexpr (WIDTH == KEPT) return x;
+  else return fold<KEPT, WIDTH / 2>(combine(x, swap_lanes<WIDTH / 2>(x)), combine);
+}
+template <class V, class Combine> INLINE auto reduce(V x, Combine combine) { return +fold<1>(x, combine)[0]; }
 template <class V> INLINE auto sum_of(V x) {
   return reduce(x, [](auto a, auto b) { return a + b; });
 }

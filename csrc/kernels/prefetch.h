@@ -7,37 +7,22 @@ namespace {
 
 constexpr long PREFETCH_DISTANCE = 3072, FAR_PREFETCH_DISTANCE = 8192;
 
-// Runs ahead of the weights: it moves `step` bytes for each cache line that a tile reads.
+// Runs ahead of the weights. Where several tiles read one panel, each moves at a fraction of the pace of its reading.
 struct Prefetcher {
+  static constexpr long FULL_PACE = 1024;
   const char* next;
-  long step;
+  long pace;
 
-  INLINE void fetch() const {
-    __builtin_prefetch(next);
-    // A Xeon core has too few fetches in flight into its first level of cache to keep memory busy.
-    if (LANES == 16) __builtin_prefetch(next + FAR_PREFETCH_DISTANCE - PREFETCH_DISTANCE, 0, 2);
-  }
+  // How far to move `next` after reading so many bytes.
+  INLINE long stride(unsigned long bytes) const { return (bytes * pace + FULL_PACE - 1) / FULL_PACE; }
 
-  INLINE void line() { fetch(), next += step; }
-
-  // Call before reading the index-th run of BYTES.
-  template <long BYTES> INLINE void before(long index) {
-    if constexpr (BYTES >= CACHE_LINE) {
-      UNROLLED for (long i = 0; i < BYTES / CACHE_LINE; i++) line();
-    } else if (index % (CACHE_LINE / BYTES) == 0) {
-      line();
+  // Fetches the lines that begin from `begin` to `end` bytes past `next`. Both are constants once loops are unrolled.
+  INLINE void fetch_within(long begin, long end) const {
+    UNROLLED for (long at = (begin + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; at < end; at += CACHE_LINE) {
+      __builtin_prefetch(next + at);
+      // A Xeon core has too few fetches in flight into its first level of cache to keep memory busy.
+      if (LANES == 16) __builtin_prefetch(next + at + FAR_PREFETCH_DISTANCE - PREFETCH_DISTANCE, 0, 2);
     }
-  }
-
-  // For a few bytes, of which it fetches at most two lines.
-  INLINE void part(unsigned long bytes) {
-    if (LANES == 16 && bytes > CACHE_LINE) line(), bytes -= CACHE_LINE;
-    fetch(), next += step * bytes / CACHE_LINE;
-  }
-
-  template <long BYTES> INLINE void lines() {
-    UNROLLED for (long i = 0; i < BYTES / CACHE_LINE; i++) line();
-    if constexpr (BYTES % CACHE_LINE) part(BYTES % CACHE_LINE);
   }
 };
 

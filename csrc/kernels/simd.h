@@ -4,7 +4,7 @@
 
 #include "../kernels.h"
 
-#if defined(FORERUN_EMULATED)
+#if defined(FORERUN_EMULATED) && defined(FORERUN_AVX512)
 #include "../check/emulated_avx512.h"
 #elif defined(FORERUN_AVX512) || defined(FORERUN_AVX2)
 #pragma GCC diagnostic push
@@ -31,14 +31,15 @@
 namespace forerun {
 namespace {
 
+// TILE is the most rows that a kernel multiplies at once: as many as leave their sums in registers.
 #if defined(FORERUN_AVX512)
-constexpr long LANES = 16, TILE = 12;
+constexpr long LANES = 16, REGISTERS = 32, TILE = 12;
 #elif defined(FORERUN_AVX2)
-constexpr long LANES = 8, TILE = 6;
+constexpr long LANES = 8, REGISTERS = 16, TILE = 6;
 #elif defined(FORERUN_NEON)
-constexpr long LANES = 4, TILE = 12;
+constexpr long LANES = 4, REGISTERS = 32, TILE = 12;
 #else
-constexpr long LANES = 4, TILE = 4;
+constexpr long LANES = 4, REGISTERS = 16, TILE = 4;
 #endif
 constexpr long VECTOR_BYTES = LANES * 4;
 
@@ -192,11 +193,14 @@ INLINE void accumulate_pairs(Floats& sum, Floats a, Floats b) {
 constexpr bool DOTS_BFLOAT16 = false;
 #endif
 
-// A tile of byte products has each group's integer sums beside the totals.
-constexpr long BYTE_TILE = TILE < 6 ? TILE : 6;
-
 // Makes the compiler read a value from memory again. Else GCC keeps a copy of it, which it then has to spill too.
 template <class T> INLINE void forget(T& value) { asm volatile("" : "+m"(value)); }
+
+// The same pointer, but the compiler cannot know. Else GCC computes each address near it ahead of a loop, and spills them.
+template <class T> INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
 
 // The first or the second half of a vector.
 template <int HALF> INLINE Halves half_of(Bits x) {

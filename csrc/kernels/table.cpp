@@ -1,7 +1,6 @@
 // Compiled once for each instruction set. All but the table has internal linkage, and no template of the standard
 // library is used, so no code for one instruction set can stand in for another's.
-#include "multiply.h"
-#include "pack.h"
+#include "matmul.h"
 #if !defined(FORERUN_VNNI) && !defined(FORERUN_NEON_DOT)
 #include "attention.h"
 #include "choose.h"
@@ -11,11 +10,13 @@
 
 namespace forerun {
 
-#define PRODUCTS {lay_out, pack, pack_quantized, unpack, prepare, multiply}
+#define PRODUCTS {lay_out, pack, unpack, prepare, multiply}
 #define KERNELS(name) const Kernels name##_kernels = {PRODUCTS, #name, LANES, TILE, OTHER_KERNELS}
 
 #if defined(FORERUN_BF16)
 const ProductKernels avx512_bf16_products = PRODUCTS;
+#elif defined(FORERUN_VNNI) && defined(FORERUN_AVX2)
+const ProductKernels avx_vnni_products = PRODUCTS;
 #elif defined(FORERUN_VNNI)
 const ProductKernels avx512_vnni_products = PRODUCTS;
 #elif defined(FORERUN_AVX512)

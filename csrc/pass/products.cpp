@@ -59,7 +59,7 @@ void Pass::multiply(std::vector<Product>& products, const Matrix* next) {
     }
   }
 
-  auto scratch = workspace_.thread_scratch(2 * groups * GROUP);
+  auto scratch = workspace_.thread_scratch(64 * groups * GROUP);
   auto prepare = [&](long item, int thread) {
     kernels_.prepare(*product_rows_[item].first, product_rows_[item].second, scratch(thread));
   };
@@ -69,9 +69,9 @@ void Pass::multiply(std::vector<Product>& products, const Matrix* next) {
     for (long item = 0; item < rows; item++) prepare(item, 0);
 
   const Block *begin = blocks_.data(), *end = begin + blocks_.size();
-  auto multiply_panel = [&kernels = kernels_, begin, end](long item, int) {
+  auto multiply_panel = [&kernels = kernels_, begin, end, scratch](long item, int thread) {
     const Block& block = std::partition_point(begin + 1, end, [=](const Block& b) { return b.first_item <= item; })[-1];
-    kernels.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile);
+    kernels.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile, (char*)scratch(thread));
   };
   workspace_.pool.run(items, multiply_panel, upcoming(next));
   products.clear();
