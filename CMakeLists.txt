@@ -24,9 +24,9 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/pool.cpp csrc/program.cpp csrc/weights.cpp
-            csrc/workspace.cpp csrc/pass/attention.cpp csrc/pass/products.cpp csrc/pass/recurrent.cpp
-            csrc/pass/rows.cpp)
+add_library(core STATIC csrc/choose.cpp csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/placement.cpp
+            csrc/pool.cpp csrc/program.cpp csrc/weights.cpp csrc/workspace.cpp csrc/pass/attention.cpp
+            csrc/pass/products.cpp csrc/pass/recurrent.cpp csrc/pass/rows.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC Threads::Threads)
 

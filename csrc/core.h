@@ -1,12 +1,14 @@
 // The ops, spread over threads. Whatever indexes memory is checked here; bad input throws std::invalid_argument.
 #pragma once
 #include <array>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "kernels.h"
+#include "pool.h"
 
 namespace forerun {
 
@@ -99,7 +101,8 @@ class Program;
 // Any thread may call at any time; calls take turns.
 class Core {
  public:
-  Core(const Kernels& kernels, int threads);
+  // A thread for each seat.
+  Core(const Kernels& kernels, Seats seats);
 
   // `bias` is null or has a value for each row. Throws std::overflow_error if the storage cannot hold a weight.
   Weights pack(const std::vector<Part>& parts, long inputs, Storage, const float* bias, Activation) const;
@@ -128,11 +131,17 @@ class Core {
   std::vector<std::vector<Choice>> choose(const float* logits, long vocabulary, const std::vector<Draw>&,
                                           long count) const;
 
+  // Moves each matrix of the program to the NUMA nodes of the threads that will read it.
+  void place(const Program&) const;
+
+  // For tests and profiles: the jobs that run on these seats while `body` does, and how many looks they took.
+  std::pair<std::vector<JobRecord>, long> record_jobs(const std::function<void()>& body) const;
+
  private:
   void check(const Weights&) const;
 
   const Kernels& kernels_;
-  int threads_;
+  Seats seats_;
 };
 
 }  // namespace forerun

@@ -8,6 +8,7 @@ namespace forerun {
 constexpr long GROUP = 32;       // ops.types.QUANTIZATION_GROUP; every matrix pads its inputs to whole groups
 constexpr long PAGE_SLOTS = 16;  // step.PAGE_SLOTS
 constexpr long CACHE_LINE = 64;
+constexpr long PREFETCH_DISTANCE = 3072;  // bytes of weights that are fetched ahead of their use
 constexpr long PAGE_SCALES_BYTES = 2 * PAGE_SLOTS * sizeof(float);  // at the end of a page of int8 keys
 
 enum class Storage { float32, float16, bfloat16, int8, int4 };
@@ -118,8 +119,16 @@ struct AttentionPass {
   const Row* rows;
   Rows queries;
   float* out;
-  long score_stride;  // floats: room for the scores of any row, in whole panels
 };
+
+// Attention is summed over each SPAN positions by itself, and the spans' sums are merged in order. The borders depend
+// on the position alone, so a result is the same whether one thread takes all of a query's spans or many share them.
+constexpr long SPAN = 256;
+// For each query, a span leaves its weighted values, and in a last cache line its largest score and its total weight.
+constexpr long SPAN_EXTRA_FLOATS = 16;
+// Room for one query's scores: a span, and guesses whose slots lie past it. An odd number of double lines keeps the
+// queries' scores in different sets of the cache.
+constexpr long SCORE_STRIDE = SPAN + 96;
 
 // Consecutive queries of one sequence that share a key head. Query i is member i % share of row i / share.
 struct QueryTile {
@@ -150,6 +159,29 @@ struct Choice {
   float score;
 };
 
+constexpr long PEAK_RUN = 256;
+constexpr float LEAST_NOISE = -3, MOST_NOISE = 23;  // ops.noise cannot pass these
+
+// A chunk of a row of logits, from the token `first`. A peak is the largest of PEAK_RUN logits, or NaN if one is.
+struct Logits {
+  const float* data;
+  float* peaks;
+  long first, count;
+};
+
+// What is known of a row of logits.
+struct Bounds {
+  float top;            // the largest; if it is not finite, the row has no choice
+  float floor;          // the filters drop every logit below this
+  float shortlisted;    // top_k and top_p will drop those below this too; NaN if neither is set
+  float score_to_beat;  // enough tokens are known to score higher
+};
+
+struct Shortlist {
+  long count;
+  double other_weight;  // of the logits that reach the floor but not the list, where the top logit weighs 1
+};
+
 // All that an instruction for dot products changes.
 struct ProductKernels {
   // False if no layout holds the matrix's format.
@@ -178,15 +210,23 @@ struct Kernels : ProductKernels {
   void (*store)(const Pages&, long layer, const Row&, const float* keys, const float* values);
   // `head` counts through the layers, and a slot through the pages.
   void (*move)(const Pages&, long head, long source, long destination);
-  // Scratch: tile_rows * (score_stride + 2 * value_dim) floats.
-  void (*attend)(const AttentionPass&, const QueryTile&, float* scratch);
+  // Writes `sums`: [spans][queries][value_dim + SPAN_EXTRA_FLOATS]. Scratch: tile_rows * (SCORE_STRIDE + value_dim).
+  void (*attend)(const AttentionPass&, const QueryTile&, long first_span, long end_span, float* sums, float* scratch);
+  // Writes the result of one query of the tile, from the sums of all the tile's spans. It overwrites those.
+  void (*merge_spans)(const AttentionPass&, const QueryTile&, long query, long spans, float* sums);
   // One token: writes its record and its result, and the state after it. `to` may be `from`. Scratch: key_dim floats.
   void (*recur)(const DeltaHead&, const DeltaInput&, const float* from, float* to, float* record, float* out,
                 float* scratch);
   // The same state, from the record alone.
   void (*apply)(const DeltaHead&, const float* record, const float* from, float* to);
-  // Returns how many it found. Scratch: 2 * (vocabulary + 2 * lanes) floats.
-  long (*choose)(const float* logits, long vocabulary, const Draw&, long count, Choice* best, float* scratch);
+
+  void (*find_peaks)(const Logits&);
+  // Copies the logits that reach `shortlisted`.
+  Shortlist (*shortlist)(const Logits&, const Draw&, const Bounds&, float* kept);
+  // The lowest logit that top_k and top_p keep, from a row's whole shortlist. Scratch: 2 * (count + 2 * lanes) floats.
+  float (*filter_floor)(const float* kept, const Shortlist&, float top, const Draw&, float* scratch);
+  // The chunk's `count` best tokens after the noise, if they can be among the row's. Returns how many it found.
+  long (*choose)(const Logits&, const Draw&, const Bounds&, long count, Choice* best);
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;

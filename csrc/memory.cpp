@@ -10,7 +10,7 @@
 
 namespace forerun {
 
-constexpr long HUGE_PAGE = 2 << 20, ARENA_MAPPING = 256 << 20;
+constexpr long ARENA_MAPPING = 256 << 20;
 
 std::shared_ptr<char> map_memory(long bytes) {
   size_t size = bytes + HUGE_PAGE;

@@ -4,6 +4,8 @@
 
 namespace forerun {
 
+constexpr long HUGE_PAGE = 2 << 20;
+
 // Only the pages that are touched take memory. Throws std::bad_alloc.
 std::shared_ptr<char> map_memory(long bytes);
 

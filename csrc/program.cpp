@@ -62,6 +62,7 @@ struct Checker {
     same_width(s.out, s.x);
     divides(s.head_dim, s.x.width);
     require(2 * long(s.frequencies.size()) <= s.head_dim, "A head has more frequencies than pairs of elements.");
+    optional(s.long_frequencies, long(s.frequencies.size()));
   }
   void operator()(const step::Store& s) const {
     operand(s.keys, s.keys.width);

@@ -49,11 +49,14 @@ struct Product {
   OwnedNorm norm;
 };
 
+constexpr int64_t LONG_TEXT = int64_t(1) << 40;  // As in ops/types.py.
+
 struct Rotate {
   Columns out, x;
   long head_dim;
   Floats frequencies;
   float gain;
+  Floats long_frequencies{};  // If any, for the rows whose position has LONG_TEXT added.
 };
 
 // Here and below, `storage` is a place in State.

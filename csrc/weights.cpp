@@ -44,7 +44,7 @@ Weights pack_rows(const Kernels& kernels, Workspace& workspace, const SourceRows
     if (bias) matrix.bias[place] = bias[row];
   }
   std::atomic<bool> fits{true};
-  workspace.pool.run(panels, [&](long panel, int) {
+  workspace.pool.run({panels, places * inputs * long(sizeof(float))}, [&](long panel, int) {
     if (!pack(matrix, panel, &placed[panel * 2 * lanes])) fits = false;
   });
   if (!fits) throw std::overflow_error("The format cannot hold some weight.");
@@ -91,7 +91,7 @@ Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage,
   for (const Part& part : parts)
     for (long row = 0; row < part.rows; row++)
       sources.push_back({part.data + row * inputs * element_bytes(part.storage), part.storage});
-  return pack_rows(kernels_, Workspace::shared(threads_), sources, inputs, format_of(storage), nullptr, bias,
+  return pack_rows(kernels_, Workspace::shared(seats_), sources, inputs, format_of(storage), nullptr, bias,
                    activation, [&](const Matrix& matrix, long panel, const SourceRow* rows) {
                      return kernels_.pack(matrix, panel, rows, nullptr);
                    });
@@ -111,7 +111,7 @@ Weights Core::pack(const std::vector<QuantizedPart>& parts, long inputs, const F
     for (long row = 0; row < rows; row++)
       sources.push_back({first.codes + row * bytes[0], first.scales + row * bytes[1], first.offsets + row * bytes[2],
                          first.group_scales + row * bytes[3], first.group_minimums + row * bytes[4]});
-  return pack_rows(kernels_, Workspace::shared(threads_), sources, inputs, format, order, bias, activation,
+  return pack_rows(kernels_, Workspace::shared(seats_), sources, inputs, format, order, bias, activation,
                    [&](const Matrix& matrix, long panel, const QuantizedRow* rows) {
                      return kernels_.pack(matrix, panel, nullptr, rows);
                    });

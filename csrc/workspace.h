@@ -1,5 +1,6 @@
 // The threads and buffers that every model of a process shares.
 #pragma once
+#include "kernels.h"
 #include "memory.h"
 #include "pool.h"
 
@@ -7,10 +8,10 @@ namespace forerun {
 
 // Hold `mutex` while using any other member.
 struct Workspace {
-  // One for each thread count. The child of a fork, which has none of the threads, starts afresh.
-  static Workspace& shared(int threads);
+  // One for each set of seats. The child of a fork, which has none of the threads, starts afresh.
+  static Workspace& shared(const Seats&);
 
-  explicit Workspace(int threads) : pool(*new Pool(threads)) {}
+  explicit Workspace(const Seats& seats) : pool(*new Pool(seats)), held(seats.size()) {}
 
   // Room for `floats` for each thread; call the result with the thread's index.
   auto thread_scratch(long floats) {
@@ -19,10 +20,18 @@ struct Workspace {
     return [=](int thread) { return start + thread * stride; };
   }
 
+  // The product whose rows a thread has prepared in its own scratch.
+  struct alignas(128) Held {
+    long serial = -1;
+    Product product;
+  };
+
   std::mutex mutex;
   Pool& pool;
   Arena weights;
-  Scratch prepared, row_scales, per_thread, expert_hidden, expert_results;
+  Scratch prepared, row_scales, per_thread, expert_hidden, expert_results, span_sums, shortlists;
+  std::vector<Held> held;  // for each thread
+  long products_begun = 0;
   Workspace* older = nullptr;
 };
 

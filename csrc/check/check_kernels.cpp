@@ -84,11 +84,12 @@ Columns some(Columns whole, long start, long width) { return {whole.offset, whol
 
 // One sequence's rows: text from slot `start` on, and then a guess for each mask.
 struct SequenceRows {
-  static constexpr long PAGES = 5;
+  static constexpr long PAGES = 37;
   std::vector<int64_t> positions, slots, prefixes, masks;
-  int64_t starts[2] = {}, table[PAGES] = {3, 0, 4, 2, 1}, states[4] = {0, -1, -1, -1};
+  int64_t starts[2] = {}, table[PAGES], states[4] = {0, -1, -1, -1};
 
   SequenceRows(long start, long text, const std::vector<int64_t>& guesses) : masks(text) {
+    for (long page = 0; page < PAGES; page++) table[page] = (3 + 11 * page) % PAGES;
     for (long slot = start; slot < start + text; slot++)
       positions.push_back(slot), slots.push_back(slot), prefixes.push_back(slot + 1);
     for (int64_t mask : guesses) {
@@ -334,14 +335,16 @@ std::vector<double> attend_scalar(const Floats& qkv, const RotaryAttention& a, S
   return out;
 }
 
-void check_attention(const Core& core, Storage storage, long heads, long kv_heads, long dim, long window) {
-  constexpr long ROWS = 53, GUESSED = 8, TEXT = ROWS - GUESSED;
+void check_attention(const Core& core, Storage storage, long heads, long kv_heads, long dim, long window,
+                     long length = 53) {
+  constexpr long GUESSED = 8;
+  const long text = length - GUESSED;
   Floats frequencies = random_floats(dim / 2, 0.3f);
   RotaryAttention attention{{heads, kv_heads, dim, 1 / std::sqrt(float(dim)), window, nullptr}, frequencies};
   long width = (heads + 2 * kv_heads) * dim, out_width = heads * dim;
-  Floats qkv = random_floats(ROWS * width), whole = Sequence(core, attention, storage).attend(qkv, 0, ROWS);
+  Floats qkv = random_floats(length * width), whole = Sequence(core, attention, storage).attend(qkv, 0, length);
   double tolerance = storage == Storage::float32 ? 2e-5 : storage == Storage::float16 ? 1e-3 : 8e-3;
-  for (long row = 0; row < ROWS; row++) {
+  for (long row = 0; row < length; row++) {
     for (long head = 0; head < heads; head++) {
       std::vector<double> expected = attend_scalar(qkv, attention, storage, row, head);
       for (long d = 0; d < dim; d++)
@@ -353,10 +356,10 @@ void check_attention(const Core& core, Storage storage, long heads, long kv_head
   auto rows = [&](long first, long count) {
     return Floats(qkv.begin() + first * width, qkv.begin() + (first + count) * width);
   };
-  for (long chunk = 1; chunk <= 13; chunk++) {
+  for (long chunk = 1; chunk <= 13; chunk += length > SPAN ? 6 : 1) {
     Sequence sequence(core, attention, storage);
-    for (long first = 0; first < ROWS; first += chunk) {
-      long count = std::min(chunk, ROWS - first);
+    for (long first = 0; first < length; first += chunk) {
+      long count = std::min(chunk, length - first);
       expect(same_bits(sequence.attend(rows(first, count), first, count).data(), &whole[first * out_width],
                        count * out_width),
              "attention does not depend on the chunks");
@@ -364,17 +367,17 @@ void check_attention(const Core& core, Storage storage, long heads, long kv_head
   }
 
   // The last rows as a path through a tree, each after a sibling.
-  Floats tree = rows(0, TEXT);
+  Floats tree = rows(0, text);
   std::vector<int64_t> masks;
   for (int64_t depth = 0, path = 0; depth < GUESSED; depth++) {
-    for (const Floats& node : {random_floats(width), rows(TEXT + depth, 1)})
+    for (const Floats& node : {random_floats(width), rows(text + depth, 1)})
       tree.insert(tree.end(), node.begin(), node.end());
     masks.push_back(path | 1 << 2 * depth);
     masks.push_back(path |= 2 << 2 * depth);
   }
-  Floats nodes = Sequence(core, attention, storage).attend(tree, 0, TEXT, masks);
+  Floats nodes = Sequence(core, attention, storage).attend(tree, 0, text, masks);
   for (long depth = 0; depth < GUESSED; depth++)
-    expect(same_bits(&nodes[(TEXT + 2 * depth + 1) * out_width], &whole[(TEXT + depth) * out_width], out_width),
+    expect(same_bits(&nodes[(text + 2 * depth + 1) * out_width], &whole[(text + depth) * out_width], out_width),
            "a tree's node has the bits of plain decoding");
 }
 
@@ -445,7 +448,7 @@ void check_choose(const Core& core, const Draw& draw, long vocabulary, long coun
 
 int main() {
   for (const Kernels* kernels : supported_kernels()) {
-    Core core(*kernels, THREADS);
+    Core core(*kernels, Seats(THREADS));
     long failed_before = failures;
     checks = 0;
     check_16_bit_sources(core);
@@ -459,6 +462,10 @@ int main() {
       check_attention(core, storage, 6, 2, 18, 0);
       check_attention(core, storage, 2, 1, 80, 19);
       check_attention(core, storage, 1, 1, 6, 3);
+      // The tree's path crosses the border of a span, and so does the window.
+      check_attention(core, storage, 2, 1, 16, 0, SPAN + 3);
+      check_attention(core, storage, 1, 1, 6, 5, SPAN + 6);
+      check_attention(core, storage, 1, 1, 6, 300, 2 * SPAN + 1);
     }
     for (const Format& format : quantized_formats())
       for (bool extreme : {false, true}) check_quantized(core, format, extreme);
@@ -471,7 +478,7 @@ int main() {
                              {1.5, 40, 0.8, 0.01, KEY},
                              {1, 0, 1, 0.1, KEY},
                              {1e-9, 5, 0.5, 0, KEY}})
-      for (long vocabulary : {5, 3001})
+      for (long vocabulary : {5, 3001, 9001})
         for (long count : {1, 16, 200}) check_choose(core, draw, vocabulary, count);
     std::printf("%s: %ld checks, %ld failed\n", kernels->name, checks, failures - failed_before);
   }

@@ -1,5 +1,5 @@
-// Filters, keyed Gumbel noise and the best tokens of one row. Every filter is a floor on the logit, so nothing is
-// sorted.
+// Filters, keyed Gumbel noise and the best tokens of a chunk of logits. Every filter is a floor on the logit, so
+// nothing is sorted.
 #pragma once
 #include "maths.h"
 
@@ -84,75 +84,89 @@ float highest_floor(const float* logits, float* weights, long count, float low, 
   return with_rank(keeps);
 }
 
-// The lowest logit that the filters keep. It is finite.
-float filter_floor(const float* logits, long count, float top, const Draw& draw, float* scratch) {
-  float floor = -LARGEST_FLOAT;
-  if (draw.temperature == 0) return floor;
-  if (draw.min_p > 0) {
-    double exact = max(top + draw.temperature * __builtin_log(draw.min_p), double(floor));
-    floor = float(exact) < exact ? with_rank(rank_of(float(exact)) + 1) : float(exact);
-  }
-  bool by_count = draw.top_k > 0 && draw.top_k < count;
-  if (!by_count && draw.top_p >= 1) return floor;
+INLINE float coldness_of(const Draw& draw) { return float(min(1 / draw.temperature, double(LARGEST_FLOAT))); }
 
-  Floats lowest = splat(top);
-  for (long i = 0; i < count; i += LANES) {
-    Floats x = load_some(logits + i, count - i, top);
-    lowest = min(lowest, x >= floor ? x : splat(top));
+void find_peaks(const Logits& logits) {
+  for (long first = 0; first < logits.count; first += PEAK_RUN) {
+    Floats largest[WAYS];
+    Ints broken = {};
+    UNROLLED for (Floats& way : largest) way = splat(-INFINITE);
+    auto see = [&](long way, Floats x) INLINED { largest[way] = max(largest[way], x), broken |= x != x; };
+    const float* run = logits.data + first;
+    if (const long count = logits.count - first; count < PEAK_RUN) {
+      for (long i = 0; i < count; i += LANES) see(0, load_some(run + i, count - i, -INFINITE));
+    } else {
+      for (long i = 0; i < PEAK_RUN; i += WAYS * LANES) {
+        UNROLLED for (long way = 0; way < WAYS; way++) see(way, load<Floats>(run + i + way * LANES));
+      }
+    }
+    const float peak = max_of(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
+    logits.peaks[first / PEAK_RUN] = any(broken) ? __builtin_nanf("") : peak;
   }
-  floor = -max_of(-lowest);
-  float *weights = scratch, *undecided = scratch + count + LANES;
-  if (by_count) {
+}
+
+Shortlist shortlist(const Logits& logits, const Draw& draw, const Bounds& bounds, float* kept) {
+  const float coldness = coldness_of(draw);
+  const bool weighs = bounds.floor < bounds.shortlisted;
+  Shortlist list{0, 0};
+  for (long first = 0; first < logits.count; first += PEAK_RUN) {
+    if (logits.peaks[first / PEAK_RUN] < bounds.floor) continue;
+    Floats others = {};
+    for (long i = first, end = min(logits.count, first + PEAK_RUN); i < end; i += LANES) {
+      const Floats x = load_some(logits.data + i, end - i, -INFINITE);
+      const Ints listed = x >= bounds.shortlisted;
+      if (weighs) others += (x >= bounds.floor) & ~listed ? exp((x - bounds.top) * coldness) : Floats{};
+      if (!any(listed)) continue;
+      for (long j = i; j < min(end, i + LANES); j++)
+        kept[list.count] = logits.data[j], list.count += logits.data[j] >= bounds.shortlisted;
+    }
+    list.other_weight += sum_of(others);
+  }
+  return list;
+}
+
+float filter_floor(const float* logits, const Shortlist& list, float top, const Draw& draw, float* scratch) {
+  const long count = list.count;
+  Floats lowest = splat(top);
+  for (long i = 0; i < count; i += LANES) lowest = min(lowest, load_some(logits + i, count - i, top));
+  float floor = -max_of(-lowest), *weights = scratch, *undecided = scratch + count + LANES;
+  if (draw.top_k > 0 && draw.top_k < count) {
     for (long i = 0; i < count; i += LANES) store(weights + i, splat(1));
     floor = highest_floor(logits, weights, count, floor, top, double(draw.top_k), undecided);
   }
   if (draw.top_p < 1) {
-    float coldness = float(min(1 / draw.temperature, double(LARGEST_FLOAT)));
+    const float coldness = coldness_of(draw);
     for (long i = 0; i < count; i += LANES)
       store(weights + i, exp((load_some(logits + i, count - i, top) - top) * coldness));
-    double needed = max(draw.top_p * mass_from(floor, logits, weights, count), 1.0);  // the best token weighs 1
-    floor = highest_floor(logits, weights, count, floor, top, needed, undecided);
+    const double total = mass_from(floor, logits, weights, count) + list.other_weight;
+    floor = highest_floor(logits, weights, count, floor, top, max(draw.top_p * total, 1.0), undecided);  // top weighs 1
   }
   return floor;
 }
 
-// The largest logit, or NaN if there is one.
-float top_logit(const float* logits, long count) {
-  Floats largest[WAYS];
-  Ints broken = {};
-  UNROLLED for (Floats& way : largest) way = splat(-INFINITE);
-  for (long start = 0; start < count; start += WAYS * LANES) {
-    UNROLLED for (long way = 0; way < WAYS; way++) {
-      long i = start + way * LANES;
-      Floats x = load_some(logits + i, count - i, -INFINITE);
-      largest[way] = max(largest[way], x);
-      broken |= x != x;
-    }
-  }
-  return any(broken) ? __builtin_nanf("") : max_of(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
-}
-
-long choose(const float* logits, long vocabulary, const Draw& draw, long count, Choice* best, float* scratch) {
-  float top = top_logit(logits, vocabulary);
-  if (!(top > -INFINITE && top < INFINITE)) return 0;
-  float floor = filter_floor(logits, vocabulary, top, draw, scratch), temperature = float(draw.temperature);
-  float to_beat = -INFINITE;
+long choose(const Logits& logits, const Draw& draw, const Bounds& bounds, long count, Choice* best) {
+  const float temperature = float(draw.temperature);
+  float to_beat = bounds.score_to_beat;
   long found = 0;
-  for (long i = 0; i < vocabulary; i += LANES) {
-    Floats scores = load_some(logits + i, vocabulary - i, -INFINITE);
-    Ints kept = scores >= floor;
-    if (temperature > 0) {
-      Floats tail = uniform(draw.key, lane_indices() + int(i));
-      if (!any(kept & (scores + temperature * gumbel_bound(tail) > to_beat))) continue;
-      scores += temperature * gumbel(tail);
-    }
-    if (!any(kept & (scores > to_beat))) continue;
-    for (long lane = 0; lane < LANES; lane++) {
-      if (!kept[lane] || !(scores[lane] > to_beat)) continue;
-      long place = found < count ? found++ : count - 1;
-      for (; place > 0 && best[place - 1].score < scores[lane]; place--) best[place] = best[place - 1];
-      best[place] = {int32_t(i + lane), scores[lane]};
-      if (found == count) to_beat = best[count - 1].score;
+  for (long first = 0; first < logits.count; first += PEAK_RUN) {
+    const float peak = logits.peaks[first / PEAK_RUN];
+    if (peak < bounds.floor || peak + MOST_NOISE * temperature <= to_beat) continue;
+    for (long i = first, end = min(logits.count, first + PEAK_RUN); i < end; i += LANES) {
+      Floats scores = load_some(logits.data + i, end - i, -INFINITE);
+      const Ints kept = scores >= bounds.floor;
+      if (temperature > 0) {
+        Floats tail = uniform(draw.key, lane_indices() + int(logits.first + i));
+        if (!any(kept & (scores + temperature * gumbel_bound(tail) > to_beat))) continue;
+        scores += temperature * gumbel(tail);
+      }
+      if (!any(kept & (scores > to_beat))) continue;
+      for (long lane = 0; lane < LANES; lane++) {
+        if (!kept[lane] || !(scores[lane] > to_beat)) continue;
+        long place = found < count ? found++ : count - 1;
+        for (; place > 0 && best[place - 1].score < scores[lane]; place--) best[place] = best[place - 1];
+        best[place] = {int32_t(logits.first + i + lane), scores[lane]};
+        if (found == count) to_beat = best[count - 1].score;
+      }
     }
   }
   return found;

@@ -67,11 +67,25 @@ INLINE Floats apply_gate(Activation activation, Floats gate, Floats up) {
   return gate * sigmoid(1.702f * gate) * (clamp(up, -7, 7) + 1);
 }
 
+INLINE bool is_gated(const Matrix& matrix) { return matrix.activation >= Activation::swiglu && !matrix.gate_only; }
+INLINE long first_output_of(const Matrix& matrix, long panel) { return panel * (is_gated(matrix) ? LANES : 2 * LANES); }
+
+// Each row's results lie in a line of their own, which `finish` would wait for.
+INLINE void fetch_results(const Product& product, long panel, long first_row, long rows) {
+  const long output = first_output_of(*product.matrix, panel);
+  for (long row = first_row; row < first_row + rows; row++) {
+    for (long at = output; at < output + 2 * LANES; at += CACHE_LINE / sizeof(float)) {
+      __builtin_prefetch(product.y.data + row * product.y.stride + at, 1);
+      if (product.residual.data) __builtin_prefetch(product.residual.data + row * product.residual.stride + at);
+    }
+  }
+}
+
 // Applies the rows' scales, the bias and the activation to a tile's sums, and writes them out.
 void finish(const Product& product, long panel, long first_row, long rows, const RowSums* sums) {
   const Matrix& matrix = *product.matrix;
-  const bool gated = matrix.activation >= Activation::swiglu && !matrix.gate_only;
-  const long first_output = panel * (gated ? LANES : 2 * LANES), left = matrix.outputs - first_output;
+  const bool gated = is_gated(matrix);
+  const long first_output = first_output_of(matrix, panel), left = matrix.outputs - first_output;
   for (long row = first_row; row < first_row + rows; row++, sums++) {
     float* y = product.y.data + row * product.y.stride + first_output;
     auto sum = [&](long strip) INLINED {
@@ -107,6 +121,7 @@ void multiply(const Product& product, long panel, long first_tile, long end_tile
   if (tiles > 1) ahead = {weights.packed + matrix.panel_bytes, ahead.pace / tiles};
   for (long tile = first_tile; tile < end_tile; tile++, ahead.next += ahead.stride(matrix.panel_bytes)) {
     const long first = product.starts[tile], rows = product.starts[tile + 1] - first;
+    fetch_results(product, panel, first, rows);
     RowSums sums[TILE];
     layout.multiply(matrix, weights, tile_input(product, first), rows, ahead, sums);
     finish(product, panel, first, rows, sums);

@@ -5,7 +5,7 @@
 namespace forerun {
 namespace {
 
-constexpr long PREFETCH_DISTANCE = 3072, FAR_PREFETCH_DISTANCE = 8192;
+constexpr long FAR_PREFETCH_DISTANCE = 8192;
 
 // Runs ahead of the weights. Where several tiles read one panel, each moves at a fraction of the pace of its reading.
 struct Prefetcher {

@@ -5,7 +5,9 @@
 #include "attention.h"
 #include "choose.h"
 #include "delta.h"
-#define OTHER_KERNELS normalize, sum_squares, map, rotate, store_row, move_slot, attend, recur, apply, choose
+#define OTHER_KERNELS                                                                                             \
+  normalize, sum_squares, map, rotate, store_row, move_slot, attend, merge_spans, recur, apply, find_peaks, shortlist, \
+      filter_floor, choose
 #endif
 
 namespace forerun {

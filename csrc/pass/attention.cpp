@@ -4,6 +4,16 @@
 #include "pass.h"
 
 namespace forerun {
+namespace {
+
+// With fewer tiles than this for each thread, each span of a tile is an item of its own, if their sums fit.
+constexpr long TILES_FOR_A_THREAD = 4, MOST_SPAN_FLOATS = 16 << 20;
+
+long span_floats(const AttentionPass& pass, const QueryTile& tile) {
+  return tile.count * (pass.pages->value_dim + SPAN_EXTRA_FLOATS);
+}
+
+}  // namespace
 
 // Checks the batch against a pool, the first time that it is used.
 const Pass::Placed& Pass::place(long storage, long layer, bool sliding) {
@@ -16,7 +26,7 @@ const Pass::Placed& Pass::place(long storage, long layer, bool sliding) {
   require(pages.head_dim % 2 == 0, "The width of a head must be even.");
   require(pages.value_dim == padded(kernels_, pages.head_dim), "The cache was made for another instruction set.");
 
-  Placed placed{&pages, sliding, {}, 0};
+  Placed placed{&pages, sliding, {}};
   long capacity = std::min(batch_.table_width * PAGE_SLOTS, 1L << 30);
   for (long sequence = 0; sequence < batch_.sequences; sequence++) {
     const int64_t* table = (sliding ? batch_.window_table : batch_.page_table) + sequence * batch_.table_width;
@@ -32,7 +42,6 @@ const Pass::Placed& Pass::place(long storage, long layer, bool sliding) {
     }
     for (long page = 0; page < ceil_div(slots, PAGE_SLOTS); page++)
       require(table[page] >= 0 && table[page] < pages.pages, "The page table names a page outside the cache.");
-    placed.most_slots = std::max(placed.most_slots, slots);
   }
   return placed_.emplace_back(std::move(placed));
 }
@@ -47,18 +56,27 @@ void Pass::run(const step::Store& step) {
 }
 
 // Head by head, so that a thread's tiles read the same keys one after another.
-void Pass::tile_queries(const Attention& attention) {
+void Pass::tile_queries(const Attention& attention, const Placed& placed) {
   tiles_.clear();
-  long share = attention.heads / attention.kv_heads;
-  for (long kv_head = 0; kv_head < attention.kv_heads; kv_head++) {
-    for (long sequence = 0, first = 0; sequence < batch_.sequences; sequence++) {
-      long end = batch_.starts[sequence + 1] * share;
-      for (long left = ceil_div(end - first, kernels_.tile_rows); left > 0; left--) {
-        long count = ceil_div(end - first, left);
-        tiles_.push_back({kv_head, first, count});
-        first += count;
+  const long share = attention.heads / attention.kv_heads;
+  for (long sequence = 0, first = 0; sequence < batch_.sequences; sequence++) {
+    const long end = batch_.starts[sequence + 1] * share;
+    for (long left = ceil_div(end - first, kernels_.tile_rows); left > 0; left--) {
+      const long count = ceil_div(end - first, left);
+      long least_seen = INT32_MAX, most_seen = 0;
+      for (long index = first / share; index <= (first + count - 1) / share; index++) {
+        const long seen = placed.rows[index].prefix + __builtin_popcountll(placed.rows[index].mask);
+        least_seen = std::min(least_seen, seen), most_seen = std::max(most_seen, seen);
       }
+      const long begin = attention.window ? std::max(0L, least_seen - attention.window) : 0;
+      tiles_.push_back({{0, first, count}, begin / SPAN, ceil_div(most_seen, SPAN), 0});
+      first += count;
     }
+  }
+  const size_t for_each_head = tiles_.size();
+  for (size_t i = 0; i < (attention.kv_heads - 1) * for_each_head; i++) {
+    tiles_.push_back(tiles_[i]);
+    tiles_.back().tile.kv_head++;
   }
 }
 
@@ -70,13 +88,45 @@ void Pass::run(const step::Attend& step) {
   const long heads = step.queries.width / pages.head_dim;
   require(step.sinks.empty() || long(step.sinks.size()) == heads, "Each head needs one sink.");
   const Attention attention{heads, pages.kv_heads, pages.head_dim, step.scale, step.window, step::optional(step.sinks)};
-  // An odd number of double lines keeps the queries' scores in different sets of the cache.
-  const long stride = (ceil_div(placed.most_slots, 32) | 1) * 32;
-  const AttentionPass pass{&attention,      &pages, step.layer, placed.rows.data(), rows_of(step.queries),
-                           at(step.out, 0), stride};
-  tile_queries(attention);
-  auto scratch = workspace_.thread_scratch(kernels_.tile_rows * (stride + 2 * pages.value_dim));
-  share(long(tiles_.size()), [&](long tile, int thread) { kernels_.attend(pass, tiles_[tile], scratch(thread)); });
+  const AttentionPass pass{&attention, &pages, step.layer, placed.rows.data(), rows_of(step.queries), at(step.out, 0)};
+  tile_queries(attention, placed);
+  long spans = 0, floats = 0, most_floats = 0;
+  for (TileSpans& each : tiles_) {
+    const long own_spans = each.end_span - each.first_span, own_floats = own_spans * span_floats(pass, each.tile);
+    each.first_float = floats;
+    spans += own_spans, floats += own_floats, most_floats = std::max(most_floats, own_floats);
+  }
+  const long tiles = long(tiles_.size()), bytes = spans * SPAN * pages.head_dim * 4;  // keys and values of 16 bits
+  if (spans > tiles && tiles < TILES_FOR_A_THREAD * workspace_.pool.threads() && floats <= MOST_SPAN_FLOATS)
+    return attend_by_span(pass, floats, bytes);
+  auto scratch = workspace_.thread_scratch(most_floats + kernels_.tile_rows * (SCORE_STRIDE + pages.value_dim));
+  share({tiles, bytes}, [&](long item, int thread) {
+    const auto& [tile, first_span, end_span, _] = tiles_[item];
+    float* sums = scratch(thread);
+    kernels_.attend(pass, tile, first_span, end_span, sums, sums + most_floats);
+    for (long query = 0; query < tile.count; query++) kernels_.merge_spans(pass, tile, query, end_span - first_span, sums);
+  });
+}
+
+// One job sums each span of each tile, and a second merges the spans of each query.
+void Pass::attend_by_span(const AttentionPass& pass, long floats, long bytes) {
+  float* sums = workspace_.span_sums.get<float>(floats);
+  auto scratch = workspace_.thread_scratch(kernels_.tile_rows * (SCORE_STRIDE + pass.pages->value_dim));
+  tile_items_.clear();
+  for (const TileSpans& each : tiles_)
+    for (long span = each.first_span; span < each.end_span; span++) tile_items_.emplace_back(&each, span);
+  share({long(tile_items_.size()), bytes}, [&](long item, int thread) {
+    const auto [each, span] = tile_items_[item];
+    float* own = sums + each->first_float + (span - each->first_span) * span_floats(pass, each->tile);
+    kernels_.attend(pass, each->tile, span, span + 1, own, scratch(thread));
+  });
+  tile_items_.clear();
+  for (const TileSpans& each : tiles_)
+    for (long query = 0; query < each.tile.count; query++) tile_items_.emplace_back(&each, query);
+  share({long(tile_items_.size()), floats * long(sizeof(float))}, [&](long item, int) {
+    const auto [each, query] = tile_items_[item];
+    kernels_.merge_spans(pass, each->tile, query, each->end_span - each->first_span, sums + each->first_float);
+  });
 }
 
 }  // namespace forerun

@@ -5,6 +5,14 @@
 
 namespace forerun {
 
+// A product's size as a job. A row's arithmetic takes about a quarter as long as reading the weights.
+inline Work work_of(const Matrix& matrix, long rows) {
+  return {matrix.panels, matrix.panels * matrix.panel_bytes * std::max(4L, rows) / 4};
+}
+
+// Unpacking one output reads its whole panel.
+inline long unpacking_work(const Weights& table) { return table.pieces[0].panel_bytes; }
+
 class Pass {
  public:
   // Checks that the batch's sequences divide its rows.
@@ -41,8 +49,6 @@ class Pass {
   void advance(const Recurrence&, const States&, const StateSlots&, long end, const std::vector<long>& path);
 
  private:
-  static constexpr long WORTH_SHARING = 8 << 10;  // floats; fewer take less time than sharing them out would
-
   struct Rotations {
     const step::Rotate* of;
     std::vector<float> table;
@@ -52,7 +58,12 @@ class Pass {
     const Pages* pages;
     bool sliding;
     std::vector<Row> rows;
-    long most_slots;
+  };
+  // A tile of queries, and the spans of positions that some of them see.
+  struct TileSpans {
+    QueryTile tile;
+    long first_span, end_span;
+    long first_float;  // of its sums, among those of all tiles
   };
   // Tiles of a product that are multiplied while a panel is in the cache.
   struct Block {
@@ -66,20 +77,25 @@ class Pass {
   }
   float* at(const Columns& value, long row) const { return rows_of(value).data + row * value.stride; }
 
-  static Upcoming upcoming(const Matrix* next) {
-    return next ? Upcoming{next->data, next->panels * next->panel_bytes} : Upcoming{};
+  Upcoming upcoming(const Matrix* next) const {
+    return next ? Upcoming{next->data, next->panel_bytes, work_of(*next, batch_.rows)} : Upcoming{};
   }
-  template <class Body> void share(long items, const Body& body) { workspace_.pool.run(items, body, upcoming(next_)); }
+  template <class Body> void share(Work work, const Body& body) { workspace_.pool.run(work, body, upcoming(next_)); }
+  // `width` is the floats that a row reads, or as many as take as long.
   template <class Body> void each_row(long width, const Body& body) {
-    if (batch_.rows * width >= WORTH_SHARING) return share(batch_.rows, [&](long row, int) { body(row); });
-    for (long row = 0; row < batch_.rows; row++) body(row);
+    share({batch_.rows, batch_.rows * width * long(sizeof(float))}, [&](long row, int) { body(row); });
   }
 
   void multiply(std::vector<Product>&, const Matrix* next);
+  Work divide_into_blocks(std::vector<Product>&);
+  const Block& block_of(long item) const;
+  void multiply_shared_inputs(std::vector<Product>&, Work, const Matrix* next);
+  void multiply_own_inputs(const std::vector<Product>&, Work, const Matrix* next);
   void need_sequences() const { require(batch_.sequences > 0, "This program needs a batch."); }
   const float* rotations(const step::Rotate&);
   const Placed& place(long storage, long layer, bool sliding);
-  void tile_queries(const Attention&);
+  void tile_queries(const Attention&, const Placed&);
+  void attend_by_span(const AttentionPass&, long floats, long bytes);
   template <class Kind> const States& checked_states(long storage, long layer, const Kind&) const;
 
   const Kernels& kernels_;
@@ -91,7 +107,8 @@ class Pass {
   const Matrix* next_ = nullptr;
   std::vector<Rotations> rotations_;
   std::vector<Placed> placed_;
-  std::vector<QueryTile> tiles_;
+  std::vector<TileSpans> tiles_;
+  std::vector<std::pair<const TileSpans*, long>> tile_items_;
   std::vector<long> tile_starts_;
   std::vector<Product> products_, gates_;  // the second wait for the first
   std::vector<Block> blocks_;

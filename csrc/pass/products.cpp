@@ -10,6 +10,20 @@ namespace forerun {
 namespace {
 
 constexpr long BLOCK_ROWS = 96;  // read the weights once for this many rows, whose inputs stay in the cache
+constexpr long FLOATS_PREPARED_BY_EACH = 8 << 10;  // more take longer than a job of their own would
+constexpr long PREPARING_WORK = 8;                 // preparing a float takes about as long as reading so many bytes
+
+long prepared_bytes(const Product& product) {
+  return ceil_div(product.rows * product.matrix->row_bytes, CACHE_LINE) * CACHE_LINE;
+}
+
+// What `prepare` and `multiply` need of each thread, in whole cache lines.
+long scratch_floats(const std::vector<Product>& products) {
+  long floats = 0;
+  for (const Product& product : products)
+    floats = std::max({floats, 2 * product.matrix->groups * GROUP, 2 * product.matrix->panel_bytes / long(sizeof(float))});
+  return ceil_div(floats, CACHE_LINE) * CACHE_LINE;
+}
 
 }  // namespace
 
@@ -32,49 +46,89 @@ void Pass::multiply() {
 
 void Pass::multiply(std::vector<Product>& products, const Matrix* next) {
   if (products.empty()) return;
-  auto bytes_of = [](const Product& product) {
-    return ceil_div(product.rows * product.matrix->row_bytes, CACHE_LINE) * CACHE_LINE;
-  };
-  long bytes = 0, groups = 0;
+  const Work work = divide_into_blocks(products);
+  // One row is prepared sooner by each thread for itself than by one for all, who would wait and then fetch it.
+  auto is_small = [](const Product& p) { return p.rows == 1 || p.rows * p.matrix->inputs <= FLOATS_PREPARED_BY_EACH; };
+  if (std::all_of(products.begin(), products.end(), is_small)) multiply_own_inputs(products, work, next);
+  else multiply_shared_inputs(products, work, next);
+  products.clear();
+}
+
+// Cuts the products' rows into tiles, and gathers those into blocks.
+Work Pass::divide_into_blocks(std::vector<Product>& products) {
+  long rows = 0;
+  for (const Product& product : products) rows += product.rows;
+  tile_starts_.resize(rows + products.size());
+  long* starts = tile_starts_.data();
+  Work work{};
+  blocks_.clear();
+  for (Product& product : products) {
+    const long tiles = product.tiles = ceil_div(product.rows, product.matrix->tile_rows);
+    product.starts = starts;
+    for (long tile = 0; tile <= tiles; tile++) *starts++ = tile * product.rows / tiles;
+    for (long block = 0, blocks = ceil_div(product.rows, BLOCK_ROWS); block < blocks; block++) {
+      blocks_.push_back({&product, block * tiles / blocks, (block + 1) * tiles / blocks, work.items});
+      work.items += product.matrix->panels;
+    }
+    work.bytes += work_of(*product.matrix, product.rows).bytes;
+  }
+  return work;
+}
+
+const Pass::Block& Pass::block_of(long item) const {
+  return std::partition_point(blocks_.begin() + 1, blocks_.end(), [=](const Block& b) { return b.first_item <= item; })[-1];
+}
+
+// One job prepares the rows, and a second multiplies them.
+void Pass::multiply_shared_inputs(std::vector<Product>& products, Work work, const Matrix* next) {
+  long bytes = 0, floats = 0;
   product_rows_.clear();
   for (const Product& product : products) {
-    bytes += bytes_of(product), groups = std::max(groups, product.matrix->groups);
+    bytes += prepared_bytes(product), floats += product.rows * product.matrix->inputs;
     for (long row = 0; row < product.rows; row++) product_rows_.emplace_back(&product, row);
   }
   const long rows = long(product_rows_.size());
-
   char* prepared = workspace_.prepared.get<char>(bytes);
   float* row_scales = workspace_.row_scales.get<float>(rows);
-  tile_starts_.resize(rows + products.size());
-  long *starts = tile_starts_.data(), items = 0;
-  blocks_.clear();
   for (Product& product : products) {
-    long tiles = product.tiles = ceil_div(product.rows, product.matrix->tile_rows);
-    product.starts = starts, product.prepared = prepared, product.row_scales = row_scales;
-    for (long tile = 0; tile <= tiles; tile++) *starts++ = tile * product.rows / tiles;
-    prepared += bytes_of(product), row_scales += product.rows;
-    for (long block = 0, blocks = ceil_div(product.rows, BLOCK_ROWS); block < blocks; block++) {
-      blocks_.push_back({&product, block * tiles / blocks, (block + 1) * tiles / blocks, items});
-      items += product.matrix->panels;
-    }
+    product.prepared = prepared, product.row_scales = row_scales;
+    prepared += prepared_bytes(product), row_scales += product.rows;
   }
-
-  auto scratch = workspace_.thread_scratch(64 * groups * GROUP);
+  auto scratch = workspace_.thread_scratch(scratch_floats(products));
   auto prepare = [&](long item, int thread) {
     kernels_.prepare(*product_rows_[item].first, product_rows_[item].second, scratch(thread));
   };
-  if (rows * groups * GROUP >= WORTH_SHARING)
-    workspace_.pool.run(rows, prepare, upcoming(products.size() == 1 ? products[0].matrix : nullptr));
-  else
-    for (long item = 0; item < rows; item++) prepare(item, 0);
-
-  const Block *begin = blocks_.data(), *end = begin + blocks_.size();
-  auto multiply_panel = [&kernels = kernels_, begin, end, scratch](long item, int thread) {
-    const Block& block = std::partition_point(begin + 1, end, [=](const Block& b) { return b.first_item <= item; })[-1];
-    kernels.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile, (char*)scratch(thread));
+  workspace_.pool.run({rows, floats * PREPARING_WORK}, prepare, upcoming(products.size() == 1 ? products[0].matrix : nullptr));
+  auto multiply_panel = [this, scratch](long item, int thread) {
+    const Block& block = block_of(item);
+    kernels_.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile, (char*)scratch(thread));
   };
-  workspace_.pool.run(items, multiply_panel, upcoming(next));
-  products.clear();
+  workspace_.pool.run(work, multiply_panel, upcoming(next));
+}
+
+// One job, in which a thread prepares a product's rows when it comes to its first panel of that product.
+void Pass::multiply_own_inputs(const std::vector<Product>& products, Work work, const Matrix* next) {
+  long bytes = 0, rows = 0;
+  for (const Product& product : products) bytes = std::max(bytes, prepared_bytes(product)), rows = std::max(rows, product.rows);
+  const long prepared_at = scratch_floats(products), scales_at = prepared_at + bytes / long(sizeof(float));
+  auto scratch = workspace_.thread_scratch(scales_at + rows);
+  const long first_serial = workspace_.products_begun;
+  workspace_.products_begun += long(products.size());
+  auto multiply_panel = [=, first = products.data(), held = workspace_.held.data()](long item, int thread) {
+    const Block& block = block_of(item);
+    const long panel = item - block.first_item, serial = first_serial + (block.product - first);
+    float* own_scratch = scratch(thread);
+    Product& own = held[thread].product;
+    if (std::exchange(held[thread].serial, serial) != serial) {
+      own = *block.product;
+      own.prepared = (char*)(own_scratch + prepared_at), own.row_scales = own_scratch + scales_at;
+      const char* weights = own.matrix->data + panel * own.matrix->panel_bytes;
+      for (long at = 0; at < PREFETCH_DISTANCE; at += CACHE_LINE) __builtin_prefetch(weights + at, 0, 2);
+      for (long row = 0; row < own.rows; row++) kernels_.prepare(own, row, own_scratch);
+    }
+    kernels_.multiply(own, panel, block.first_tile, block.end_tile, (char*)own_scratch);
+  };
+  workspace_.pool.run(work, multiply_panel, upcoming(next));
 }
 
 void Pass::run(const step::Product& step) {

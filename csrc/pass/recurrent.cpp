@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-constexpr long CHANNELS_AT_ONCE = 1024;
+constexpr long CHANNELS_AT_ONCE = 256;
 
 // One head's share of a recurrence's state and records.
 struct HeadLayout : DeltaHead {
@@ -115,7 +115,8 @@ void Pass::run(const step::Convolve& step) {
   const Convolution kind{step.x.width, long(step.weight.size()) / step.x.width};
   const States& states = checked_states(step.storage, step.layer, kind);
   const long blocks = ceil_div(kind.channels, CHANNELS_AT_ONCE);
-  share(batch_.sequences * blocks, [&](long item, int) {
+  const long bytes = 2 * batch_.rows * long(step.weight.size() * sizeof(float));  // the weights and the inputs
+  share({batch_.sequences * blocks, bytes}, [&](long item, int) {
     const Sequence sequence(batch_, item / blocks);
     const long first = item % blocks * CHANNELS_AT_ONCE, count = std::min(CHANNELS_AT_ONCE, kind.channels - first);
     for (long row = sequence.first; row < sequence.end; row++) std::fill_n(at(step.out, row) + first, count, 0.f);
@@ -151,7 +152,7 @@ void Pass::run(const step::Convolve& step) {
 void Pass::advance(const Convolution& kind, const States& states, const StateSlots& slots, long end,
                    const std::vector<long>& path) {
   check_sizes(kernels_, kind, states), check_slots(states, slots), check_path(states, path);
-  share(states.layers, [&](long layer, int) {
+  share({states.layers, states.layers * states.state_floats * long(sizeof(float))}, [&](long layer, int) {
     const History history{kind, states.state(layer, slots.own), 0, kind.channels,
                           [&](long number) -> const float* { return states.record(layer, slots.own, path[number]); }};
     history.commit(long(path.size()), end, states, layer, slots);
@@ -164,7 +165,8 @@ void Pass::run(const step::Recur& step) {
   const HeadLayout layout(kernels_, kind);
   const long size = layout.state_floats(), sharing = kind.heads * kind.key_dim / step.keys.width;
   auto scratch = workspace_.thread_scratch(size + layout.record_floats() + kind.key_dim);
-  share(batch_.sequences * kind.heads, [&](long item, int thread) {
+  const long bytes = batch_.rows * states.state_floats * long(sizeof(float));
+  share({batch_.sequences * kind.heads, bytes}, [&](long item, int thread) {
     const Sequence sequence(batch_, item / kind.heads);
     const StateSlots& slots = sequence.slots;
     const long head = item % kind.heads, key = head / sharing * kind.key_dim, value = head * kind.value_dim;
@@ -208,7 +210,8 @@ void Pass::advance(const Recurrence& kind, const States& states, const StateSlot
   check_sizes(kernels_, kind, states), check_slots(states, slots), check_path(states, path);
   const HeadLayout layout(kernels_, kind);
   const long size = layout.state_floats();
-  share(states.layers * kind.heads, [&](long item, int) {
+  const long bytes = long(path.size()) * states.layers * states.state_floats * long(sizeof(float));
+  share({states.layers * kind.heads, bytes}, [&](long item, int) {
     long layer = item / kind.heads, head = item % kind.heads, position = end;
     float* state = states.state(layer, slots.own) + head * size;
     for (long guess : path) {

@@ -19,7 +19,7 @@ void Pass::run(const step::Embed& step) {
   const int64_t* indices = step.by_position ? batch_.positions : batch_.tokens;
   for (long row = 0; row < batch_.rows; row++)
     require(indices[row] >= 0 && indices[row] < step.whole, "A token id or a position is outside its table.");
-  share(batch_.rows, [&](long row, int) {
+  share({batch_.rows, batch_.rows * unpacking_work(step.table)}, [&](long row, int) {
     long own = indices[row] - step.first;
     if (own >= 0 && own < step.table.outputs) step.table.unpack(own, at(step.out, row));
     else std::fill_n(at(step.out, row), step.out.width, 0.f);
@@ -44,13 +44,18 @@ void Pass::run(const step::SumSquares& step) {
 // For each row, the cosines and then the sines. Steps with equal frequencies share one table.
 const float* Pass::rotations(const step::Rotate& step) {
   for (const Rotations& known : rotations_)
-    if (known.of->gain == step.gain && known.of->frequencies == step.frequencies) return known.table.data();
+    if (known.of->gain == step.gain && known.of->frequencies == step.frequencies &&
+        known.of->long_frequencies == step.long_frequencies)
+      return known.table.data();
   need_sequences();
   long pairs = long(step.frequencies.size());
   std::vector<float> table(batch_.rows * 2 * pairs);
   each_row(32 * pairs, [&](long row) {
+    const int64_t position = batch_.positions[row];
+    const bool is_long = position >= step::LONG_TEXT && !step.long_frequencies.empty();
+    const step::Floats& frequencies = is_long ? step.long_frequencies : step.frequencies;
     for (long i = 0; i < pairs; i++) {
-      float angle = float(batch_.positions[row]) * step.frequencies[i];
+      float angle = float(position % step::LONG_TEXT) * frequencies[i];
       table[2 * row * pairs + i] = std::cos(angle) * step.gain;
       table[(2 * row + 1) * pairs + i] = std::sin(angle) * step.gain;
     }

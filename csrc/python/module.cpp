@@ -91,9 +91,34 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-void init_core(Core* core, const std::string& isa, int threads) {
+using SeatFields = std::pair<std::vector<int>, int>;
+
+Seats seats_of(const std::vector<SeatFields>& fields) {
+  Seats seats;
+  for (const auto& [cpus, node] : fields) seats.push_back({cpus, node});
+  return seats;
+}
+
+// As offsets from `address`, which is not read.
+auto node_offsets(uintptr_t address, long bytes, const std::vector<SeatFields>& seats) {
+  const char* data = reinterpret_cast<const char*>(address);
+  std::vector<std::tuple<long, long, int>> offsets;
+  for (const NodeRange& range : node_ranges(data, bytes, seats_of(seats), int(seats.size())))
+    offsets.emplace_back(range.begin - data, range.end - data, range.node);
+  return offsets;
+}
+
+auto record_jobs(const Core& core, const nb::callable& body) {
+  const auto [records, looks] = core.record_jobs([&] { body(); });
+  std::vector<std::tuple<long, int, double>> jobs;
+  for (const JobRecord& job : records) jobs.emplace_back(job.items, job.threads, job.seconds);
+  return std::pair(jobs, looks);
+}
+
+void init_core(Core* core, const std::string& isa, const std::vector<SeatFields>& fields) {
+  const Seats seats = seats_of(fields);
   for (const Kernels* kernels : supported_kernels())
-    if (isa == kernels->name) return void(new (core) Core(*kernels, threads));
+    if (isa == kernels->name) return void(new (core) Core(*kernels, seats));
   throw std::invalid_argument("This machine does not run that instruction set.");
 }
 
@@ -225,6 +250,7 @@ NB_MODULE(_core, module) {
   module.attr("GROUP") = GROUP;
   module.attr("PAGE_SLOTS") = PAGE_SLOTS;
   module.def("instruction_sets", instruction_sets);
+  module.def("node_offsets", node_offsets, "address"_a, "bytes"_a, "seats"_a);
 
   nb::enum_<Storage>(module, "Storage")
       .value("float32", Storage::float32)
@@ -262,7 +288,7 @@ NB_MODULE(_core, module) {
       .def(nb::init<Array<float, 3>, Array<float, 4>>(), "committed"_a.noconvert(), "records"_a.noconvert());
 
   nb::class_<Core>(module, "Core")
-      .def("__init__", init_core, "isa"_a, "threads"_a)
+      .def("__init__", init_core, "isa"_a, "seats"_a)
       .def("value_dim", &Core::value_dim, "head_dim"_a)
       .def("pack", pack, "parts"_a, "inputs"_a, "storage"_a, "bias"_a.none(), "activation"_a)
       .def("pack_quantized", pack_quantized, "parts"_a, "inputs"_a, "format"_a, "order"_a.none(), "bias"_a.none(),
@@ -276,6 +302,8 @@ NB_MODULE(_core, module) {
       .def("advance_convolution", forerun::advance<Convolution, long, long>)
       .def("advance_recurrence", forerun::advance<Recurrence, long, long, long>)
       .def("move", forerun::move, "pages"_a, "sources"_a, "destinations"_a)
+      .def("place", &Core::place, "program"_a, nb::call_guard<WithoutGil>())
+      .def("record_jobs", record_jobs, "body"_a)
       .def("choose", choose, "logits"_a.noconvert(), "draws"_a, "count"_a);
   define_program(module);
 }

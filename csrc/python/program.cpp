@@ -49,7 +49,7 @@ void define_program(nb::module_& module) {
       .def("normalize", add<step::Normalize, C, C, C, OwnedNorm>)
       .def("sum_squares", add<step::SumSquares, C, C, float>)
       .def("product", add<step::Product, C, C, C, Weights, OwnedNorm>)
-      .def("rotate", add<step::Rotate, C, C, long, Floats, float>)
+      .def("rotate", add<step::Rotate, C, C, long, Floats, float, Floats>)
       .def("store", add<step::Store, C, C, long, long, bool>)
       .def("attend", add<step::Attend, C, C, long, long, long, float, Floats>)
       .def("route", add<step::Route, C, C, bool, Floats>)

@@ -15,7 +15,7 @@ import torch
 from forerun.errors import InputError, ModelError
 from forerun.ops import create_ops
 from forerun.ops.cpu import CpuOps, _core
-from forerun.ops.cpu.threads import cgroup_quotas, default_threads, keep_torch_serial
+from forerun.ops.cpu.threads import available_threads, cgroup_quotas, keep_torch_serial
 from forerun.ops.recording import Routing
 from forerun.ops.state import Convolution, KeyValues, State
 from forerun.ops.types import QUANTIZATION_GROUP, Draw
@@ -116,11 +116,11 @@ def test_pytorch_turns_serial_on_the_calling_thread_only():
 
 def test_the_environment_sets_the_thread_count(monkeypatch):
     monkeypatch.setenv("FORERUN_NUM_THREADS", "5")
-    assert default_threads() == 5
+    assert available_threads() == 5
     for bad in ("0", "-1", "many"):
         monkeypatch.setenv("FORERUN_NUM_THREADS", bad)
         with pytest.raises(InputError, match="FORERUN_NUM_THREADS"):
-            default_threads()
+            available_threads()
 
 
 def test_quotas_are_found_in_both_cgroup_versions_and_in_ancestors(tmp_path):

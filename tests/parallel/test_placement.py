@@ -3,13 +3,14 @@ import pytest
 from forerun import InputError, ModelError
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
-from forerun.parallel.placement import divide_cores, divide_gpus, numa_nodes
+from forerun.ops.topology import Core
+from forerun.parallel.placement import divide_cores, divide_gpus
 from forerun.runtime.spec import read_spec
 from forerun.startup import budget
 
 
 def machine(*nodes):
-    return [[frozenset([cpu]) for cpu in node] for node in nodes]
+    return [Core(frozenset([cpu]), number) for number, node in enumerate(nodes) for cpu in node]
 
 
 def layout(placements):
@@ -35,15 +36,17 @@ def test_with_too_few_cores_ranks_share_them_with_a_warning(caplog):
 
 
 def test_a_system_without_affinity_still_divides_its_threads():
-    assert layout(divide_cores(2, True, [], 8)) == [(3, []), (3, []), (2, [])]
+    assert layout(divide_cores(2, True, [Core(frozenset())] * 8, 8)) == [(3, []), (3, []), (2, [])]
 
 
-def test_hardware_threads_of_one_core_stay_together(tmp_path):
-    for cpu in range(4):
-        (tmp_path / f"cpu{cpu}/node{cpu % 2}").mkdir(parents=True)
-        (tmp_path / f"cpu{cpu}/topology").mkdir()
-        (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 2},{cpu % 2 + 2}\n")
-    assert numa_nodes({0, 1, 2, 3}, tmp_path) == [[{0, 2}], [{1, 3}]]
+def test_under_a_quota_the_drafter_is_not_pinned_to_a_core_that_another_engine_would_choose_too():
+    placements = divide_cores(1, True, machine(range(64)), 4)
+    assert layout(placements) == [(3, list(range(48))), (1, list(range(48, 64)))]
+
+
+def test_each_rank_gets_its_share_of_the_performance_cores():
+    cores = [Core(frozenset([cpu]), 0, efficiency=cpu >= 4) for cpu in range(12)]
+    assert layout(divide_cores(2, False, cores, 12)) == [(6, [0, 1, 4, 5, 6, 7]), (6, [2, 3, 8, 9, 10, 11])]
 
 
 def test_each_rank_and_the_drafter_get_a_gpu_or_are_refused():

@@ -3,7 +3,7 @@
 //   times_multiple            those as one float for each lane, times a whole number in the form of `as_multiple`
 //   ScaledSums, add_scaled    running sums of ByteSums times a small integer from `as_scale` or `byte_as_scale`
 //   add_shorts                adds the two products of shorts in each 32-bit lane
-//   look_up                   replaces each byte, from 0 to 15, with that entry of a table
+//   shuffle_bytes             replaces each place, from 0 to 15, with that byte of a table from `in_each_quarter`
 //   store_bytes               narrows a group of integers from -127 to 127
 #pragma once
 #include "../maths.h"
@@ -24,17 +24,14 @@ INLINE Bits in_each_quarter(const void* from) {  // each time anew: a full tile 
 #elif defined(FORERUN_NEON)
 INLINE Bits shuffle_bytes(Bits x, Bits places) { return (Bits)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)places); }
 INLINE Bits in_each_quarter(const void* from) { return load<Bits>(from); }
-#endif
-
-#if defined(FORERUN_GENERIC)
-NOINLINE Bits look_up(const uint8_t* table, Bits codes) {
-  uint8_t bytes[VECTOR_BYTES];
-  store(bytes, codes);
+#else
+NOINLINE Bits shuffle_bytes(Bits x, Bits places) {
+  uint8_t table[VECTOR_BYTES], bytes[VECTOR_BYTES];
+  store(table, x), store(bytes, places);
   for (uint8_t& byte : bytes) byte = table[byte];
   return load<Bits>(bytes);
 }
-#else
-INLINE Bits look_up(const uint8_t* table, Bits codes) { return shuffle_bytes(in_each_quarter(table), codes); }
+INLINE Bits in_each_quarter(const void* from) { return load<Bits>(from); }
 #endif
 
 INLINE void store_bytes(int8_t* to, const Ints (&x)[GROUP / LANES]) {

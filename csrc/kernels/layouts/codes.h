@@ -180,9 +180,11 @@ template <long CODE_BITS, bool HAS_TABLE, bool IS_EXPANDED> struct Codes {
     } else {
       repeat<WIDTH>([&](auto strip) INLINED { bytes[strip.value] = load_codes<BITS, strip.value, STEP>(group); });
     }
-    UNROLLED for (Bits& each : bytes) {
-      if constexpr (TABLE) each = look_up(matrix.tables[plane], each);
-      else if constexpr (PLANES) each = masked<15 * EACH_BYTE>(each >> 4 * plane);
+    if constexpr (TABLE) {
+      const Bits table = in_each_quarter(matrix.tables[plane]);
+      UNROLLED for (Bits& each : bytes) each = shuffle_bytes(table, each);
+    } else if constexpr (PLANES) {
+      UNROLLED for (Bits& each : bytes) each = masked<15 * EACH_BYTE>(each >> 4 * plane);
     }
   }
 };

@@ -2,21 +2,21 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 
 from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.ops import Ops, create_ops
+from forerun.ops.topology import Core, allowed_cores
 
 logger = logging.getLogger(__name__)
-
-Core = frozenset[int]
-"""The numbers of one physical core's hardware threads."""
 
 _DRAFTERS_SHARE = 4  # the drafter gets one core in this many
 
@@ -75,21 +75,22 @@ def divide_gpus(ranks: int, drafter: bool, gpus: int) -> list[Placement]:
 
 def divide_machine(ranks: int, drafter: bool, threads: int | None = None) -> list[Placement]:
     """`divide_cores` for the cores that this process may use."""
-    nodes = numa_nodes(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    cores = allowed_cores()
     try:
-        from forerun.ops.cpu.threads import default_threads
+        from forerun.ops.cpu.threads import available_threads
     except ImportError:
-        return divide_cores(ranks, drafter, nodes, threads or torch.get_num_threads())
-    return divide_cores(ranks, drafter, nodes, threads or default_threads())
+        return divide_cores(ranks, drafter, cores, threads or torch.get_num_threads())
+    return divide_cores(ranks, drafter, cores, threads or available_threads())
 
 
-def divide_cores(ranks: int, drafter: bool, nodes: Sequence[Sequence[Core]], threads: int) -> list[Placement]:
-    """A placement for each rank, then the drafter's, with `threads` among them. Without `nodes`, none is pinned.
+def divide_cores(ranks: int, drafter: bool, cores: Sequence[Core], threads: int) -> list[Placement]:
+    """A placement for each rank, then the drafter's, with `threads` among them.
 
-    Ranks get equal threads, since each layer waits for the slowest.
+    Ranks get equal threads, since each layer waits for the slowest. Every core goes to somebody, even if there are
+    fewer threads, so that two engines are not pinned to the same few cores while others are free.
     """
-    cores = [core for node in nodes for core in node]
-    threads = min(threads, len(cores) or threads)
+    cores = [core for node in _by_node(cores) for core in node]
+    threads = min(threads, len(cores))
     if threads < ranks + drafter:
         logger.warning(
             "%d processes share %d %s, which is slower than one process would be.",
@@ -99,27 +100,32 @@ def divide_cores(ranks: int, drafter: bool, nodes: Sequence[Sequence[Core]], thr
         )
         return [Placement("cpu")] * (ranks + drafter)
     drafting = min(max(threads // _DRAFTERS_SHARE, 1), threads - ranks) if drafter else 0
-    drafters_cores = cores[len(cores) - drafting :]
-    nodes = [left for node in nodes if (left := [core for core in node if core not in drafters_cores])]
-    if nodes and ranks % len(nodes) == 0 and min(map(len, nodes)) >= ranks // len(nodes):
+    drafters_cores = cores[len(cores) - drafting * len(cores) // threads :]
+    nodes = _by_node(cores[: len(cores) - len(drafters_cores)])
+    if ranks % len(nodes) == 0 and min(map(len, nodes)) >= ranks // len(nodes):
         shares = [share for node in nodes for share in _split(node, ranks // len(nodes))]
     else:
         shares = _split([core for node in nodes for core in node], ranks)
-    each = min((threads - drafting) // ranks, min(map(len, shares)) or threads)
-    placements = [Placement("cpu", each, frozenset().union(*share)) for share in shares]
-    return [*placements, Placement("cpu", drafting, frozenset().union(*drafters_cores))] if drafter else placements
+    each = min((threads - drafting) // ranks, *map(len, shares))
+    placements = [Placement("cpu", each, _cpus(share)) for share in shares]
+    return [*placements, Placement("cpu", drafting, _cpus(drafters_cores))] if drafter else placements
 
 
-def numa_nodes(cpus: set[int], root: Path = Path("/sys/devices/system/cpu")) -> list[list[Core]]:
-    """These CPUs by NUMA node and by core. Linux puts memory on the node of the thread that first touches it."""
-    nodes: dict[str, dict[str, set[int]]] = {}
-    for cpu in sorted(cpus):
-        folder = root / f"cpu{cpu}"
-        node = next((link.name for link in folder.glob("node[0-9]*")), "")
-        siblings = folder / "topology/thread_siblings_list"
-        core = siblings.read_text() if siblings.is_file() else str(cpu)
-        nodes.setdefault(node, {}).setdefault(core, set()).add(cpu)
-    return [list(map(frozenset, cores.values())) for cores in nodes.values()]
+def _by_node(cores: Sequence[Core]) -> list[list[Core]]:
+    """Within a node, performance and efficiency cores alternate evenly, so that any run of them has some of both."""
+    kinds = defaultdict(list)
+    for core in cores:
+        kinds[core.node, core.efficiency].append(core)
+    spread = sorted(
+        (core.node, (place + 0.5) / len(kind), core.efficiency, core)
+        for kind in kinds.values()
+        for place, core in enumerate(kind)
+    )
+    return [[core for *_, core in node] for _, node in groupby(spread, key=itemgetter(0))]
+
+
+def _cpus(cores: Sequence[Core]) -> frozenset[int]:
+    return frozenset(cpu for core in cores for cpu in core.cpus)
 
 
 def _split(cores: Sequence[Core], count: int) -> list[Sequence[Core]]:

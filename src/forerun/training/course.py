@@ -19,7 +19,7 @@ from forerun.drafters.head.folder import Head, cached_head, heads_folder, read_h
 from forerun.drafters.head.network import HeadSpec
 from forerun.engine.idle import IdleThread
 from forerun.errors import ModelError
-from forerun.ops.cpu.threads import default_threads
+from forerun.ops.cpu.threads import available_threads
 from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.runtime.model import Model
 from forerun.training.corpus import Corpus, Lesson
@@ -64,7 +64,7 @@ class Course:
         self._target, self._checkpoint, self._spec = target, checkpoint, spec
         self._shares, self._requests, self._private_folder = shares, requests, private_folder
         self._new_teacher, self._swap, self._idle = new_teacher, swap, idle
-        self._threads = min(torch.get_num_threads(), default_threads())
+        self._threads = min(torch.get_num_threads(), available_threads())
         self._folder = general_folder(checkpoint)
         self.corpus = Corpus(self._folder / WORK, fingerprint(checkpoint), self._spec.taps, idle.pause)
         self._general, self._private = self._read(cached_head(checkpoint)), self._read(private_folder, private=True)

@@ -1,7 +1,7 @@
 """The C++ core. Arrays must be contiguous. A bad shape or index raises ValueError, and a bad dtype TypeError."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -12,10 +12,14 @@ _Indices: TypeAlias = NDArray[np.int64]
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Norm: TypeAlias = tuple[_Floats, _Floats, float]  # weight, bias, eps
 _Operand: TypeAlias = tuple[int, int, int, int]  # Columns in program.h
+_Seat: TypeAlias = tuple[Sequence[int], int]
 _Slots: TypeAlias = tuple[int, int, int, int]
 
 GROUP: int
 PAGE_SLOTS: int
+
+def node_offsets(address: int, bytes: int, seats: Sequence[_Seat]) -> list[tuple[int, int, int]]:
+    """The first byte, the end and the node of each part into which `Core.place` would divide a matrix there."""
 
 def instruction_sets() -> list[str]:
     """Those that this machine runs, fastest first."""
@@ -88,7 +92,9 @@ class Program:
     def normalize(self, out: _Operand, x: _Operand, mean_square: _Operand, norm: _Norm, /) -> None: ...
     def sum_squares(self, out: _Operand, x: _Operand, scale: float, /) -> None: ...
     def product(self, out: _Operand, x: _Operand, residual: _Operand, weights: Weights, norm: _Norm, /) -> None: ...
-    def rotate(self, out: _Operand, x: _Operand, head_dim: int, frequencies: _Floats, gain: float, /) -> None: ...
+    def rotate(
+        self, out: _Operand, x: _Operand, head_dim: int, frequencies: _Floats, gain: float, long_frequencies: _Floats, /
+    ) -> None: ...
     def store(self, keys: _Operand, values: _Operand, storage: int, layer: int, sliding: bool, /) -> None: ...
     def attend(
         self, out: _Operand, queries: _Operand, storage: int, layer: int, window: int, scale: float, sinks: _Floats, /
@@ -126,7 +132,7 @@ class Program:
     def combine(self, out: _Operand, first: _Operand, second: _Operand, multiply: bool, /) -> None: ...
 
 class Core:
-    def __init__(self, isa: str, threads: int) -> None: ...
+    def __init__(self, isa: str, seats: Sequence[_Seat]) -> None: ...
     def value_dim(self, head_dim: int) -> int: ...
     def pack(
         self,
@@ -172,6 +178,9 @@ class Core:
         self, states: States, slots: _Slots, end: int, path: Sequence[int], kind: tuple[int, int, int], /
     ) -> None: ...
     def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
+    def place(self, program: Program) -> None:
+        """Moves each matrix to the NUMA nodes of the threads that will read it."""
+    def record_jobs(self, body: Callable[[], object]) -> tuple[list[tuple[int, int, float]], int]: ...
     def choose(
         self, logits: _Floats, draws: Sequence[tuple[float, int, float, float, int]], count: int
     ) -> list[list[tuple[int, float]]]: ...

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from forerun.ops.blocks import MatrixPart
 from forerun.ops.cpu import _core
 from forerun.ops.cpu.packing import pack
 from forerun.ops.cpu.program import CoreProgram
+from forerun.ops.cpu.seats import seats_for
 from forerun.ops.cpu.storage import (
     FLOAT_STORAGE,
     CoreMatrix,
@@ -28,10 +30,12 @@ from forerun.ops.cpu.storage import (
     states_view,
     untouched,
 )
-from forerun.ops.cpu.threads import default_threads
+from forerun.ops.cpu.thread_count import timed_threads
+from forerun.ops.cpu.threads import available_threads, threads_from_environment
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrence, Recurrent
+from forerun.ops.topology import allowed_cores
 from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Draw, Linear, Pages, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
@@ -39,8 +43,16 @@ _BUILD = hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()
 """No change of layout can leave this as it was. It is read at import, since an upgrade may replace the file later."""
 
 
+class Job(NamedTuple):
+    """Work that the core handed to its threads at once."""
+
+    items: int
+    threads: int
+    seconds: float
+
+
 class CpuOps(MappingOps):
-    """`isa` defaults to FORERUN_ISA, or else the fastest that the machine runs."""
+    """`isa` defaults to FORERUN_ISA, and `threads` to FORERUN_NUM_THREADS; else each is the fastest here."""
 
     name = "cpu"
 
@@ -49,10 +61,11 @@ class CpuOps(MappingOps):
         self.isa = isa or os.environ.get("FORERUN_ISA") or supported[0]
         if self.isa not in supported:
             raise InputError(f"This machine has no kernels for {self.isa!r}. Choose from {', '.join(supported)}.")
-        self.threads = default_threads() if threads is None else threads
+        cores = tuple(allowed_cores())
+        self.threads = threads or threads_from_environment() or timed_threads(self.isa, available_threads(), cores)
         self.device = torch.device("cpu")
         self.layout = f"{self.isa} {_BUILD}"
-        self._core = _core.Core(self.isa, self.threads)
+        self._core = _core.Core(self.isa, seats_for(self.threads, cores))
 
     def pack(
         self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
@@ -110,3 +123,8 @@ class CpuOps(MappingOps):
 
     def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> list[list[tuple[int, float]]]:
         return self._core.choose(logits.contiguous().numpy(), draws, count)
+
+    def record_jobs(self, body: Callable[[], object]) -> tuple[list[Job], int]:
+        """For tests and profiles: the jobs that `body` causes, and how often a thread looked at another's share."""
+        jobs, looks = self._core.record_jobs(body)
+        return [Job(*fields) for fields in jobs], looks

@@ -32,6 +32,7 @@ class CoreProgram:
         self._parameters = parameters
         for operation in program.operations:
             self._add(operation)
+        core.place(self.steps)
 
     def __call__(self, rows: int, batch: Batch | None, state: State) -> Frame:
         return _CoreFrame(self, rows, batch, state)
@@ -52,7 +53,8 @@ class CoreProgram:
                 fused = (floats(given.weight), floats(given.bias), given.eps) if given else (_ABSENT, _ABSENT, 0.0)
                 steps.product(at(out), at(x), at(residual), packed(matrices[matrix]), fused)
             case op.Rotate(out, x, head_dim, rotary):
-                steps.rotate(at(out), at(x), head_dim, np.array(rotary.frequencies, np.float32), rotary.gain)
+                short, long = (np.array(each, np.float32) for each in (rotary.frequencies, rotary.long_frequencies))
+                steps.rotate(at(out), at(x), head_dim, short, rotary.gain, long)
             case op.Store(keys, values, kind, layer):
                 steps.store(at(keys), at(values), self.paged.index(kind), layer, kind.window is not None)
             case op.Attend(out, queries, kind, layer, scale, sinks):

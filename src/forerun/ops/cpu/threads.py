@@ -1,32 +1,29 @@
-"""How many threads the core starts, and how PyTorch's are kept out of their way."""
+"""How many threads the core may start, and how PyTorch's are kept out of their way."""
 
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from forerun.cgroups import MEMBERSHIP, MOUNT, own_cgroups, read_kernel_file
+from forerun.cgroups import MEMBERSHIP, MOUNT, own_cgroups
 from forerun.errors import InputError
+from forerun.ops.topology import allowed_cores
 from forerun.ops.torch_threads import set_own_torch_threads
 
 MOST_THREADS = 1024
 
 
-def default_threads() -> int:
+def threads_from_environment() -> int | None:
+    if not (setting := os.environ.get("FORERUN_NUM_THREADS")):
+        return None
+    if not (setting.isdecimal() and 1 <= int(setting) <= MOST_THREADS):
+        raise InputError(f"FORERUN_NUM_THREADS is {setting!r}. Set it to a number from 1 to {MOST_THREADS}.")
+    return int(setting)
+
+
+def available_threads() -> int:
     """FORERUN_NUM_THREADS, or else the physical cores that the affinity mask and the cgroup's quota allow."""
-    if setting := os.environ.get("FORERUN_NUM_THREADS"):
-        if not (setting.isdecimal() and 1 <= int(setting) <= MOST_THREADS):
-            raise InputError(f"FORERUN_NUM_THREADS is {setting!r}. Set it to a number from 1 to {MOST_THREADS}.")
-        return int(setting)
-    return max(1, min([_allowed_cores(), *map(math.floor, cgroup_quotas())]))
-
-
-def _allowed_cores() -> int:
-    """Hardware threads of one core share its arithmetic, so they count once."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({read_kernel_file(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    return threads_from_environment() or max(1, min([len(allowed_cores()), *map(math.floor, cgroup_quotas())]))
 
 
 def cgroup_quotas(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> Iterator[float]:
