@@ -38,8 +38,12 @@ class Endpoint:
         key = os.environ.get(key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{key_variable} holds a character that no API key has. Copy the key again.")
+        # A path may be the API's own, as /v1 is, or that of a server behind a proxy, as /llm is.
+        path = url.path.rstrip("/")
+        paths = [path] if path.endswith("/v1") else [f"{path}/v1", path] if path else ["/v1"]
+        self._bases = [url.copy_with(path=each) for each in paths]
         self._client = httpx2.Client(
-            base_url=url if url.path.strip("/") else url.copy_with(path="/v1"),
+            base_url=self._bases[0],
             # Compression or a proxy would hold tokens back, and be timed as the server.
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
             trust_env=False,
@@ -47,7 +51,14 @@ class Endpoint:
         )
 
     def models(self) -> list[str]:
-        """At least one."""
+        """At least one. Call this first: it finds out where the server has its routes."""
+        for base in self._bases[1:]:
+            with suppress(Refusal):
+                return self._listed()
+            self._client.base_url = base
+        return self._listed()
+
+    def _listed(self) -> list[str]:
         with self.request("/models") as response:
             first, *others = [str(each["id"]) for each in json.loads(response.read())["data"]]
             return [first, *others]
