@@ -65,3 +65,18 @@ def test_a_damaged_report_is_refused_with_the_cause(forerun, tmp_path, change, c
 def test_bad_arguments_name_their_cause(forerun, arguments, cause):
     ended = forerun("plan", *LOAD, *arguments)
     assert (ended.status, cause in ended.err) == (2, True)
+
+
+@pytest.mark.parametrize("release", ["597186b", "1d5e469"])
+def test_a_report_of_an_earlier_release_gives_the_plan_that_it_gave_then(forerun, tmp_path, release):
+    """That commit's own code wrote both files."""
+    reports = Path(__file__).with_name("reports")
+    load = "--tokens-per-day", "100k", "--price-per-hour", 1, "--prompt-tokens", 20, "--answer-tokens", 20
+    assert forerun("plan", reports / f"bench_{release}.json", *load, "--output", tmp_path / "plan.json").status == 0
+    then, now = (json.loads(path.read_text()) for path in (reports / f"plan_{release}.json", tmp_path / "plan.json"))
+    assert [now[key] for key in ("format", "version", "demand")] == [
+        then[key] for key in ("format", "version", "demand")
+    ]
+    for mode in "plain", "speculative":
+        assert now[mode].keys() >= then[mode].keys()
+        assert (now[mode]["replicas"], now[mode]["yearly_cost"]) == (then[mode]["replicas"], then[mode]["yearly_cost"])
