@@ -62,9 +62,9 @@ def test_the_python_api_keeps_a_message_as_text(tiny_target, allow, turns):
 def test_the_command_line_keeps_a_message_as_text(forerun, tiny_target, tmp_path, monkeypatch, allow, turns):
     prompts, prepare = [], Engine.prepare
 
-    def record(engine, tokens, *arguments):
+    def record(engine, tokens, *arguments, **named):
         prompts.append(list(tokens))
-        return prepare(engine, tokens, *arguments)
+        return prepare(engine, tokens, *arguments, **named)
 
     monkeypatch.setattr(Engine, "prepare", record)
     flags = [tiny_target, "--max-tokens", 1, "--speculative-model", "none", *["--allow-control-tokens"] * allow]

@@ -54,4 +54,4 @@ def test_a_running_server_is_given_the_flags_and_the_conversation(forerun, tiny_
     assert (ended.status, "maximum context length" in ended.err) == (0, True)
     assert [each.split() for each in dim_and_plain(ended.out)] == [["Let", "me", "see."] * 2, ["Yes."] * 2]
     assert re.search(r"Be brief.*One.*Yes\..*Two", prompt, re.DOTALL) and "x x" not in prompt
-    assert (last.params.seed, last.params.top_k) == (3, -1)
+    assert (last.params.seed, last.params.top_k) == (3, 5)

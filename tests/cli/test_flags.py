@@ -107,3 +107,19 @@ for line in ["--help", "--version", "generate --help", "chat m --top-p 2", "benc
     assert [line for line in out.splitlines() if line.startswith("status")] == [
         f"status {status} set()" for status in (0, 0, 0, 2, 2, 1)
     ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_or_a_grammar_may_be_a_files_name(tmp_path, encoding):
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["café"]}\r\n', encoding=encoding)
+    (grammar := tmp_path / "answer.gbnf").write_text('root ::= "café"', encoding=encoding)
+    assert parse("m", "--json-schema", str(schema))[1].constraint == ("json", {"enum": ["café"]})
+    assert parse("m", "--grammar", str(grammar))[1].constraint == ("grammar", 'root ::= "café"')
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("broken.json", "broken.json is not JSON"), ("lost.json", "no file's name")]
+)
+def test_a_schemas_file_that_is_broken_or_missing_is_named_as_the_cause(forerun, tmp_path, name, cause):
+    (tmp_path / "broken.json").write_text("{")
+    assert cause in forerun("generate", "m", "Hi", "--json-schema", tmp_path / name).err

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import shutil
 import subprocess
@@ -9,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.cli.loading import load
+from forerun.chat.asking import Asking
 from forerun.engine import Engine
 from forerun.jobs.journal import Journal, open_journal
-from forerun.jobs.rows import RESULTS
+from forerun.jobs.rows import Rows
 from forerun.worker import Worker
 
 ROWS = [{"id": name, "prompt": f"Hello {name}"} for name in "abc"]
@@ -138,7 +137,7 @@ def test_the_input_cannot_be_the_output(job):
 
 
 def test_a_second_job_on_one_output_is_refused(job):
-    with open_journal(job.output, RESULTS):
+    with open_journal(job.output, Rows(Asking())):
         ended = job.run()
     assert ended.status == 2
     assert "Another job" in ended.err
@@ -149,7 +148,7 @@ def test_only_a_few_batches_of_rows_are_in_flight(job, monkeypatch):
     in_flight = [0]
     start, append = Engine.start, Journal.append
     monkeypatch.setattr(Engine, "start", lambda *args: (in_flight.append(in_flight[-1] + 1), start(*args)))
-    monkeypatch.setattr(Journal, "append", lambda *args: (in_flight.append(in_flight[-1] - 1), append(*args)))
+    monkeypatch.setattr(Journal, "append", lambda *args: (in_flight.append(in_flight[-1] - 1), append(*args))[1])
     job.write([{"prompt": "Hi"}] * 12)
     job.run("--max-num-seqs", 2)
     assert (max(in_flight), len(job.records())) == (4, 12)
@@ -222,26 +221,5 @@ def test_a_job_whose_templates_file_was_edited_is_refused(forerun, tiny_target, 
 
 def test_a_foreign_setting_that_is_added_to_an_answered_row_is_a_change(job):
     job.run()
-    job.write([ROWS[0] | {"max_completion_tokens": 2}, *ROWS[1:]])
+    job.write([ROWS[0] | {"repeat_penalty": 2}, *ROWS[1:]])
     assert "mix two jobs" in job.run().err
-
-
-def test_a_job_with_fingerprints_of_the_first_scheme_resumes(forerun, tiny_target, tmp_path, monkeypatch):
-    """Release 0.1.0 wrote the fixture's results with this command, and the last two were then removed."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("job_v1"), tmp_path / "job"))
-    monkeypatch.setattr(
-        "forerun.jobs.running.load",
-        lambda config, raw: load(dataclasses.replace(config, model=str(tiny_target)), raw),
-    )
-    command = ["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--input", "rows.jsonl", "--output", "results.jsonl"]
-    command += ["--chat-template", "chat.jinja", "--system", "Be brief.", "--temperature", 0, "--max-tokens", 4]
-    before = Path("results.jsonl").read_text()
-    assert forerun(*command, "--top-k", 3).status == 2
-
-    ended = forerun(*command)
-    assert ended.status == 0
-    assert all(words in ended.err for words in ("Resuming: 2 of 4", "ignored max_completion_tokens", "unnoticed"))
-    after = Path("results.jsonl").read_text()
-    assert after.startswith(before)
-    assert sorted(json.loads(line)["id"] for line in after.splitlines()) == ["a", "b", "c", "d"]
-    assert "4 are from an earlier run" in forerun(*command).err

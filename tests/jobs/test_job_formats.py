@@ -1,8 +1,6 @@
 """Jobs in OpenAI's Batch format, over tables, and with tools."""
 
 import csv
-import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from forerun.files.atomic import write_atomically
 from tests.cli.scripted import script
+from tests.jobs.conftest import read_lines, request, write_lines
 from tests.server.scripted import ScriptedWorker
 
 THOUGHT_AND_CALL = '<think>Hm.</think><tool_call>{"name": "go", "arguments": {"to": 1}}</tool_call>'
@@ -18,27 +18,9 @@ TOOLS = [{"type": "function", "function": {"name": "go", "parameters": {"type": 
 CHAT = {"model": "gpt-4o-mini", "messages": [{"role": "user", "content": "Hi"}]}
 
 
-@pytest.fixture
-def run(forerun, tiny_target, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda input, output, *flags: forerun("generate", tiny_target, "--input", input, "--output", output, *flags)
-
-
-def write_lines(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def read_lines(name, key):
-    return {record[key]: record for record in map(json.loads, Path(name).read_text().splitlines())}
-
-
 def read_table(name, delimiter=","):
     with open(name, encoding="utf-8-sig", newline="") as file:
         return list(csv.reader(file, delimiter=delimiter))
-
-
-def request(identity, body, url="/v1/chat/completions"):
-    return {"custom_id": identity, "method": "POST", "url": url, "body": body}
 
 
 def test_an_openai_batch_gets_the_servers_answers_and_resumes(run, monkeypatch):
@@ -56,11 +38,11 @@ def test_an_openai_batch_gets_the_servers_answers_and_resumes(run, monkeypatch):
         assert (results[name]["response"]["status_code"], cause in results[name]["error"]["message"]) == (400, True)
 
     with open("out.jsonl", "a") as file:
-        file.write('{"id": "batch_req_v1_0')
+        file.write('{"id": "batch_req_v2_3-0')
     write_lines("in.jsonl", [*good, request("bad", CHAT)])
     assert (run("in.jsonl", "out.jsonl", "--max-tokens", 200).status, len(prompts)) == (0, 3)
     assert read_lines("out.jsonl", "custom_id")["call"] == results["call"]
-    assert "mix two jobs" in run("in.jsonl", "out.jsonl").err
+    assert "mix two jobs" in run("in.jsonl", "out.jsonl", "--top-k", 3).err
 
 
 def test_a_batch_may_ask_the_responses_api(run, monkeypatch):
@@ -70,12 +52,6 @@ def test_a_batch_may_ask_the_responses_api(run, monkeypatch):
     assert "1 complete, 1 truncated, 0 failed" in run("in.jsonl", "out.jsonl").err
     body = read_lines("out.jsonl", "custom_id")["whole"]["response"]["body"]
     assert Response.model_validate(body).output_text == "Yes, quite so."
-
-
-def test_a_batch_that_was_written_in_the_first_version_is_found_done(forerun, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("batch_v1"), tmp_path / "batch"))
-    command = ["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--input", "in.jsonl", "--output", "out.jsonl"]
-    assert "1 complete, 1 truncated, 0 failed; 2 are from an earlier run" in forerun(*command).err
 
 
 def test_an_engine_that_dies_blames_no_request_of_a_batch(run, monkeypatch):
@@ -121,8 +97,8 @@ def test_a_table_comes_back_with_its_columns_and_no_formula(run, monkeypatch):
     assert prompts == ["{Bon; {n} café} has -1,5 stars", "{Meh} has  stars"]
     header, first, empty, last = read_table("out.csv", ";")
     assert header == ["Review Text", "n", "Response", "'=Sum", "response_2", "finish_reason", "error"]
-    assert first == ["Bon; {n} café", "-1,5", "'@old", "", "'=1+1", "stop", ""]
-    assert (empty[:6], "no prompt" in empty[6], last[0]) == (["", "", "x", "'+A1", "", "error"], True, "Meh")
+    assert first == ["Bon; {n} café", "-1,5", "@old", "", "'=1+1", "stop", ""]
+    assert (empty[:6], "no prompt" in empty[6], last[0]) == (["", "", "x", "+A1", "", "error"], True, "Meh")
     assert read_lines("out.csv.jsonl", "id")[1]["columns"]["Response"] == "@old"
 
     Path("in.csv").write_text(table.replace(";;x;", "Fine;;x;"), encoding="utf-8")
@@ -159,3 +135,49 @@ def test_a_column_that_is_not_there_is_named(run, name, flags, cause):
     write_lines("in.jsonl", [{"text": "a"}])
     ended = run(name, "out.csv", *flags)
     assert (ended.status, cause in ended.err) == (2, True), ended.err
+
+
+def test_a_column_with_a_settings_name_is_announced_and_can_be_made_data(run, monkeypatch):
+    script(monkeypatch, "Get off at Bank Street")
+    Path("in.csv").write_text("Prompt,Stop,n,route\nWhere?,Bank,1,38\n")
+    [line] = [line for line in run("in.csv", "cut.csv").err.splitlines() if "as settings" in line]
+    assert ("stop, n." in line, "--data-column" in line, read_table("cut.csv")[1][4]) == (True, True, "Get off at ")
+
+    assert "rows: n." in run("in.csv", "out.csv", "--data-column", "Stop").err
+    assert read_table("out.csv")[1][:5] == ["Where?", "Bank", "1", "38", "Get off at Bank Street"]
+    assert read_lines("out.csv.jsonl", "id")[1]["columns"] == {"Stop": "Bank", "route": "38"}
+    assert "has no such column" in run("in.csv", "other.csv", "--data-column", "halt").err
+
+
+@pytest.mark.parametrize("writes", [0, 1, 2])
+def test_a_job_that_is_killed_while_it_writes_its_table_resumes(run, monkeypatch, writes):
+    def write_then_die(*arguments):
+        if len(done) == writes:
+            raise KeyboardInterrupt
+        done.append(write_atomically(*arguments))
+        if len(done) == writes:
+            raise KeyboardInterrupt
+
+    script(monkeypatch, "Yes")
+    Path("in.csv").write_text("prompt,top_p\nOne,\nTwo,7\n")
+    run("in.csv", "out.csv")
+    Path("in.csv").write_text("prompt,top_p\nOne,\nTwo,8\nThree,\n")
+    with monkeypatch.context() as patch:
+        done = []
+        patch.setattr("forerun.jobs.sheet.write_atomically", write_then_die)
+        assert run("in.csv", "out.csv").status == 130
+    Path("in.csv").write_text("prompt,top_p\nOne,\nTwo,1\nThree,\n")
+    assert run("in.csv", "out.csv").status == 0
+    assert [row[2] for row in read_table("out.csv")] == ["response", "Yes", "Yes", "Yes"]
+
+
+def test_a_table_without_its_digest_is_the_jobs_own_unless_it_was_edited(run, monkeypatch):
+    script(monkeypatch, "Yes")
+    Path("in.txt").write_text("One\n")
+    run("in.txt", "out.csv")
+    Path(".out.csv.sha256").unlink()
+    Path("in.txt").write_text("One\nTwo\n")
+    assert (run("in.txt", "out.csv").status, len(read_table("out.csv"))) == (0, 3)
+    Path(".out.csv.sha256").unlink()
+    Path("out.csv").write_bytes(edited := Path("out.csv").read_bytes().replace(b"Yes", b"No", 1))
+    assert (run("in.txt", "out.csv").status, Path("out.csv").read_bytes()) == (2, edited)

@@ -16,12 +16,13 @@ from forerun.bench.tables import tables
 from forerun.bench.workload import batches, read_workload
 from forerun.cli.flags import settings_as_flags
 from forerun.cli.loading import require_speculation
-from forerun.cli.options import Encoding, Raw, check_destination, require_file
+from forerun.cli.options import Encoding, Raw, require_file
 from forerun.cli.terminal import console, notice, printable, staged_progress
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.files import Row
 from forerun.files.atomic import write_atomically
+from forerun.files.destinations import check_destination
 
 _T = TypeVar("_T")
 _QUICK_PROMPTS = 5

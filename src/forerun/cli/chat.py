@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
+from forerun.chat.asking import Asking
 from forerun.cli.dialogue.keyboard import read_messages
 from forerun.cli.dialogue.partners import LocalPartner, Message, Partner
-from forerun.cli.flags import NO_MODEL, settings_as_flags
+from forerun.cli.flags import NO_MODEL, TypedSampling, settings_as_flags
 from forerun.cli.loading import load
 from forerun.cli.options import Color, Encoding, ReasoningEffort, Stats, System
 from forerun.cli.terminal import notice
-from forerun.cli.turns import Asking
-from forerun.config import EngineConfig, SamplingParams
+from forerun.config import EngineConfig
 from forerun.errors import GenerationError, InputError
 
 _HELP = """\
@@ -26,10 +26,10 @@ Ctrl-C      Stop an answer, or clear the line.
 /exit       End, as Ctrl-D does."""
 
 
-@settings_as_flags(without=("n", "logprobs", "prompt_logprobs"), model=NO_MODEL, max_tokens=None)
+@settings_as_flags(without=("n", "logprobs", "prompt_logprobs"), model=NO_MODEL)
 def chat(
     config: EngineConfig,
-    params: SamplingParams,
+    sampling: TypedSampling,
     url: Annotated[
         str | None,
         typer.Option(
@@ -48,18 +48,18 @@ def chat(
     """
     if encoding is not None and sys.stdin.isatty():
         raise InputError("--encoding is for messages from a pipe or a file. Leave it out.")
-    asking = Asking(system=system, effort=reasoning_effort)
+    asking = Asking(system=system, effort=reasoning_effort, sampling=sampling)
     if url is not None:
         from forerun.cli.dialogue.remote import RemotePartner
 
         _refuse_local_flags(config, stats)
         model = None if config.model == NO_MODEL else config.model
-        _converse(RemotePartner(url, model, params, asking, color), encoding)
+        _converse(RemotePartner(url, model, asking, color), encoding)
     elif config.model == NO_MODEL:
         raise InputError("Name a MODEL, or give the --url of a running server.")
     else:
         with load(config.learning_by_default(), raw=False) as llm:
-            _converse(LocalPartner(llm, params, asking, color, stats), encoding)
+            _converse(LocalPartner(llm, asking, color, stats), encoding)
 
 
 def _refuse_local_flags(config: EngineConfig, stats: bool) -> None:

@@ -3,13 +3,16 @@
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Annotated, Any, get_origin
+from pathlib import Path
+from typing import Annotated, Any, NewType, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
 
+from forerun.chat.defaults import SamplingDefaults
 from forerun.config import EngineConfig, SamplingParams, StructuredOutputsParams
 from forerun.config.counts import DeviceDefault
 from forerun.config.validation import documented, spelled_as
@@ -19,11 +22,13 @@ Command = Callable[..., None]
 
 NO_MODEL = "(none)"
 """The default of MODEL in a command that can do without one."""
-_SETTINGS = (SamplingParams, EngineConfig)
+TypedSampling = NewType("TypedSampling", dict[str, Any])
+"""The arguments of `SamplingParams` whose flags were typed, for a command that leaves the others to the model."""
+_SETTINGS = (SamplingParams, TypedSampling, EngineConfig)
 
 
 def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Callable[[Command], Command]:
-    """Decorate a command whose parameters include an `EngineConfig`, a `SamplingParams`, or both.
+    """Decorate a command whose parameters include an `EngineConfig`, a `SamplingParams` or a `TypedSampling`.
 
     Typer sees the argument MODEL and a flag for each field; the command gets the checked dataclasses. `defaults`
     replace the fields' own, and fields named in `without` get no flag. A name that both classes have (`seed`) is
@@ -35,21 +40,16 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
         settings = {name: each.annotation for name, each in own.items() if each.annotation in _SETTINGS}
         flags: dict[str, _Flag] = {}
         for kind in (kind for kind in _SETTINGS if kind in settings.values()):
-            for owner in (kind, StructuredOutputsParams) if kind is SamplingParams else (kind,):
+            for owner in (EngineConfig,) if kind is EngineConfig else (SamplingParams, StructuredOutputsParams):
                 for name, field in documented(owner).items():
+                    default = None if kind is TypedSampling else defaults.get(name, field.default)
                     if name not in without:
-                        flags.setdefault(name, _Flag(name, field, defaults.get(name, field.default)))
+                        flags.setdefault(name, _Flag(name, field, default))
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
             values = defaults | {name: flag.read(given.pop(name)) for name, flag in flags.items()}
-            for name, kind in settings.items():
-                arguments = _arguments(kind, values)
-                if kind is SamplingParams:
-                    constraint = _arguments(StructuredOutputsParams, values)
-                    arguments["structured_outputs"] = {k: v for k, v in constraint.items() if v is not None} or None
-                given[name] = kind(**arguments)
-            command(**given)
+            command(**given, **{name: _settings(kind, values) for name, kind in settings.items()})
 
         parameters = [flag.parameter() for flag in flags.values() if flag.is_argument]
         parameters += [each.replace(kind=each.KEYWORD_ONLY) for name, each in own.items() if name not in settings]
@@ -59,6 +59,21 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
         return run
 
     return decorate
+
+
+def _settings(kind: Any, values: dict[str, Any]) -> Any:
+    if kind is EngineConfig:
+        return EngineConfig(**_arguments(EngineConfig, values))
+    constraint = _typed(_arguments(StructuredOutputsParams, values))
+    sampling: dict[str, Any] = _arguments(SamplingParams, values) | {"structured_outputs": constraint or None}
+    if kind is SamplingParams:
+        return SamplingParams(**sampling)
+    SamplingDefaults().params(_typed(sampling))  # for its refusals
+    return _typed(sampling)
+
+
+def _typed(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _arguments(kind: type, values: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +109,8 @@ class _Flag:
 
     def read(self, value: Any) -> Any:
         """The field's value, from what typer parsed."""
+        if self._name == "grammar" and value is not None and os.path.exists(value):
+            return _file_text(self._spelling, value)
         if value is None or get_origin(self._type) is not dict:
             return value
         return json_object(self._spelling, value)
@@ -108,11 +125,24 @@ def json_texts(flag: str, text: str) -> tuple[str, ...]:
 
 
 def json_object(flag: str, text: str) -> dict[str, Any]:
-    """The value of a flag that takes a dictionary."""
+    """The value of a flag that takes a dictionary, as JSON or as the name of a file that holds it."""
+    is_file = os.path.exists(text)
+    source = _file_text(flag, text) if is_file else text
     try:
-        value = json.loads(text)
+        value = json.loads(source)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{flag} takes a JSON object, but its value is not JSON: {error}.") from None
+        subject = f"the file {text} is" if is_file else "its value is no file's name, and is"
+        raise InputError(f"{flag} takes a JSON object, but {subject} not JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InputError(f'{flag} takes a JSON object, such as {{"key": 1}}, not {text}.')
     return value
+
+
+def _file_text(flag: str, name: str) -> str:
+    try:
+        data = Path(name).read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"{flag} names {name}, which cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{flag} names {name}, which is not Unicode text. Save it as UTF-8.") from None

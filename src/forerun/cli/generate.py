@@ -9,28 +9,32 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forerun.bench import EngineMode
+from forerun.chat.asking import Asking
+from forerun.chat.defaults import SamplingDefaults
 from forerun.chat.turn import Turn
 from forerun.cli.answer import Answer
-from forerun.cli.flags import settings_as_flags
+from forerun.cli.flags import TypedSampling, settings_as_flags
+from forerun.cli.job import run_job
 from forerun.cli.loading import load, require_speculation
-from forerun.cli.options import Color, Encoding, Raw, ReasoningEffort, Stats, System, check_destination
+from forerun.cli.options import Color, Encoding, Raw, ReasoningEffort, Stats, System
 from forerun.cli.terminal import notice
 from forerun.cli.trace import trace_page
-from forerun.cli.turns import Asking
-from forerun.config import EngineConfig, SamplingParams
+from forerun.config import EngineConfig
 from forerun.errors import GenerationError, InputError
+from forerun.files.destinations import check_destination
 from forerun.files.encoding import decode
 from forerun.files.templates import PromptTemplate
-from forerun.jobs import records, run_job
+from forerun.jobs import records
+from forerun.jobs.job import Input
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
 
 
-@settings_as_flags(max_tokens=None)
+@settings_as_flags()
 def generate(
     config: EngineConfig,
-    params: SamplingParams,
+    sampling: TypedSampling,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="By default, standard input.")] = None,
     raw: Raw = False,
     system: System = None,
@@ -61,6 +65,10 @@ def generate(
     prompt_template: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Make each row's prompt from its columns: 'Translate: {text}'.")
     ] = None,
+    data_column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A column of --input that is data, not a setting. May be repeated."),
+    ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Run again the rows that --output records as failed.")
     ] = False,
@@ -68,7 +76,7 @@ def generate(
     """Answer a prompt, or every row of a file."""
     _refuse_together("--raw", raw, {"--system": system is not None, "--reasoning-effort": reasoning_effort is not None})
     _refuse_together("--prompt-column", prompt_column is not None, {"--prompt-template": prompt_template is not None})
-    asking = Asking(system=system, raw=raw, effort=reasoning_effort)
+    asking = Asking(system=system, raw=raw, effort=reasoning_effort, sampling=sampling)
     if input is not None or output is not None:
         if input is None or output is None:
             raise InputError("--input and --output go together: a file of prompts, and a file for their results.")
@@ -76,28 +84,33 @@ def generate(
         _refuse_together("--input", True, one_answer | {"--compare": compare, "--json": as_json, "--stats": stats})
         template = None if prompt_column is None else PromptTemplate.of_column(prompt_column)
         template = template if prompt_template is None else PromptTemplate.parse(prompt_template)
-        run_job(config, params, asking, input, output, template=template, encoding=encoding, retry_failed=retry_failed)
+        if template is not None and data_column:
+            raise InputError("With --prompt-column or --prompt-template every column is data. Leave out --data-column.")
+        run_job(config, asking, Input(input, encoding, template, data_column or ()), output, retry_failed)
         return
 
     for flag, given in (
         ("--retry-failed", retry_failed),
+        ("--data-column", bool(data_column)),
         ("--prompt-column", prompt_column is not None),
         ("--prompt-template", prompt_template is not None),
     ):
         if given:
             raise InputError(f"{flag} is for a file of prompts. Add --input and --output, or leave it out.")
+    params = SamplingDefaults().params(sampling)
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise InputError("Log-probabilities have no place in plain text. Add --json.")
     _refuse_together("--n", params.n > 1, {"--trace": trace is not None, "--compare": compare})
     _refuse_together("--json", as_json, {"--compare": compare, "--color": bool(color)})
     if compare:
         require_speculation(config, params)
-        params = params if params.seed is not None else dataclasses.replace(params, seed=secrets.randbits(31))
     if trace is not None:
         check_destination(trace)
     prompt = _read_prompt(prompt, encoding)
 
     with load(config, raw) as llm:
+        seed = {"seed": secrets.randbits(31)} if compare and params.seed is None else {}
+        params = asking.defaults(llm.engine.generation_config).params(seed)
         turn = asking.turn(llm.template, [*asking.opening, {"role": "user", "content": prompt}], params)
         plain = None
         if compare:

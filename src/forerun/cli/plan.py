@@ -11,11 +11,12 @@ import typer
 
 from forerun.bench.report import Report, read_report
 from forerun.bench.tables import Line, Table
-from forerun.cli.options import Encoding, check_destination, require_file
+from forerun.cli.options import Encoding, require_file
 from forerun.cli.terminal import console, printable, staged_progress
 from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
+from forerun.files.destinations import check_destination
 from forerun.planning.basis import Basis, estimated, measured
 from forerun.planning.capacity import Demand, Fleet, size_fleet
 from forerun.planning.simulation import Lengths

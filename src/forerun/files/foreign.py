@@ -43,6 +43,7 @@ CHAT_OPTIONS = (
 )
 """Arguments of `LLM.chat` that a job's row may have, and a benchmark's may not."""
 
+TOKEN_LIMITS = ("max_tokens", *(name for name, ours in _ALIASES.items() if ours == "max_tokens"))
 FOREIGN_SETTINGS = tuple(dict.fromkeys((*_ALIASES, *_LACKED, *CHAT_OPTIONS)))
 
 

@@ -6,7 +6,7 @@ import difflib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,13 +71,16 @@ class Row:
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
         """`defaults`, with the row's own settings in their place."""
-        own = in_our_terms({name: value for name, value in self.request.items() if name in _SETTINGS})
-        return dataclasses.replace(defaults, **_NO_CONSTRAINT | own if own.keys() & _NO_CONSTRAINT else own)
+        return dataclasses.replace(defaults, **self._sampling())
 
-    def params_and_options(self, defaults: SamplingParams) -> tuple[SamplingParams, dict[str, Any]]:
-        """For a front that also obeys tools and reasoning, which `params` refuses."""
-        others = {name: value for name, value in self.request.items() if name not in CHAT_OPTIONS}
-        return dataclasses.replace(self, request=others).params(defaults), chat_options(self.request)
+    def sampling_and_options(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Its arguments of `SamplingParams`, and those of `LLM.chat` for tools and thoughts, which `params` refuses."""
+        return self._sampling(without=CHAT_OPTIONS), chat_options(self.request)
+
+    def _sampling(self, without: Collection[str] = ()) -> dict[str, Any]:
+        names = (name for name in self.request if name in _SETTINGS and name not in without)
+        own = in_our_terms({name: self.request[name] for name in names})
+        return _NO_CONSTRAINT | own if own.keys() & _NO_CONSTRAINT else own
 
 
 def read_prompts(path: Path, encoding: str | None = None) -> list[Row]:
@@ -92,8 +95,18 @@ def read_prompt_entries(path: Path, encoding: str | None) -> list[Entry]:
     return entries
 
 
-def rows_of(path: Path, entries: Sequence[Entry], copies_others: bool = False) -> list[Row]:
-    """One for each entry. `copies_others` says that the caller's results will have the rows' `columns`."""
+def rows_of(
+    path: Path, entries: Sequence[Entry], copies_others: bool = False, data_columns: Collection[str] = ()
+) -> list[Row]:
+    """One for each entry. `copies_others` says that the caller's results will have the rows' `columns`.
+
+    The fields in `data_columns` join those, whatever their names mean otherwise.
+    """
+    data = set(map(field_name, data_columns))
+    if missing := data - {field_name(heading) for entry in entries for heading in entry.written}:
+        raise InputError(f"--data-column names {min(missing)}, but {path} has no such column.")
+    if data:
+        entries = [_without(entry, data) for entry in entries]
     found = list(dict.fromkeys(name for entry in entries for name in entry.fields))
     if not any(name in found for name in _CONTENT):
         raise InputError(
@@ -107,7 +120,7 @@ def rows_of(path: Path, entries: Sequence[Entry], copies_others: bool = False) -
             logger.warning("%s: The field %s is not used%s.%s", path, name, copied, likely)
     rows: dict[str, Row] = {}
     for number, entry in enumerate(entries, 1):
-        row = row_of(path, number, entry)
+        row = row_of(path, number, entry, data)
         if (first := rows.setdefault(str(row.id), row)) is not row:
             raise InputError(
                 f"{path}, line {row.line}: The id {row.id!r} is also that of line {first.line}. Give each row its own"
@@ -116,13 +129,28 @@ def rows_of(path: Path, entries: Sequence[Entry], copies_others: bool = False) -
     return list(rows.values())
 
 
-def row_of(path: Path, number: int, entry: Entry) -> Row:
+def tell_of_settings(path: Path, rows: Sequence[Row], entries: Sequence[Entry]) -> None:
+    """Name the fields that were read as settings, since a table's column may have such a name by chance."""
+    if names := list(dict.fromkeys(name for row in rows for name in row.request if name not in _CONTENT)):
+        logger.log(
+            logging.INFO if entries[0].typed else logging.WARNING,
+            "%s: Read as settings of their rows: %s. If one is only data, add --data-column NAME.",
+            *(path, ", ".join(names)),
+        )
+
+
+def _without(entry: Entry, names: Collection[str]) -> Entry:
+    return dataclasses.replace(entry, fields={name: value for name, value in entry.fields.items() if name not in names})
+
+
+def row_of(path: Path, number: int, entry: Entry, data: Collection[str] = ()) -> Row:
     fields = {name: value for name, value in entry.fields.items() if name in _COLUMNS}
     fields = {name: _value(name, value if entry.typed else _cell(name, value)) for name, value in fields.items()}
     identity, task = fields.pop("id", number), fields.pop("task", None)
     if isinstance(identity, bool) or not isinstance(identity, str | int):
         raise InputError(f"{path}, line {entry.line}: An id must be text or a whole number, not {identity!r}.")
-    columns = {heading: value for heading, value in entry.written.items() if field_name(heading) not in _ASKED}
+    asked = _ASKED.difference(data)
+    columns = {heading: value for heading, value in entry.written.items() if field_name(heading) not in asked}
     return Row(entry.line, identity, None if task is None else str(task), fields, columns)
 
 

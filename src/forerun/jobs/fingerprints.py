@@ -1,65 +1,131 @@
 """How a batch job tells whether an earlier answer belongs to the same row, model and settings."""
 
-import dataclasses
 import hashlib
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from forerun.cli.turns import Asking
-from forerun.config import EngineConfig, SamplingParams
-from forerun.files import Row
-from forerun.files.foreign import FOREIGN_SETTINGS
+from forerun.chat.asking import Asking
+from forerun.config import EngineConfig
+from forerun.files.foreign import TOKEN_LIMITS
+from forerun.jobs.model_files import ModelFiles
 from forerun.text.tokenizer import read_chat_template
 
-_FIRST_SHAPED_THE_TEXT = ("revision", "chat_template", "dtype", "quantization")
+SPEED_ONLY = ("speculate", "prediction")
 _SHAPES_THE_TEXT = (
-    *_FIRST_SHAPED_THE_TEXT,
-    "kv_cache_dtype",
-    "load_format",
-    "allow_control_tokens",
+    "revision",
     "tokenizer",
     "tokenizer_revision",
     "hf_overrides",
+    "dtype",
+    "kv_cache_dtype",
+    "quantization",
+    "load_format",
+    "allow_control_tokens",
 )
-"""Settings of the engine, beside the model, that a job may not change half way."""
-_SPEED_ONLY = ("speculate", "prediction")
+"""Settings of the engine, beside the model and its template, that a job may not change half way."""
+
+_STORED = re.compile(
+    r"3-(?P<asked>\w{16}(\.\w{8}){4})-(?P<files>\w{8}(\.\w{8}){2})?-(?P<max_tokens>\d{1,20})?-(?P<day>\d{8})(?P<older>-older)?"
+)
+"""The third scheme. The first two were one hash each, and `forerun.jobs.older` reads them."""
 
 
-class Fingerprints:
-    """Hashes of all that decides a row's answer."""
+class Asked(NamedTuple):
+    """Hashes of what the command and the row ask for, each on its own so that a refusal can name what changed."""
 
-    def __init__(self, config: EngineConfig, params: SamplingParams, asking: Asking) -> None:
-        prompting = {"system": asking.system, "raw": asking.raw} | ({"effort": asking.effort} if asking.effort else {})
-        template = {
-            "chat_template": None if asking.raw else hashlib.sha256(json.dumps(_template(config)).encode()).hexdigest()
-        }
-        self._settings = _settings(config, params, _SHAPES_THE_TEXT) | prompting | template | {"scheme": 2}
-        self._first_settings = _settings(config, params, _FIRST_SHAPED_THE_TEXT) | prompting
-
-    def of(self, row: Row) -> str:
-        return _hash(self._settings, row, without=_SPEED_ONLY)
-
-    def by_first_scheme(self, row: Row) -> str:
-        """As records of the first scheme have it, which knew a template by its file's name and no foreign setting."""
-        return _hash(self._first_settings, row, without=_SPEED_ONLY + FOREIGN_SETTINGS)
+    row: str
+    model: str
+    template: str
+    flags: str
+    verification: str
 
 
-def _settings(config: EngineConfig, params: SamplingParams, of_the_engine: Collection[str]) -> dict[str, Any]:
-    """Defaults are left out, so that a release with a new setting can resume an old job."""
-    folder = Path(config.model)
-    settings = {"model": str(folder.resolve()) if folder.exists() else config.model}
-    unset = EngineConfig(model=config.model), SamplingParams()
-    sampling = [field.name for field in dataclasses.fields(params) if field.name not in _SPEED_ONLY]
-    for given, default, names in zip((config, params), unset, (of_the_engine, sampling), strict=True):
-        settings |= {name: getattr(given, name) for name in names if getattr(given, name) != getattr(default, name)}
-    return settings
+class Origin(NamedTuple):
+    """What a job keeps from its first run."""
+
+    day: date
+    """The date that the template writes."""
+    older: bool = False
+    """Whether Forerun 0.1 began it, whose defaults then hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """All that decided a row's answer. Each record holds its own, so the output is a job's only memory."""
+
+    asked: Asked
+    files: ModelFiles | None
+    """Unknown for an answer of Forerun 0.1."""
+    max_tokens: int | None
+    """The row's or the flag's. It is in no hash, since it may be raised."""
+    origin: Origin
+
+    def __str__(self) -> str:
+        limit = "" if self.max_tokens is None else self.max_tokens
+        day = self.origin.day.isoformat().replace("-", "")
+        return f"3-{'.'.join(self.asked)}-{'.'.join(self.files or ())}-{limit}-{day}" + "-older" * self.origin.older
+
+    @classmethod
+    def parse(cls, stored: str) -> Self | None:
+        """None for one of another scheme."""
+        if found := _STORED.fullmatch(stored):
+            with suppress(ValueError):
+                return cls(
+                    Asked(*found["asked"].split(".")),
+                    ModelFiles(*found["files"].split(".")) if found["files"] else None,
+                    int(found["max_tokens"]) if found["max_tokens"] else None,
+                    Origin(date.fromisoformat(found["day"]), bool(found["older"])),
+                )
+        return None
+
+
+class Command:
+    """The part of a fingerprint that a job's rows share. Defaults are left out, so a release may add settings."""
+
+    def __init__(self, config: EngineConfig, asking: Asking) -> None:
+        unset, path = EngineConfig(model=config.model), Path(config.model)
+        self.model = str(path.resolve()) if path.exists() else config.model
+        self.template = None if asking.raw else _template(config)
+        self.max_tokens: int | None = asking.sampling.get("max_tokens")
+        flags = {name: value for name in _SHAPES_THE_TEXT if (value := getattr(config, name)) != getattr(unset, name)}
+        flags |= {name: value for name, value in asking.sampling.items() if name not in (*SPEED_ONLY, "max_tokens")}
+        flags |= {"system": asking.system, "raw": asking.raw, "effort": asking.effort}
+        self._hashes = [
+            digest(each)[:8] for each in (self.model, self.template, flags, config.speculation.verification)
+        ]
+
+    def asked(self, settings: Mapping[str, Any]) -> Asked:
+        """For the row that has these `settings`."""
+        unhashed = (*SPEED_ONLY, *_limits_in(settings))
+        row = digest({name: value for name, value in settings.items() if name not in unhashed})
+        return Asked(row[:16], *self._hashes)
+
+
+def token_limit(settings: Mapping[str, Any], otherwise: int | None) -> int | None:
+    """The most tokens that a row's `settings` allow."""
+    limit = next(iter(_limits_in(settings).values()), otherwise)
+    return None if limit == -1 else limit
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _limits_in(settings: Mapping[str, Any]) -> dict[str, int]:
+    """Nothing if they are bad or disagree: they then stay in the row's hash, so that mending them is a change."""
+    limits = {name: settings[name] for name in TOKEN_LIMITS if settings.get(name) is not None}
+    are_valid = all(type(limit) is int and -1 <= limit < 2**63 for limit in limits.values())
+    return limits if are_valid and len(set(limits.values())) == 1 else {}
 
 
 def _template(config: EngineConfig) -> Any:
-    """The template that was given, or else that of a model's folder. A hub model's goes by its revision."""
+    """The template that was given, or else that of a model's folder. A hub model's is among its `ModelFiles`."""
     if config.chat_template is not None:
         return read_chat_template(config.chat_template)
     folder = Path(config.tokenizer or config.model)
@@ -68,8 +134,3 @@ def _template(config: EngineConfig) -> Any:
             return own.read_text(encoding="utf-8")
         return json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template")
     return None
-
-
-def _hash(settings: dict[str, Any], row: Row, without: Collection[str]) -> str:
-    request = {name: value for name, value in row.request.items() if name not in without}
-    return hashlib.sha256(json.dumps([settings, request], sort_keys=True, default=vars).encode()).hexdigest()[:16]

@@ -3,50 +3,25 @@
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
 from forerun.jobs import records
+from forerun.jobs.format import Format, Outcome
 from forerun.jobs.records import Record
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """What a job needs to remember of a record."""
-
-    key: str
-    """The row's id, as text."""
-    fingerprint: str
-    error: str | None
-    truncated: bool
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Layout:
-    """One kind of record."""
-
-    opening: bytes
-    """How every record starts, which tells a torn record from a line that is not ours."""
-    version: int
-    version_of: Callable[[Record], Any]
-    """None for an object that is not of this kind."""
-    outcome: Callable[[Record], Outcome]
 
 
 class Journal:
     """JSON Lines with one record for each finished row. Reading it changes nothing; `mend` comes before `append`."""
 
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self._path = path
-        self._layout = layout
+    def __init__(self, path: Path, format: Format) -> None:
+        self.path = path
+        self._format = format
         self.outcomes: dict[str, Outcome] = {}
         self._is_whole = True
         if path.is_file():
@@ -54,13 +29,13 @@ class Journal:
                 if self.outcomes.setdefault(outcome.key, outcome) is not outcome:
                     raise InputError(f"{path} has two results for the id {outcome.key!r}. Remove one of them.")
 
-    def mend(self, forget: Collection[str]) -> None:
-        """Drop the records with the ids in `forget`, and end the file with a whole line."""
+    def mend(self, forget: Collection[str], fingerprints: Mapping[str, str]) -> None:
+        """End the file with a whole line. If `forget` has ids, their records go, and others get new `fingerprints`."""
         if forget:
-            self._rewrite_without(forget)
+            self._rewrite(forget, fingerprints)
         elif not self._is_whole:
             # In place, because the disk may have no room for a copy.
-            with self._path.open("r+b") as file:
+            with self.path.open("r+b") as file:
                 last = deque(file, maxlen=1)[0]
                 if self._parse(last) is None:
                     file.truncate(file.tell() - len(last))
@@ -68,43 +43,44 @@ class Journal:
                     file.write(b"\n")
         self._is_whole = True
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Record) -> Outcome:
         """Returns once the record is on the disk."""
-        outcome = self._layout.outcome(record)
+        outcome = self._format.outcome(record)
         try:
-            with self._path.open("ab") as file:
+            with self.path.open("ab") as file:
                 file.write(records.line(record).encode())
                 file.flush()
                 self.outcomes[outcome.key] = outcome  # before the wait, in which Ctrl-C tends to come
-                if self._path.is_file():
+                if self.path.is_file():
                     os.fsync(file.fileno())
         except OSError as error:
-            error.filename = str(self._path)
+            error.filename = str(self.path)
             raise
+        return outcome
 
     def records(self) -> Iterator[Record]:
         return (record for record, _ in self._read())
 
     def _read(self) -> Iterator[tuple[Record, Outcome]]:
-        layout = self._layout
-        with self._path.open("rb") as file:
+        format = self._format
+        with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 self._is_whole = line.endswith(b"\n")
                 record = self._parse(line)
                 # A power cut can leave zeros where the last write should be.
-                is_torn = not self._is_whole and layout.opening.startswith(line.rstrip(b"\0")[: len(layout.opening)])
+                is_torn = not self._is_whole and format.opening.startswith(line.rstrip(b"\0")[: len(format.opening)])
                 if record is None and (is_torn or not line.strip()):
                     continue
-                if record is not None and layout.version_of(record) != layout.version:
+                if record is not None and format.version_of(record) not in format.versions:
                     raise InputError(
-                        f"{self._path}, line {number}: Its records have version {layout.version_of(record)}, and this "
-                        f"Forerun writes version {layout.version}. Name another --output."
+                        f"{self.path}, line {number}: Its records have version {format.version_of(record)}, and this "
+                        f"Forerun writes version {format.versions[-1]}. Name another --output."
                     )
                 try:
-                    outcome = layout.outcome(record or {})
-                except (LookupError, TypeError, AttributeError):
+                    outcome = format.outcome(record or {})
+                except (LookupError, TypeError, AttributeError, ValueError):
                     raise InputError(
-                        f"{self._path}, line {number}: This is not a result of such a batch job, so the file is left "
+                        f"{self.path}, line {number}: This is not a result of such a batch job, so the file is left "
                         "as it is. Name another --output, or remove the line."
                     ) from None
                 yield record or {}, outcome
@@ -114,19 +90,23 @@ class Journal:
             record = json.loads(line.decode("utf-8-sig"))
         except (ValueError, RecursionError):
             return None
-        return record if isinstance(record, dict) and self._layout.version_of(record) is not None else None
+        return record if isinstance(record, dict) and self._format.version_of(record) is not None else None
 
-    def _rewrite_without(self, forget: Collection[str]) -> None:
-        kept = (record for record, outcome in self._read() if outcome.key not in forget)
-        write_atomically(self._path, (records.line(record).encode() for record in kept))
+    def _rewrite(self, forget: Collection[str], fingerprints: Mapping[str, str]) -> None:
+        kept = (
+            self._format.with_fingerprint(record, fingerprints[outcome.key]) if outcome.key in fingerprints else record
+            for record, outcome in self._read()
+            if outcome.key not in forget
+        )
+        write_atomically(self.path, (records.line(record).encode() for record in kept))
         self.outcomes = {key: outcome for key, outcome in self.outcomes.items() if key not in forget}
 
 
 @contextmanager
-def open_journal(path: Path, layout: Layout) -> Iterator[Journal]:
+def open_journal(path: Path, format: Format) -> Iterator[Journal]:
     """The journal at `path`, for this process alone. A device gets the records, but cannot be resumed."""
     if path.exists() and not path.is_file():
-        yield Journal(path, layout)
+        yield Journal(path, format)
         return
     real = path.resolve()
     try:
@@ -134,4 +114,4 @@ def open_journal(path: Path, layout: Layout) -> Iterator[Journal]:
     except Timeout:
         raise InputError(f"Another job is writing {path}. Wait for it to end, or name another --output.") from None
     with lock:
-        yield Journal(path, layout)
+        yield Journal(path, format)

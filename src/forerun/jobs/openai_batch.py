@@ -1,118 +1,123 @@
-"""The job in OpenAI's Batch format. Its requests go through the server's own routes, in this process and on no port."""
+"""OpenAI's Batch format. Its requests are read and answered as the server's routes do, but without HTTP."""
 
-import asyncio
-import json
+import logging
 import re
 import uuid
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forerun.cli.terminal import notice
-from forerun.cli.turns import Asking
-from forerun.config import EngineConfig, SamplingParams
+from forerun.chat.asking import Asking
+from forerun.chat.defaults import SamplingDefaults
 from forerun.config.sampling import GENERATION_CONFIG_FIELDS
-from forerun.errors import InputError, shown
+from forerun.errors import ForerunError, InputError, shown
 from forerun.files import Row
-from forerun.jobs.journal import Layout, Outcome
+from forerun.jobs.executor import Task, Updates
+from forerun.jobs.format import CUT_OFF, Format, Outcome, is_cut_off
+from forerun.jobs.older import changed_flags
 from forerun.jobs.records import Record
-from forerun.jobs.running import Answers, Job, engine_died, most_in_flight
-from forerun.server.settings import ServerConfig
 
 if TYPE_CHECKING:
-    import httpx2
-
     from forerun.llm import LLM
+    from forerun.server.answers import Answer
+    from forerun.server.job import Job
 
-_VERSION = 1
-_ID = re.compile(r"batch_req_v(?P<version>\d{1,9})_(?P<fingerprint>[0-9a-f]+)_[0-9a-f]+")
-"""The format has no field of ours, so a line's id carries what a rerun needs."""
-_UNBOUNDED = 2**31
+logger = logging.getLogger("forerun.jobs")
 
-
-def _version_of(record: Record) -> int | None:
-    found = _ID.fullmatch(str(record.get("id")))
-    return int(found["version"]) if found else None
-
-
-def _outcome(record: Record) -> Outcome:
-    body, error = record["response"]["body"], record["error"]
-    cut = any(choice["finish_reason"] == "length" for choice in body.get("choices", ()))
-    usage = body.get("usage") or {}
-    tokens = usage.get("completion_tokens", usage.get("output_tokens", 0))
-    fingerprint = record["id"].split("_")[3]
-    truncated = cut or body.get("status") == "incomplete"
-    return Outcome(str(record["custom_id"]), fingerprint, error and error["message"], truncated, tokens)
+_VERSION = 2
+_ID = re.compile(r"batch_req_v(?P<version>\d{1,9})_(?P<fingerprint>[0-9a-z.-]+)_[0-9a-f]+")
+"""The format has no field of ours, so a line's id carries what a rerun needs. In version 1 that was one hash."""
+_FLAGS = (*GENERATION_CONFIG_FIELDS.values(), "seed")
 
 
-class OpenAiBatch(Job):
-    layout = Layout(b'{"id": "batch_req_v', _VERSION, _version_of, _outcome)
+class OpenAiBatch(Format):
+    opening = b'{"id": "batch_req_v'
+    versions = (1, _VERSION)
 
-    def __init__(
-        self, input: Path, rows: Sequence[Row], config: EngineConfig, params: SamplingParams, asking: Asking
-    ) -> None:
-        super().__init__(input, rows, config, params, asking)
-        unset = SamplingParams(max_tokens=None, seed=params.seed)  # --seed seeds the engine too
-        given = [each.name for each in fields(params) if getattr(params, each.name) != getattr(unset, each.name)]
-        if asking != Asking() or set(given) - set(GENERATION_CONFIG_FIELDS.values()):
-            flags = ", ".join("--" + name.replace("_", "-") for name in GENERATION_CONFIG_FIELDS.values())
+    def __init__(self, input: Path, asking: Asking) -> None:
+        if asking != Asking(sampling=asking.sampling) or asking.sampling.keys() - _FLAGS:
+            flags = ", ".join("--" + name.replace("_", "-") for name in _FLAGS)
             raise InputError(
                 f"{input} is in OpenAI's Batch format, where each body has its own messages and settings. "
                 f"Of the flags for those, only {flags} can give defaults. Leave out the others."
             )
-        self._defaults = {key: getattr(params, name) for key, name in GENERATION_CONFIG_FIELDS.items() if name in given}
+        self._asking = asking
 
-    def answers(self, llm: "LLM", rows: Sequence[Row]) -> Answers:
-        import httpx2
+    def version_of(self, record: Record) -> int | None:
+        found = _ID.fullmatch(str(record.get("id")))
+        return int(found["version"]) if found else None
 
-        from forerun.server.app import make_app  # The web stack is slow to import, and other jobs do without it.
+    def outcome(self, record: Record) -> Outcome:
+        body, error = record["response"]["body"], record["error"]
+        choices, usage = body.get("choices", ()), body.get("usage") or {}
+        truncated = body.get("status") == "incomplete" or any(each["finish_reason"] == "length" for each in choices)
+        tokens = usage.get("completion_tokens", usage.get("output_tokens", 0))
+        longest = tokens // (len(choices) or 1)  # at least, since the usage is a sum
+        fingerprint = record["id"].split("_")[3]
+        return Outcome(str(record["custom_id"]), fingerprint, error and error["message"], truncated, tokens, longest)
 
+    def settings_of(self, row: Row) -> dict[str, Any]:
+        return row.request["body"] | {"url": row.request["url"]}
+
+    def reader(self, llm: "LLM", rows: Collection[Row], older: bool) -> Callable[[Row], Task]:
+        from forerun.server.offline import Offline  # The web stack is slow to import, and other jobs do without it.
+
+        model = llm.engine.config.model
         named = (row.request["body"].get("model") for row in rows)
-        names = tuple(dict.fromkeys([self.config.model, *(name for name in named if isinstance(name, str))]))
-        if len(names) > 1:
-            notice(f"{self.config.model} also answers the requests for {shown(list(names[1:]))}.", style="dim")
-        settings = ServerConfig(
-            model_names=names,
-            max_queued_requests=_UNBOUNDED,  # the rows in flight are counted here
-            override_generation_config=self._defaults,
-            reasoning_parser="auto",
+        if others := list(dict.fromkeys(name for name in named if isinstance(name, str) and name != model)):
+            logger.info("%s also answers the requests for %s.", model, shown(others))
+        defaults = self._asking.defaults(llm.engine.generation_config)
+        if older:  # All are stated, so that a choice is sampled.
+            defaults = SamplingDefaults(
+                {}, {"temperature": 1.0, **defaults.recommended, **changed_flags(defaults.stated)}
+            )
+        server = Offline(llm.engine, defaults, think_first=True if older else None)
+
+        def task_of(row: Row) -> Task:
+            job, answer = server.prepare(row.request["url"], row.request["body"])
+            return Task(partial(job.requests, llm.engine), partial(_answered, row, job, answer))
+
+        return task_of
+
+    def failure(self, row: Row, error: Exception) -> Record:
+        from forerun.server.errors import api_error
+
+        refusal = api_error(error)
+        if refusal is not error and not isinstance(error, ForerunError):  # a bug, which the response does not name
+            logger.error("The request in line %d failed.", row.line, exc_info=error)
+        body = refusal.body()
+        cause = body["error"]
+        return _record(
+            row, refusal.status_code, body, {"code": cause["code"] or cause["type"], "message": cause["message"]}
         )
-        app = make_app(llm.engine, settings)
-        client = httpx2.AsyncClient(
-            transport=httpx2.ASGITransport(app), base_url="http://batch", trust_env=False, timeout=None
-        )
-        waiting = deque(rows)
-        running: dict[asyncio.Task[tuple[int, Record]], Row] = {}
-        with app.state.generations.threads, asyncio.Runner() as runner:
-            while waiting or running:
-                while waiting and len(running) < most_in_flight(llm):
-                    row = waiting.popleft()
-                    running[runner.get_loop().create_task(_ask(client, **row.request))] = row
-                done, _ = runner.run(asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))
-                for task in sorted(done, key=lambda task: task.result()[0]):  # answers before the engine's death
-                    status, body = task.result()
-                    if status == 503:
-                        raise engine_died(llm.engine.failure or body["error"]["message"])
-                    row = running.pop(task)
-                    yield row, self._record(row, status, body)
 
-    def _record(self, row: Row, status: int, body: Record) -> Record:
-        unique, error = uuid.uuid4().hex, body.get("error")
-        return {
-            "id": f"batch_req_v{_VERSION}_{self.fingerprints.of(row)}_{unique[:16]}",
-            "custom_id": row.id,
-            "response": {"status_code": status, "request_id": f"req_{unique}", "body": body},
-            "error": error and {"code": error["code"] or error["type"], "message": error["message"]},
-        }
+    def with_fingerprint(self, record: Record, fingerprint: str) -> Record:
+        return record | {"id": f"batch_req_v{_VERSION}_{fingerprint}_{record['id'].rpartition('_')[2]}"}
 
 
-async def _ask(client: "httpx2.AsyncClient", url: str, body: dict[str, Any]) -> tuple[int, Record]:
-    from forerun.server.errors import ApiError
+def _answered(row: Row, job: "Job", answer: "Answer", updates: Updates) -> Record:
+    for index, update in updates:
+        if update.error is not None:
+            raise job.failure(update)
+        answer.gather(index, update)
+    body = answer.whole()
+    is_cut = any(is_cut_off(job.params.constraint, *ending) for ending in _endings(body))
+    return _record(row, 200, body, {"code": "max_tokens_reached", "message": CUT_OFF} if is_cut else None)
 
-    if body.get("stream"):
-        return 400, ApiError(400, "A batch cannot stream. Leave out stream.", param="stream").body()
-    # As it was written, so that the route refuses what is no JSON of its own accord.
-    response = await client.post(url, content=json.dumps(body), headers={"Content-Type": "application/json"})
-    return response.status_code, response.json()
+
+def _endings(body: Record) -> list[tuple[str | None, str]]:
+    """Why each sample of a response ended, and its answer."""
+    if "choices" in body:
+        return [
+            (each["finish_reason"], each["text"] if "text" in each else each["message"]["content"] or "")
+            for each in body["choices"]
+        ]
+    parts = (part for item in body["output"] if item["type"] == "message" for part in item["content"])
+    return [("length" if body["status"] == "incomplete" else "stop", "".join(part["text"] for part in parts))]
+
+
+def _record(row: Row, status: int, body: Record, error: dict[str, str] | None) -> Record:
+    unique = uuid.uuid4().hex
+    response = {"status_code": status, "request_id": f"req_{unique}", "body": body}
+    return {"id": unique[:16], "custom_id": row.id, "response": response, "error": error}

@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
+from forerun.chat.asking import Asking
 from forerun.cli.answer import Answer
-from forerun.cli.turns import Asking
-from forerun.config import SamplingParams
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
@@ -28,8 +27,9 @@ class Partner(ABC):
 
 
 class LocalPartner(Partner):
-    def __init__(self, llm: "LLM", params: SamplingParams, asking: Asking, color: bool | None, stats: bool) -> None:
-        self._llm, self._params, self._asking, self._color, self._stats = llm, params, asking, color, stats
+    def __init__(self, llm: "LLM", asking: Asking, color: bool | None, stats: bool) -> None:
+        self._llm, self._asking, self._color, self._stats = llm, asking, color, stats
+        self._params = asking.defaults(llm.engine.generation_config).params({})
         self.remembers = llm.engine.tokenizer.has_chat_template
         self._new_answer([{"role": "user", "content": "Hello"}])  # A refused --system ends it here.
 

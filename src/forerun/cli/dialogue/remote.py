@@ -2,34 +2,29 @@
 
 import os
 import time
-from dataclasses import asdict
 from typing import Any
 
 from forerun.bench.peers.endpoint import Endpoint
 from forerun.chat.answer import AnswerReader
+from forerun.chat.asking import Asking
 from forerun.chat.parts import Part, Reasoning, Text
 from forerun.chat.readers import Expected
 from forerun.cli.dialogue.partners import Message, Partner
 from forerun.cli.options import KEY_VARIABLES
 from forerun.cli.printer import Printer
 from forerun.cli.terminal import notice
-from forerun.cli.turns import Asking
-from forerun.config import SamplingParams
 from forerun.errors import GenerationError, InputError
 from forerun.outputs import Update
 
-_ALWAYS_SENT = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-"""A server has defaults of its own for these, which would silently replace a flag's value that equals ours."""
-
 
 class RemotePartner(Partner):
-    def __init__(self, url: str, model: str | None, params: SamplingParams, asking: Asking, color: bool | None) -> None:
+    def __init__(self, url: str, model: str | None, asking: Asking, color: bool | None) -> None:
         key_variable = next((name for name in KEY_VARIABLES if os.environ.get(name)), KEY_VARIABLES[0])
         self._endpoint = Endpoint("server", url, key_variable)
         listed = self._endpoint.models()
         if model is not None and model not in listed:
             raise InputError(f"The server has no model {model}, only {', '.join(listed)}. Leave MODEL out.")
-        self._body = _settings(params, asking) | {"model": model or listed[0]}
+        self._body = _settings(asking) | {"model": model or listed[0]}
         self._opening, self._color = asking.opening, color
         notice(f"Talking to {self._body['model']}.", style="dim")
 
@@ -72,10 +67,11 @@ def _keep(parts: list[Part], reply: Message) -> None:
             reply[field] = reply.get(field, "") + part.text
 
 
-def _settings(params: SamplingParams, asking: Asking) -> dict[str, Any]:
-    unset = asdict(SamplingParams(max_tokens=None))
-    body = {name: value for name, value in asdict(params).items() if value != unset[name] or name in _ALWAYS_SENT}
-    body["top_k"] = params.top_k or -1  # the spelling that every server takes
+def _settings(asking: Asking) -> dict[str, Any]:
+    """Only the flags that were typed, so that the server's own defaults hold for the rest."""
+    body = dict(asking.sampling)
+    if body.get("top_k") == 0:
+        body["top_k"] = -1  # the spelling that every server takes
     if "json_schema" in body:
         schema = {"name": "answer", "schema": body.pop("json_schema")}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
