@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from tqdm import tqdm
 
 from forerun.chat.answer import AnswerReader
-from forerun.chat.defaults import SamplingDefaults
+from forerun.chat.defaults import RAW_MAX_TOKENS, SamplingDefaults
 from forerun.chat.enforcement import naming_the_tool
 from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate
@@ -34,7 +34,6 @@ Messages = Sequence[Mapping[str, Any]]
 OnUpdate = Callable[[Update], None]
 OneOrEach = SamplingParams | Sequence[SamplingParams] | None
 
-_RAW_MAX_TOKENS = 16
 _SECONDS_BEFORE_PROGRESS = 2.0
 _SECONDS_BETWEEN_REDRAWS = 1.0
 
@@ -192,7 +191,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The settings that the model's `generation_config.json` recommends. A call with no others uses them."""
-        return self._defaults.params({}, _RAW_MAX_TOKENS)
+        return self._defaults.params({}, RAW_MAX_TOKENS)
 
     def reset_prefix_cache(self) -> None:
         self.engine.reset_prefix_cache()

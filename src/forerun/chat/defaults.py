@@ -6,6 +6,9 @@ from typing import Any
 
 from forerun.config import SamplingParams
 
+RAW_MAX_TOKENS = 16
+"""OpenAI's limit for a raw prompt, whose continuation has no turn to end."""
+
 
 @dataclass(frozen=True)
 class SamplingDefaults:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from forerun.chat.conversation import Conversation
-from forerun.chat.defaults import SamplingDefaults
+from forerun.chat.defaults import RAW_MAX_TOKENS, SamplingDefaults
 from forerun.chat.enforcement import naming_the_tool
 from forerun.chat.request import ChatRequest, TurnOptions
 from forerun.chat.template import ChatTemplate, Prompt
@@ -26,7 +26,6 @@ from forerun.server.translation import ChatBody
 if TYPE_CHECKING:
     from forerun.engine import Engine
 
-_COMPLETION_MAX_TOKENS = 16
 _PIECE = 4096  # characters
 _ALWAYS_COUNTED = 16_384  # tokens
 
@@ -60,7 +59,7 @@ class Prompter:
         return body.samples
 
     def completion(self, body: CompletionRequest, scope: Scope) -> Job:
-        params, given = self._params(body, _COMPLETION_MAX_TOKENS), body.prompts
+        params, given = self._params(body, RAW_MAX_TOKENS), body.prompts
         prompts = list(given)
         for place in self._riskiest_first(given):
             with naming_prompt(place, len(given)):

@@ -4,68 +4,23 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from forerun.chat.conversation import Call, Conversation, Message
+from forerun.chat.conversation import Conversation, Message
 from forerun.chat.request import only_call_of
 from forerun.chat.thoughts import Effort
 from forerun.server import limits
-from forerun.server.bodies import validated
 from forerun.server.dialects import is_hosted, unsupported, without_hosted
 from forerun.server.errors import ApiError
-from forerun.server.messages.signatures import thoughts_in
-from forerun.server.protocol import Count, Json, Options, Part, StopString, TextPart, ToolName, without_nones
+from forerun.server.messages.content import Turn, messages_of
+from forerun.server.protocol import Count, Json, Options, Part, StopString, ToolName, without_nones
 from forerun.server.translation import (
     Objects,
     OneAnswerBody,
     Tools,
     agreed,
-    assistant_message,
     function,
-    in_place_of,
     of_its_type,
-    result_message,
     text_in,
 )
-
-
-class _Message(Part):
-    role: Literal["user", "assistant", "system"]
-    content: str | Objects
-
-
-class _Thoughts(Part):
-    thinking: str = ""
-    signature: str = ""
-
-
-class _ToolUse(Part):
-    id: str
-    name: str
-    input: Json = Field(default_factory=dict)
-
-
-class _ToolResult(Part):
-    tool_use_id: str
-    content: str | Objects = ""
-    is_error: bool = False
-
-
-class _Document(Part):
-    source: Json
-    title: str | None = None
-    context: str | None = None
-
-
-class _PlainText(Part):
-    data: str
-
-
-class _Content(Part):
-    content: str | Objects
-
-
-class _SearchResult(_Content):
-    title: str
-    source: str
 
 
 class _Tool(Part):
@@ -91,15 +46,8 @@ class _OutputConfig(Options):
     format: _Format | None = None
 
 
-_BLOCKS: dict[str, dict[str, type[Part]]] = {
-    "system": {"text": TextPart},
-    "user": {"text": TextPart, "document": _Document, "search_result": _SearchResult, "tool_result": _ToolResult},
-    "assistant": {"text": TextPart, "thinking": _Thoughts, "redacted_thinking": _Thoughts, "tool_use": _ToolUse},
-}
-
-
 class CountTokensRequest(OneAnswerBody):
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)]
+    messages: Annotated[list[Turn], Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)]
     system: str | Objects = ""
     tools: Tools = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
@@ -120,7 +68,7 @@ class CountTokensRequest(OneAnswerBody):
 
     def to_conversation(self) -> Conversation:
         system = [Message("system", text)] if (text := text_in(self.system, "system")) else []
-        turns = [each for place, turn in enumerate(self.messages) for each in _messages(turn, f"messages.{place}")]
+        turns = [each for place, turn in enumerate(self.messages) for each in messages_of(turn, f"messages.{place}")]
         tools = [
             of_its_type(tool, {"custom": _Tool}, f"tools.{place}", "custom")
             for place, tool in without_hosted(self.tools)
@@ -164,56 +112,3 @@ class MessagesRequest(CountTokensRequest):
     def _token_limit(self) -> int:
         """The pass that ends a prompt samples a token in any case. For a limit of 0, the answer leaves it out."""
         return agreed(self.max_tokens, "max_completion_tokens", self.max_completion_tokens) or 1
-
-
-def _messages(message: _Message, where: str) -> list[Message]:
-    """The results in a user's turn come first, each as a message of its own."""
-    given = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
-    texts, thoughts, calls, results = [], [], [], []
-    for place, each in enumerate(given):
-        match block := of_its_type(each, _BLOCKS[message.role], here := f"{where}.content.{place}"):
-            case _Thoughts():
-                thoughts.append(block.thinking or thoughts_in(block.signature))
-            case _ToolUse():
-                calls.append(Call(block.name, block.input, block.id))
-            case _ToolResult():
-                results.append(result_message(block.tool_use_id, _result_text(block, f"{here}.content")))
-            case _:
-                texts.append(_text_of(block, here, is_result=False))
-    if message.role == "assistant":
-        return [assistant_message(texts, thoughts, calls)]
-    return results if results and not texts else [*results, Message(message.role, "\n".join(texts))]
-
-
-def _result_text(result: _ToolResult, where: str) -> str:
-    parts = [{"type": "text", "text": result.content}] if isinstance(result.content, str) else result.content
-    texts = []
-    for place, part in enumerate(parts):
-        if (kind := part.get("type")) in ("text", "document", "search_result"):
-            block = validated(_BLOCKS["user"][kind], part, f"{where}.{place}")
-            texts.append(_text_of(block, f"{where}.{place}", is_result=True))
-        else:
-            texts.append(in_place_of(kind, f"{where}.{place}", is_result=True))
-    return ("Error: " if result.is_error else "") + "\n".join(texts)
-
-
-def _text_of(block: Part, where: str, is_result: bool) -> str:
-    """That of a text, a document or a search result, after the lines that say what it is."""
-    match block:
-        case _SearchResult():
-            lines = [block.title, block.source, text_in(block.content, f"{where}.content", is_result=is_result)]
-        case _Document(source={"type": "text"}):
-            lines = [
-                block.title or "",
-                block.context or "",
-                validated(_PlainText, block.source, f"{where}.source").data,
-            ]
-        case _Document(source={"type": "content"}):
-            content = validated(_Content, block.source, f"{where}.source").content
-            text = text_in(content, f"{where}.source.content", is_result=is_result)
-            lines = [block.title or "", block.context or "", text]
-        case TextPart():
-            lines = [block.text]
-        case _:
-            lines = [in_place_of("PDF document", where, is_result)]
-    return "\n".join(filter(None, lines))
