@@ -84,17 +84,27 @@ def scripted_server(model, chat_template=None, allow_control_tokens=False, **set
 
     chat = {"chat_template": chat_template, "allow_control_tokens": allow_control_tokens}
     engine = Engine(EngineConfig(model=str(model), max_num_seqs=2, **chat), start_worker)
+    with serving(engine, **settings) as endpoint:
+        endpoint.worker = workers[0]
+        try:
+            yield endpoint
+        finally:
+            workers[0].release()
+
+
+@contextmanager
+def serving(engine, **settings):
+    """The server in this process. It closes the engine when it ends."""
     server = Server(engine, ServerConfig(model_names=("tiny",), **{"shutdown_timeout": 0} | settings))
     with claim_port("127.0.0.1", 0) as claimed:
         endpoint = Endpoint(claimed.getsockname()[1])
-        endpoint.engine, endpoint.worker, endpoint.server, endpoint.socket = engine, workers[0], server, claimed
+        endpoint.engine, endpoint.server, endpoint.socket = engine, server, claimed
         thread = threading.Thread(target=server.run, args=([claimed],), daemon=True)
         thread.start()
         try:
             with endpoint.client:
                 yield endpoint
         finally:
-            workers[0].release()
             server.should_exit = True
             thread.join()
             engine.close()
