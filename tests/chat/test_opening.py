@@ -155,3 +155,12 @@ def test_stop_strings_apply_to_the_answer_and_not_to_the_thoughts(
     with scripted_llm(folder, written, chat_template=family.source) as llm:
         [output] = llm.chat([ASK], SamplingParams(stop=stop, max_tokens=200), reasoning_effort="high")
     assert (output.outputs[0].reasoning, output.outputs[0].content) == (reasoning, content)
+
+
+@pytest.mark.weights
+def test_a_real_model_finishes_a_prefill_that_ends_inside_one_of_its_tokens():
+    schema = PLACE | {"properties": PLACE["properties"] | {"city": {"type": "string", "maxLength": 20}}}
+    with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculative_model=None) as llm:
+        for begun in '{"city": "', '{"city": "Zü', '{"cit', '{"city":"Oslo","':
+            for text in continuations(llm, begun, json_schema=schema):
+                jsonschema.validate(json.loads(begun + text), schema)

@@ -167,6 +167,14 @@ def test_a_strict_call_that_the_model_chose_to_begin_fits_its_schema(tmp_path, n
         jsonschema.validate(json.loads(each["function"]["arguments"]), COLOUR)
 
 
+def test_a_block_of_thoughts_after_text_has_the_budget_too(tmp_path):
+    template = ChatTemplate(FAMILIES["gemma4"].tokenizer(tmp_path))
+    request = ChatRequest.read(ASK, SamplingParams(), reasoning_effort="high", thinking_token_budget=2)
+    turn = next_turn(template, request)
+    sample, _ = write_at_random(template, turn, "Well.<|channel>thought\n12", np.random.default_rng(0))
+    assert (sample.content, sample.reasoning) == ("Well.", "12\n")
+
+
 def test_under_strict_what_no_grammar_held_is_no_call(tmp_path):
     template = ChatTemplate(FAMILIES["qwen3"].tokenizer(tmp_path))
     turn = next_turn(template, ChatRequest.read(ASK, SamplingParams(), tools=[PAINT]))

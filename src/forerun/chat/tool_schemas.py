@@ -44,6 +44,9 @@ class SchemaAdapter:
         """Disguises a parameter's name while the template runs. Its space keeps the name's place in a sorted list."""
         probes = [_wrapped({"name": "probe", "description": "d", "parameters": _AWKWARD}), Tool({"name": "probe"})]
         self._shows_any = all(self._lost(each) == set() for each in probes)
+        nullable = {"properties": {"a": _DESCRIBED | {"type": ["string", "null"]}}}
+        self._takes_any_type = self._lost(_completed(_wrapped({"name": "probe", "parameters": nullable}))) is not None
+        """Hermes 3's template recurses without end on a type that it does not know, which is slow to find out."""
         named = {name: _DESCRIBED | {"description": f"probe {name} text"} for name in ("ordinary", *_KEYWORDS)}
         prompt = self._prompt(_completed(_wrapped({"name": "probe", "parameters": {"properties": named}}))) or ""
         hidden = {name for name in named if f"probe {name} text" not in prompt}
@@ -65,7 +68,8 @@ class SchemaAdapter:
     def _shown(self, tool: Tool) -> Tool:
         """The least changed form that the template takes. Its description has the parts of the schema that it drops."""
         complete = _completed(tool)
-        for form in tool, complete, _flattened(complete):
+        forms = [tool, complete] if self._takes_any_type or _has_usual_types(_schema(tool)) else []
+        for form in *forms, _flattened(complete):
             if (lost := self._lost(form)) is not None:
                 whole, kept = _parts(_schema(complete)), _parts(_schema(_completed(form)))
                 lost |= {part for part in whole if whole[part] != kept.get(part)}
@@ -121,6 +125,17 @@ def _edited(schema: Any, edit: Callable[[Json], Json]) -> Any:
         if isinstance(schema.get(key), dict):
             within[key] = {name: _edited(member, edit) for name, member in schema[key].items()}
     return edit(schema | within)
+
+
+def _has_usual_types(schema: Json) -> bool:
+    types = []
+
+    def note(each: Json) -> Json:
+        types.append(each.get("type", "object"))
+        return each
+
+    _edited(schema, note)
+    return all(each in _TYPES for each in types)
 
 
 def _renamed(schema: Json, rename: Callable[[Any], Any]) -> Json:
