@@ -43,8 +43,8 @@ def run_pass(runner, *segments):
 
 
 def our_logits(model, tokens=TEXT):
-    count = len(tokens) // PAGE_SLOTS + 1
-    return run_pass(new_runner(model, count), Segment(range(count), 0, tokens))
+    count, is_long = len(tokens) // PAGE_SLOTS + 1, len(tokens) > (model.spec.short_context or len(tokens))
+    return run_pass(new_runner(model, count), Segment(range(count), 0, tokens, is_long=is_long))
 
 
 def assert_close(ours, expected, tolerance=2e-4):

@@ -96,6 +96,8 @@ class Chunk:
     window_pages: list[int] | None = None
     """As `pages`, for the sliding layers. A page that no row of the chunk sees any more is given as 0."""
     state: StateSlots | None = None
+    is_long: bool = False
+    """Whether the text is past `WorkerInfo.short_context`. No node of its tree is, unless the text is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +185,8 @@ class WorkerInfo:
     """Arithmetic of one row on one token of its context."""
     learning_bytes: int = 0
     """Memory that is set aside for learning while serving."""
+    short_context: int | None = None
+    """Under LongRoPE, the length past which all of a text has other keys, so that it must be read again."""
 
     @property
     def pages(self) -> int:

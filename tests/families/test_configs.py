@@ -1,15 +1,10 @@
 """The fields of configs: those that change the arithmetic, and those that are refused."""
 
-from dataclasses import replace
-
 import pytest
 
-from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 from forerun.families import FAMILIES, read_family
-from forerun.ops.reference import ReferenceOps
-from forerun.runtime.loader import load_model
 from forerun.runtime.spec import ModelSpec
 from tests.families.cases import ABSENT, CONFIGS, FULL, SLIDING, build, config_of
 from tests.oracle import TEXT, assert_close, load, our_logits
@@ -75,14 +70,6 @@ def test_a_variant_matches_transformers(tmp_path, name, changes):
     assert_close(our_logits(load(tmp_path)), case.logits(tuple(TEXT)))
 
 
-def test_the_length_that_was_asked_for_fixes_longropes_factors(tmp_path):
-    """transformers takes the short factors for a text of up to 32 tokens here, and the long ones for a longer one."""
-    case, short = build(tmp_path, config_of("phi3", **PHI_LONG)), TEXT[:32]
-    for max_model_len, oracle_text in [(32, short), (33, TEXT), (None, TEXT)]:
-        model = load_model(replace(Checkpoint.open(tmp_path), max_model_len=max_model_len), ReferenceOps(), "float32")
-        assert_close(our_logits(model, short), case.logits(tuple(oracle_text))[:32])
-
-
 @pytest.mark.parametrize("name", ["qwen2", "olmo3"])
 def test_yarn_lengthens_the_context(name):
     assert spec_of(config_of(name, max_position_embeddings=128, rope_scaling=YARN)).context == 512
@@ -141,6 +128,7 @@ def test_layers_that_share_a_cache_take_no_pages():
         ("phi3", {"partial_rotary_factor": 0.3}, "partial_rotary_factor.*whole pairs"),
         ("phi3", {"partial_rotary_factor": 2}, "partial_rotary_factor.*share of head_dim"),
         ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1, 2]}}, "long_factor.*3 positive numbers"),
+        ("qwen3_5", {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5}, "head_dim": 12}, "LongRoPE"),
         ("phi3", {"rope_scaling": LONGROPE | {"long_mscale": 1.2}}, "long_mscale"),
         ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),

@@ -9,12 +9,10 @@ from forerun import LLM
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.ops.operations import Rotate
 from forerun.runtime.spec import read_spec
 from forerun.startup import budget
-from forerun.startup.drafting import choose_drafter
 from forerun.startup.loading import load_worker
-from tests.families.cases import build, config_of
+from tests.families.cases import config_of
 from tests.tiny import CONTEXT, write_tiny_model
 
 
@@ -88,17 +86,6 @@ def test_auto_does_not_shorten_the_context_to_fit_its_drafter(tiny_target, tiny_
 def test_settings_that_a_fixed_shape_would_ignore_are_refused(tiny_target, idle):
     with pytest.raises(InputError, match="shape fixes the tree"):
         LLM(tiny_target, speculative_config={"model": str(tiny_target), "shape": [1], **idle})
-
-
-def test_a_draft_model_takes_longropes_short_factors_when_its_target_does(tmp_path):
-    longrope = {"type": "longrope", "short_factor": [1, 1, 1], "long_factor": [2, 5, 9]}
-    build(tmp_path, config_of("phi3", rope_scaling=longrope, original_max_position_embeddings=32))
-    config = EngineConfig(model=str(tmp_path), speculative_model=str(tmp_path), max_model_len=32)
-    target = Checkpoint.open(tmp_path)
-    spec = read_spec(target)
-    draft = choose_drafter(config, target, spec, budget.Budget(config, spec, "float32"), on_gpu=False)
-    rotaries = {op.rotary for op in read_spec(draft.checkpoint).body.operations if isinstance(op, Rotate)}
-    assert [rotary.frequencies[0] for rotary in rotaries] == [1]
 
 
 def test_gpt_oss_as_published_runs_in_bfloat16_though_its_config_names_no_type(tmp_path):

@@ -36,8 +36,6 @@ class Checkpoint:
     adapter: "LoraConfig | None" = None
     dummy: bool = False
     """Its weights are random numbers, and it has no files for them."""
-    max_model_len: int | None = None
-    """The length that was asked for. Some families turn their keys by other frequencies for a long one."""
     gguf: "GgufModel | None" = None
     scheme: Scheme | None = None
     """How its safetensors are quantized, if they are."""
@@ -49,7 +47,7 @@ class Checkpoint:
         """The target, with all that the settings say about its files."""
         hub = Hub.of(config)
         opener = cls.open_dummy if config.load_format == "dummy" else cls.open
-        checkpoint = replace(opener(config.model, config.revision, hub=hub), max_model_len=config.max_model_len)
+        checkpoint = opener(config.model, config.revision, hub=hub)
         if config.hf_overrides:
             checkpoint = replace(checkpoint, config=overridden(checkpoint.config, config.hf_overrides))
             if "eos_token_id" in config.hf_overrides:

@@ -29,6 +29,10 @@ class DraftContext:
     def unread(self) -> int:
         return len(self.text) - self._cached
 
+    @property
+    def is_stale(self) -> bool:
+        return self._allocation.is_stale
+
     def reserve(self) -> bool:
         """Take a state slot, and pages for the text and a whole tree, if there are enough."""
         if self._recurrent and not self.text:  # only a first token of text clears what another left in the slot
@@ -110,4 +114,4 @@ class DraftContext:
         allocation.advance(start)
         pages, window_pages = allocation.tables(len(self.text) + MAX_GUESSES)
         state = allocation.state_slots(count, accepted)
-        return Segment(pages, start, self.text[start : start + count], guesses, window_pages, state)
+        return Segment(pages, start, self.text[start : start + count], guesses, window_pages, state, allocation.is_long)

@@ -53,7 +53,7 @@ class ModelDrafter(Drafter):
         self.cost = runner.measure()
         self._runner = runner
         self._positions = runner.model.spec.context
-        self._pools = Pools(runner.cache.sizes, share_prefix)
+        self._pools = Pools(runner.cache.sizes, share_prefix, runner.model.spec.short_context)
         self._vocabulary = vocabulary
         self._ranking = ranking
         self._trimmed = trimmed
@@ -143,10 +143,11 @@ class ModelDrafter(Drafter):
                 self._trimmed.follow(state.usage, tokens)
 
     def _should_start_over(self, state: _State, allowance: int) -> bool:
-        """It has fallen far behind, or filled its context, or can now afford far more of the text than it read."""
+        """It has fallen far behind, filled or outgrown its context, or can now afford far more of the text."""
         return (
             state.context.unread > 2 * allowance
             or len(state.context.text) >= self._positions
+            or state.context.is_stale
             or (state.window is not None and allowance >= 4 * state.window)
         )
 

@@ -60,7 +60,7 @@ _OTHER_TYPES = {
 """Where a family has a text-only type and a multimodal one, those that are not its name."""
 
 
-def read_family(model: str, config: Fields, max_model_len: int | None = None) -> Family:
+def read_family(model: str, config: Fields) -> Family:
     """Refuses a config that we cannot run."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
@@ -76,7 +76,7 @@ def read_family(model: str, config: Fields, max_model_len: int | None = None) ->
     if name in _OTHER_TYPES.values() and config.get("text_config") is not None:
         config = _text_side(config)
         config.allow_only("model_type", [name, *(other for other in _OTHER_TYPES if _OTHER_TYPES[other] == name)])
-    return family(name, config, max_model_len)
+    return family(name, config)
 
 
 def _text_side(config: Fields) -> Fields:

@@ -31,14 +31,12 @@ class Family(ABC):
     layers: int
     context: int
 
-    def __init__(self, name: str, config: Fields, max_model_len: int | None) -> None:
+    def __init__(self, name: str, config: Fields) -> None:
         sections = {key: value for key, value in self.defaults.items() if isinstance(value, dict)}
         unset = {key: value for key, value in sections.items() if config.get(key) is None}
         config = replace(config, values=self.defaults | config.values | unset)
         config.allow_only("is_causal", [True])
         self.name = name
-        self.max_model_len = max_model_len
-        """The length that was asked for, if any. Whatever depends on a text's length is fixed by it."""
         stored = config.get("dtype", config.get("torch_dtype"))
         self.dtype: Storage = stored if stored in ("float16", "bfloat16") else "float32"
         self.per_layer = _read_per_layer(config.section("per_layer_config"), self.per_layer_fields)

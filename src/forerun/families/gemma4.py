@@ -36,9 +36,9 @@ class Gemma4(Gemma3):
     per_layer_fields = ("head_dim", "num_key_value_heads")
     norm_offset = 0.0
 
-    def __init__(self, name: str, config: Fields, max_model_len: int | None) -> None:
+    def __init__(self, name: str, config: Fields) -> None:
         own = _UNIFIED if config.get("model_type") == "gemma4_unified_text" else {}
-        super().__init__(name, replace(config, values=own | config.values), max_model_len)
+        super().__init__(name, replace(config, values=own | config.values))
 
     def read(self, config: Fields) -> None:
         self.keys_are_values = config.flag("attention_k_eq_v")
@@ -63,7 +63,7 @@ class Gemma4(Gemma3):
 
     def read_rotary(self, config: Fields, index: int) -> Rotary | None:
         _, head_dim = self.read_heads(self.layer_config(config, index))
-        return read_rotary(of_layer_type(config, self.layer_types[index], 1e4), head_dim, self.max_model_len)
+        return read_rotary(of_layer_type(config, self.layer_types[index], 1e4), head_dim)
 
     def layer_config(self, config: Fields, index: int) -> Fields:
         """A config gives the heads of its full layers in `per_layer_config`, or else in two fields of their own."""

@@ -53,7 +53,7 @@ class Llama(Family):
         return window if window < self.context else None
 
     def read_rotary(self, config: Fields, index: int) -> Rotary | None:
-        return read_rotary(config, self.head_dim, self.max_model_len)
+        return read_rotary(config, self.head_dim)
 
     def read_mlp(self, config: Fields) -> None:
         config.allow_only("hidden_act", ["silu", "swish"])

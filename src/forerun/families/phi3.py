@@ -31,4 +31,4 @@ class Phi3(Llama):
         return [SLIDING] * self.layers
 
     def read_rotary(self, config: Fields, index: int) -> Rotary | None:
-        return read_rotary(config, self.head_dim, self.max_model_len, partial=True)
+        return read_rotary(config, self.head_dim, partial=True)

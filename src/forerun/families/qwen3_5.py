@@ -38,7 +38,7 @@ class Qwen35(Qwen3):
         return periodic_types(config, self.layers, config.integer("full_attention_interval", 4), _LINEAR)
 
     def read_rotary(self, config: Fields, index: int) -> Rotary | None:
-        return read_rotary(config, self.head_dim, self.max_model_len, partial=True)
+        return read_rotary(config, self.head_dim, partial=True)
 
     def attention(self, layer: Weights, x: Value, index: int) -> Value:
         if self.layer_types[index] == _LINEAR:

@@ -14,7 +14,7 @@ _KINDS = ["default", "dynamic", "linear", "llama3", "longrope", "proportional", 
 _MOST_POSITIONS = 2**62
 
 
-def read_rotary(config: Fields, head_dim: int, max_model_len: int | None, partial: bool = False) -> Rotary:
+def read_rotary(config: Fields, head_dim: int, partial: bool = False) -> Rotary:
     """`partial` says that the family lets a config turn only the first part of each head.
 
     A multimodal rotation (`mrope_section`) needs nothing more, since text has the same position on all of its axes.
@@ -39,7 +39,7 @@ def read_rotary(config: Fields, head_dim: int, max_model_len: int | None, partia
         case "llama3":
             return _rotary(_llama3(frequencies, rope, original))
         case "longrope":
-            return _longrope(frequencies, rope, original, context, max_model_len or context)
+            return _longrope(frequencies, rope, original, context)
         case "yarn":
             if theta == 1:  # YaRN takes logarithms to this base
                 raise (rope if rope.get("rope_theta") else config).invalid("rope_theta", "other than 1 under YaRN")
@@ -115,12 +115,13 @@ def _llama3(frequencies: Tensor, rope: Fields, original: int) -> Tensor:
     return _slow_down(frequencies, rope.number("factor"), (high - turns) / max(high - low, 1e-9))
 
 
-def _longrope(frequencies: Tensor, rope: Fields, original: int, context: int, length: int) -> Rotary:
-    """The longest text that is allowed chooses the factors, so that no cached key goes stale."""
-    short, long = (rope.numbers(key, len(frequencies)) for key in ("short_factor", "long_factor"))
+def _longrope(frequencies: Tensor, rope: Fields, original: int, context: int) -> Rotary:
+    """arXiv 2402.13753. A text that is longer than the original context takes the long factors at all positions."""
+    factors = (rope.numbers(key, len(frequencies)) for key in ("short_factor", "long_factor"))
+    short, long = (tuple((frequencies / torch.tensor(each)).tolist()) for each in factors)
     stretch = max(rope.number("factor", context / original), 1)
     gain = rope.number("attention_factor", math.sqrt(1 + math.log(stretch, max(original, 2))))
-    return _rotary(frequencies / torch.tensor(long if length > original else short), gain)
+    return Rotary(short, gain) if short == long else Rotary(short, gain, long, original)
 
 
 def _yarn(frequencies: Tensor, rope: Fields, original: int, theta: float, factor: float) -> Tensor:

@@ -41,6 +41,12 @@ class Rotary:
     """Multiplies the cosine and the sine."""
     long_frequencies: tuple[float, ...] = ()
     """LongRoPE's, which replace `frequencies` in the rows that are marked with `LONG_TEXT`."""
+    short_context: int | None = None
+    """With those, the most tokens that a text has before all its rows are to be so marked."""
+
+    @property
+    def short_and_long(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.frequencies, self.long_frequencies or self.frequencies
 
 
 @dataclass(frozen=True)

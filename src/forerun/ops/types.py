@@ -92,6 +92,7 @@ class Batch:
 
     tokens: Tensor
     positions: Tensor
+    """Plus `LONG_TEXT` in the rows of a long text. A model with recurrent state or learnt positions has none."""
     slots: Tensor
     prefixes: Tensor
     masks: Tensor

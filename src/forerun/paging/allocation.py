@@ -23,7 +23,10 @@ class Allocation:
         """How many of the tokens the cache holds."""
         self._pools = pools
         self._tokens = tokens
-        self._digests = Digests(tokens, scope)
+        self._scope = scope
+        self.is_long = self._is_past_short_context
+        """Whether its keys are those of a long text, under LongRoPE. Only `close` changes that."""
+        self._digests = Digests(tokens, scope, self.is_long)
         self._sliding = pools.sizes.window is not None
         self._pages: list[int] = []
         self._window_pages: list[int] = []
@@ -49,7 +52,19 @@ class Allocation:
             pool.release(entries)
         self._pages, self._window_pages = [], []
         self.computed = self._returned = 0
+        if self.is_stale:
+            self.is_long, self._digests = True, Digests(self._tokens, self._scope, is_long=True)
         self._states = HeldStates(self._pools, self._digests)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the text has outgrown the short context for which its keys were computed."""
+        return self._is_past_short_context and not self.is_long
+
+    def guesses_within(self, count: int) -> int:
+        """At most `count`, and so few that no chain of them outgrows a short context."""
+        border = self._pools.short_context
+        return count if border is None or self.is_long else min(count, border - len(self._tokens))
 
     def held(self) -> dict[Pool, list[int]]:
         pools = self._pools
@@ -133,6 +148,11 @@ class Allocation:
         for pool, table in self._tables():
             pool.release(table[kept:])
             del table[kept:]
+
+    @property
+    def _is_past_short_context(self) -> bool:
+        border = self._pools.short_context
+        return border is not None and len(self._tokens) > border
 
     @property
     def _reusable_pages(self) -> int:

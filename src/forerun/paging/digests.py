@@ -14,8 +14,9 @@ class Digests:
     The hash is cryptographic, so no request can be made to read the keys of another text.
     """
 
-    def __init__(self, tokens: Sequence[int], scope: Scope) -> None:
-        self._seed = scope.digest
+    def __init__(self, tokens: Sequence[int], scope: Scope, is_long: bool = False) -> None:
+        """A text that `is_long`, under LongRoPE, shares no page with a short one."""
+        self._seed = scope.digest + (b"long" if is_long else b"")
         self._tokens = tokens
         self._known: list[bytes] = []
 

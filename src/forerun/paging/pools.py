@@ -9,8 +9,10 @@ from forerun.step import PAGE_SLOTS, CacheSizes
 class Pools:
     """One pool for each kind of layer. A pool that the model has no use for is empty."""
 
-    def __init__(self, sizes: CacheSizes, caching: bool) -> None:
+    def __init__(self, sizes: CacheSizes, caching: bool, short_context: int | None = None) -> None:
         self.sizes = sizes
+        self.short_context = short_context
+        """Under LongRoPE, texts of more tokens than this have other keys than shorter ones, at every position."""
         self.caching = caching and (sizes.saved_states > 0 or not sizes.states)
         """Whether a prefix can be found again. Keys are of no use without the recurrent state that goes with them."""
         self.pages = Pool(sizes.pages)

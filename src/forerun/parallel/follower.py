@@ -40,7 +40,7 @@ class LoadRequest(NamedTuple):
     padding: int = 0
 
     def load_part(self, ops: Ops, group: Group) -> tuple[ModelSpec, Parameters]:
-        checkpoint = replace(_on_this_machine(self.checkpoint), max_model_len=self.checkpoint.max_model_len)
+        checkpoint = _on_this_machine(self.checkpoint)
         spec = read_spec(checkpoint).part(group.rank, group.size)
         return spec, load_parameters(checkpoint, spec, ops, Storages.of(self.dtype, self.quantization))
 
@@ -131,7 +131,7 @@ def _on_this_machine(checkpoint: Checkpoint) -> Checkpoint:
         raise ModelError(f"{source.folder} is not on every machine. Put it at that path on each, or give a hub id.")
     name, revision = (checkpoint.name, source.folder.name) if source.on_hub else (source.folder, None)
     here = Checkpoint.open(name, revision, hub=source.hub)
-    return replace(here, config=checkpoint.config, max_model_len=checkpoint.max_model_len)
+    return replace(here, config=checkpoint.config)
 
 
 def _segment(
@@ -141,7 +141,8 @@ def _segment(
     guesses: list[list[int]],
     window_pages: list[int] | None,
     slots: list[int] | None,
+    is_long: bool = False,
 ) -> Segment:
     """From JSON, which has no tuples."""
     pairs = [(token, ancestry) for token, ancestry in guesses]
-    return Segment(pages, start, text, pairs, window_pages, StateSlots(*slots) if slots else None)
+    return Segment(pages, start, text, pairs, window_pages, StateSlots(*slots) if slots else None, is_long)

@@ -114,8 +114,8 @@ class _LeadingRunner(GraphRunner):
 
     def _replay(self, graphs: Graphs, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
         described = [
-            (list(pages), start, list(text), guesses, window_pages and list(window_pages), state)
-            for pages, start, text, guesses, window_pages, state in segments
+            (list(pages), start, list(text), guesses, window_pages and list(window_pages), state, is_long)
+            for pages, start, text, guesses, window_pages, state, is_long in segments
         ]
         with self.model.leading("replay", described):
             return super()._replay(graphs, segments, taps)

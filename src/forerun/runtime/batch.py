@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.ops.transfer import HOST, upload
-from forerun.ops.types import Batch, HostBatch
+from forerun.ops.types import LONG_TEXT, Batch, HostBatch
 from forerun.step import StateSlots
 
 _NO_STATE = StateSlots(-1)
@@ -33,6 +33,8 @@ class Segment(NamedTuple):
     window_pages: Sequence[int] | None = None
     """The pages of the sliding layers. By default they have the same numbers as `pages`."""
     state: StateSlots | None = None
+    is_long: bool = False
+    """Whether its text takes LongRoPE's long frequencies."""
 
     @property
     def sliding_pages(self) -> Sequence[int]:
@@ -75,16 +77,16 @@ def lay_out(segments: Sequence[Segment]) -> Layout:
     sliding = any([segment.window_pages is not None for segment in segments])
     for segment in segments:
         pages, start, text, guesses = segment.pages, segment.start, segment.text, segment.guesses
-        end = start + len(text)
+        end, offset = start + len(text), LONG_TEXT if segment.is_long else 0
         tokens += text
         for position in range(start, end):
-            positions.append(position)
+            positions.append(offset + position)
             slots.append(position)
             prefixes.append(position + 1)
             masks.append(0)
         for token, mask in guesses:
             tokens.append(token)
-            positions.append(end + mask.bit_count() - 1)
+            positions.append(offset + end + mask.bit_count() - 1)
             slots.append(end + mask.bit_length() - 1)
             prefixes.append(end)
             masks.append(mask)

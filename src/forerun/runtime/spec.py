@@ -13,7 +13,7 @@ from forerun.config.model_fields import Fields
 from forerun.errors import InputError, ModelError
 from forerun.families import Family, read_family
 from forerun.ops.blocks import ROUNDED, BlockFormat
-from forerun.ops.operations import Attend, Recur
+from forerun.ops.operations import Attend, Recur, Rotate
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
@@ -80,6 +80,11 @@ class ModelSpec:
         if len(windows) > 1:
             raise ModelError(f"The model's layers have {len(windows)} sizes of window, and Forerun supports one.")
         self.window = windows.pop() if windows else None
+        borders = {op.rotary.short_context for op in self.body.operations if isinstance(op, Rotate)} - {None}
+        if len(borders) > 1 or (borders and self.state_bytes):
+            raise ModelError("Forerun supports LongRoPE with one original context, and without recurrent layers.")
+        self.short_context = borders.pop() if borders else None
+        """Under LongRoPE, the length past which a text's keys are all turned by other frequencies."""
 
     def part(self, index: int, ranks: int) -> "ModelSpec":
         if Rank(index, ranks) == self.rank:
@@ -185,7 +190,7 @@ class ModelSpec:
 
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
     """Needs no weights. Refuses a config that we cannot run."""
-    family = read_family(checkpoint.name, Fields(checkpoint.config, checkpoint.config_origin), checkpoint.max_model_len)
+    family = read_family(checkpoint.name, Fields(checkpoint.config, checkpoint.config_origin))
     return ModelSpec(family, formats=stored_formats(checkpoint))
 
 

@@ -20,7 +20,7 @@ class Scheduler:
 
     def __init__(self, config: EngineConfig, info: WorkerInfo, streaming: bool = True) -> None:
         """Without `streaming` nobody waits for a token, so prompts may fill any step."""
-        self.pools = Pools(info.cache, config.enable_prefix_caching)
+        self.pools = Pools(info.cache, config.enable_prefix_caching, info.short_context)
         self.preemptions = 0
         self.prefix_cache_queries = 0
         """Prompt tokens that were looked up in the prefix cache."""
@@ -94,6 +94,9 @@ class Scheduler:
                 sequence.allocation.advance(len(sequence.tokens) - 1 if outcome.tokens else chunk.start + chunk.count)
             if outcome.error is not None or sequence.finished:
                 self.remove(sequence.id)
+            elif sequence.allocation.is_stale:
+                self._requeue(sequence)
+                self._short_of_pages = None
             elif chunk.spare:
                 sequence.allocation.trim()
         self._chunks = []
@@ -132,7 +135,7 @@ class Scheduler:
             spare = 0
             if self._speculating and sequence.admission.params.speculate:
                 spare = min(MAX_GUESSES, sequence.allocation.capacity(len(decoding) - place) - len(sequence.tokens))
-            chunks.append(sequence.chunk(1, spare))
+            chunks.append(sequence.chunk(1, sequence.allocation.guesses_within(spare)))
         return chunks
 
     def _admit_waiting(self) -> None:
@@ -207,11 +210,15 @@ class Scheduler:
 
     def _preempt_youngest(self) -> None:
         sequence = next(reversed(self._running.values()))
+        self._requeue(sequence)
+        self._short_of_pages = sequence if self._running else None
+        self.preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        """Take its pages. It is the next to be admitted, and then reads its text again."""
         self._evict(sequence)
         self._waiting[sequence.id] = sequence
         self._waiting.move_to_end(sequence.id, last=False)
-        self._short_of_pages = sequence if self._running else None
-        self.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
         del self._running[sequence.id]

@@ -69,7 +69,7 @@ class Sequence:
         self.allocation.cover(slots)
         pages, window_pages = self.allocation.tables(slots)
         state = self.allocation.state_slots(count, spare)
-        return Chunk(self.id, self.computed, count, pages, spare, window_pages, state)
+        return Chunk(self.id, self.computed, count, pages, spare, window_pages, state, self.allocation.is_long)
 
     def introduce(self) -> Admission:
         """What a worker that does not know this sequence must be told."""

@@ -80,4 +80,5 @@ class EarlyExit:
 def _segment(sequence: SequenceState, with_root: bool, guesses: Sequence[Guess] = ()) -> Segment:
     chunk = sequence.chunk
     text = sequence.tokens[-1:] if with_root else []
-    return Segment(chunk.pages, len(sequence.tokens) - len(text), text, guesses, chunk.window_pages)
+    start = len(sequence.tokens) - len(text)
+    return Segment(chunk.pages, start, text, guesses, chunk.window_pages, is_long=chunk.is_long)

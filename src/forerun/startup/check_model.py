@@ -172,7 +172,7 @@ class _Branches(Family):
 
     def __init__(self, branches: Sequence[Branch], dtype: Storage, context: int) -> None:
         self._branches = branches
-        super().__init__("self-check", Fields({"dtype": dtype, "context": context}, "the self-check"), None)
+        super().__init__("self-check", Fields({"dtype": dtype, "context": context}, "the self-check"))
 
     def read(self, config: Fields) -> None:
         self.vocab_size, self.hidden_size, self.layers, self.context = _WIDTH, _WIDTH, 1, config.integer("context")

@@ -183,7 +183,6 @@ def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
 
 def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) -> DraftModel:
     settings, name = config.speculation, checkpoint.name
-    checkpoint = replace(checkpoint, max_model_len=config.max_model_len)
     spec = read_spec(checkpoint).on_backend(budget.backend)
     check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
     dtype = config.dtype_for(spec.dtype)

@@ -98,6 +98,7 @@ def load_worker(
         pass_flops=spec.pass_flops,
         attention_flops=spec.attention_flops,
         learning_bytes=learning_bytes,
+        short_context=spec.short_context,
     )
     max_depth = min(config.speculation.num_speculative_tokens or MAX_GUESSES, MAX_GUESSES)
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)

@@ -25,9 +25,10 @@ def exit_states(target: Model, layers: int, lessons: Sequence[Lesson]) -> Tensor
     counts = [len(lesson.hidden) for lesson in lessons]
     states = torch.full((sum(counts), spec.hidden_size), math.nan, dtype=torch.float16)
     for lesson, rows in zip(lessons, states.split(counts), strict=True):
-        pieces = []
+        pieces, is_long = [], len(lesson.tokens) > (spec.short_context or math.inf)
         for start in range(0, len(lesson.tokens), _ROWS):
-            batch = build_batch([Segment(range(pages), start, lesson.tokens[start : start + _ROWS])], device)
+            segment = Segment(range(pages), start, lesson.tokens[start : start + _ROWS], is_long=is_long)
+            batch = build_batch([segment], device)
             pieces.append(unit_scale(target.run_first(batch, state, layers)).half())
         rows[: lesson.text_rows] = torch.cat(pieces)[-lesson.text_rows :]
     return states

@@ -39,7 +39,7 @@ class Rows:
         if sequence.admission.params.prompt_logprobs is not None:
             self.prompt_rows = max(min(self.end, sequence.admission.prompt_length - 1) - chunk.start, 0)
         tokens = sequence.tokens[chunk.start : self.end]
-        self.text = Segment(chunk.pages, chunk.start, tokens, (), chunk.window_pages, chunk.state)
+        self.text = Segment(chunk.pages, chunk.start, tokens, (), chunk.window_pages, chunk.state, chunk.is_long)
 
     @property
     def nodes(self) -> int:
@@ -51,7 +51,7 @@ class Rows:
             return text
         masks = tree.ancestries()
         guesses = [(tree.paths[node][-1], masks[node]) for node in range(1, len(masks))]
-        return Segment(text.pages, text.start, text.text, guesses, text.window_pages, text.state)
+        return Segment(text.pages, text.start, text.text, guesses, text.window_pages, text.state, text.is_long)
 
     def scored_rows(self) -> list[int]:
         """The rows whose logits are needed: the prompt's, then one for each node."""

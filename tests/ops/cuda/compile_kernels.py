@@ -115,7 +115,7 @@ def run(program, weights, rows, context):
 def run_llama(shape, weights, rows, context):
     names = ("hidden_size", "intermediate_size", "num_attention_heads")
     config = {"vocab_size": 128_256, "num_hidden_layers": 1, "num_key_value_heads": 8, "max_position_embeddings": 2**17}
-    spec = ModelSpec(Llama("llama", Fields(config | dict(zip(names, LLAMAS[shape], strict=True)), shape), None))
+    spec = ModelSpec(Llama("llama", Fields(config | dict(zip(names, LLAMAS[shape], strict=True)), shape)))
     run(spec.body, weights, rows, context)
     best_choices(run(spec.head, weights, rows, context), [Draw(1.0, top_p=0.9)] * rows, min(rows, 12))
 

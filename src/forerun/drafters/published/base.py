@@ -92,7 +92,7 @@ class Published(ABC):
 
     def read_layers(self, family: type[_Layers], config: Fields, **changes: Any) -> _Layers:
         config = replace(config, values=config.values | changes)
-        return family(self.source, config, self.target.checkpoint.max_model_len)
+        return family(self.source, config)
 
     def match(self, what: str, own: int, targets: int) -> None:
         if own != targets:

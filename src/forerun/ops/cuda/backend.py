@@ -51,7 +51,9 @@ class CudaOps(Ops):
         with current(self.device):
             parameters = self.agreement.with_tiles(program, parameters, fusion)
         rotaries = {operation.rotary for operation in program.operations if isinstance(operation, Rotate)}
-        frequencies = {each: torch.tensor(each.frequencies, dtype=torch.float32).to(self.device) for each in rotaries}
+        frequencies = {
+            each: torch.tensor(each.short_and_long, dtype=torch.float32).to(self.device) for each in rotaries
+        }
         return lambda rows, batch, state: CudaFrame(program, parameters, fusion, frequencies, self.device, batch, state)
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class CudaFrame(TensorFrame):
     def _rotate(self, operation: op.Rotate) -> Tensor | None:
         frequencies = self._frequencies[operation.rotary]
         heads = self._heads(operation.x, operation.head_dim)
-        heads = heads._replace(frequencies=frequencies, pairs=len(frequencies), gain=float(operation.rotary.gain))
+        heads = heads._replace(frequencies=frequencies, pairs=frequencies.shape[1], gain=float(operation.rotary.gain))
         if operation.out not in self._fusion.deferred:
             return rotate(heads, self.batch.positions, torch.float32)
         self._deferred[operation.out] = heads

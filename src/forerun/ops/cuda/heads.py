@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from forerun.ops.types import LONG_TEXT
 from forerun.step import PAGE_SLOTS
 
 _SLOTS = tl.constexpr(PAGE_SLOTS)
+_LONG_TEXT = tl.constexpr(LONG_TEXT)
 _ELEMENTS = 512  # for one program
 
 
@@ -23,6 +25,7 @@ class Heads(NamedTuple):
     """Of the RMS norm, if there is one."""
     weight: Tensor | None = None
     frequencies: Tensor | None = None
+    """[2, pairs]: for a short text and for a long one."""
     pairs: int = 0
     gain: float = 1.0
 
@@ -62,8 +65,10 @@ def _write_heads(
             partner *= scale
         if given.weight is not None:
             partner *= tl.load(given.weight + opposite, turns, other=0.0)
-        frequency = tl.load(given.frequencies + tl.minimum(element, opposite), turns, other=0.0)
-        angle = tl.load(positions + row, live, other=0).to(tl.float32) * frequency
+        position = tl.load(positions + row, live, other=0)
+        is_long, pair = position >= _LONG_TEXT, given.frequencies + tl.minimum(element, opposite)
+        frequency = tl.where(is_long, tl.load(pair + given.pairs, turns, other=0.0), tl.load(pair, turns, other=0.0))
+        angle = (position & (_LONG_TEXT - 1)).to(tl.float32) * frequency
         turned = x * (tl.cos(angle) * given.gain) + tl.where(lower, -partner, partner) * (tl.sin(angle) * given.gain)
         x = tl.where(turns, turned, x)
     if places is not None:

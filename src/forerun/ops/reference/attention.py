@@ -13,7 +13,7 @@ from forerun.step import PAGE_SLOTS
 
 
 def rotate(x: Tensor, head_dim: int, rotary: Rotary, positions: Tensor) -> Tensor:
-    frequencies = x.new_tensor([rotary.frequencies, rotary.long_frequencies or rotary.frequencies])
+    frequencies = x.new_tensor(rotary.short_and_long)
     angles = ((positions % LONG_TEXT).float()[:, None] * frequencies[positions // LONG_TEXT])[:, None]
     cos, sin, pairs = angles.cos() * rotary.gain, angles.sin() * rotary.gain, len(rotary.frequencies)
     first, second, rest = x.unflatten(1, (-1, head_dim)).split([pairs, pairs, head_dim - 2 * pairs], dim=2)
