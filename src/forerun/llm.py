@@ -154,7 +154,9 @@ class LLM:
             )
             turn = next_turn(template, request)
             with naming_the_tool(request, self.engine.grammars.compile):
-                checked = self.engine.prepare(turn.prompt.tokens(), turn.params, on_update, False, turn.framing, scope)
+                checked = self.engine.prepare(
+                    turn.prompt.tokens(), turn.params, on_update, False, turn.structural_tags, scope
+                )
             return Prepared(checked, turn.prompt.text, [turn.new_reader() for _ in range(turn.params.n)])
 
         params = self._defaults.params({}) if sampling_params is None else sampling_params
@@ -180,7 +182,7 @@ class LLM:
         """`stream` for Forerun's own fronts, which read the updates with the turn's `new_reader`."""
         updates: SimpleQueue[Update] = SimpleQueue()
         return self._follow(
-            self.engine.prepare(turn.prompt.tokens(), turn.params, updates.put, trace, turn.framing), updates
+            self.engine.prepare(turn.prompt.tokens(), turn.params, updates.put, trace, turn.structural_tags), updates
         )
 
     def get_tokenizer(self) -> Any:

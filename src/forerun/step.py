@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from forerun.config import SamplingParams
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
-from forerun.framing import Framing
 from forerun.scope import NO_SCOPE, Scope
+from forerun.structural_tags import StructuralTags
 
 PAGE_SLOTS = 16
 """Tokens in one page of the cache."""
@@ -63,14 +63,14 @@ class Admission:
     prediction: list[int] = field(default_factory=list)
     trace: bool = False
     """Whether its results carry each step's tree."""
-    framing: Framing | None = None
+    structural_tags: StructuralTags | None = None
     scope: Scope = NO_SCOPE
     suppressed_tokens: tuple[int, ...] = ()
     """Tokens that the model must never write."""
     compiled_constraint: Any = field(default=None, compare=False)
     """`params.constraint` as a `CompiledConstraint`, made by the thread that submitted the request."""
     compiled_triggers: Any = field(default=None, compare=False)
-    """The same for each trigger of `framing`."""
+    """The same for each trigger of `structural_tags`."""
     ngram_table: Any = field(default=None, compare=False)
     """Lookup's `NgramTable` of the prediction and the prompt, made there too."""
 

@@ -143,7 +143,7 @@ BEGINNINGS = {
 def write_at_random(template, turn, beginning, rng):
     """What a model that begins so, and then takes any token that is allowed, writes until it is free again."""
     tokenizer, size = template.tokenizer, len(template.tokenizer.hf)
-    admission = Admission(0, [], 0, 999, turn.params, 0, 0, frozenset([EOS]), framing=turn.framing)
+    admission = Admission(0, [], 0, 999, turn.params, 0, 0, frozenset([EOS]), structural_tags=turn.structural_tags)
     grammar, tokens = start_grammar(GrammarCompiler(tokenizer, size), admission), tokenizer.encode(beginning)
     for token in tokens:
         assert grammar.allowed() is None or grammar.allowed()[token]

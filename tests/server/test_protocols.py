@@ -260,12 +260,17 @@ def test_fields_reach_the_engine(served):
     form = {"type": "json_schema", "name": "city", "schema": CITY}
     one = admitted(RESPONSES, text={"format": form}, reasoning={"effort": "low"}, top_k=3, max_output_tokens=5)
     assert (one.params.json_schema, one.params.top_k, one.params.max_tokens) == (CITY, 3, 5)
-    assert one.framing.thinking.budget == 1024
+    assert one.structural_tags.thinking.budget == 1024
     one = admitted(MESSAGES, output_config={"format": form}, thinking=THINKING, stop_sequences=["?"], seed=3)
-    assert (one.params.json_schema, one.params.stop, one.seed, one.framing.thinking.budget) == (CITY, ["?"], 3, 500)
+    assert (one.params.json_schema, one.params.stop, one.seed, one.structural_tags.thinking.budget) == (
+        CITY,
+        ["?"],
+        3,
+        500,
+    )
     assert admitted(MESSAGES, **ANTHROPIC, tool_choice={"type": "any"}).params.json_schema["type"] == "array"
     assert prompt_of(served).endswith("assistant\n<think>\n\n</think>\n\n")
-    assert admitted(RESPONSES, tools=[FUNCTION | {"strict": True}]).framing.triggers
+    assert admitted(RESPONSES, tools=[FUNCTION | {"strict": True}]).structural_tags.triggers
     allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "other"}]}
     admitted(RESPONSES, tools=[FUNCTION, FUNCTION | {"name": "other"}], tool_choice=allowed)
     assert "other" in prompt_of(served) and "weather" not in prompt_of(served)

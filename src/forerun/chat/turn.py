@@ -17,7 +17,7 @@ from forerun.chat.tools import arguments_schema, call_schema
 from forerun.config import SamplingParams
 from forerun.config.structured import Constraint
 from forerun.errors import InputError
-from forerun.framing import Framing, Trigger
+from forerun.structural_tags import StructuralTags, Trigger
 
 _BARE_CALL = '{"name": "'
 _BEFORE_BARE_CALL = rb"\A\0(\s|;|" + END_CALL.encode() + b")*"
@@ -28,7 +28,7 @@ class Turn:
     prompt: Prompt
     params: SamplingParams
     """With the schema of a forced call, and the tokens that end a call."""
-    framing: Framing | None
+    structural_tags: StructuralTags | None
     """For `Engine.prepare`."""
     new_reader: Callable[[], AnswerReader]
     """Each sample needs its own."""
@@ -56,7 +56,7 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     params, begun = (params, None) if forced else continued(tokenizer, prompt, params)
     may_think = not held or thinking is not None or bool(style.format.answer_head)
     unstoppable = thought_tags(style, prompt) if params.stop and may_think else None
-    framing = Framing(thinking if steered or triggers else None, triggers, begun, unstoppable)
+    structural_tags = StructuralTags(thinking if steered or triggers else None, triggers, begun, unstoppable)
 
     form, tokens = template.call_format, tokenizer.added_token_ids
     expected = Expected(
@@ -81,7 +81,10 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     tags = {tokens[tag]: tag for tag in spelled if tag in tokens}
     ids = {call.id for message in conversation.messages for call in message.calls if call.id}
     return Turn(
-        prompt, params, None if framing == Framing(None) else framing, partial(AnswerReader, expected, tags, ids)
+        prompt,
+        params,
+        None if structural_tags == StructuralTags(None) else structural_tags,
+        partial(AnswerReader, expected, tags, ids),
     )
 
 
@@ -128,9 +131,9 @@ def _triggers(template: ChatTemplate, tools: Sequence[Tool]) -> tuple[Trigger, .
     call = _held_to(call_schema(loose, form, many=form.listed))
     triggers = []
     for opener in form.openers(template.tokenizer.added_token_ids):
-        triggers.append(Trigger(opener.encode(), call, dictated=encode(form.padding)))
+        triggers.append(Trigger(opener.encode(), call, forced=encode(form.padding)))
         # Ordinary tokens that spell the tag may run past its bracket, but not past the word before it.
-        triggers.append(Trigger(opener[:-1].encode(), call, dictated=encode(opener[-1] + form.padding)))
+        triggers.append(Trigger(opener[:-1].encode(), call, forced=encode(opener[-1] + form.padding)))
     alone = _held_to(call_schema(loose, form)) if form.listed else call
     for tool in tools:
         cue = _BARE_CALL + tool.name.rstrip("_.:-")

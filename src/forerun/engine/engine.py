@@ -18,12 +18,12 @@ from forerun.engine.loop import EngineStats, Loop
 from forerun.engine.preparation import Preparer
 from forerun.engine.request import Request
 from forerun.errors import InputError
-from forerun.framing import Framing
 from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.stages import continue_after
 from forerun.scope import NO_SCOPE, Scope
 from forerun.step import Admission
+from forerun.structural_tags import StructuralTags
 from forerun.text.tokenizer import read_chat_template
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Engine:
         params: SamplingParams,
         on_update: Callable[[Update], None],
         trace: bool = False,
-        framing: Framing | None = None,
+        structural_tags: StructuralTags | None = None,
         scope: Scope = NO_SCOPE,
     ) -> Request:
         """The first half of `submit`, which raises its `InputError`s: a batch can be checked before any of it runs.
@@ -112,9 +112,9 @@ class Engine:
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
         compiled_constraint = params.constraint and self.preparer.compiled(params.constraint, scope)
-        if compiled_constraint and framing and framing.begun:
-            continue_after(compiled_constraint.start(frozenset()), framing.begun)
-        compiled_triggers = framing and framing.compiled(partial(self.preparer.compiled, scope=scope))
+        if compiled_constraint and structural_tags and structural_tags.begun:
+            continue_after(compiled_constraint.start(frozenset()), structural_tags.begun)
+        compiled_triggers = structural_tags and structural_tags.compiled(partial(self.preparer.compiled, scope=scope))
         prediction = self.preparer.prediction(params)
         ngram_table = self.preparer.ngram_table(prediction, prompt, params)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
@@ -134,7 +134,7 @@ class Engine:
                 stop_tokens=stop_tokens,
                 prediction=prediction,
                 trace=bool(trace),
-                framing=framing,
+                structural_tags=structural_tags,
                 suppressed_tokens=self._suppressed,
                 scope=scope,
                 compiled_constraint=compiled_constraint,

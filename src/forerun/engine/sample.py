@@ -22,7 +22,7 @@ class Sample:
         self._eos = frozenset() if params.ignore_eos else eos
         self._detokenizer = Detokenizer(tokenizer, admission.tokens, params.skip_special_tokens)
         finder = StopFinder(params.stop or (), params.include_stop_str_in_output)
-        self._stops = AnswerStops(finder, admission.framing.thought_tags if admission.framing else None)
+        self._stops = AnswerStops(finder, admission.structural_tags.thought_tags if admission.structural_tags else None)
         self._written = 0
         self._cached_tokens = 0
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None if params.prompt_logprobs is None else [None]

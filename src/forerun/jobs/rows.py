@@ -57,7 +57,7 @@ class Rows(Format):
             tokens = turn.prompt.tokens()
 
             def requests(on_update: OnUpdate) -> list["Request"]:
-                prepare = partial(llm.engine.prepare, tokens, turn.params, framing=turn.framing)
+                prepare = partial(llm.engine.prepare, tokens, turn.params, structural_tags=turn.structural_tags)
                 return [prepare(lambda update: on_update(update.index, update))]
 
             return Task(requests, partial(_record, row, turn, tokens))

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from forerun.config.structured import Constraint
 from forerun.errors import GenerationError, InputError
 from forerun.sampling import patterns
-from forerun.sampling.dictation import dictated_token
+from forerun.sampling.forced_tokens import forced_token
 from forerun.sampling.schemas import Sizes, measure, rewritten, unenforceable
 from forerun.sampling.trie import build_trie
 
@@ -38,7 +38,7 @@ _STACK_BYTES = 1024 * 1024 * 1024  # address space: only what is touched takes m
 _stack_size_lock = threading.Lock()
 
 _Result = TypeVar("_Result")
-_Dictation = Callable[["LLMatcher"], list[int]]
+_FindForced = Callable[["LLMatcher"], list[int]]
 """Finds one forced token, for a matcher that forces none itself."""
 
 
@@ -51,19 +51,19 @@ class CompiledConstraint:
     """A parser that has read nothing, which all the samples of a request copy."""
 
     def __init__(
-        self, matcher: LLMatcher, vocab_size: int, parser_stops: Sequence[int], dictation: _Dictation | None = None
+        self, matcher: LLMatcher, vocab_size: int, parser_stops: Sequence[int], find_forced: _FindForced | None = None
     ) -> None:
-        self._dictation = dictation
+        self._find_forced = find_forced
         self._matcher = matcher
         self._vocab_size = vocab_size
         self._parser_stops = parser_stops
         # The first mask is the dearest, and the copies share what it leaves in the lexer.
-        self._opening = dictation(matcher.deep_copy()) if dictation else matcher.compute_ff_tokens()
+        self._opening = find_forced(matcher.deep_copy()) if find_forced else matcher.compute_ff_tokens()
         matcher.compute_bitmask()
 
     def start(self, stop_tokens: frozenset[int]) -> Grammar:
         matcher = self._matcher.deep_copy()
-        return Grammar(matcher, self._vocab_size, stop_tokens, self._parser_stops, self._opening, self._dictation)
+        return Grammar(matcher, self._vocab_size, stop_tokens, self._parser_stops, self._opening, self._find_forced)
 
 
 class GrammarCompiler:
@@ -109,8 +109,8 @@ class GrammarCompiler:
         if self._trie is None or isinstance(self._trie, str):
             raise InputError(f"Structured output does not work with this model's tokenizer: {self._trie}.")
         matcher = _matcher(self._trie, source, refusal)
-        dictation = partial(dictated_token, self._trie) if kind == "grammar" else None
-        compiled = CompiledConstraint(matcher, self.vocab_size, self._trie.eos_tokens, dictation)
+        find_forced = partial(forced_token, self._trie) if kind == "grammar" else None
+        compiled = CompiledConstraint(matcher, self.vocab_size, self._trie.eos_tokens, find_forced)
         if matcher.is_error():
             raise refusal(_summary(matcher.get_error()))
         return compiled
@@ -126,9 +126,9 @@ class Grammar:
         stop_tokens: frozenset[int],
         parser_stops: Sequence[int],
         opening: list[int],
-        dictation: _Dictation | None = None,
+        find_forced: _FindForced | None = None,
     ) -> None:
-        self._dictation = dictation
+        self._find_forced = find_forced
         self._matcher = matcher
         self._vocab_size = vocab_size
         self._stop_tokens = stop_tokens
@@ -145,7 +145,7 @@ class Grammar:
         Stop tokens are in it only where the text is complete. There they are the only choice, unless it may also
         grow, as a bare number may.
         """
-        mask = self._only_choice(()) if self._is_dictated(()) else self._mask(self._matcher)
+        mask = self._only_choice(()) if self._is_forced(()) else self._mask(self._matcher)
         _raise_if_failed(self._matcher)
         return mask
 
@@ -182,12 +182,14 @@ class Grammar:
                     if scout is None:
                         self._forced[path] = []
                     else:
-                        self._forced[path] = self._dictation(scout) if self._dictation else scout.compute_ff_tokens()
+                        self._forced[path] = (
+                            self._find_forced(scout) if self._find_forced else scout.compute_ff_tokens()
+                        )
         return self._forced[path]
 
     def allowed_after(self, path: Sequence[int]) -> NDArray[np.bool_] | None:
         """What `allowed` would give after the guesses `path`, or None if they break the grammar or end the text."""
-        if self._is_dictated(path):
+        if self._is_forced(path):
             return self._only_choice(path)
         with self._after(path) as scout:
             if scout is None:
@@ -203,9 +205,9 @@ class Grammar:
         """llguidance works through all the forced text for each token of it. A long run is worked through once."""
         return len(self.forced(path)) > _LONG_RUN
 
-    def _is_dictated(self, path: Sequence[int]) -> bool:
+    def _is_forced(self, path: Sequence[int]) -> bool:
         """Whether the mask is made here from the first forced token."""
-        return bool(self.forced(path)) if self._dictation else self._in_long_run(path)
+        return bool(self.forced(path)) if self._find_forced else self._in_long_run(path)
 
     def _only_choice(self, path: Sequence[int]) -> NDArray[np.bool_]:
         mask = np.arange(self._vocab_size) == self.forced(path)[0]

@@ -12,7 +12,7 @@ MAX_BYTES = 64 * 1024
 MAX_RULES = 1024
 """Of a grammar in GBNF, whose conversion takes time that grows with their square."""
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
-"""It comes last, where it overrides a grammar's own options. `dictated_token` does that work a token at a time."""
+"""It comes last, where it overrides a grammar's own options. `forced_token` does that work a token at a time."""
 _LARK_START = re.compile(r"^[ \t]*+(%llguidance\b|[?!]*+start(\.\d+|\[[^\]\n]*+\])*+[ \t]*+:(?!:=))", re.MULTILINE)
 _LARK_PIECE = re.compile(r""""(?:\\.|[^"\\])*+"?|(?://|#).*|<[^<>\s]++>|/(?P<regex>(?:\\.|[^/\\\n])++)/""")
 _ASCII_CLASSES = "dw"

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import GenerationError, InputError
-from forerun.framing import Begun, Framing, Tokens
 from forerun.sampling.grammar import CompiledConstraint, Grammar, GrammarCompiler
 from forerun.step import Admission
+from forerun.structural_tags import Begun, StructuralTags, Tokens
 
 _TAIL = 512  # bytes, more than any cue looks back
 _START = b"\0"
@@ -24,7 +24,7 @@ Mask = NDArray[np.bool_]
 @dataclass(frozen=True, slots=True)
 class _Place:
     stage: Literal["opening", "thinking", "free", "held", "call"]
-    dictated: Tokens = ()
+    forced: Tokens = ()
     """What must be written before the stage goes on."""
     tail: bytes = _START
     thought: int = 0
@@ -42,16 +42,16 @@ class StagedGrammar:
 
     def __init__(
         self,
-        framing: Framing,
+        structural_tags: StructuralTags,
         grammar: Grammar | None,
         cued: Sequence[CompiledConstraint],
         stop_tokens: frozenset[int],
         vocab_size: int,
         token_bytes: Callable[[int], bytes],
     ) -> None:
-        self._thinking = framing.thinking
-        self._triggers = list(zip(framing.triggers, cued, strict=True))
-        self._cues = tuple({trigger.cue for trigger in framing.triggers})
+        self._thinking = structural_tags.thinking
+        self._triggers = list(zip(structural_tags.triggers, cued, strict=True))
+        self._cues = tuple({trigger.cue for trigger in structural_tags.triggers})
         self._grammar = grammar
         self._stop_tokens = stop_tokens
         self._vocab_size = vocab_size
@@ -68,8 +68,8 @@ class StagedGrammar:
 
     def allowed_after(self, path: Sequence[int]) -> Mask | None:
         place = self._after(tuple(path))
-        if place.dictated:
-            return np.arange(self._vocab_size) == place.dictated[0]
+        if place.forced:
+            return np.arange(self._vocab_size) == place.forced[0]
         if place.grammar is not None:
             return place.grammar.allowed_after(place.within) if place.within else place.grammar.allowed()
         if self._thinking is None:
@@ -85,8 +85,8 @@ class StagedGrammar:
 
     def forced(self, path: Sequence[int]) -> list[int]:
         place = self._after(tuple(path))
-        if place.dictated or place.grammar is None:
-            return list(place.dictated)
+        if place.forced or place.grammar is None:
+            return list(place.forced)
         return place.grammar.forced(place.within)
 
     def advance(self, token: int) -> None:
@@ -103,8 +103,8 @@ class StagedGrammar:
         return self._places[path]
 
     def _step(self, place: _Place, token: int) -> _Place:
-        if place.dictated:
-            return replace(place, dictated=place.dictated[1:])
+        if place.forced:
+            return replace(place, forced=place.forced[1:])
         if place.grammar is not None:
             within = (*place.within, token)
             is_over = place.stage == "call" and place.grammar.is_whole_after(within)
@@ -122,7 +122,7 @@ class StagedGrammar:
         assert self._thinking
         if self._grammar is not None:
             if token == self._thinking.opening[0] and not self._grammar.allowed()[token]:
-                return _Place("thinking", dictated=self._thinking.opening[1:])
+                return _Place("thinking", forced=self._thinking.opening[1:])
             return _Place("held", grammar=self._grammar, within=(token,))
         written = tail.removeprefix(_START).lstrip()
         if written.startswith(self._thinking.opener):
@@ -148,9 +148,9 @@ class StagedGrammar:
             return self._answering(thought, thinking.cutoff)
         return _Place("thinking", tail=tail, thought=thought)
 
-    def _answering(self, thought: int, dictated: Tokens) -> _Place:
+    def _answering(self, thought: int, forced: Tokens) -> _Place:
         """Without a constraint another block may follow, which shares the budget."""
-        return _Place("held" if self._grammar else "opening", dictated, thought=thought, grammar=self._grammar)
+        return _Place("held" if self._grammar else "opening", forced, thought=thought, grammar=self._grammar)
 
     def _cued(self, tail: bytes, thought: int) -> _Place:
         for trigger, compiled in self._triggers if tail.endswith(self._cues) else ():
@@ -158,25 +158,25 @@ class StagedGrammar:
                 if compiled not in self._unused:
                     self._unused[compiled] = compiled.start(self._stop_tokens)
                 grammar = self._unused[compiled]
-                return _Place("call", trigger.dictated, thought=thought, grammar=grammar, within=trigger.begun)
+                return _Place("call", trigger.forced, thought=thought, grammar=grammar, within=trigger.begun)
         return _Place("free", tail=tail, thought=thought)
 
 
 def start_grammar(grammars: GrammarCompiler, admission: Admission) -> Grammar | StagedGrammar | None:
-    """A sequence's grammar, if its request has a constraint or a framing."""
-    grammar, framing = grammars.start(admission), admission.framing
-    if framing is None:
+    """A sequence's grammar, if its request has a constraint or structural tags."""
+    grammar, structural_tags = grammars.start(admission), admission.structural_tags
+    if structural_tags is None:
         return grammar
     try:
-        if grammar and framing.begun:
-            continue_after(grammar, framing.begun)
-        if not (framing.thinking or framing.triggers):
+        if grammar and structural_tags.begun:
+            continue_after(grammar, structural_tags.begun)
+        if not (structural_tags.thinking or structural_tags.triggers):
             return grammar
-        cued = admission.compiled_triggers or framing.compiled(grammars.compile)
+        cued = admission.compiled_triggers or structural_tags.compiled(grammars.compile)
     except InputError as error:
         raise GenerationError(str(error)) from error
     token_bytes = grammars.tokenizer.token_bytes
-    return StagedGrammar(framing, grammar, cued, admission.stop_tokens, grammars.vocab_size, token_bytes)
+    return StagedGrammar(structural_tags, grammar, cued, admission.stop_tokens, grammars.vocab_size, token_bytes)
 
 
 def continue_after(grammar: Grammar, begun: Begun) -> None:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from forerun.chat.answer import AnswerReader
 from forerun.config import SamplingParams
 from forerun.errors import InputError
-from forerun.framing import Framing
 from forerun.outputs import Update
 from forerun.scope import Scope
 from forerun.server.errors import ApiError
+from forerun.structural_tags import StructuralTags
 
 if TYPE_CHECKING:
     from forerun.engine import Engine, Request
@@ -29,7 +29,7 @@ class Job:
     """The prompts' texts, if the answers begin with them."""
     new_reader: Callable[[], AnswerReader] | None = None
     """A chat has one."""
-    framing: Framing | None = None
+    structural_tags: StructuralTags | None = None
     compiled: Sequence[object] = ()
     """A chat's grammars. While they are held, the engine need not compile them again."""
 
@@ -47,13 +47,17 @@ class Job:
         for place, prompt in enumerate(self.prompts):
             with naming_prompt(place, len(self.prompts)):
                 callback = partial(deliver, place)
-                requests.append(engine.prepare(prompt, self.params, callback, framing=self.framing, scope=self.scope))
+                requests.append(
+                    engine.prepare(
+                        prompt, self.params, callback, structural_tags=self.structural_tags, scope=self.scope
+                    )
+                )
         return requests
 
     def failure(self, update: Update) -> ApiError:
         """What the client is told of a sample that failed while the engine lives."""
         # A schema or min_tokens can leave no token to write. That shows only on the way, and a retry would not help.
-        is_held = self.params.constraint is not None or (self.framing and self.framing.triggers)
+        is_held = self.params.constraint is not None or (self.structural_tags and self.structural_tags.triggers)
         status = 400 if is_held or self.params.min_tokens else 500
         return ApiError(status, update.error or "Generation failed.", code="generation_failed")
 

@@ -82,13 +82,20 @@ class Prompter:
         with naming_the_tool(request, compile_one):
             if turn.params.json_schema != request.params.json_schema:
                 check_answer_schema(body, turn.params.json_schema or {})
-            check_strict_tools(turn.framing, body.samples)
-            compiled = [compile_one(each) for each in turn.framing.constraints] if turn.framing else []
+            check_strict_tools(turn.structural_tags, body.samples)
+            compiled = [compile_one(each) for each in turn.structural_tags.constraints] if turn.structural_tags else []
             compiled += [compile_one(turn.params.constraint)] if turn.params.constraint else []
         self._check_size(turn.prompt.text)
         self._check_pieces(turn.prompt)
         tokens = turn.prompt.tokens(body.add_special_tokens)
-        return Job([tokens], turn.params, scope, new_reader=turn.new_reader, framing=turn.framing, compiled=compiled)
+        return Job(
+            [tokens],
+            turn.params,
+            scope,
+            new_reader=turn.new_reader,
+            structural_tags=turn.structural_tags,
+            compiled=compiled,
+        )
 
     def tokenize_text(self, text: str, add_special_tokens: bool) -> list[int]:
         """It may be longer than the context, so that a client can find out by how much."""

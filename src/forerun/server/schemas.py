@@ -3,11 +3,11 @@
 import json
 import math
 
-from forerun.framing import Framing
 from forerun.sampling.grammar import MAX_SCHEMA_BYTES, measure_schema
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.protocol import GenerationRequest, Json
+from forerun.structural_tags import StructuralTags
 
 
 def check_answer_schema(body: GenerationRequest, schema: Json) -> None:
@@ -16,8 +16,8 @@ def check_answer_schema(body: GenerationRequest, schema: Json) -> None:
     _check_sizes(schema, body.samples)
 
 
-def check_strict_tools(framing: Framing | None, samples: int) -> None:
-    schemas = [each.source for each in framing.constraints] if framing else []
+def check_strict_tools(structural_tags: StructuralTags | None, samples: int) -> None:
+    schemas = [each.source for each in structural_tags.constraints] if structural_tags else []
     size = sum(len(json.dumps(each, ensure_ascii=False, separators=(",", ":")).encode()) for each in schemas)
     if size > MAX_SCHEMA_BYTES:
         message = f"The schemas of the strict tools have {size:,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}."

@@ -21,9 +21,9 @@ class Thinking:
     closer: bytes
     closing: Tokens
     gap: Tokens
-    """What is dictated between the closer and a constraint."""
+    """What is forced between the closer and a constraint."""
     cutoff: Tokens
-    """What is dictated once the budget is spent, which holds the closer and the gap."""
+    """What is forced once the budget is spent, which holds the closer and the gap."""
     budget: int | None
     must_close: bool = False
     """Whether the text may not end within it, even without a constraint."""
@@ -60,14 +60,16 @@ class Trigger:
     constraint: Constraint
     before: bytes = b""
     """A pattern for what must stand just before the cue. A zero byte marks where the answer or the last JSON ended."""
-    dictated: Tokens = ()
+    forced: Tokens = ()
     """What comes between the cue and the JSON."""
     begun: Tokens = ()
     """The start of the JSON, if the cue is that."""
 
 
 @dataclass(frozen=True)
-class Framing:
+class StructuralTags:
+    """Which parts of an answer are free, and which a grammar holds."""
+
     thinking: Thinking | None
     triggers: tuple[Trigger, ...] = ()
     """For a request without a constraint of its own. None fires within the thoughts."""

@@ -1,6 +1,6 @@
-"""The next token of a text that a user's grammar dictates, found from masks alone.
+"""The next token of a text that a user's grammar forces, found from masks alone.
 
-llguidance works out a dictated text to its end in one call, and a short grammar can dictate gigabytes.
+llguidance works out a forced text to its end in one call, and a short grammar can force gigabytes.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _MOST_PREFIXES = 256  # More tokens than this do not all begin one text.
 
 
-def dictated_token(trie: LLTokenizer, matcher: LLMatcher) -> list[int]:
-    """The longest token within the dictated text, or none. The matcher is left where it was."""
+def forced_token(trie: LLTokenizer, matcher: LLMatcher) -> list[int]:
+    """The longest token within the forced text, or none. The matcher is left where it was."""
     allowed = _allowed(trie, matcher)
     if len(allowed) < 2:
         return list(allowed)
