@@ -19,6 +19,7 @@ from forerun.jobs.executor import execute
 from forerun.jobs.format import Format, Outcome
 from forerun.jobs.journal import Journal, open_journal
 from forerun.jobs.openai_batch import OpenAiBatch
+from forerun.jobs.records import Record
 from forerun.jobs.resuming import Resumption
 from forerun.jobs.rows import Rows
 from forerun.jobs.sheet import Sheet, wants_sheet
@@ -63,20 +64,23 @@ class Job:
         """Load the model with these settings."""
 
     def run(self, llm: "LLM") -> Iterator[tuple[Row, Outcome]]:
-        """Yield each row that is left, once its record is on the disk."""
+        """Get ready now. The iterator runs the rows that are left, and yields each once its record is on the disk."""
         format, resumption = self._format, self._resumption
         resumption.tell_of_older_answers()
         # Now, since the model's files may be overwritten while the first row runs.
         fingerprints = {row.id: str(resumption.fingerprint(row)) for row in self.left}
         self.mend()
-        for row, result in execute(llm.engine, self.left, format.reader(llm, self.left, resumption.origin.older)):
-            record = format.failure(row, result) if isinstance(result, Exception) else result
-            yield row, self.journal.append(format.with_fingerprint(record, fingerprints[row.id]))
+        results = execute(llm.engine, self.left, format.reader(llm, self.left, resumption.origin.older))
+        return ((row, self._save(row, result, fingerprints[row.id])) for row, result in results)
 
     def mend(self) -> None:
         """Drop the records that no longer hold. With rows left, `run` does so, once the model has loaded."""
         upgrades = {key: str(fingerprint) for key, fingerprint in self._resumption.upgrades.items()}
         self.journal.mend(self._resumption.forget, upgrades)
+
+    def _save(self, row: Row, result: Record | Exception, fingerprint: str) -> Outcome:
+        record = self._format.failure(row, result) if isinstance(result, Exception) else result
+        return self.journal.append(self._format.with_fingerprint(record, fingerprint))
 
 
 @contextmanager
