@@ -300,10 +300,19 @@ def test_no_more_sequences_run_than_there_are_state_slots():
     assert len(simulation.written[2]) == 4
 
 
-@pytest.mark.parametrize(("saved_states", "expected"), [(4, [0, 96, 0]), (0, [0, 0, 0])])
+@pytest.mark.parametrize(("saved_states", "expected"), [(4, [0, 80, 0]), (0, [0, 0, 0])])
 def test_a_hit_is_only_as_long_as_a_saved_state_allows(saved_states, expected):
     simulation = Simulation(CacheSizes(64, states=1, saved_states=saved_states))
-    assert starts(simulation, range(100), range(110), range(90)) == expected
+    assert starts(simulation, range(100), range(110), range(70)) == expected
+
+
+@pytest.mark.parametrize("dropped", [2, 4, 16])
+def test_a_second_turn_that_lacks_the_end_of_the_first_prompt_hits_to_within_two_pages(dropped):
+    """As where a template opens an answer with <think>, and leaves that out of earlier turns."""
+    for length in range(100, 116):
+        simulation, shared = Simulation(CacheSizes(64, states=1, saved_states=3)), length - dropped
+        _, hit = starts(simulation, range(length), [*range(shared), *range(200, 240)])
+        assert shared - 32 < hit <= shared
 
 
 def test_a_state_is_saved_where_two_prompts_part_so_that_the_third_hits():

@@ -7,12 +7,14 @@ from forerun.step import PAGE_SLOTS, StateSlots, pages_for
 
 LEAST_SHARED = 4 * PAGE_SLOTS
 """How far a text must match cached pages past its best saved state for that border to get a state of its own."""
+_OPENING = PAGE_SLOTS
+"""Most tokens at a prompt's end that the next turn may lack: templates drop the `<think>` that opened an answer."""
 
 
 class HeldStates:
     """The part of an `Allocation` that serves recurrent layers.
 
-    Such a state cannot be rewound, so a later text can start only where one was saved: at the last page border of a
+    Such a state cannot be rewound, so a later text can start only where one was saved: at the last page borders of a
     prompt, at the last of an answer, and where two prompts were seen to part.
     """
 
@@ -30,7 +32,8 @@ class HeldStates:
         if start:
             [self._restore] = self._pools.saved_states.share([self._digest(start)])
         borders = [matched] if matched - start >= LEAST_SHARED else []
-        self._prompt_borders = [border for border in (*borders, _last_border(prompt_length)) if border > start]
+        borders += [_last_border(prompt_length - _OPENING + 1), _last_border(prompt_length)]
+        self._prompt_borders = [border for border in borders if border > start]
 
     def held(self) -> dict[Pool, list[int]]:
         return {
@@ -67,7 +70,7 @@ class HeldStates:
             self._save = self._save_at = -1
 
     def _border_to_save(self, start: int, end: int, spare: int) -> int | None:
-        """A pass can save one state. A border that two prompts share comes first, as the likeliest to be used again."""
+        """A pass can save one state. The borders are in the order of how likely they are to be used again."""
         for border in self._prompt_borders:
             if start <= border < end:
                 return border
