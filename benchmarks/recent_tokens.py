@@ -26,7 +26,7 @@ from forerun.speculation.sequence import SequenceState
 from forerun.speculation.verify import accepted_path
 from forerun.step import Admission
 from forerun.training.corpus import Corpus, Lesson
-from forerun.training.folders import WORK
+from forerun.training.folders import lessons_folder
 
 GUESSES = 5
 
@@ -65,7 +65,7 @@ def main() -> None:
     arguments = parser.parse_args()
     checkpoint = Checkpoint.open(arguments.model)
     spec = read_spec(checkpoint)
-    corpus = Corpus(arguments.head / WORK, fingerprint(checkpoint), head_spec(spec).taps)
+    corpus = Corpus(lessons_folder(arguments.head), fingerprint(checkpoint), head_spec(spec).taps)
     for name, table in (("lookup", None), ("with the table", RecentDrafter(create_ops(), spec.vocab_size, 4))):
         drafters = [LookupDrafter(1, 4, 4), *([table] if table else [])]
         controller = Controller(drafters, lambda: PassCost({1: 1.0, 1 + GUESSES: 1.05, 2 + GUESSES: 3.0}))

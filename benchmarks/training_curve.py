@@ -20,7 +20,7 @@ from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
 from forerun.training.corpus import Corpus
 from forerun.training.fit import Fit
-from forerun.training.folders import WORK
+from forerun.training.folders import lessons_folder
 from forerun.training.syllabus import syllabus_of
 from forerun.training.tables import Tables
 
@@ -37,7 +37,7 @@ def main() -> None:
     target = read_spec(checkpoint)
     spec, tables = head_spec(target), Tables.of(load_model(checkpoint, create_ops(), target.dtype, "int8"))
     torch.set_num_threads(threads)
-    corpus = Corpus(arguments.head / WORK, fingerprint(checkpoint), spec.taps)
+    corpus = Corpus(lessons_folder(arguments.head), fingerprint(checkpoint), spec.taps)
     shards, totals = corpus.shards, list(itertools.accumulate(shard.tokens for shard in corpus.shards))
     print("tokens  first guess  within three  next level")
     held_out = syllabus_of(corpus).held_out

@@ -187,6 +187,8 @@ class WorkerInfo:
     """Memory that is set aside for learning while serving."""
     short_context: int | None = None
     """Under LongRoPE, the length past which all of a text has other keys, so that it must be read again."""
+    cache_bytes: int = 0
+    """What the caches of the target and the drafter take once they are full."""
 
     @property
     def pages(self) -> int:

@@ -47,10 +47,11 @@ def checkpoint(tmp_path):
 def divide(checkpoint):
     """Gives the sizes for `free` bytes beside the weights, the longest text, and the bytes of such a cache."""
 
-    def divided(model, free, context=LONG, **settings):
+    def divided(model, free, context=LONG, on_cpu=False, **settings):
         spec = read_spec(checkpoint(MODELS[model] | {"max_position_embeddings": context}))
         memory = Memory(1 << 50, budget._WORKSPACE + spec.weight_bytes("float32") + free)
-        sizes, longest = Budget(EngineConfig(model=model, **settings), spec, "float32", memory).cache(Footprint())
+        config = EngineConfig(model=model, **settings)
+        sizes, longest = Budget(config, spec, "float32", memory).cache(Footprint(), on_cpu)
         state = Cache(ReferenceOps(), spec, sizes, "float32").state
         stores = *state.pages.values(), *state.recurrent.values()
         return sizes, longest, sum(tensor.nbytes for store in stores for tensor in vars(store).values())
@@ -64,6 +65,19 @@ def test_the_cache_fills_the_memory_and_no_more(divide, model, free):
     sizes, longest, allocated = divide(model, free)
     assert 0.97 * free < allocated <= free
     assert sizes.pages * PAGE_SLOTS >= longest
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_cpus_cache_holds_one_context_or_the_bytes_of_the_weights_unless_a_share_is_given(divide, checkpoint, model):
+    weights = read_spec(checkpoint(MODELS[model])).weight_bytes("float32")
+    sizes, longest, allocated = divide(model, 10**9, context=128, on_cpu=True)
+    assert longest == 128 and 0.9 * weights < allocated <= weights
+    sizes, longest, allocated = divide(model, 10**9, on_cpu=True)
+    assert longest == LONG <= sizes.pages * PAGE_SLOTS
+    one_text = divide(model, 10**9, max_num_seqs=1)[2]
+    assert allocated <= max(weights, (1 if model == "full" else 4 / 3) * one_text)
+    assert divide(model, 10**9, on_cpu=True, gpu_memory_utilization=0.9)[2] > 10 * allocated
+    assert divide(model, 300_000, on_cpu=True)[2] <= 300_000
 
 
 def test_sliding_layers_reach_a_longer_text_in_the_same_memory(divide):

@@ -101,3 +101,9 @@ def test_threads_go_ahead_of_the_environment_variable(tiny_target, monkeypatch):
     checkpoint = Checkpoint.open(tiny_target)
     config = EngineConfig(model=tiny_target, threads=1, speculative_model=None, backend="cpu")
     assert load_worker(config, checkpoint, checkpoint.load_tokenizer()).runner.model.ops.threads == 1
+
+
+def test_by_default_the_cache_on_a_cpu_is_no_larger_than_the_weights(tiny_target):
+    with LLM(tiny_target, speculative_model=None, device="cpu") as llm:
+        info = llm.engine.info
+    assert info.max_model_len == CONTEXT and 0.9 * info.weight_bytes < info.cache_bytes < 1.1 * info.weight_bytes

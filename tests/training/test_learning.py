@@ -20,13 +20,14 @@ from forerun.drafters.head.model import head_spec
 from forerun.engine.idle import IdleThread
 from forerun.errors import InputError
 from forerun.runtime.batch import Segment
+from forerun.scope import Scope
 from forerun.server.metrics import Metrics
 from forerun.step import StateSlots
 from forerun.training import course, fit, rounds
 from forerun.training.corpus import Corpus
 from forerun.training.examples import Examples
 from forerun.training.pausing import PausingModel
-from forerun.training.recorder import text_bytes
+from forerun.training.recorder import Recorder, text_bytes
 from forerun.training.requests import RequestLessons
 from forerun.training.student import Student
 from tests.families.conftest import cases as cases
@@ -288,3 +289,53 @@ def test_serve_and_chat_learn_only_for_self_on_one_device_and_unless_told_not_to
         return EngineConfig(model="m", **{"speculative_model": "[self]"} | settings).learning_by_default().learns
 
     assert learns() and not (learns(learn=False) or learns(speculative_model="auto") or learns(tensor_parallel_size=2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shared", "from_requests"),
+    [
+        ({}, False, None),
+        ({}, True, False),
+        ({"learn_memory_gb": 1}, True, False),
+        ({"learn": True}, True, None),
+        ({"learn_dir": "kept"}, True, None),
+        ({"learn_from_requests": True}, True, True),
+    ],
+)
+def test_a_server_with_several_keys_learns_from_requests_only_if_asked(arguments, shared, from_requests):
+    config = EngineConfig(model="m", speculative_model="[self]", **arguments).learning_by_default(shared)
+    assert config.learns and config.learn_from_requests is from_requests
+
+
+@pytest.mark.parametrize(
+    ("from_requests", "salt", "recorded"),
+    [(None, None, True), (None, "a", False), (True, "a", True), (False, None, False)],
+)
+def test_which_requests_are_recorded(tiny_target, monkeypatch, from_requests, salt, recorded):
+    rows, done = [], threading.Event()
+    monkeypatch.setattr(Recorder, "read_hidden", lambda self, sequence, start, hidden, logits: rows.append(len(hidden)))
+    monkeypatch.setattr(Recorder, "wants_rejected", False)
+    with learning(tiny_target, learn_from_requests=from_requests) as llm:
+        llm.engine.submit(SECRET, GREEDY, lambda each: each.finish_reason and done.set(), scope=Scope().within(salt))
+        assert done.wait(300)
+    assert bool(rows) == recorded
+
+
+def test_without_requests_to_await_learning_ends_with_the_models_own_text(tiny_target, caplog):
+    with learning(tiny_target, learn_from_requests=False) as llm:
+        wait_for(lambda: not stats(llm).active)
+        assert stats(llm).swaps and not warnings(caplog)
+
+
+@pytest.mark.parametrize("member", ["read_hidden", "release"])
+def test_a_recorder_that_runs_out_of_memory_stops_learning_and_not_the_engine(tiny_target, monkeypatch, caplog, member):
+    def out_of_memory(*arguments):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(Recorder, member, out_of_memory)
+    with learning(tiny_target) as llm:
+        (first,) = ask(llm, [0])
+        wait_for(lambda: not stats(llm).active)
+        assert ask(llm, [0])[0].outputs == first.outputs and len(first.outputs[0].token_ids) == 40
+    (warning,) = warnings(caplog)
+    assert "Learning has stopped" in warning and "MemoryError: no room" in warning

@@ -27,6 +27,7 @@ from forerun.text.tokenizer import Tokenizer
 from forerun.training import fit, student, syllabus
 from forerun.training.corpus import Corpus
 from forerun.training.examples import Examples
+from forerun.training.folders import lessons_folder
 from forerun.training.run import train
 from forerun.training.settings import TrainingSettings
 from forerun.training.tables import Tables
@@ -57,7 +58,7 @@ def notices(caplog):
 
 
 def corpus_in(folder, target):
-    return Corpus(folder / "training", fingerprint(Checkpoint.open(target)), (1, 2))
+    return Corpus(lessons_folder(folder), fingerprint(Checkpoint.open(target)), (1, 2))
 
 
 def lessons_in(folder, target):
@@ -232,6 +233,35 @@ def test_prompts_are_answered_and_logs_and_texts_are_read_as_they_are(tiny_targe
     assert tokenizer.encode(tokenizer.hf.apply_chat_template(log, tokenize=False)) in texts
     assert essay_tokens[:512] in texts and essay_tokens[512:] in texts
     assert "1 of the prompts" in caplog.text and "used up" in caplog.text
+
+
+def assert_lessons_are_private(folder):
+    assert {path.name for path in folder.rglob("*.safetensors")} == {"model.safetensors"}
+    private = lessons_folder(folder)
+    shards = list(private.glob("shard-*"))
+    assert shards and not private.is_relative_to(folder)
+    assert not any(path.stat().st_mode & 0o077 for path in (private, *shards))
+
+
+def test_the_users_tokens_are_private_and_outside_the_heads_folder_and_a_run_resumes_from_them(tiny_target, tmp_path):
+    samples = [Sample("", "my secret is 1234")]
+    folder = train_head(tiny_target, tmp_path / "head", samples=samples, tokens=3000, epochs=1)
+    assert_lessons_are_private(folder)
+    before = [lesson.tokens for lesson in lessons_in(folder, tiny_target)]
+    assert Tokenizer(tiny_target).encode("my secret is 1234") in before
+
+    moved = train_head(tiny_target, folder.rename(tmp_path / "moved"), tokens=6000, epochs=1)
+    assert_lessons_are_private(moved)
+    assert [lesson.tokens for lesson in lessons_in(moved, tiny_target)][: len(before)] == before
+
+
+def test_an_earlier_releases_run_on_users_data_resumes_and_its_tokens_are_moved_out(tmp_path, caplog):
+    target, folder = write_exact_model(tmp_path / "target"), shutil.copytree(PINNED, tmp_path / "head")
+    stored = lessons_in(folder, target)
+    corpus_in(folder, target).add([stored[0]._replace(number=2**55 + 7)], 1.0)  # numbered by a hash, as --data's are
+    train_head(target, folder, tokens=1000, epochs=1)
+    assert_lessons_are_private(folder)
+    assert [x.tokens for x in lessons_in(folder, target)[:4]] == [x.tokens for x in (*stored, stored[0])]
 
 
 def test_a_folder_with_something_else_in_it_is_left_alone(tiny_target, tiny_drafter, tmp_path):

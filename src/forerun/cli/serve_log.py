@@ -67,10 +67,12 @@ def log_settings(engine: "Engine", server: ServerConfig) -> None:
     logger.info("Engine settings: %s.", _listed(engine.config.without_secrets()))
     logger.info("Server settings: %s.", _listed(asdict(server) | {"api_keys": len(server.api_keys)}))
     logger.info(
-        "The %s back end holds %.2f GB of weights and a cache of %s tokens. The context is %s tokens. Drafters: %s.",
+        "The %s back end holds %.2f GB of weights and a cache of %s tokens, which takes up to %s. "
+        "The context is %s tokens. Drafters: %s.",
         info.backend,
         (info.weight_bytes + info.draft_weight_bytes) / 1e9,
         f"{info.pages * PAGE_SLOTS:,}",
+        f"{info.cache_bytes / 1e9:.2f} GB ({info.cache_bytes:,} bytes)",
         f"{info.max_model_len:,}",
         ", ".join(info.drafters) or "none",
     )

@@ -22,6 +22,7 @@ _Stored = TypeVar("_Stored", bound=str)
 
 _LARGE_CARD_BYTES = 70 << 30
 _LEARNING_GB = 2
+_MEMORY_SHARE = 0.9
 
 
 def _read_length(given: Any) -> Any:
@@ -92,8 +93,8 @@ class EngineConfig(Settings):
     """Where those ranks run: mp, the default, on this machine; ray on a Ray cluster."""
     max_model_len: Annotated[int | None, Field(ge=2), BeforeValidator(_read_length)] = None
     """Longest prompt and answer together, such as 4096 or 32k; by default, or with -1, all that fits."""
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
-    """Share of memory (on a CPU, of RAM) for weights and cache."""
+    gpu_memory_utilization: Annotated[float | None, Field(gt=0, le=1)] = None
+    """Share of memory for weights and cache. By default 0.9 on a GPU; a CPU's cache is sized by the model."""
     num_gpu_blocks_override: Annotated[int | None, Field(ge=1)] = None
     """Size of the cache, in pages of 16 tokens."""
     enable_prefix_caching: bool = True
@@ -122,6 +123,8 @@ class EngineConfig(Settings):
     """Finer settings of speculation, as a JSON object."""
     learn: bool | None = None
     """Improve the head of [self] while idle. By default only serve and chat do."""
+    learn_from_requests: bool | None = None
+    """Learn from users' text too. By default only without cache_salt, and not among several API keys."""
     learn_dir: str | None = None
     """Keep what is learnt from users' text in this folder, not only in memory."""
     learn_memory_gb: Annotated[float | None, Field(gt=0, le=1e6)] = None
@@ -160,6 +163,8 @@ class EngineConfig(Settings):
             raise InputError("learn_dir is empty. Name a folder, or leave it out.")
         if self.learn is False and self._learning_setting:
             raise InputError(f"{self._learning_setting} is set, but learn is false. Drop one of the two settings.")
+        if self.learn_dir and self.learn_from_requests is False:
+            raise InputError("learn_dir keeps what requests teach, but learn_from_requests is false. Drop one of them.")
         asked = f"{self._learning_setting or 'learn'} is set, but"
         if self.learns and self.speculation.model != SELF:
             raise InputError(f"{asked} only the head of the speculative model {SELF} learns. Drop one of the settings.")
@@ -168,7 +173,9 @@ class EngineConfig(Settings):
 
     @property
     def _learning_setting(self) -> str | None:
-        return next((key for key in ("learn_dir", "learn_memory_gb") if getattr(self, key) is not None), None)
+        return next(
+            (key for key in ("learn_dir", "learn_memory_gb", "learn_from_requests") if getattr(self, key)), None
+        )
 
     @property
     def learns(self) -> bool:
@@ -180,10 +187,16 @@ class EngineConfig(Settings):
         """Most memory for learning."""
         return int((self.learn_memory_gb or _LEARNING_GB) * 1e9)
 
-    def learning_by_default(self) -> Self:
-        """For the commands that stay up and are often idle."""
-        able = self.speculation.model == SELF and self.in_process
-        return replace(self, learn=True) if able and self.learn is None else self
+    def learning_by_default(self, shared: bool = False) -> Self:
+        """For the commands that stay up and are often idle.
+
+        On a `shared` server one head would learn from the text of strangers, so the operator must ask for that.
+        """
+        if self.speculation.model != SELF or not self.in_process or self.learn is not None:
+            return self
+        if shared and self.learn_from_requests is None and self.learn_dir is None:
+            return replace(self, learn=True, learn_from_requests=False)
+        return replace(self, learn=True)
 
     def for_card(self, name: str, memory: float) -> Self:
         """With the sizes of vLLM's server, whose authors found that long steps slow an A100 down."""
@@ -216,6 +229,11 @@ class EngineConfig(Settings):
                 "Lower it, or leave it out."
             )
         return self.max_model_len or native
+
+    @property
+    def memory_share(self) -> float:
+        """The most of a device's memory that weights and cache may take."""
+        return self.gpu_memory_utilization or _MEMORY_SHARE
 
     @property
     def in_process(self) -> bool:

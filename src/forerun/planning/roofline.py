@@ -76,7 +76,7 @@ def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing
     ranks, dtype = config.tensor_parallel_size, config.dtype_for(spec.dtype)
     check_split(config.model, spec, ranks, "--tensor-parallel-size")
     part, storage = spec.part(0, ranks), config.quantization or dtype
-    usable = hardware.memory * config.gpu_memory_utilization
+    usable = hardware.memory * config.memory_share
     if part.weight_bytes(storage) >= usable:
         weights = spec.weight_bytes(storage)
         raise ModelError(

@@ -50,6 +50,10 @@ class HiddenReader:
     def release(self, sequence: SequenceState) -> None:
         """Forget the sequence, which it may never have seen."""
 
+    def fail(self, error: Exception) -> None:
+        """Giving it a sequence's states raised this, for lack of memory, say. If it returns, the step goes on."""
+        raise error
+
 
 class Drafter(HiddenReader, ABC):
     """It owns its state and catches up lazily, so an idle drafter costs nothing. It can change speed, never text."""

@@ -23,7 +23,7 @@ _WORKSPACE = 256 << 20  # for the activations of a pass, and the tensor being lo
 _LEAST_CONTEXT = 256  # a cache smaller than this is of no use
 _USUAL_CONTEXT = 8192  # a drafter that nobody asked for must leave room for a text this long
 _BATCHING_SHARE = 1 / 3  # of the memory for caches, the most that the states and windows of further texts take first
-_SAVED_STATES = 3  # for each running sequence: its prompt's, its answer's, and the one that it is about to save
+_SAVED_STATES = 4  # for each running sequence: two of its prompt, its answer's, and the one that it is about to save
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Budget:
         total, available, ranks = memory or Memory(*memory_limit())
         part = spec.part(0, config.tensor_parallel_size)
         self._target = Footprint.of(part, config.cache_dtype_for(dtype), config.quantization or dtype) * ranks
-        self._bytes = min(int(total * config.gpu_memory_utilization), available)
+        self._bytes = min(int(total * config.memory_share), available)
         if shortfall := self.shortfall(Footprint()):
             raise ModelError(
                 f"{config.model} does not fit: it {shortfall}. Quantize it (quantization 'int8' or 'int4'), "
@@ -99,21 +99,25 @@ class Budget:
             f"{pages * PAGE_SLOTS:,} tokens), but only {_gigabytes(self._bytes)} of memory may be used"
         )
 
-    def cache(self, drafter: Footprint) -> tuple[CacheSizes, int]:
+    def cache(self, drafter: Footprint, on_cpu: bool = False) -> tuple[CacheSizes, int]:
         """The pools that the caches get (see `own_sizes`), and the longest sequence that they can hold."""
         config, both = self._config, self._target + drafter
         usable = self._bytes - both.weights - self._workspace
         state_bytes = both.cache_bytes(self._for_one_text(0, 1))
         spare = usable - both.cache_bytes(self._for_one_text(self._least_pages(drafter), 0))
-        share = min(spare, int(usable * _BATCHING_SHARE))
+        longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
+        # RAM is shared with other programs, so unless a size is given, it is one whole text's or else the weights'.
+        is_modest = on_cpu and config.gpu_memory_utilization is None and not override
+        wanted = max(both.cache_bytes(self._for_one_text(longest, 1)), self._target.weights) if is_modest else usable
+        share = min(spare, int(min(usable, wanted) * _BATCHING_SHARE))
         states = min(max(share // state_bytes, 1), config.max_num_seqs) if state_bytes else 0
         window_bytes = both.cache_bytes(self._for_one_text(sys.maxsize, 0)._replace(pages=0))
         windows = (
             min(max((share - states * state_bytes) // window_bytes, 1), config.max_num_seqs) if window_bytes else 1
         )
+        usable = min(usable, max(wanted, both.cache_bytes(self._for_one_text(longest, states, windows))))
 
         # First one text gets as long as it can, and then both pools of pages grow alike.
-        longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
         fitting = bisect_right(
             range(longest + 1), usable, key=lambda n: both.cache_bytes(self._for_one_text(n, states, windows))
         )
@@ -134,6 +138,10 @@ class Budget:
             )
         logger.info("The cache holds %s tokens, so that is the longest a text can be.", f"{pages * PAGE_SLOTS:,}")
         return sizes, pages * PAGE_SLOTS
+
+    def cache_bytes(self, sizes: CacheSizes, drafter: Footprint) -> int:
+        """What the target's cache and the drafter's take once they are full."""
+        return (self._target + drafter).cache_bytes(sizes)
 
     def _least_pages(self, drafter: Footprint) -> int:
         config = self._config

@@ -56,7 +56,7 @@ def load_worker(
         head = choose_head_beside(draft, config, checkpoint, spec, budget, on_gpu)
     footprint = draft.footprint if draft else Footprint()
     head_bytes = head.footprint.weights if head else 0
-    sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes))
+    sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes), on_cpu=not on_gpu)
 
     if isinstance(draft, PublishedDraft | DraftHead):
         loader.taps = draft.design.kind.taps if isinstance(draft, PublishedDraft) else draft.head.spec.taps
@@ -99,6 +99,7 @@ def load_worker(
         attention_flops=spec.attention_flops,
         learning_bytes=learning_bytes,
         short_context=spec.short_context,
+        cache_bytes=budget.cache_bytes(sizes, footprint),
     )
     max_depth = min(config.speculation.num_speculative_tokens or MAX_GUESSES, MAX_GUESSES)
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)

@@ -82,6 +82,8 @@ class Corpus:
         place = int(self.shards[-1].path.stem.removeprefix("shard-")) + 1 if self.shards else 0
         path = self._folder / f"shard-{place:06}.safetensors"
         write_atomically(path, save(tensors, {"identity": self._identities[bool(branches)], "seconds": str(seconds)}))
+        if not self._folder.stat().st_mode & 0o077:  # so that a copy of a private shard is private too
+            path.chmod(0o600)
         self.shards.append(self._open(path))
 
     def keep_latest(self, tokens: int) -> None:

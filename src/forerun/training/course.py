@@ -24,7 +24,7 @@ from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.runtime.model import Model
 from forerun.training.corpus import Corpus, Lesson
 from forerun.training.fit import Fit, TooFewTokens
-from forerun.training.folders import REQUESTS, ROUNDS, WORK
+from forerun.training.folders import REQUESTS, ROUNDS, WORK, lessons_folder
 from forerun.training.memory import Shares, give_back, row_bytes
 from forerun.training.requests import RequestLessons
 from forerun.training.rounds import Rounds
@@ -59,14 +59,15 @@ class Course:
         new_teacher: Callable[[Corpus], Teacher],
         swap: Callable[[Head, Acceptance | None], None],
         idle: IdleThread,
+        threads: int | None = None,
     ) -> None:
         """It goes on from what is in the cache and in `private_folder`. The caller has claimed both."""
         self._target, self._checkpoint, self._spec = target, checkpoint, spec
         self._shares, self._requests, self._private_folder = shares, requests, private_folder
         self._new_teacher, self._swap, self._idle = new_teacher, swap, idle
-        self._threads = min(torch.get_num_threads(), available_threads())
+        self._threads = min(torch.get_num_threads(), threads or available_threads())
         self._folder = general_folder(checkpoint)
-        self.corpus = Corpus(self._folder / WORK, fingerprint(checkpoint), self._spec.taps, idle.pause)
+        self.corpus = Corpus(lessons_folder(self._folder), fingerprint(checkpoint), self._spec.taps, idle.pause)
         self._general, self._private = self._read(cached_head(checkpoint)), self._read(private_folder, private=True)
         self._rounds_path = self._folder / WORK / ROUNDS
         if not self._general:
@@ -84,10 +85,10 @@ class Course:
         if self._private:
             swap(self._private, None)
 
-    def run(self, report: Callable[[], None]) -> None:
+    def run(self, report: Callable[[], None], awaits_requests: bool = True) -> None:
         """Until neither head improves any more. `report` is called whenever the counts of tokens may have changed."""
         said = False
-        while not (self._own_is_done and self._private_rounds.converged):
+        while not (self._own_is_done and (self._private_rounds.converged or not awaits_requests)):
             self._requests.score(self._target)
             report()
             if self._private_is_due():

@@ -1,16 +1,21 @@
 """The folder that a head is trained in."""
 
 import errno
+import re
+import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from forerun.checkpoints.cache.folder import cache_root
 from forerun.checkpoints.source import CONFIG
 from forerun.config.model_fields import Fields, read_json
 from forerun.drafters.head.folder import is_head
 from forerun.errors import InputError
+from forerun.files.atomic import write_atomically
 
 WORK = "training"
 """The folder, inside a head's, with what only more training needs."""
@@ -18,6 +23,8 @@ ROUNDS = "rounds.json"
 """In that folder: how far learning while serving has come."""
 REQUESTS = "requests"
 """The folder with the lessons from users' requests."""
+_PRIVATE = "private"
+"""In `WORK`: a file with the name of the folder, outside the head's, that holds lessons from the user's data."""
 
 
 def check_folder(folder: Path, identity: str, setting: str) -> None:
@@ -41,6 +48,35 @@ def claim(folder: Path) -> Iterator[None]:
         ) from None
     with lock:
         yield
+
+
+def lessons_folder(head: Path, private: bool = False) -> Path:
+    """Where the lessons of a claimed head lie. Once they are `private`, that is in the cache, and they stay there.
+
+    A head's folder is made to be shared, so the lessons that it already holds are moved out too.
+    """
+    work, link = head / WORK, head / WORK / _PRIVATE
+    if private and not link.exists():
+        write_atomically(link, secrets.token_hex(16).encode())
+    if not link.exists():
+        return work
+    if not re.fullmatch(rb"[0-9a-f]{32}", name := link.read_bytes().strip()):
+        raise InputError(f"{link} is damaged. Delete it, and the model scores the data again.")
+    folder = cache_root() / _PRIVATE / name.decode()
+    keep_private(folder.parent)
+    keep_private(folder)
+    for path in (*work.glob("shard-*.safetensors"), *work.glob("fit.safetensors")):
+        Path(shutil.move(path, folder / path.name)).chmod(0o600)
+    for path in work.glob("*shard-*.partial"):  # of a killed run
+        path.unlink()
+    return folder
+
+
+def keep_private(folder: Path) -> None:
+    """Make a folder that only its owner can read."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(PermissionError):  # Another user's, such as a mounted volume: that user chose who reads it.
+        folder.chmod(0o700)
 
 
 def is_disk_full(error: BaseException) -> bool:

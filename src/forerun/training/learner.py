@@ -22,7 +22,7 @@ from forerun.startup.heads import head_storage
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.corpus import Corpus
 from forerun.training.course import Course, general_folder
-from forerun.training.folders import REQUESTS, check_folder, claim, is_disk_full
+from forerun.training.folders import REQUESTS, check_folder, claim, is_disk_full, keep_private
 from forerun.training.memory import divide, give_back
 from forerun.training.pausing import PausingModel
 from forerun.training.requests import RequestLessons
@@ -41,6 +41,7 @@ class Learner:
         self.stats = LearningStats()
         self._config, self._tokenizer, self._checkpoint, self._worker = config, tokenizer, checkpoint, worker
         self._folder = Path(config.learn_dir).expanduser() if config.learn_dir else None
+        self._from_requests = config.learn_from_requests is not False
         self._claims = ExitStack()
         if self._folder:
             self._claim(self._folder)
@@ -53,14 +54,16 @@ class Learner:
         try:
             self._shares = divide(worker.info.learning_bytes, self._spec, model.spec, worker.runner.cache.dtype)
             folder = self._folder and self._folder / REQUESTS
-            requests = RequestLessons(self._spec, self._shares.request_bytes, folder, fingerprint(checkpoint))
+            salted = config.learn_from_requests is True
+            requests = RequestLessons(self._spec, self._shares.request_bytes, folder, fingerprint(checkpoint), salted)
         except ForerunError as error:
             self._warn(error)
         else:
             # The first optimizer imports much of PyTorch, which takes seconds and could not give way to a request.
             torch.optim.AdamW([torch.zeros(1)])
             self._requests = requests
-            worker.readers = [*worker.readers, requests.recorder]
+            if self._from_requests:
+                worker.readers = [*worker.readers, requests.recorder]
 
     def run(self, idle: IdleThread) -> None:
         try:
@@ -93,16 +96,26 @@ class Learner:
             self.stats = replace(self.stats, own_tokens=course.own_tokens, request_tokens=requests.taken)
 
         course = Course(
-            target, self._spec, self._checkpoint, self._shares, requests, self._folder, new_teacher, self._swap, idle
+            target,
+            self._spec,
+            self._checkpoint,
+            self._shares,
+            requests,
+            self._folder,
+            new_teacher,
+            self._swap,
+            idle,
+            self._config.threads,
         )
+        of_requests = f"What requests teach {f'goes to {self._folder}' if self._folder else 'stays in memory'}."
         logger.info(
-            "Learning while idle, in up to %g GB. The model's own text goes to %s, and what requests teach %s.",
+            "Learning while idle, in up to %g GB. The model's own text goes to %s. %s",
             self._config.learning_bytes / 1e9,
             general_folder(self._checkpoint),
-            f"to {self._folder}" if self._folder else "stays in memory",
+            of_requests if self._from_requests else "Nothing is learnt from requests; --learn-from-requests allows it.",
         )
         try:
-            course.run(report)
+            course.run(report, awaits_requests=self._from_requests)
         finally:
             requests.save()
         logger.info("The head has converged, so learning has ended.")
@@ -117,9 +130,9 @@ class Learner:
             raise InputError(f"learn_dir is {folder}, but users' text must stay out of the cache. Name another folder.")
         try:
             check_folder(folder, fingerprint(self._checkpoint), "learn_dir")
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            keep_private(folder)
             self._claims.enter_context(claim(folder))
-            (folder / REQUESTS).mkdir(mode=0o700, exist_ok=True)
+            keep_private(folder / REQUESTS)
         except OSError as error:
             raise InputError(f"learn_dir is {folder}, which cannot be written: {error.strerror}.") from None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from forerun.drafters.head.network import HeadSpec, unit_scale
+from forerun.errors import ForerunError
 from forerun.speculation.drafter import HiddenReader
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path, Token
@@ -48,7 +49,10 @@ class Recorder(HiddenReader):
 
     wants_rejected = True
 
-    def __init__(self, spec: HeadSpec, limit: int) -> None:
+    def __init__(self, spec: HeadSpec, limit: int, salted: bool = False) -> None:
+        """Requests with a `cache_salt` are recorded only if `salted`."""
+        self._salted = salted
+        self._failure: str | None = None
         self.taps = spec.taps
         self.limit = limit
         """In bytes, for the texts under way and those that wait."""
@@ -60,12 +64,16 @@ class Recorder(HiddenReader):
         self._lock = threading.Lock()
 
     def take(self) -> Recording | None:
-        """The oldest of the texts that have ended."""
+        """The oldest of the texts that have ended. It raises once recording has failed."""
+        if self._failure:
+            raise ForerunError(self._failure)
         with self._lock:
             return self._pop() if self._waiting else None
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
         admission = sequence.admission
+        if self._failure or (admission.scope.salt and not self._salted):
+            return None
         if not admission.params.speculate or admission.max_length - admission.prompt_length < 3:
             return None
         if (recording := self._open.get(sequence)) and recording.count >= _TEXT_ROWS:
@@ -103,6 +111,12 @@ class Recorder(HiddenReader):
             self._bytes += text_bytes(self._spec, 0, len(recording.tokens))
             self._waiting.append(recording)
             self.waiting_rows += recording.rows
+
+    def fail(self, error: Exception) -> None:
+        self._failure = f"A request could not be recorded: {type(error).__name__}: {error}"
+        self._open.clear()
+        with self._lock:
+            self._waiting.clear()
 
     def _reserve(self, rows: int) -> bool:
         size = text_bytes(self._spec, rows, 0)

@@ -21,8 +21,8 @@ _SCORED_ROWS = 32  # at once
 class RequestLessons:
     """The latest that fit the memory. They reach the disk only if a folder is given, and are bounded there too."""
 
-    def __init__(self, spec: HeadSpec, limit: int, folder: Path | None, target: str) -> None:
-        self.recorder = Recorder(spec, limit)
+    def __init__(self, spec: HeadSpec, limit: int, folder: Path | None, target: str, salted: bool = False) -> None:
+        self.recorder = Recorder(spec, limit, salted)
         self.taken = 0
         """Rows, since the start."""
         self._spec = spec

@@ -22,8 +22,8 @@ from forerun.step import CacheSizes
 from forerun.training.corpus import Corpus
 from forerun.training.exits import choose_exit, measure_costs
 from forerun.training.fit import Fit
-from forerun.training.folders import ROUNDS, WORK, check_folder, claim, is_disk_full
-from forerun.training.scripts import Script, Seeds, user_scripts
+from forerun.training.folders import ROUNDS, WORK, check_folder, claim, is_disk_full, lessons_folder
+from forerun.training.scripts import Script, Seeds, is_users, user_scripts
 from forerun.training.settings import TrainingSettings
 from forerun.training.syllabus import syllabus_of
 from forerun.training.tables import Tables
@@ -55,11 +55,16 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
         check_folder(settings.output, identity, "--output")
     folder = settings.output or heads_folder() / identity
     with _explaining_a_full_disk(folder), claim(folder):
-        corpus = Corpus(folder / WORK, identity, spec.taps)
+        # An earlier release kept the user's lessons in the head's folder.
+        has_users = any(map(is_users, Corpus(folder / WORK, identity, spec.taps).numbers))
+        lessons = lessons_folder(folder, private=has_users or bool(settings.samples))
+        if lessons != folder / WORK:
+            logger.info("The tokens of your data are kept in %s, which only you can read.", lessons)
+        corpus = Corpus(lessons, identity, spec.taps)
         if corpus.shards:
-            logger.info("Resuming from the %s tokens in %s.", f"{corpus.tokens:,}", folder / WORK)
+            logger.info("Resuming from the %s tokens in %s.", f"{corpus.tokens:,}", lessons)
         known = corpus.numbers
-        threads = torch.get_num_threads()
+        threads = config.threads or torch.get_num_threads()
         scripts = (numbered for numbered in scripts if numbered[0] not in known)
         teacher = load_teacher(config, checkpoint, tokenizer, settings.teacher_quantization, scripts, spec.taps, length)
         _teach(teacher, corpus, settings, progress)
@@ -71,7 +76,7 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
         seconds = 60 * settings.minutes
         seconds = max(seconds - corpus.seconds, (1 - _TEACHING_SHARE) * seconds)
         syllabus = syllabus_of(corpus)
-        fit = Fit(spec, tables, syllabus, settings.epochs, seconds, folder / WORK / "fit.safetensors")
+        fit = Fit(spec, tables, syllabus, settings.epochs, seconds, lessons / "fit.safetensors")
         acceptance, head = _fit(fit, progress), fit.student.head()
         notes = {"tokens": corpus.tokens, "steps": fit.steps, "seconds": round(corpus.seconds + fit.seconds)}
         (folder / WORK / ROUNDS).unlink(missing_ok=True)  # they were another head's
@@ -105,8 +110,10 @@ def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
     except OSError as error:
         if not is_disk_full(error):
             raise
+        written = Path(error.filename or folder).resolve()  # the lessons from the user's data lie elsewhere
+        where = folder if written.is_relative_to(folder.resolve()) else written.parent
         raise ForerunError(
-            f"The disk that holds {folder} is full. Free some space and run again: what was saved is kept. "
+            f"The disk that holds {where} is full. Free some space and run again: what was saved is kept. "
             "--tokens limits the space that training takes."
         ) from error
 

@@ -56,6 +56,11 @@ def user_scripts(samples: Sequence[Sample], template: ChatTemplate, length: int)
     return dict(sorted((_number(script), script) for script in scripts))
 
 
+def is_users(number: int) -> bool:
+    """Whether a script came from the user's data, whose numbers are hashes. Built-in ones count up from 0."""
+    return number >= 1 << 32
+
+
 def _encode(sample: Sample, template: ChatTemplate) -> tuple[list[int], bool]:
     """Its tokens, and whether they call for an answer."""
     if isinstance(sample.content, str):

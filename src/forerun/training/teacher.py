@@ -227,6 +227,7 @@ def load_teacher(
     config = replace(
         config,
         max_model_len=length,
+        gpu_memory_utilization=config.memory_share,  # the loader bounds the cache by the batch
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         speculative_model=None,

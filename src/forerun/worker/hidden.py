@@ -40,18 +40,25 @@ class HiddenRows:
 
     def deliver(self, scores: Scores, outputs: Sequence[int]) -> None:
         """After verification. `outputs` are the rows that the logits are for, in ascending order."""
-        for reader, part, start, rows in self._wanted:
-            assert scores.hidden is not None
-            text = part.end - start
-            kept = [*range(text), *(text + guess for guess in part.accepted)]
-            first = bisect_left(self.rows, rows.start)
-            hidden = self._own_taps(reader, _take(scores.hidden, first, kept))
-            logits = _take(scores.logits, bisect_left(outputs, rows.start), kept) if reader.wants_logits else None
-            reader.read_hidden(part.draft.sequence, start, hidden, logits)
-            if reader.wants_rejected and (rejected := sorted(set(range(len(rows) - text)) - set(part.accepted))):
-                hidden = self._own_taps(reader, scores.hidden[[first + text + guess for guess in rejected]])
-                paths = [part.draft.tree.paths[guess + 1] for guess in rejected]
-                reader.read_rejected(part.draft.sequence, part.end - 1, paths, hidden)
+        for wanted in self._wanted:
+            try:
+                self._deliver(wanted, scores, outputs)
+            except Exception as error:
+                wanted.reader.fail(error)
+
+    def _deliver(self, wanted: _Wanted, scores: Scores, outputs: Sequence[int]) -> None:
+        reader, part, start, rows = wanted
+        assert scores.hidden is not None
+        text = part.end - start
+        kept = [*range(text), *(text + guess for guess in part.accepted)]
+        first = bisect_left(self.rows, rows.start)
+        hidden = self._own_taps(reader, _take(scores.hidden, first, kept))
+        logits = _take(scores.logits, bisect_left(outputs, rows.start), kept) if reader.wants_logits else None
+        reader.read_hidden(part.draft.sequence, start, hidden, logits)
+        if reader.wants_rejected and (rejected := sorted(set(range(len(rows) - text)) - set(part.accepted))):
+            hidden = self._own_taps(reader, scores.hidden[[first + text + guess for guess in rejected]])
+            paths = [part.draft.tree.paths[guess + 1] for guess in rejected]
+            reader.read_rejected(part.draft.sequence, part.end - 1, paths, hidden)
 
     def _own_taps(self, reader: HiddenReader, hidden: Tensor) -> Tensor:
         if len(reader.taps) == len(self.taps):

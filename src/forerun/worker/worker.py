@@ -169,4 +169,7 @@ class Worker:
             self.policy.release(sequence)
             for reader in self.readers:
                 if reader not in self.policy.drafters:
-                    reader.release(sequence)
+                    try:
+                        reader.release(sequence)
+                    except Exception as error:
+                        reader.fail(error)
