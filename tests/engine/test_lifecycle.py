@@ -11,6 +11,8 @@ from queue import SimpleQueue
 import pytest
 
 from forerun import GenerationError, SamplingParams
+from forerun.chat.answer import AnswerReader
+from forerun.engine.sample import Sample
 
 PATIENCE = 300
 LONG = SamplingParams(max_tokens=400, seed=0)
@@ -132,8 +134,43 @@ def test_a_callback_that_raises_harms_only_its_own_request(simulate, caplog):
 
     llm.engine.submit([5], LONG, faulty)
     assert len(llm.generate("A")[0].outputs[0].token_ids) == 16
-    assert (len(calls), executor.rows, llm.engine.failure) == (1, 17, None)
+    assert ([each.finish_reason for each in calls], executor.rows, llm.engine.failure) == ([None, "error"], 17, None)
     assert "callback raised" in caplog.text
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("at_the_end", [False, True])
+def test_a_parser_that_raises_fails_its_own_request_and_the_call_returns(simulate, monkeypatch, n, at_the_end):
+    llm, _ = simulate()
+    read, broken = AnswerReader.read, set()
+
+    def read_or_raise(reader, update):
+        is_due = update.finish_reason is not None or not at_the_end
+        if reader in broken or (is_due and not broken):
+            broken.add(reader)
+            raise ValueError("no such tag")
+        return read(reader, update)
+
+    monkeypatch.setattr(AnswerReader, "read", read_or_raise)
+    params = [SamplingParams(max_tokens=count, n=n, ignore_eos=True) for count in (4, 40)]
+    failed, other = llm.chat([[{"role": "user", "content": text}] for text in "AB"], params)
+    assert failed.finished and "ValueError: no such tag" in failed.error
+    assert other.error is None and [len(sample.token_ids) for sample in other.outputs] == [40] * n
+
+
+def test_tokens_that_cannot_be_turned_into_text_fail_only_their_own_request(simulate, monkeypatch):
+    llm, _ = simulate()
+    read = Sample.read
+
+    def read_or_raise(sample, chunk, *rest):
+        if chunk.sequence_id == 0:
+            raise ValueError("no such token")
+        return read(sample, chunk, *rest)
+
+    monkeypatch.setattr(Sample, "read", read_or_raise)
+    failed, other = llm.generate(["A", "B"])
+    assert "no such token" in failed.error and len(other.outputs[0].token_ids) == 16
+    assert (llm.engine.failure, llm.engine.stats().pages_used) == (None, 0)
 
 
 def test_a_request_that_fails_keeps_its_text_and_the_results_of_the_others(simulate, tokenizer, caplog):

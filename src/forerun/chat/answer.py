@@ -59,7 +59,12 @@ class AnswerReader:
 
     def fold(self, update: Update, sample: CompletionOutput) -> list[Part]:
         """Add what an update says to a sample's `content`, `reasoning` and `tool_calls`, and return those parts."""
-        parts = self.read(update)
+        try:
+            parts = self.read(update)
+        except Exception:
+            if update.error is None:
+                raise
+            return []  # The sample may have failed because this reader raised, and its end must reach the caller.
         for part in parts:
             match part:
                 case Text(text):

@@ -18,6 +18,7 @@ from forerun.engine.sample import Sample
 from forerun.errors import GenerationError
 from forerun.outputs import FinishReason, Update
 from forerun.scheduler import Scheduler
+from forerun.step import Chunk, SequenceResult
 from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -139,8 +140,7 @@ class Loop:
         result = self._executor.run(plan)
         updates = {}
         for chunk, outcome in zip(plan.chunks, result.sequences, strict=True):
-            cached = self._scheduler.cached_tokens(chunk.sequence_id)
-            if (update := self._samples[chunk.sequence_id].read(chunk, outcome, cached)) is not None:
+            if (update := self._read(chunk, outcome)) is not None:
                 updates[chunk.sequence_id] = update
         self._scheduler.update(result)
 
@@ -161,6 +161,16 @@ class Loop:
             request.deliver(update)
         if self._scheduler.idle:
             self._scheduler.check_no_leak()
+
+    def _read(self, chunk: Chunk, outcome: SequenceResult) -> Update | None:
+        """A fault in turning one sample's tokens into text fails that sample alone."""
+        sample = self._samples[chunk.sequence_id]
+        try:
+            return sample.read(chunk, outcome, self._scheduler.cached_tokens(chunk.sequence_id))
+        except Exception as error:
+            logger.exception("A request failed because its tokens could not be read.")
+            outcome.error = f"The answer could not be read: {type(error).__name__}: {error}"
+            return sample.end("error", outcome.error)
 
     def _await_command(self) -> Callable[[], None]:
         note_busy(False)
