@@ -11,6 +11,8 @@ import httpx2
 import pytest
 
 from forerun.cli import main
+from forerun.cli.options import KEY_VARIABLES
+from forerun.server import limits
 from forerun.server.access import Cors, Tls
 from forerun.server.port import allow_connections
 from tests.server.process import PATIENCE, wait_until
@@ -58,6 +60,72 @@ def test_by_default_no_origin_is_allowed_and_a_thousand_requests_may_wait(tiny_t
         assert {json.load(each.getresponse())["choices"][0]["text"] for each in sent} == {"x"}
 
 
+def statuses(server, header, values):
+    return {request(server, "GET", "/v1/models", **{header: value}).status_code for value in values}
+
+
+def test_without_a_key_a_foreign_host_or_origin_is_refused(scripted):
+    port = scripted.port
+    assert statuses(scripted, "Host", [f"localhost:{port}", "LOCALHOST.", f"[::1]:{port}", "127.0.0.2"]) == {200}
+    assert statuses(scripted, "Origin", [f"http://127.0.0.1:{port}", "http://localhost:3000"]) == {200}
+    foreign = [f"app.example:{port}", "localhost.app.example", "127.0.0.1.app.example", "notlocalhost", "[::1"]
+    assert statuses(scripted, "Host", foreign) == {403}
+    assert statuses(scripted, "Origin", [ORIGIN, "null", "http://localhost.app.example"]) == {403}
+    for path in "/v1/completions", "/v1/messages":
+        status, answer = scripted.call(path, {"prompt": "a"}, Origin=ORIGIN)
+        assert (status, answer["error"]["type"]) == (403, "permission_error")
+        assert "--allowed-origins" in answer["error"]["message"]
+    assert not scripted.worker.admitted
+
+
+def test_flags_name_the_other_hosts_and_origins(tiny_target):
+    with scripted_server(tiny_target, allowed_hosts=("LLM.example",), cors=Cors(allow_origins=(ORIGIN,))) as server:
+        assert statuses(server, "Host", ["llm.example", "llm.example:443"]) == {200}
+        assert statuses(server, "Origin", [ORIGIN]) == {200}
+        assert statuses(server, "Host", ["app.example"]) == statuses(server, "Origin", ["https://a.example"]) == {403}
+
+
+@pytest.mark.parametrize("settings", [{"api_keys": ("none",)}, {"on_loopback": False}, {"allowed_hosts": ("*",)}])
+def test_any_host_is_served_with_a_key_on_the_network_or_with_a_star(tiny_target, settings):
+    with scripted_server(tiny_target, **settings) as server:
+        assert server.call("/v1/models", Host="llm.example")[0] == 200
+
+
+@pytest.mark.parametrize("variable", ["FORERUN_API_KEY", "VLLM_API_KEY"])
+@pytest.mark.parametrize("key", ["", " "])
+def test_an_empty_key_variable_is_refused(variable, key, monkeypatch, capsys):
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, key)
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", "./missing", "--port", "0"])
+    assert "empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "filler"),
+    [
+        ("/v1/completions", {"prompt": "a"}, b": keep-alive\n"),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, b": keep-alive\n"),
+        ("/v1/responses", {"input": "a"}, b": keep-alive\n"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9}, b"event: ping\n"),
+    ],
+)
+def test_a_stream_is_never_silent_while_its_prompt_is_read(scripted, monkeypatch, path, body, filler):
+    assert limits.MAX_SILENT_SECONDS < 5
+    monkeypatch.setattr(limits, "MAX_SILENT_SECONDS", 0.01)
+    scripted.worker.text = "Z"
+    scripted.worker.hold()
+    with closing(scripted.send(path, body | {"model": "tiny", "stream": True})) as connection:
+        response, fillers = connection.getresponse(), 0
+        while fillers < 3:
+            line = response.readline()
+            assert line and b'"Z"' not in line
+            fillers += line == filler
+        scripted.worker.release()
+        assert b'"Z"' in response.read()
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="makes its certificate with openssl")
 def test_tls_serves_and_can_demand_a_clients_certificate(tiny_target, tmp_path):
     certificate, key = str(tmp_path / "certificate.pem"), str(tmp_path / "key.pem")
@@ -82,6 +150,7 @@ def test_tls_serves_and_can_demand_a_clients_certificate(tiny_target, tmp_path):
         ("--allowed-origins *", "JSON list"),
         ('--allowed-origins ["https://app.example/"]', "origins such as"),
         ("--allow-credentials", "without --allowed-origins"),
+        ('--allowed-hosts ["llm.example:80"]', "with no port"),
         ("--root-path llm", "such as /llm"),
         ("--speculative-config.method ngram --spec-method draft_model", "an earlier flag"),
         ('--speculative-config={"lookup":true} -sc.lookup=false', "both set lookup"),

@@ -1,11 +1,11 @@
 """Large requests: what is refused from its size alone, and which threads do the work that grows with a request."""
 
 import json
-import random
 import re
 import threading
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from forerun.engine.limits import Limits
@@ -43,7 +43,7 @@ def forbidden(*arguments, **options):
 def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(served, monkeypatch, member, count, limit):
     body = json.dumps({"prompt": [member] * count})
     with monkeypatch.context() as patch:
-        patch.setattr(json, "loads", forbidden)
+        patch.setattr(msgspec.json, "decode", forbidden)
         connection = served.send(COMPLETE, body)
         response = connection.getresponse()
         assert response.status == 400 and f"limit of {limit}" in response.read().decode()
@@ -192,7 +192,7 @@ def test_parsing_and_a_scored_prompts_answer_stay_off_the_event_loop(served, mon
         return result
 
     monkeypatch.setattr(served.worker, "_write", write_scores)
-    for owner, name in (bodies, "_read"), (bodies, "_validate"), (CompletionAnswer, "_table"), (wire, "_pieces"):
+    for owner, name in (bodies, "_read"), (bodies, "_validate"), (CompletionAnswer, "_table"), (wire, "encoded"):
         record(owner, name)
     body = {"prompt": "the cat", "echo": True, "logprobs": 0, "max_tokens": 0, "stream": stream}
     assert served.call(COMPLETE, body)[0] == 200
@@ -200,9 +200,16 @@ def test_parsing_and_a_scored_prompts_answer_stay_off_the_event_loop(served, mon
     assert len(threads) == 3 and event_loop not in threads.values()
 
 
-def test_an_answer_encoded_in_pieces_is_the_same_json():
-    dice = random.Random(0)
-    for length in 0, 1, 128, 129, 1000:
-        scores = [{"é": dice.random()} for _ in range(length)]
-        answer = {"choices": [{"logprobs": {"top": scores, "none": {}}, "text": None}] * 3, "tokens": [1] * length}
-        assert wire.long_event(answer) == wire.event(answer)
+@pytest.mark.parametrize("choices", [0, 1, 3])
+def test_an_answer_is_json_in_ascii_that_no_client_splits_into_lines(choices):
+    choice = {"logprobs": {"top": [{"é": -0.25}], "none": {}}, "text": 'a\u2028\x85"choices":[]'}
+    answer = {"model": '"choices":[]', "choices": [choice] * choices, "seed": 2**64 - 1}
+    body = wire.JsonResponse(answer).body
+    assert json.loads(body) == answer and body.isascii()
+    assert wire.event(answer) == b"data: " + body + b"\n\n"
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_is_not_finite_is_refused(number):
+    with pytest.raises(ApiError, match="must be finite"):
+        bodies.parse_json(f'{{"unknown": [{number}]}}')

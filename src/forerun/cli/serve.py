@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import typer
@@ -15,8 +16,9 @@ from forerun.cli.options import KEY_VARIABLES
 from forerun.cli.serve_log import loading_progress, log_settings, log_with_times
 from forerun.cli.vllm_flags import translate
 from forerun.config import EngineConfig
+from forerun.errors import InputError
 from forerun.server.access import Cors, Tls
-from forerun.server.port import claim_port
+from forerun.server.port import claim_port, is_loopback
 from forerun.server.settings import ServerConfig
 
 
@@ -67,6 +69,9 @@ def serve(
         bool, typer.Option("--disable-uvicorn-access-log", help="Do not log a line for each request.")
     ] = False,
     root_path: Annotated[str, typer.Option(metavar="PATH", help="The prefix under which a proxy serves this.")] = "",
+    allowed_hosts: Annotated[
+        str, typer.Option(metavar="JSON", help="A list of the names, besides localhost, that requests may address.")
+    ] = "[]",
     allowed_origins: Annotated[
         str, typer.Option(metavar="JSON", help="A list of the origins whose pages may call the server from a browser.")
     ] = "[]",
@@ -87,7 +92,7 @@ def serve(
     """Serve a model over OpenAI's HTTP API."""
     settings = ServerConfig(
         model_names=tuple(served_model_name or [config.model]),
-        api_keys=tuple(api_key or [os.environ[name] for name in KEY_VARIABLES if os.environ.get(name)][:1]),
+        api_keys=tuple(api_key or _key_in_environment()),
         max_queued_requests=max_queued_requests,
         max_n=max_n,
         shutdown_timeout=shutdown_timeout,
@@ -98,6 +103,7 @@ def serve(
         default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
         access_log=not disable_uvicorn_access_log,
         root_path=root_path.rstrip("/"),
+        allowed_hosts=json_texts("--allowed-hosts", allowed_hosts),
         cors=Cors(
             allow_origins=json_texts("--allowed-origins", allowed_origins),
             allow_methods=json_texts("--allowed-methods", allowed_methods),
@@ -108,10 +114,28 @@ def serve(
     )
     log_with_times()
     with claim_port(host, port) as claimed, ExitStack() as stack:
+        settings = _for_address(settings, host, is_loopback(claimed))
         with loading_progress(config.model):
-            llm = stack.enter_context(load(config.learning_by_default()))
+            llm = stack.enter_context(load(config.learning_by_default(shared=len(set(settings.api_keys)) > 1)))
             llm.engine.grammars.index_vocabulary()  # Later it would stop every stream for a second.
             from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
 
         log_settings(llm.engine, settings)
         lifecycle.serve(llm.engine, settings, claimed)
+
+
+def _key_in_environment() -> list[str]:
+    """A variable that is set but empty was meant to hold a key, so it never leaves the server open."""
+    given = {name: os.environ[name] for name in KEY_VARIABLES if name in os.environ}
+    keys = [key for key in given.values() if key]
+    if given and not keys:
+        raise InputError(f"{next(iter(given))} is set, but empty. Give it a key, or unset it to serve without one.")
+    return keys[:1]
+
+
+def _for_address(settings: ServerConfig, host: str, on_loopback: bool) -> ServerConfig:
+    """Where hosts are checked, the name that --host gives is one of the server's own."""
+    settings = replace(settings, on_loopback=on_loopback)
+    if settings.checks_hosts and ":" not in host:
+        return replace(settings, allowed_hosts=(*settings.allowed_hosts, host))
+    return settings

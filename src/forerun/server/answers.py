@@ -13,7 +13,7 @@ from forerun.server.completions import ChatCompletionRequest, ChoicesRequest
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.protocol import Json
-from forerun.server.wire import END_OF_EVENTS, event, long_event
+from forerun.server.wire import END_OF_EVENTS, event
 from forerun.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -24,6 +24,8 @@ class Answer(ABC):
     """Give it every update, through `chunks` for a stream or through `gather` for a `whole` answer."""
 
     END_OF_STREAM: ClassVar[bytes] = b""
+    KEEP_ALIVE: ClassVar[bytes] = b": keep-alive\n\n"
+    """What a stream sends while it has nothing to say."""
 
     @abstractmethod
     def opening(self) -> list[Json]:
@@ -41,7 +43,7 @@ class Answer(ABC):
         """The chunks that end a stream in place of the rest."""
 
     @abstractmethod
-    def spell(self, chunk: Json, is_long: bool = False) -> bytes:
+    def spell(self, chunk: Json) -> bytes:
         """A chunk as a server-sent event."""
 
     @abstractmethod
@@ -83,8 +85,8 @@ class ChoicesAnswer(Answer):
     def failure(self, error: ApiError) -> list[Json]:
         return [error.body()]
 
-    def spell(self, chunk: Json, is_long: bool = False) -> bytes:
-        return long_event(chunk) if is_long else event(chunk)
+    def spell(self, chunk: Json) -> bytes:
+        return event(chunk)
 
     def gather(self, index: int, update: Update) -> None:
         self._count(index, update)

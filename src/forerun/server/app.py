@@ -13,6 +13,7 @@ from forerun.chat.template import ChatTemplate
 from forerun.server.auth import RequireApiKey
 from forerun.server.errors import install_error_handlers
 from forerun.server.generation import Generations
+from forerun.server.hosts import RefuseForeignPages
 from forerun.server.metrics import CountRequests, Metrics
 from forerun.server.prompts import Prompter
 from forerun.server.routes import make_router
@@ -41,6 +42,8 @@ def make_app(engine: Engine, config: ServerConfig) -> FastAPI:
         app.add_middleware(RequireApiKey, keys=config.api_keys)
     if config.cors.allow_origins:  # outside the key's check, since a browser asks first without a key
         app.add_middleware(CORSMiddleware, **vars(config.cors))
+    if config.checks_hosts:
+        app.add_middleware(RefuseForeignPages, hosts=config.allowed_hosts, origins=config.cors.allow_origins)
     app.add_middleware(CountRequests, metrics=metrics)
     if config.root_path:
         app.add_middleware(_RootPath, path=config.root_path)

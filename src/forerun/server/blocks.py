@@ -55,7 +55,7 @@ class BlockAnswer(Answer):
     def gather(self, index: int, update: Update) -> None:
         self.chunks(index, update)
 
-    def spell(self, chunk: Json, is_long: bool = False) -> bytes:
+    def spell(self, chunk: Json) -> bytes:
         return f"event: {chunk['type']}\n".encode() + event(chunk)
 
     def _end_block(self, at_limit: bool = False) -> list[Json]:

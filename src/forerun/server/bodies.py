@@ -1,13 +1,13 @@
 """Reads a request's body within the limits, and parses and validates it off the event loop."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar, get_type_hints
 
+import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -18,10 +18,10 @@ from forerun.server.errors import ApiError
 
 _NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
 _JSON_TYPE = re.compile(r"application/([^;]*\+)?json *(;|$)", re.IGNORECASE)
+_MALFORMED = "JSON is malformed: "
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _OPENING = ord("[")
-_LONE_SURROGATE = re.compile(r"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F])")
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -52,14 +52,18 @@ def parse_json(text: str | bytes | bytearray, subject: str = "The body") -> Any:
     """Strict JSON: finite numbers, valid Unicode, and bounded nesting and counts."""
     try:
         text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
-        _check_spelling(text, subject)
-        return json.loads(text, parse_constant=_finite, parse_float=_finite)
-    except ValueError as error:
-        raise ApiError(400, f"{subject} is not valid JSON: {error}.") from None
+        _check_size(text, subject)
+        return msgspec.json.decode(text)
+    except (ValueError, msgspec.DecodeError) as error:
+        rules = "Numbers must be finite, and text may have no lone surrogate."
+        raise ApiError(400, f"{subject} is not valid JSON: {str(error).removeprefix(_MALFORMED)}. {rules}") from None
 
 
-def _check_spelling(text: str, subject: str) -> None:
-    """Count what the parser would build. No other thread runs while it does, so the counts bound that pause."""
+def _check_size(text: str, subject: str) -> None:
+    """Count what the parser would build. No other thread runs while it does, so the counts bound that pause.
+
+    Parsers have no such limits, and to count a streaming parser's events takes several times as long.
+    """
     text = text.replace("\\\\", "_").replace('\\"', "_")
     parts = text.count('"') // 2
     if parts <= limits.MAX_PARTS:
@@ -75,14 +79,6 @@ def _check_spelling(text: str, subject: str) -> None:
     depths = accumulate(1 if bracket == _OPENING else -1 for bracket in brackets[: 2 * parts])
     if max(depths, default=0) > limits.MAX_NESTING:
         raise ApiError(400, f"{subject} nests deeper than the limit of {limits.MAX_NESTING} levels. Flatten it.")
-    if _LONE_SURROGATE.search(text):
-        raise ApiError(400, f"{subject} has a lone surrogate, which is not valid Unicode. Remove it.")
-
-
-def _finite(spelling: str) -> float:
-    if not math.isfinite(number := float(spelling)):
-        raise ValueError(f"{spelling[:30]} is not a finite number")
-    return number
 
 
 async def _read(request: Request) -> bytearray:

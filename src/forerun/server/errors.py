@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from forerun.errors import GenerationError, InputError, PromptTooLongError
 from forerun.server.wire import JsonResponse
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 503: "api_error"}
 _ANTHROPIC_PATH = re.compile(r"/v1/messages(/|$)")
 _LONGEST_MESSAGE = 1000

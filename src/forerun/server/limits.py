@@ -42,3 +42,5 @@ MAX_UNSENT_TOKENS = 8192
 """How far a reader may fall behind before its request is dropped."""
 MAX_STALL_SECONDS = 60.0
 """How long a stream's reader may take no bytes at all."""
+MAX_SILENT_SECONDS = 3.0
+"""How long a stream goes without a byte. Then it sends a comment or a ping."""

@@ -25,7 +25,7 @@ from forerun.server.responses import routes as responses
 from forerun.server.responses.store import ResponseStores
 from forerun.server.settings import ServerConfig
 from forerun.server.streaming import Delivery
-from forerun.server.wire import JsonResponse, LongJsonResponse
+from forerun.server.wire import JsonResponse
 from forerun.version import installed_version
 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -89,7 +89,7 @@ def make_router(generations: Generations, prompter: Prompter, config: ServerConf
                 tokens = prompter.tokenize_chat(request, request.to_conversation())
             spellings = list(map(tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
             counts = {"count": len(tokens), "max_model_len": engine.info.max_model_len}
-            return LongJsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
+            return JsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
 
         check_model(request.model)
         return await generations.run(work)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from forerun.server.errors import ApiError, unexpected
 from forerun.server.generation import Generation
 from forerun.server.job import Job
 from forerun.server.protocol import Json
-from forerun.server.wire import LongJsonResponse
+from forerun.server.wire import JsonResponse
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Delivery(Response):
                     await asyncio.to_thread(answer.gather, index, update)
                 else:
                     answer.gather(index, update)
-            response = await asyncio.to_thread(LongJsonResponse, answer.whole())
+            response = await asyncio.to_thread(JsonResponse, answer.whole())
             await response(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -76,24 +77,21 @@ class Delivery(Response):
             logger.warning("Dropped a stream whose client read nothing for %.0f seconds.", limits.MAX_STALL_SECONDS)
 
     async def _stream(self, generation: Generation, answer: Answer, send: Send) -> None:
-        async def write(body: bytes, more: bool = True) -> None:
-            if body:
-                async with asyncio.timeout(limits.MAX_STALL_SECONDS):
-                    await send({"type": "http.response.body", "body": body, "more_body": more})
+        def spelled(chunks: list[Json]) -> bytes:
+            return b"".join(map(answer.spell, chunks))
 
-        def spelled(chunks: list[Json], is_long: bool = False) -> bytes:
-            return b"".join(answer.spell(chunk, is_long) for chunk in chunks)
+        def events(index: int, update: Update) -> bytes:
+            return spelled(answer.chunks(index, update))
 
-        def long_events(index: int, update: Update) -> bytes:
-            return spelled(answer.chunks(index, update), is_long=True)
-
-        await write(spelled(answer.opening()))
+        writer = _Writer(send)
+        await writer.write(spelled(answer.opening()))
+        keeping_alive = asyncio.create_task(writer.keep_alive(answer.KEEP_ALIVE))
         try:
             async for index, update in generation.updates():
                 if update.prompt_logprobs:  # the one kind of update that grows with the request
-                    await write(await asyncio.to_thread(long_events, index, update))
+                    await writer.write(await asyncio.to_thread(events, index, update))
                 else:
-                    await write(spelled(answer.chunks(index, update)))
+                    await writer.write(events(index, update))
             ending = answer.closing()
         except ApiError as error:
             ending = answer.failure(error)
@@ -102,7 +100,32 @@ class Delivery(Response):
         except Exception:
             logger.exception("A stream failed.")
             ending = answer.failure(unexpected())
-        await write(spelled(ending) + answer.END_OF_STREAM, more=False)
+        finally:
+            keeping_alive.cancel()
+        await writer.write(spelled(ending) + answer.END_OF_STREAM, more=False)
+
+
+class _Writer:
+    """The body of one stream."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._last_write = time.monotonic()
+
+    async def write(self, body: bytes, more: bool = True) -> None:
+        if body:
+            self._last_write = time.monotonic()
+            async with asyncio.timeout(limits.MAX_STALL_SECONDS):
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+    async def keep_alive(self, filler: bytes) -> None:
+        """Fill each silence, as in the queue or over a long prompt, so that no client or proxy gives up."""
+        with suppress(OSError):  # The stream's own next write meets it too.
+            while True:
+                if (left := self._last_write + limits.MAX_SILENT_SECONDS - time.monotonic()) > 0:
+                    await asyncio.sleep(left)
+                else:
+                    await self.write(filler)
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -20,6 +20,8 @@ _DELTAS = {
 
 
 class MessageAnswer(BlockAnswer):
+    KEEP_ALIVE = b'event: ping\ndata: {"type":"ping"}\n\n'
+
     def __init__(self, job: Job, model: str, request: MessagesRequest) -> None:
         super().__init__(job)
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}

@@ -1,6 +1,5 @@
 """The responses that a later request may go on from. They are kept in memory, within bounds."""
 
-import json
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from forerun.scope import Scope
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Json
+from forerun.server.wire import encoded
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,6 @@ class ResponseStore:
 def item_id(prefix: str, response_id: str, index: int) -> str:
     """It names its response, so that the store can find it."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
-
-
-def encoded(content: object) -> bytes:
-    return json.dumps(content, separators=(",", ":")).encode()
 
 
 def _missing(kind: str, identity: str, param: str | None) -> ApiError:
