@@ -156,6 +156,15 @@ def test_text_before_a_call_outlasts_the_thoughts_of_its_turn(render, source):
     assert "Hm" not in later and later.index("Wait.") < later.index("Oslo")
 
 
+def test_text_before_a_call_outlasts_a_stray_result_that_becomes_a_users_turn(render):
+    assert "Wait." in render(GEMMA4, ASK, calling(OSLO, text="Wait."), result("Cold"), result("Odd", "7"))
+
+
+def test_a_call_just_before_a_prefill_is_kept(render):
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    assert render(GEMMA3, ASK, calling(OSLO), say("assistant", "So"), **options).endswith(f"{SPELLED}\n\nSo")
+
+
 def test_a_refusal_that_no_probe_foresaw_is_met_with_plain_turns(render):
     source = (
         "{% if messages[4] and messages[4].role == 'tool' %}{{ raise_exception('Not here') }}{% endif %}" + NO_CALLS
@@ -203,6 +212,14 @@ def test_what_a_template_refuses_or_drops_of_a_schema_joins_the_description(rend
     note = json.dumps({"properties": {"odd": parameter}})
     assert f"Edits. More of the JSON schema of its arguments: {note}" in prompt.replace('\\"', '"')
     assert prompt.count("More of") == 1 and "plain" in prompt
+
+
+@pytest.mark.parametrize("source", [GEMMA4, GPT_OSS, HERMES3])
+@pytest.mark.parametrize(
+    "parameters", [{"properties": ["a"]}, {"properties": {"a": True, "b": {"type": 7, "enum": 1}}, "required": "a"}]
+)
+def test_a_malformed_schema_is_shown_too(render, source, parameters):
+    assert "Edits." in render(source, ASK, tools=[tool("edit", description="Edits.", parameters=parameters)])
 
 
 def test_a_schema_that_a_template_prints_whole_is_left_as_it_is(render):

@@ -175,6 +175,15 @@ def test_a_block_of_thoughts_after_text_has_the_budget_too(tmp_path):
     assert (sample.content, sample.reasoning) == ("Well.", "12\n")
 
 
+def test_beside_a_strict_tool_a_function_block_without_its_opener_calls_only_the_others(tmp_path):
+    template = ChatTemplate(FAMILIES["qwen3.5"].tokenizer(tmp_path))
+    turn = next_turn(template, ChatRequest.read(ASK, SamplingParams(), tools=[PAINT, tool("wash")]))
+    text = "</think><function=paint></function><function=wash></function>"
+    sample, _ = write_at_random(template, turn, text, np.random.default_rng(0))
+    assert sample.content == "<function=paint></function>"
+    assert [each["function"]["name"] for each in sample.tool_calls] == ["wash"]
+
+
 def test_under_strict_what_no_grammar_held_is_no_call(tmp_path):
     template = ChatTemplate(FAMILIES["qwen3"].tokenizer(tmp_path))
     turn = next_turn(template, ChatRequest.read(ASK, SamplingParams(), tools=[PAINT]))

@@ -72,23 +72,11 @@ class TemplateAdapter:
         if can.calls:
             messages = [_as_its_format_needs(message, self._format) for message in messages]
         if can.calls and self._format.text_as_thoughts and not can.text_before_calls:
-            messages = list(_with_text_apart_from_calls(messages, can))
+            messages = list(_with_text_apart_from_calls(_with_results_shown(messages, can), can))
         if can.calls and not can.many_calls:
             messages = list(_one_call_a_turn(messages))
-        shown: list[Message] = []
-        for role, group in groupby(messages, lambda message: message.role):
-            run = list(group)
-            if role != "tool":
-                shown += [each if _shows_calls(each, can) else self._calls_as_text(each) for each in run]
-                continue
-            paired = len(shown[-1].calls) if shown else 0
-            kept = 0 if not can.results else len(run) if can.lone_results else paired
-            shown += [*run[:kept], results.as_text(run[kept:])] if run[kept:] else run
-        return shown
-
-    def _calls_as_text(self, message: Message) -> Message:
-        texts = [message.text, self._format.serialize(message.calls)]
-        return replace(message, text="\n".join(filter(None, texts)), calls=())
+        messages = [each if _shows_calls(each, can) else self._format.in_text(each) for each in messages]
+        return _with_results_shown(messages, can)
 
     def _thoughts_as_text(self, message: Message, can: Capabilities) -> Message:
         if not message.reasoning or (message.calls and not can.text_before_calls):
@@ -124,6 +112,18 @@ def _shows_calls(message: Message, can: Capabilities) -> bool:
         and (can.text_before_calls or not message.text.strip())
         and not any(isinstance(call.arguments, str) for call in message.calls)
     )
+
+
+def _with_results_shown(messages: Messages, can: Capabilities) -> Messages:
+    shown: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role != "tool" or (can.results and can.lone_results):
+            shown += run
+            continue
+        paired = len(shown[-1].calls) if shown and can.results else 0
+        shown += [*run[:paired], results.as_text(run[paired:])] if run[paired:] else run
+    return shown
 
 
 def _instructed(messages: Messages, instructions: str) -> Messages:
@@ -190,6 +190,8 @@ def _outline(message: Message, place: int) -> Message:
 def _without_middle(messages: Messages) -> Messages:
     """A long conversation's ends, which show what a template does with it, unless its middle has other roles."""
     turns = [place for place, message in enumerate(messages) if message.role == "user"]
+    if len(turns) <= 2 * _TURNS_AT_EACH_END:  # An agent's loop has few.
+        turns = [place for place, message in enumerate(messages) if message.calls]
     if len(turns) <= 2 * _TURNS_AT_EACH_END:
         return messages
     start, end = turns[_TURNS_AT_EACH_END], turns[-_TURNS_AT_EACH_END]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from forerun.chat import syntaxes
-from forerun.chat.conversation import Call
+from forerun.chat.conversation import Call, Message
 from forerun.chat.values import GEMMA_QUOTE
 from forerun.chat.xml_calls import xml_call
 from forerun.errors import InputError
@@ -93,6 +93,12 @@ class CallFormat:
             serialized = [f"[{', '.join(serialized)}]"]
         between = self.padding if self.opener else "\n"
         return between.join(f"{self.opener}{self.padding}{each}{self.padding}{self.closer}" for each in serialized)
+
+    def in_text(self, message: Message) -> Message:
+        """The message with its calls written after its text."""
+        if not message.calls:
+            return message
+        return replace(message, text="\n".join(filter(None, (message.text, self.serialize(message.calls)))), calls=())
 
     def new_id(self, written: str, taken: Collection[str]) -> str:
         """An id that the model wrote is kept if it will do, so that the next prompt repeats the model's text."""

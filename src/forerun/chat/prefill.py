@@ -70,7 +70,7 @@ def with_keys_first(schema: Any, begun: str) -> Any:
     unfinished = lexemes[-1][1:] if re.fullmatch(r'"[^"]+', lexemes[-1]) and lexemes[-3:-2] != [":"] else None
 
     def rank(name: str) -> int:
-        return places.get(name, len(places) + (not (unfinished and name.startswith(unfinished))))
+        return places.get(name, len(places) + (not (unfinished and str(name).startswith(unfinished))))
 
     def reordered(value: Any, key: str | None = None) -> Any:
         if isinstance(value, list):
@@ -81,7 +81,10 @@ def with_keys_first(schema: Any, begun: str) -> Any:
             name: reordered(value[name], name) for name in (sorted(value, key=rank) if key == "properties" else value)
         }
 
-    return reordered(schema)
+    try:
+        return reordered(schema)
+    except RecursionError:
+        raise InputError("The JSON schema nests too deeply. Flatten it.") from None
 
 
 def _laid_out(lexemes: list[str]) -> str:

@@ -23,7 +23,7 @@ class Expected:
     openers: tuple[str, ...] = (CALL,)
     bare_openings: tuple[str, ...] = ("{", "[{")
     """How a call without an opener begins. Such a one must open the answer or follow another call."""
-    bare_opener: str = ""
+    bare_openers: tuple[str, ...] = ()
     """How a call without an opener begins if it may stand anywhere. It counts only once it is whole."""
     only_own_syntax: bool = False
     many_calls: bool = True
@@ -44,7 +44,7 @@ class FreeReader:
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
         self._openers = expected.openers if expected.tools else ()
-        self._bare_openers = (expected.bare_opener,) if expected.tools and expected.bare_opener else ()
+        self._bare_openers = expected.bare_openers if expected.tools else ()
         self._cursor = Cursor()
         self._parser = self._answer()
         self._calls = 0

@@ -113,10 +113,10 @@ class ChatTemplate:
 
     def _continued(self, conversation: Conversation) -> Prompt:
         """The last message is added as it is, since templates trim texts, and move or close the thoughts in them."""
-        *earlier, last = conversation.messages
-        if last.calls:
-            text = "\n".join(filter(None, (last.text, self.call_format.serialize(last.calls))))
-            last = replace(last, text=text, calls=())
+        messages = conversation.messages
+        # The assistant's last turns may be joined, and calls would then follow the place where the prompt is cut.
+        turn = max((place + 1 for place, each in enumerate(messages) if each.role != "assistant"), default=0)
+        *earlier, last = [*messages[:turn], *map(self.call_format.in_text, messages[turn:])]
         prefill, form = Prefill.of(last, self.thought_style), self.thought_style.format
         whole = replace(conversation, continue_final_message=False)
 

@@ -194,8 +194,8 @@ def _flattened(tool: Tool) -> Tool:
 
 
 def _with_note(tool: Tool, schema: Json, lost: set[str | None]) -> Tool:
-    parts = [part for name, part in _parts(schema).items() if name in lost]
-    properties = {name: member for part in parts for name, member in (part.get("properties") or {}).items()}
+    parts = [part for name, part in _parts(schema).items() if name and name in lost]
+    properties = {name: member for part in parts for name, member in part["properties"].items()}
     rest = _parts(schema)[None] if None in lost else {}
     missing = rest | ({"properties": properties} if properties else {})
     note = f"More of the JSON schema of its arguments: {as_json(missing)}"

@@ -52,40 +52,51 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     strict = not held and any(tool.strict for tool in tools)
     triggers = _triggers(template, tools) if strict else ()
     steered = thinking and (held or thinking.budget or thinking.must_close)
-    forced = options.tool_choice == "required"
-    params, begun = (params, None) if forced else continued(tokenizer, prompt, params)
+    params, begun = (params, None) if options.tool_choice == "required" else continued(tokenizer, prompt, params)
     may_think = not held or thinking is not None or bool(style.format.answer_head)
     unstoppable = thought_tags(style, prompt) if params.stop and may_think else None
-    structural_tags = StructuralTags(thinking if steered or triggers else None, triggers, begun, unstoppable)
+    tags = StructuralTags(thinking if steered or triggers else None, triggers, begun, unstoppable)
 
-    form, tokens = template.call_format, tokenizer.added_token_ids
+    expected = _expected(template, tools, options, held)
+    expected = replace(expected, thoughts=style.format if may_think else None, begins_in=prompt.ends_in)
+    ids = {call.id for message in conversation.messages for call in message.calls if call.id}
+    new_reader = partial(AnswerReader, expected, _tag_tokens(template, expected), ids)
+    return Turn(prompt, params, None if tags == StructuralTags(None) else tags, new_reader)
+
+
+def _expected(template: ChatTemplate, tools: Sequence[Tool], options: TurnOptions, held: bool) -> Expected:
+    """The calls that the answer may hold. `held` says whether a constraint holds all of it."""
+    form, forced = template.call_format, options.tool_choice == "required"
     expected = Expected(
         tools={tool.name: tool for tool in tools},
         calls=form,
-        openers=() if held else form.openers(tokens),
+        openers=() if held else form.openers(template.tokenizer.added_token_ids),
+        bare_openers=(form.bare_opener,) if form.bare_opener and not held else (),
         many_calls=options.parallel_tool_calls,
         only_calls=forced,
         eager=forced or options.streamed,
-        thoughts=style.format if may_think else None,
-        thoughts_anywhere=style.special_tags,
-        begins_in=prompt.ends_in,
-        bare_opener="" if held or strict else form.bare_opener,
+        thoughts_anywhere=template.thought_style.special_tags,
     )
-    if strict:  # Only what a grammar has held counts as a call.
-        if form.before_arguments:
-            expected = replace(expected, openers=(form.opener,), bare_openings=(), only_own_syntax=True)
-        else:
-            expected = replace(expected, bare_openings=tuple(f'{_BARE_CALL}{tool.name}"' for tool in tools))
-    marks = (style.format.opener, style.format.closer, style.format.gap, END_CALL, form.closer, *form.other_tags)
-    spelled = {*expected.openers, *(tag for mark in marks for tag in re.findall(r"[<\[][^<>\[\]]+[>\]]", mark))}
-    tags = {tokens[tag]: tag for tag in spelled if tag in tokens}
-    ids = {call.id for message in conversation.messages for call in message.calls if call.id}
-    return Turn(
-        prompt,
-        params,
-        None if structural_tags == StructuralTags(None) else structural_tags,
-        partial(AnswerReader, expected, tags, ids),
+    if held or not any(tool.strict for tool in tools):
+        return expected
+    # Only what a grammar has held counts as a call of a strict tool.
+    if form.before_arguments:
+        return replace(expected, openers=(form.opener,), bare_openings=(), only_own_syntax=True)
+    return replace(
+        expected,
+        bare_openings=tuple(f'{_BARE_CALL}{tool.name}"' for tool in tools),
+        bare_openers=tuple(
+            f"{each}{tool.name}>" for each in expected.bare_openers for tool in tools if not tool.strict
+        ),
     )
+
+
+def _tag_tokens(template: ChatTemplate, expected: Expected) -> dict[int, str]:
+    """The added tokens that the formats of thoughts and calls use."""
+    thoughts, form, tokens = template.thought_style.format, template.call_format, template.tokenizer.added_token_ids
+    marks = (thoughts.opener, thoughts.closer, thoughts.gap, END_CALL, form.closer, *form.other_tags)
+    tags = {*expected.openers, *(tag for mark in marks for tag in re.findall(r"[<\[][^<>\[\]]+[>\]]", mark))}
+    return {tokens[tag]: tag for tag in tags if tag in tokens}
 
 
 def _variables(style: ThoughtStyle, request: ChatRequest) -> Json:
