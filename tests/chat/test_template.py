@@ -45,6 +45,12 @@ def test_text_parts_are_joined_for_the_template(tokenizer):
         (HELLO, "{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         (HELLO, "{% if %}", {}, "cannot render"),
         (HELLO, None, {"continue_final_message": True}, "add_generation_prompt"),
+        (
+            [*HELLO, {"role": "tool", "content": "a"}],
+            None,
+            {"continue_final_message": True, "add_generation_prompt": False},
+            "a tool's result",
+        ),
         (HELLO, None, {"variables": {"tokenize": True, "messages": []}}, "cannot set messages, tokenize"),
     ],
 )

@@ -114,6 +114,8 @@ class ChatTemplate:
     def _continued(self, conversation: Conversation) -> Prompt:
         """The last message is added as it is, since templates trim texts, and move or close the thoughts in them."""
         messages = conversation.messages
+        if messages[-1].role == "tool":
+            raise InputError("continue_final_message cannot continue a tool's result. End with an assistant's message.")
         # The assistant's last turns may be joined, and calls would then follow the place where the prompt is cut.
         turn = max((place + 1 for place, each in enumerate(messages) if each.role != "assistant"), default=0)
         *earlier, last = [*messages[:turn], *map(self.call_format.in_text, messages[turn:])]
