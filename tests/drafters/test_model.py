@@ -1,5 +1,8 @@
 """A drafter's faults cost speed and not text, so only its acceptance can show them."""
 
+import pickle
+from dataclasses import replace
+
 import pytest
 
 from forerun import LLM, SamplingParams, StructuredOutputsParams
@@ -7,6 +10,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.vocabulary import TextVocabulary
 from forerun.runtime.runner import Runner
+from forerun.scope import Scope
 from forerun.startup import load_worker
 from forerun.text.tokenizer import Tokenizer
 from tests.scripted import sequence_of
@@ -103,3 +107,17 @@ def test_gpt2_foresees_smollm_through_text():
         guessed, plain = llm.generate(["Once upon a time, there was a little girl who"] * 2, params)
     assert guessed.outputs == plain.outputs
     assert guessed.speculation.acceptance_rate > 0.25
+
+
+def test_a_draft_model_finds_a_cached_prefix_only_within_its_scope(tiny_target, tiny_drafter):
+    """Each admission is pickled, as for the asynchronous drafter's process."""
+    with LLM(tiny_target, speculative_config={"model": str(tiny_drafter), "shape": [1]}) as llm:
+        drafter = llm.engine._loop._executor.worker.policy.drafters[0]
+
+        def unread(salt):
+            sequence = sequence_of(range(20, 120))
+            sequence.admission = pickle.loads(pickle.dumps(replace(sequence.admission, scope=Scope().within(salt))))
+            return drafter.backlog(sequence, 1000)
+
+        llm.generate({"prompt_token_ids": list(range(20, 120)), "cache_salt": "a"})
+        assert [unread(salt) for salt in ("a", "b", None)] == [3, 99, 99]

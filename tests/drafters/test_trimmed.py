@@ -59,3 +59,23 @@ def test_a_trimmed_drafter_is_right_where_the_text_stays_within_its_tokens(wordy
         guessed, other, plain = llm.generate([[29_000, 5], [7, 29_000, 8], [29_000, 5]], params)
     assert guessed.outputs == plain.outputs and len(calls) == 15
     assert guessed.speculation.passes == other.speculation.passes == 6
+
+
+def test_in_one_batch_a_text_that_needs_the_whole_layer_changes_no_guess_of_another_scope(wordy):
+    def sample(first):
+        bias = dict.fromkeys(range(first, first + 200), 100.0)
+        return SamplingParams(temperature=1, seed=1, max_tokens=40, logit_bias=bias)
+
+    mostly_common = SamplingParams(temperature=1, seed=1, max_tokens=40, logit_bias=dict.fromkeys(range(KEPT), 3.0))
+    with LLM(wordy, speculative_config={"model": str(wordy), "shape": [1, 1], "quantization": "none"}) as llm:
+
+        def guesses_beside(neighbour, salt):
+            llm.reset_prefix_cache()
+            prompts = [{"prompt_token_ids": [5], "cache_salt": salt}, {"prompt_token_ids": [6], "cache_salt": "mine"}]
+            rare, own = llm.generate(prompts, [neighbour, mostly_common])
+            return rare.speculation.accepted, own.speculation.accepted
+
+        alone, apart, together = (
+            guesses_beside(*each) for each in ((sample(10), "a"), (sample(20_000), "a"), (sample(20_000), "mine"))
+        )
+    assert alone[1] == apart[1] < together[1] and apart[0] > 10
