@@ -66,7 +66,9 @@ def test_in_one_batch_a_text_that_needs_the_whole_layer_changes_no_guess_of_anot
         bias = dict.fromkeys(range(first, first + 200), 100.0)
         return SamplingParams(temperature=1, seed=1, max_tokens=40, logit_bias=bias)
 
-    mostly_common = SamplingParams(temperature=1, seed=1, max_tokens=40, logit_bias=dict.fromkeys(range(KEPT), 3.0))
+    mostly_common = SamplingParams(
+        temperature=1, seed=1, max_tokens=40, logit_bias=dict.fromkeys([*range(10, 20), *range(29_000, 29_004)], 100.0)
+    )
     with LLM(wordy, speculative_config={"model": str(wordy), "shape": [1, 1], "quantization": "none"}) as llm:
 
         def guesses_beside(neighbour, salt):
