@@ -41,8 +41,12 @@ void Core::run(const Program& program, long first, long end, float* buffers, con
   require(0 <= first && first <= end && end <= long(program.steps().size()), "The program has no such steps.");
   Pass pass(kernels_, Workspace::shared(seats_), buffers, batch, state);
   for (long place = first; place < end && batch.rows; place++) {
-    pass.fetch_meanwhile(program.matrix_after(place));
-    std::visit([&](const auto& step) { pass.run(step); }, program.steps()[place]);
+    const step::Any& step = program.steps()[place];
+    const step::Product* next = program.product_after(place);
+    program.fetch_ahead(place);
+    pass.fetch_meanwhile(next ? &next->weights.pieces[0] : nullptr);
+    if (place + 1 < end && program.shares_job_with_next(place)) pass.add(std::get<step::Product>(step));
+    else std::visit([&](const auto& each) { pass.run(each); }, step);
   }
 }
 

@@ -49,7 +49,7 @@ void Pool::run(Work work, const Job& job) {
   const auto began = records ? Clock::now() : Clock::time_point{};
   if (team == 1) job.call(job.body, 0, work.items, 0);
   else job_ = job, share_out(work.items, team);
-  if (records) records->push_back({work.items, team, std::chrono::duration<double>(Clock::now() - began).count()});
+  if (records) records->push_back({work, team, std::chrono::duration<double>(Clock::now() - began).count()});
 }
 
 void Pool::share_out(long items, int team) {

@@ -25,7 +25,7 @@ struct Upcoming {
 
 // How a job was shared out, for tests and profiles.
 struct JobRecord {
-  long items;
+  Work work;
   int threads;
   double seconds;
 };

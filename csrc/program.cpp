@@ -117,19 +117,57 @@ struct Checker {
   }
 };
 
+bool overwrites(const step::Product& writer, const step::Product& other) {
+  const Columns& out = writer.out;
+  for (const Columns& value : {other.x, other.residual, other.out})
+    if (value.width && value.offset < out.offset + out.stride && out.offset < value.offset + value.stride) return true;
+  return false;
+}
+
 }  // namespace
+
+long Program::table_for(const step::Rotate& step) const {
+  for (long place = 0; place < long(steps_.size()); place++) {
+    const auto* known = std::get_if<step::Rotate>(&steps_[place]);
+    if (known && known->gain == step.gain && known->frequencies == step.frequencies &&
+        known->long_frequencies == step.long_frequencies)
+      return place;
+  }
+  return long(steps_.size());
+}
 
 void Program::add(step::Any step) {
   std::visit(Checker{*this}, step);
   if (std::holds_alternative<step::Product>(step) || std::holds_alternative<step::Experts>(step))
     next_products_.resize(steps_.size(), long(steps_.size()));
-  steps_.push_back(std::move(step));
+  if (const auto* product = std::get_if<step::Product>(&step); product && !steps_.empty()) {
+    bool independent = std::holds_alternative<step::Product>(steps_.back());
+    for (long place = long(steps_.size()) - 1; independent; place--) {
+      const auto& earlier = std::get<step::Product>(steps_[place]);
+      independent = !overwrites(earlier, *product) && !overwrites(*product, earlier);
+      if (place == 0 || !shares_job_[place - 1]) break;
+    }
+    shares_job_.back() = independent;
+  }
+  if (auto* rotate = std::get_if<step::Rotate>(&step)) rotate->table = table_for(*rotate);
+  steps_.push_back(std::move(step)), shares_job_.push_back(false);
 }
 
-const Matrix* Program::matrix_after(long place) const {
-  if (place >= long(next_products_.size())) return nullptr;
-  const auto* product = std::get_if<step::Product>(&steps_[next_products_[place]]);
-  return product ? &product->weights.pieces[0] : nullptr;
+const step::Product* Program::product_after(long place) const {
+  return place < long(next_products_.size()) ? std::get_if<step::Product>(&steps_[next_products_[place]]) : nullptr;
+}
+
+void Program::fetch_ahead(long place) const {
+  auto fetch = [](const void* data, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(static_cast<const char*>(data) + at);
+  };
+  constexpr long STEPS_AHEAD = 12;  // past the next two products
+  if (place + STEPS_AHEAD < long(steps_.size())) fetch(&steps_[place + STEPS_AHEAD], sizeof(step::Any));
+  if (!std::holds_alternative<step::Product>(steps_[place]) || !product_after(place)) return;
+  const step::Floats& norm = product_after(place)->norm.weight;
+  fetch(norm.data(), norm.size() * sizeof(float));
+  if (const step::Product* second = product_after(next_products_[place]))
+    fetch(second->weights.pieces.data(), second->weights.pieces.size() * sizeof(Piece));
 }
 
 }  // namespace forerun

@@ -57,6 +57,7 @@ struct Rotate {
   Floats frequencies;
   float gain;
   Floats long_frequencies{};  // If any, for the rows whose position has LONG_TEXT added.
+  long table = 0;             // Program::add sets it. Steps with equal angles have the same.
 };
 
 // Here and below, `storage` is a place in State.
@@ -123,14 +124,21 @@ class Program {
   const Kernels& kernels() const { return *kernels_; }
   long row_floats() const { return row_floats_; }
   const std::vector<step::Any>& steps() const { return steps_; }
-  // The matrix that is multiplied next, or null if there is none or routing has yet to choose it.
-  const Matrix* matrix_after(long place) const;
+  // The product that runs next, or null if there is none or routing has yet to choose it.
+  const step::Product* product_after(long place) const;
+  // Fetches the description of later steps. A pass streams more weights than the caches hold, so none is left there.
+  void fetch_ahead(long place) const;
+  // Whether the step after this one is a product that can share its job: each leaves the other's operands alone.
+  bool shares_job_with_next(long place) const { return shares_job_[place]; }
 
  private:
+  long table_for(const step::Rotate&) const;
+
   const Kernels* kernels_;
   long row_floats_;
   std::vector<step::Any> steps_;
   std::vector<long> next_products_;  // for the steps up to the last product, the place of the next
+  std::vector<bool> shares_job_;
 };
 
 }  // namespace forerun

@@ -31,7 +31,8 @@ class Pass {
   void run(const step::Combine&);
 
   // products.cpp
-  void run(const step::Product&);
+  void add(const step::Product&);
+  void run(const step::Product& step) { add(step), multiply(); }
   void run(const step::Route&);
   void run(const step::Experts&);
   // Products that are added before a call of `multiply` share their jobs. This one fills in the matrix and the tiles.
@@ -50,7 +51,7 @@ class Pass {
 
  private:
   struct Rotations {
-    const step::Rotate* of;
+    long number;
     std::vector<float> table;
   };
   // The rows, with the page table for one of the state's pools.

@@ -131,10 +131,9 @@ void Pass::multiply_own_inputs(const std::vector<Product>& products, Work work, 
   workspace_.pool.run(work, multiply_panel, upcoming(next));
 }
 
-void Pass::run(const step::Product& step) {
+void Pass::add(const step::Product& step) {
   const Rows x = rows_of(step.x), residual = rows_of(step.residual), y = rows_of(step.out);
   add_product(step.weights, {nullptr, step.norm.view(), x, nullptr, residual, y, batch_.rows});
-  multiply();
 }
 
 void Pass::run(const step::Route& step) {

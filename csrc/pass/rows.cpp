@@ -44,9 +44,7 @@ void Pass::run(const step::SumSquares& step) {
 // For each row, the cosines and then the sines. Steps with equal frequencies share one table.
 const float* Pass::rotations(const step::Rotate& step) {
   for (const Rotations& known : rotations_)
-    if (known.of->gain == step.gain && known.of->frequencies == step.frequencies &&
-        known.of->long_frequencies == step.long_frequencies)
-      return known.table.data();
+    if (known.number == step.table) return known.table.data();
   need_sequences();
   long pairs = long(step.frequencies.size());
   std::vector<float> table(batch_.rows * 2 * pairs);
@@ -60,7 +58,7 @@ const float* Pass::rotations(const step::Rotate& step) {
       table[(2 * row + 1) * pairs + i] = std::sin(angle) * step.gain;
     }
   });
-  rotations_.push_back({&step, std::move(table)});
+  rotations_.push_back({step.table, std::move(table)});
   return rotations_.back().table.data();
 }
 

@@ -110,8 +110,8 @@ auto node_offsets(uintptr_t address, long bytes, const std::vector<SeatFields>& 
 
 auto record_jobs(const Core& core, const nb::callable& body) {
   const auto [records, looks] = core.record_jobs([&] { body(); });
-  std::vector<std::tuple<long, int, double>> jobs;
-  for (const JobRecord& job : records) jobs.emplace_back(job.items, job.threads, job.seconds);
+  std::vector<std::tuple<long, long, int, double>> jobs;
+  for (const JobRecord& job : records) jobs.emplace_back(job.work.items, job.work.bytes, job.threads, job.seconds);
   return std::pair(jobs, looks);
 }
 

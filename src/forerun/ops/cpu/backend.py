@@ -47,6 +47,8 @@ class Job(NamedTuple):
     """Work that the core handed to its threads at once."""
 
     items: int
+    bytes: int
+    """What it reads, or as many as take as long as its arithmetic."""
     threads: int
     seconds: float
 

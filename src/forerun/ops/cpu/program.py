@@ -1,6 +1,7 @@
 """Hands a program to the core, which then runs any stretch of it without coming back to Python."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ _ABSENT = np.empty(0, np.float32)
 class CoreProgram:
     def __init__(self, core: _core.Core, program: Program, parameters: Parameters) -> None:
         self.core = core
+        program = _with_products_together(program)
         self.places, self.row_floats = _place_buffers(program)
         self.paged = list(dict.fromkeys(each.kind for each in program.operations if isinstance(each, _PAGED)))
         self.recurrent = [kind for kind in program.state if not isinstance(kind, KeyValues)]
@@ -119,6 +121,25 @@ def _new_floats(count: int) -> NDArray[np.float32]:
     floats = np.empty(count + _LINE_FLOATS, np.float32)
     first = -floats.ctypes.data // floats.itemsize % _LINE_FLOATS
     return floats[first : first + count]
+
+
+def _with_products_together(program: Program) -> Program:
+    """Moves each product up to the last one of the same input, since the core runs such neighbours as one job.
+
+    A router alone has too few panels for many threads. Taps and sums across ranks keep their places.
+    """
+    operations: list[op.Operation] = []
+    last_products: dict[op.Columns, op.Operation] = {}
+    for operation in program.operations:
+        place = len(operations)
+        if isinstance(operation, op.Tap | op.SumRanks):
+            last_products.clear()
+        elif isinstance(operation, op.Product) and not operation.residual:
+            while operation.x in last_products and operations[place - 1] is not last_products[operation.x]:
+                place -= 1
+            last_products[operation.x] = operation
+        operations.insert(place, operation)
+    return replace(program, operations=tuple(operations))
 
 
 def _place_buffers(program: Program) -> tuple[dict[int, tuple[int, int]], int]:
