@@ -10,10 +10,11 @@ from forerun.errors import ModelError
 from forerun.ops import create_ops
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.cache import Cache
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
 from forerun.startup import budget
-from forerun.startup.budget import Budget, Footprint, Memory
+from forerun.startup.budget import Budget, Memory
 from forerun.step import MAX_GUESSES, PAGE_SLOTS
 from tests.families.cases import config_of
 

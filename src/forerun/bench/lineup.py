@@ -14,10 +14,11 @@ from forerun.engine.executor import Executor, start_executor
 from forerun.llm import LLM
 from forerun.ops import create_ops
 from forerun.ops.types import Storage
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
-from forerun.startup.budget import Footprint, Memory
+from forerun.startup.budget import Memory
 from forerun.startup.gpu import checked
 from forerun.startup.loader import ModelLoader
 from forerun.startup.sample_text import sample_tokens

@@ -8,8 +8,9 @@ from forerun.bench.costs import Gains, StepCosts
 from forerun.bench.report import Replica, Report
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec, check_split
-from forerun.startup.budget import Budget, Footprint, Memory
+from forerun.startup.budget import Budget, Memory
 
 BANDWIDTH_SHARE = 0.75
 ARITHMETIC_SHARE = 0.5

@@ -1,10 +1,8 @@
 """Divides memory among weights and caches, before any is used."""
 
 import logging
-import operator
 import sys
 from bisect import bisect_right
-from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,6 +11,7 @@ from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
 from forerun.ops.types import Storage
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
 from forerun.startup.memory import memory_limit
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, CacheSizes, pages_for
@@ -24,32 +23,6 @@ _LEAST_CONTEXT = 256  # a cache smaller than this is of no use
 _USUAL_CONTEXT = 8192  # a drafter that nobody asked for must leave room for a text this long
 _BATCHING_SHARE = 1 / 3  # of the memory for caches, the most that the states and windows of further texts take first
 _SAVED_STATES = 4  # for each running sequence: two of its prompt, its answer's, and the one that it is about to save
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """What a model takes: its weights, and each page and slot of its cache."""
-
-    weights: int = 0
-    page: int = 0
-    window_page: int = 0
-    state: int = 0
-    records: int = 0
-
-    @classmethod
-    def of(cls, spec: ModelSpec, cache: Storage, storage: Storage) -> "Footprint":
-        pages = spec.page_bytes(cache, sliding=False), spec.page_bytes(cache, sliding=True)
-        return cls(spec.weight_bytes(storage), *pages, spec.state_bytes, spec.record_bytes)
-
-    def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(*map(operator.add, astuple(self), astuple(other)))
-
-    def __mul__(self, count: int) -> "Footprint":
-        return Footprint(*(count * size for size in astuple(self)))
-
-    def cache_bytes(self, sizes: CacheSizes) -> int:
-        pages = sizes.pages * self.page + sizes.window_pages * self.window_page
-        return pages + sizes.states * (self.state + self.records) + sizes.saved_states * self.state
 
 
 class Memory(NamedTuple):

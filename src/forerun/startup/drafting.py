@@ -22,13 +22,14 @@ from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabu
 from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
 from forerun.ops.types import Storage
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, check_split, read_spec
 from forerun.speculation.controller import Controller
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.policy import Policy
-from forerun.startup.budget import Budget, Footprint
+from forerun.startup.budget import Budget
 from forerun.startup.check_model import branches_of
 from forerun.startup.gpu import check_drafter
 from forerun.startup.heads import DraftHead, open_head

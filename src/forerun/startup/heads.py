@@ -14,9 +14,10 @@ from forerun.drafters.ranking import Ranking
 from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
 from forerun.ops.types import Storage
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
-from forerun.startup.budget import Budget, Footprint
+from forerun.startup.budget import Budget
 from forerun.startup.check_model import Mlp
 from forerun.startup.gpu import check_drafter
 

@@ -8,10 +8,11 @@ from forerun.errors import InputError, ModelError
 from forerun.ops import create_ops
 from forerun.ops.torch_threads import restoring_torch_threads
 from forerun.ops.types import Storage
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
-from forerun.startup.budget import Budget, Footprint, draft_sizes, own_sizes
+from forerun.startup.budget import Budget, draft_sizes, own_sizes
 from forerun.startup.drafting import (
     DraftModel,
     choose_drafter,

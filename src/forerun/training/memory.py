@@ -11,8 +11,8 @@ import torch
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ForerunError
 from forerun.ops.types import Storage
+from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
-from forerun.startup.budget import Footprint
 from forerun.step import CacheSizes, pages_for
 from forerun.training.syllabus import JUDGED_TOKENS
 from forerun.training.tables import kept_rows
