@@ -48,7 +48,7 @@ def load():
 
 def step(worker, drafter, shape, plan):
     """The result, and the seconds of the whole step. Without a shape there is no drafter."""
-    worker.policy, worker.readers = (FixedShape(drafter, shape), [drafter]) if shape else (None, [])
+    worker.policy, worker.observers = (FixedShape(drafter, shape), [drafter]) if shape else (None, [])
     began = time.perf_counter()
     result = worker.run(plan)
     return result, time.perf_counter() - began

@@ -73,9 +73,10 @@ def cost(arguments: argparse.Namespace, scratch: Path) -> None:
         def held(question: Question) -> Reply:
             note_busy(True)
             time.sleep(0.3)
-            readers, worker.readers = worker.readers, [each for each in worker.readers if type(each) is not Recorder]
+            observers = worker.observers
+            worker.observers = [each for each in observers if not isinstance(each, Recorder)]
             (reply,) = mode.answer([question])
-            worker.readers = readers
+            worker.observers = observers
             return reply
 
         def learning(question: Question) -> Reply:

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from unittest import mock
 
 from forerun import LLM, SamplingParams
-from forerun.drafters.guarded import GuardedDrafter
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.drafter import Candidate, Drafter
 from forerun.speculation.fixed import FixedShape
+from forerun.speculation.guard import guarded
 from forerun.speculation.policy import Policy
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import ROOT
@@ -90,7 +90,7 @@ class RandomTrees(Policy):
 
 
 def fixed(drafter, shape):
-    return FixedShape(GuardedDrafter(drafter, VOCAB_SIZE), shape)
+    return FixedShape(guarded(drafter, VOCAB_SIZE), shape)
 
 
 def llm_with(policy, model, **arguments):

@@ -22,8 +22,8 @@ from forerun.startup.loader import ModelLoader
 from forerun.step import CacheSizes, StateSlots
 from tests.families.cases import build, config_of
 from tests.heads import train_head
+from tests.observers import assert_each_got_its_rows, trees_and_readers, two_readers
 from tests.oracle import load_oracle
-from tests.readers import assert_each_got_its_rows, trees_and_readers, two_readers
 from tests.tiny import FAMILIES, write_tiny_model
 
 OPS = create_ops(threads=1)

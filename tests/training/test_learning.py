@@ -32,7 +32,7 @@ from forerun.training.requests import RequestLessons
 from forerun.training.student import Student
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, write_exact_model
-from tests.readers import PARAMS, PROMPTS, trees_and_readers
+from tests.observers import PARAMS, PROMPTS, trees_and_readers
 from tests.scripted import llm_with
 
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
@@ -166,7 +166,7 @@ def test_recorded_rows_are_the_targets_and_the_oldest_go_when_memory_is_full(cas
     folder.mkdir()
     requests = RequestLessons(spec, text_bytes(spec, 300, 0), folder, identity)
     with LLM(target, speculative_model=None) as plain, llm_with(trees_and_readers(plain), target) as llm:
-        llm.engine._loop._executor.readers.append(requests.recorder)
+        llm.engine._loop._executor.observers.append(requests.recorder)
         for _ in range(6):
             llm.reset_prefix_cache()
             llm.generate(PROMPTS, PARAMS)
@@ -313,7 +313,7 @@ def test_a_server_with_several_keys_learns_from_requests_only_if_asked(arguments
 )
 def test_which_requests_are_recorded(tiny_target, monkeypatch, from_requests, salt, recorded):
     rows, done = [], threading.Event()
-    monkeypatch.setattr(Recorder, "read_hidden", lambda self, sequence, start, hidden, logits: rows.append(len(hidden)))
+    monkeypatch.setattr(Recorder, "observe", lambda self, sequence, seen: rows.append(seen.text_rows))
     monkeypatch.setattr(Recorder, "wants_rejected", False)
     with learning(tiny_target, learn_from_requests=from_requests) as llm:
         llm.engine.submit(SECRET, GREEDY, lambda each: each.finish_reason and done.set(), scope=Scope().within(salt))
@@ -327,7 +327,7 @@ def test_without_requests_to_await_learning_ends_with_the_models_own_text(tiny_t
         assert stats(llm).swaps and not warnings(caplog)
 
 
-@pytest.mark.parametrize("member", ["read_hidden", "release"])
+@pytest.mark.parametrize("member", ["observe", "release"])
 def test_a_recorder_that_runs_out_of_memory_stops_learning_and_not_the_engine(tiny_target, monkeypatch, caplog, member):
     def out_of_memory(*arguments):
         raise MemoryError("no room")

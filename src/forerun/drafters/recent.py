@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from torch import Tensor
 
 from forerun.ops import Ops
 from forerun.ops.types import Draw
 from forerun.scope import PerScope
 from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import DraftTree, Token
+from forerun.speculation.tree import Token
 
 KEPT = 8
 """Followers of each token."""
@@ -21,22 +21,27 @@ _DOUBT = 1.5  # as if that many more rows had favoured other tokens
 _SCOPES = 16  # each with up to 68 bytes for a token of the vocabulary
 
 
-class RecentDrafter(Drafter):
+class RecentDrafter(Drafter, Observer):
     """The requests of one scope share a table."""
 
     name = "recent"
-    wants_scores = True
+    wants_logits = wants_rejected = True
 
     def __init__(self, ops: Ops, vocab_size: int, width: int) -> None:
         self._ops = ops
         self._width = width
         self._tables = PerScope(partial(FollowerTable, vocab_size), _SCOPES)
 
-    def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
+    def first_wanted(self, sequence: SequenceState) -> int | None:
+        return len(sequence.tokens) - 1 if sequence.written and sequence.admission.params.speculate else None
+
+    def observe(self, sequence: SequenceState, seen: Observation) -> None:
+        assert seen.logits is not None
         table = self._tables[sequence.admission.scope]
-        for path, best in zip(tree.paths, self._ops.choose(logits, [Draw()] * len(tree), KEPT), strict=True):
+        tokens = [*sequence.tokens[seen.start : seen.start + seen.text_rows], *(path[-1] for path in seen.rejected)]
+        for token, best in zip(tokens, self._ops.choose(seen.logits, [Draw()] * len(tokens), KEPT), strict=True):
             if best:
-                table.note(path[-1] if path else sequence.tokens[-1], best)
+                table.note(token, best)
 
     def grow(self, tips: Tips) -> list[list[Candidate]]:
         grown = []

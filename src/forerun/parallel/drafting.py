@@ -10,13 +10,13 @@ from typing import Any
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.foresight import Foresight, Report
-from forerun.drafters.guarded import GuardedDrafter
 from forerun.parallel.ahead import first_expectation
 from forerun.parallel.placement import Placement
 from forerun.runtime.cost import PassCost
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.stages import start_grammar
+from forerun.speculation.guard import guarded
 from forerun.speculation.sequence import SequenceState
 from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
@@ -36,8 +36,8 @@ class DraftingProcess:
     ) -> tuple[str, PassCost | None]:
         drafter = self._loader.load_drafter(draft, self._tokenizer, vocab_size, sizes, max_model_len)
         expected = first_expectation(self._loader.config.speculation.shape)
-        guarded, recurrent = GuardedDrafter(drafter, vocab_size), draft.spec.state_bytes > 0
-        self._foresight = Foresight(guarded, expected, lambda: self._report(None), keeps_subtree=not recurrent)
+        safe, recurrent = guarded(drafter, vocab_size), draft.spec.state_bytes > 0
+        self._foresight = Foresight(safe, expected, lambda: self._report(None), keeps_subtree=not recurrent)
         self._grammars = GrammarCompiler(self._tokenizer, vocab_size)
         return drafter.name, drafter.cost
 

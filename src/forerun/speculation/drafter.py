@@ -1,10 +1,10 @@
 """The contract of a source of guesses."""
 
+# ruff: noqa: B027 (the empty methods are optional)
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-
-from torch import Tensor
 
 from forerun.runtime.cost import PassCost
 from forerun.speculation.early_exit import EarlyExit
@@ -23,39 +23,7 @@ class Candidate(NamedTuple):
     """Candidates of one kind are calibrated together."""
 
 
-class HiddenReader:
-    """It is given the target's hidden states by the passes that compute them anyway."""
-
-    taps: tuple[int, ...] = ()
-    """After how many of the target's layers it reads them, in ascending order."""
-    wants_logits = False
-    """Whether it reads the target's logits at the same positions too, which costs the output layer for each."""
-    wants_rejected = False
-    """Whether it also reads the states of guesses that did not become text."""
-
-    def first_wanted(self, sequence: SequenceState) -> int | None:
-        """The earliest position whose states it asks for, or None if it wants none. It is asked before each pass."""
-        return None
-
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
-        """`hidden` is [positions from `start` on, taps, width]: the text that a step read, then the accepted guesses.
-
-        `logits` has those positions' raw logits, if it wants them. Both may be views that other readers share. What
-        the prefix cache gave is never computed, and after a preemption the sequence is a new one.
-        """
-
-    def read_rejected(self, sequence: SequenceState, root: int, paths: Sequence[Path], hidden: Tensor) -> None:
-        """After `read_hidden`: a row for each rejected guess of the tree at position `root`, parents first."""
-
-    def release(self, sequence: SequenceState) -> None:
-        """Forget the sequence, which it may never have seen."""
-
-    def fail(self, error: Exception) -> None:
-        """Giving it a sequence's states raised this, for lack of memory, say. If it returns, the step goes on."""
-        raise error
-
-
-class Drafter(HiddenReader, ABC):
+class Drafter(ABC):
     """It owns its state and catches up lazily, so an idle drafter costs nothing. It can change speed, never text."""
 
     name: str
@@ -63,8 +31,6 @@ class Drafter(HiddenReader, ABC):
     """What a call of `grow` costs, with a row for each tip and each token of backlog. None if next to nothing."""
     runs_ahead = False
     """It has a device of its own, and may have grown a node before it is asked: see `ready`."""
-    wants_scores = False
-    """Whether it reads the logits of each tree that the target checks."""
     levels = 1
     """How deep one call at the root guesses. If that is more than 1, the nodes below are then `ready`."""
     early_exit: EarlyExit | None = None
@@ -91,11 +57,11 @@ class Drafter(HiddenReader, ABC):
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
         """The target is about to check these trees."""
 
-    def read_scores(self, sequence: SequenceState, tree: DraftTree, logits: Tensor) -> None:
-        """The target's raw logits at each node, before any is sampled. They must not be changed or kept."""
-
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         """The step ended by appending these tokens to the sequence."""
+
+    def release(self, sequence: SequenceState) -> None:
+        """Forget the sequence, which it may never have seen."""
 
     def reset_prefix_cache(self) -> None:
         """Forget what released sequences left behind."""

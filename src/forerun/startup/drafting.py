@@ -8,7 +8,6 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.config.speculation import SELF
 from forerun.drafters.forced import ForcedDrafter
-from forerun.drafters.guarded import GuardedDrafter
 from forerun.drafters.head.folder import cached_head, is_head
 from forerun.drafters.head.model import head_spec
 from forerun.drafters.lookup import LookupDrafter
@@ -28,6 +27,7 @@ from forerun.runtime.spec import ModelSpec, check_split, read_spec
 from forerun.speculation.controller import Controller
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
+from forerun.speculation.guard import guarded
 from forerun.speculation.policy import Policy
 from forerun.startup.budget import Budget
 from forerun.startup.check_model import branches_of
@@ -254,9 +254,9 @@ def create_policy(
     elif _falls_back_on_recent(config, ops.device.type == "cuda"):
         drafters.append(RecentDrafter(ops, vocab_size, _width(config)))
     if settings.shape:
-        return FixedShape(GuardedDrafter(drafters[-1], vocab_size), settings.shape) if drafters else None
-    guarded = [GuardedDrafter(drafter, vocab_size) for drafter in [ForcedDrafter(), *drafters]]
-    return Controller(guarded, target.measure, keep_grown=settings.verification == "rejection")
+        return FixedShape(guarded(drafters[-1], vocab_size), settings.shape) if drafters else None
+    safe = [guarded(drafter, vocab_size) for drafter in [ForcedDrafter(), *drafters]]
+    return Controller(safe, target.measure, keep_grown=settings.verification == "rejection")
 
 
 def _falls_back_on_recent(config: EngineConfig, on_gpu: bool) -> bool:

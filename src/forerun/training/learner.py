@@ -12,12 +12,12 @@ from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
-from forerun.drafters.guarded import GuardedDrafter
 from forerun.drafters.head.drafter import HeadDrafter
 from forerun.drafters.head.folder import Head, heads_folder
 from forerun.drafters.head.model import HeadModel, head_spec
 from forerun.engine.idle import IdleThread, LearningStats, Stopped
 from forerun.errors import ForerunError, InputError
+from forerun.speculation.guard import guarded
 from forerun.startup.heads import head_storage
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.corpus import Corpus
@@ -25,6 +25,7 @@ from forerun.training.course import Course, general_folder
 from forerun.training.folders import REQUESTS, check_folder, claim, is_disk_full, keep_private
 from forerun.training.memory import divide, give_back
 from forerun.training.pausing import PausingModel
+from forerun.training.recorder import Recorder
 from forerun.training.requests import RequestLessons
 from forerun.training.scripts import Seeds
 from forerun.training.teacher import Teacher, teacher_beside
@@ -47,8 +48,7 @@ class Learner:
             self._claim(self._folder)
         model = worker.runner.model
         assert worker.policy
-        drafters = (each.drafter for each in worker.policy.drafters if isinstance(each, GuardedDrafter))
-        (self._drafter,) = (each for each in drafters if isinstance(each, HeadDrafter))
+        (self._drafter,) = (each for each in worker.policy.drafters if isinstance(each, HeadDrafter))
         self._spec = head_spec(model.spec, self._drafter.early_exit.layers if self._drafter.early_exit else 0)
         self._requests: RequestLessons | None = None
         try:
@@ -63,7 +63,7 @@ class Learner:
             torch.optim.AdamW([torch.zeros(1)])
             self._requests = requests
             if self._from_requests:
-                worker.readers = [*worker.readers, requests.recorder]
+                worker.observers = [*worker.observers, guarded(requests.recorder, on_failure=requests.recorder.fail)]
 
     def run(self, idle: IdleThread) -> None:
         try:
@@ -76,7 +76,7 @@ class Learner:
             self._warn(error)
         finally:
             if self._requests:
-                self._worker.readers = [each for each in self._worker.readers if each is not self._requests.recorder]
+                self._worker.observers = [each for each in self._worker.observers if not isinstance(each, Recorder)]
             del self._requests, self._worker, self._drafter
             give_back()
             self.stats = replace(self.stats, active=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.drafters.head.network import HeadSpec, unit_scale
 from forerun.errors import ForerunError
-from forerun.speculation.drafter import HiddenReader
+from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path, Token
 from forerun.training.memory import row_bytes
@@ -44,7 +44,7 @@ class Recording:
         return self.count + len(self.branches)
 
 
-class Recorder(HiddenReader):
+class Recorder(Observer):
     """The engine's thread fills it, and the learner's takes from it. When it is full, the oldest texts go."""
 
     wants_rejected = True
@@ -81,13 +81,16 @@ class Recorder(HiddenReader):
         preempted = len(admission.tokens) > admission.prompt_length  # its text so far has been recorded
         return max(len(admission.tokens) - (1 if preempted else _PROMPT_ROWS), 0)
 
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
+    def observe(self, sequence: SequenceState, seen: Observation) -> None:
+        start, hidden = seen.start, seen.hidden[: seen.text_rows]
         recording = self._open.setdefault(sequence, Recording(start))
         if start == recording.start + recording.count and self._reserve(len(hidden)):  # a gap ends the recording
             recording.text.append(_stored(hidden))
             recording.count += len(hidden)
+        if seen.rejected:
+            self._keep_rejected(sequence, seen.root, seen.rejected, seen.hidden[seen.text_rows :])
 
-    def read_rejected(self, sequence: SequenceState, root: int, paths: Sequence[Path], hidden: Tensor) -> None:
+    def _keep_rejected(self, sequence: SequenceState, root: int, paths: Sequence[Path], hidden: Tensor) -> None:
         """Keeps those that follow the text itself, and no more of them than the answer has tokens."""
         recording, accepted = self._open[sequence], tuple(sequence.tokens[root + 1 : -1])
         if root + len(accepted) >= recording.start + recording.count:

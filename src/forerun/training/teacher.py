@@ -19,7 +19,7 @@ from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.scheduler import Scheduler
-from forerun.speculation.drafter import HiddenReader
+from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 from forerun.startup import load_worker
 from forerun.startup.gpu import checked, on_gpu
@@ -72,7 +72,7 @@ class _Text:
         return Lesson(self.number, self.tokens[:end], answer, hidden, alternatives, logprobs)
 
 
-class _Scorer(HiddenReader):
+class _Scorer(Observer):
     """Keeps each row of a text once, although a later part or a preemption has some computed again."""
 
     wants_logits = True
@@ -85,7 +85,8 @@ class _Scorer(HiddenReader):
     def first_wanted(self, sequence: SequenceState) -> int:
         return self._texts[sequence.admission.sequence_id].scored.stop
 
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
+    def observe(self, sequence: SequenceState, seen: Observation) -> None:
+        start, hidden, logits = seen.start, seen.hidden, seen.logits
         assert logits is not None
         self._pause()
         text = self._texts[sequence.admission.sequence_id]
@@ -117,7 +118,7 @@ class Teacher:
         self._sequence_ids = itertools.count()
         self._texts: dict[int, _Text] = {}
         self._finished_tokens = 0
-        worker.readers.append(_Scorer(taps, self._texts, pause))
+        worker.observers.append(_Scorer(taps, self._texts, pause))
 
     @property
     def tokens(self) -> int:

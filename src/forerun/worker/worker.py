@@ -4,19 +4,18 @@ import time
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from forerun.collection import no_collection
 from forerun.errors import GenerationError
 from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.stages import start_grammar
-from forerun.speculation.drafter import HiddenReader
+from forerun.speculation.drafter import Drafter
+from forerun.speculation.observer import Observer
 from forerun.speculation.policy import Draft, Policy
 from forerun.speculation.sequence import SequenceState
 from forerun.step import MAX_GUESSES, Admission, Chunk, SequenceResult, StepPlan, StepResult, WorkerInfo
-from forerun.worker.hidden import HiddenRows
+from forerun.worker.observation import ObservedRows
 from forerun.worker.verification import Rows, verify
 
 _STEP_GUESSES = 1024
@@ -37,8 +36,10 @@ class Worker:
         self.runner = runner
         self.policy = policy
         self._max_depth = max_depth
-        self.readers: list[HiddenReader] = [drafter for drafter in policy.drafters if drafter.taps] if policy else []
-        """Those that get the target's hidden states."""
+        self.observers: list[Observer] = (
+            [each for each in policy.drafters if isinstance(each, Observer)] if policy else []
+        )
+        """Others may be added between steps. An exception of one that is not `guarded` breaks the worker."""
         self._early_exit = (
             next((each.early_exit for each in policy.drafters if each.early_exit), None) if policy else None
         )
@@ -88,19 +89,18 @@ class Worker:
         for part, segment in zip(parts, segments, strict=True):
             sampled += [first_row + row for row in part.scored_rows()]
             first_row += segment.rows
-        kept = HiddenRows(self.readers, parts)
-        outputs = sorted(kept.scored.union(sampled)) if kept.scored else sampled
+        observed = ObservedRows(self.observers, parts)
+        outputs = sorted(observed.scored.union(sampled)) if observed.scored else sampled
         start = self._early_exit.finish([part.draft.sequence for part in parts], segments) if self._early_exit else None
-        scores = self.runner.run(segments, outputs, kept.taps, kept.rows, start)
-        # Sampling changes its logits in place, so it gets a copy of any that a reader shares.
-        logits = scores.logits[[bisect_left(outputs, row) for row in sampled]] if kept.scored else scores.logits
+        scores = self.runner.run(segments, outputs, observed.taps, observed.tapped, start)
+        # Sampling changes its logits in place, so it gets a copy of any that an observer shares.
+        logits = scores.logits[[bisect_left(outputs, row) for row in sampled]] if observed.scored else scores.logits
         scored = time.perf_counter()
 
-        self._show_scores(parts, drafts, logits)
         results = verify(parts, logits, self.runner)
         if logits.is_cuda:  # the pass was only queued, and it was sampling that waited for it
             scored = time.perf_counter()
-        kept.deliver(scores, outputs)
+        observed.deliver(scores, outputs)
         if self.policy:
             if not prefilling:
                 load = [(segment.rows, segment.start) for segment in segments]
@@ -109,14 +109,6 @@ class Worker:
                 if part.draft in drafts:
                     self.policy.commit(part.draft.sequence, result.tokens)
         return StepResult(results, drafted - began, scored - drafted)
-
-    def _show_scores(self, parts: Sequence[Rows], drafts: set[Draft], logits: Tensor) -> None:
-        for drafter in (each for each in self.policy.drafters if each.wants_scores) if self.policy else ():
-            end = 0
-            for part in parts:
-                end += part.prompt_rows + part.nodes
-                if part.draft in drafts:
-                    drafter.read_scores(part.draft.sequence, part.draft.tree, logits[end - part.nodes : end])
 
     def _draft_for(self, chunk: Chunk) -> Draft:
         sequence = self._sequences[chunk.sequence_id]
@@ -165,11 +157,10 @@ class Worker:
     def _release(self, sequence_id: int) -> None:
         self._refused.pop(sequence_id, None)
         sequence = self._sequences.pop(sequence_id, None)
-        if sequence and self.policy:
+        if not sequence:
+            return
+        if self.policy:
             self.policy.release(sequence)
-            for reader in self.readers:
-                if reader not in self.policy.drafters:
-                    try:
-                        reader.release(sequence)
-                    except Exception as error:
-                        reader.fail(error)
+        for observer in self.observers:
+            if not isinstance(observer, Drafter):  # the policy has told those
+                observer.release(sequence)

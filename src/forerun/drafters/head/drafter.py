@@ -15,13 +15,14 @@ from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Candidate, Drafter, Tips
 from forerun.speculation.early_exit import EarlyExit
+from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 
 _MEASURED_ROWS = (1, 2, 4, 8, 16)
 _ROUNDS = 3
 
 
-class HeadDrafter(Drafter):
+class HeadDrafter(Drafter, Observer):
     """A node's guesses depend only on the text and on the target's hidden states in the row that wrote the last token,
     so there is nothing to catch up on after a long prompt, a hit in the prefix cache or a preemption.
     """
@@ -49,8 +50,8 @@ class HeadDrafter(Drafter):
     def first_wanted(self, sequence: SequenceState) -> int | None:
         return len(sequence.tokens) - 1 if sequence.admission.params.speculate else None
 
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
-        self._hidden[sequence] = hidden[-1]
+    def observe(self, sequence: SequenceState, seen: Observation) -> None:
+        self._hidden[sequence] = seen.hidden[-1]
 
     def release(self, sequence: SequenceState) -> None:
         self._hidden.pop(sequence, None)

@@ -16,6 +16,7 @@ from forerun.drafters.ranking import Ranking
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
 from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
 
@@ -27,7 +28,7 @@ _HARDLY_EVER = 0.08
 _HOT = 1.2  # temperature above which even the right drafter may miss that often
 
 
-class TappedDrafter(Drafter):
+class TappedDrafter(Drafter, Observer):
     """Its kind records `features`, from the tapped states, and a `body` and a `head` that go on from there."""
 
     shifted: ClassVar[bool]
@@ -54,8 +55,8 @@ class TappedDrafter(Drafter):
             return None
         return 0 if self._text.has_keys else len(sequence.tokens) - 1
 
-    def read_hidden(self, sequence: SequenceState, start: int, hidden: Tensor, logits: Tensor | None) -> None:
-        self._text.add(sequence, start, hidden)
+    def observe(self, sequence: SequenceState, seen: Observation) -> None:
+        self._text.add(sequence, seen.start, seen.hidden)
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
         if sequence not in self._text or len(sequence.tokens) >= self._max_length:

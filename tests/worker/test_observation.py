@@ -1,11 +1,11 @@
-"""Which hidden states a drafter gets."""
+"""Which hidden states an observer gets."""
 
 import pytest
 import torch
 
 from forerun import LLM
 from tests.families.conftest import cases as cases
-from tests.readers import PARAMS, PROMPTS, Reader, assert_each_got_its_rows, trees_and_readers, two_readers
+from tests.observers import PARAMS, PROMPTS, Reader, assert_each_got_its_rows, trees_and_readers, two_readers
 from tests.scripted import llm_with
 
 
@@ -38,14 +38,11 @@ def test_a_reader_that_wants_the_latest_row_gets_nothing_of_a_prompts_earlier_ch
 
 
 def test_a_reader_that_asks_gets_every_rejected_guess(cases):
-    (folder, oracle), reader, rejected = cases("llama"), Reader((1,), lambda _: 0), []
+    (folder, oracle), reader = cases("llama"), Reader((1,), lambda _: 0)
     reader.wants_rejected = True
-    reader.read_rejected = lambda sequence, root, paths, hidden: rejected.extend(
-        ([*sequence.tokens[: root + 1], *path], row) for path, row in zip(paths, hidden, strict=True)
-    )
     with llm_read_by(folder, reader, Reader((0, 2), lambda _: 0)) as llm:
         stats = sum(output.speculation for output in llm.generate(PROMPTS, PARAMS))
-    assert len(rejected) == stats.drafted - stats.accepted > 20
-    for text, row in rejected[::20]:
+    assert len(reader.rejected) == stats.drafted - stats.accepted > 20
+    for text, row in reader.rejected[::20]:
         expected = oracle(torch.tensor([text]), output_hidden_states=True).hidden_states[1][0, -1]
         torch.testing.assert_close(row[0], expected, atol=5e-4, rtol=1e-4)

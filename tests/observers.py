@@ -6,6 +6,7 @@ import torch
 
 from forerun import SamplingParams
 from forerun.speculation.drafter import Drafter
+from forerun.speculation.observer import Observer
 from tests.scripted import Answers, RandomTrees
 
 PROMPTS = [list(range(40, 90)), [31, 77, 5, 9, 200, 12, 8], [8]]
@@ -14,15 +15,21 @@ PARAMS = [SamplingParams(temperature=0.8, seed=seed, max_tokens=14, ignore_eos=T
 PARAMS[1] = SamplingParams(temperature=0, seed=1, max_tokens=14, ignore_eos=True, logit_bias={7: 3.0})
 
 
-class Reader(Drafter):
+class Reader(Drafter, Observer):
     name = "reader"
 
     def __init__(self, taps, first_wanted, wants_logits=False):
-        self.taps, self.first_wanted, self.wants_logits = taps, first_wanted, wants_logits
+        self.taps, self._first_wanted, self.wants_logits = taps, first_wanted, wants_logits
         self.given = defaultdict(list)
+        self.rejected = []
 
-    def read_hidden(self, sequence, start, hidden, logits):
-        self.given[sequence].append((start, hidden, logits))
+    def first_wanted(self, sequence):
+        return self._first_wanted(sequence)
+
+    def observe(self, sequence, seen):
+        self.given[sequence].append((seen.start, seen.hidden[: seen.text_rows], seen.logits))
+        texts = ([*sequence.tokens[: seen.root + 1], *path] for path in seen.rejected)
+        self.rejected += zip(texts, seen.hidden[seen.text_rows :], strict=True)
 
     def grow(self, tips):
         return [[] for paths in tips.values() for _ in paths]
