@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 
 from forerun import SamplingParams
+from forerun.speculation.candidates import NO_CANDIDATES
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observer
 from tests.scripted import Answers, RandomTrees
@@ -32,7 +33,7 @@ class Reader(Drafter, Observer):
         self.rejected += zip(texts, seen.hidden[seen.text_rows :], strict=True)
 
     def grow(self, tips):
-        return [[] for paths in tips.values() for _ in paths]
+        return NO_CANDIDATES.for_tips({}, tips)
 
     def positions(self, sequence):
         return [at for start, hidden, _ in self.given[sequence] for at in range(start, start + len(hidden))]

@@ -8,7 +8,8 @@ from forerun import LLM, SamplingParams
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
 from forerun.sampling.sampler import Sampler
-from forerun.speculation.drafter import Candidate, Drafter
+from forerun.speculation.candidates import Candidate, Candidates
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.guard import guarded
 from forerun.speculation.policy import Policy
@@ -60,7 +61,7 @@ class ScriptedDrafter(Drafter):
         self.rank = rank
 
     def grow(self, tips):
-        return [self._candidates(sequence, path) for sequence, paths in tips.items() for path in paths]
+        return Candidates.from_rows(self._candidates(s, path) for s, paths in tips.items() for path in paths)
 
     def _candidates(self, sequence, path):
         right = self.answers.after(sequence, path)
@@ -83,7 +84,7 @@ class RandomTrees(Policy):
             tips = [ROOT]
             while tips and len(tree) <= nodes:
                 tip = tips.pop(self.random.randrange(len(tips)))
-                (candidates,) = self.drafters[0].grow({draft.sequence: [tree.paths[tip]]})
+                (candidates,) = self.drafters[0].grow({draft.sequence: [tree.paths[tip]]}).rows()
                 for token, confidence, _ in candidates[: nodes + 1 - len(tree)]:
                     node = tree.guess(tip, token, confidence, "scripted")
                     tips += [node] * (len(tree.paths[node]) < draft.max_depth)

@@ -4,7 +4,8 @@ import pytest
 
 from forerun.drafters.foresight import Expectation, Foresight, after, outcomes
 from forerun.runtime.cost import PassCost
-from forerun.speculation.drafter import Candidate, Drafter
+from forerun.speculation.candidates import Candidate, Candidates
+from forerun.speculation.drafter import Drafter
 from tests.scripted import sequence_of
 
 CHAIN = {(): 1.0, (1,): 0.8, (1, 2): 0.64}
@@ -27,7 +28,7 @@ class Counter(Drafter):
     def grow(self, tips):
         lasts = [(*sequence.tokens, *path)[-1] for sequence, paths in tips.items() for path in paths]
         self.now += len(lasts)
-        return [[Candidate(last + 1, 0.8), Candidate(last + 10, 0.1)] for last in lasts]
+        return Candidates.from_rows([Candidate(last + 1, 0.8), Candidate(last + 10, 0.1)] for last in lasts)
 
 
 def run_ahead(deadline, keeps_subtree=True, **settings):

@@ -8,7 +8,7 @@ from tests.scripted import sequence_of
 
 
 def guesses(sequence, path=(), drafter=None):
-    (candidates,) = (drafter or LookupDrafter(1, 4, 3)).grow({sequence: [path]})
+    (candidates,) = (drafter or LookupDrafter(1, 4, 3)).grow({sequence: [path]}).rows()
     return [candidate.token for candidate in candidates]
 
 

@@ -50,7 +50,7 @@ def drafter(tiny_target):
 
 def test_after_a_hit_it_goes_on_from_the_subtree_without_reading_it_again(drafter, monkeypatch):
     def tokens(grown):
-        return [[candidate.token for candidate in candidates] for candidates in grown]
+        return grown.tokens.tolist()
 
     prompt, rows, run = list(range(3, 17)), [], Runner.run
     sequence = sequence_of(prompt, temperature=0)
@@ -72,7 +72,7 @@ def test_after_a_hit_it_goes_on_from_the_subtree_without_reading_it_again(drafte
 def test_it_reads_the_end_of_a_long_text_until_it_can_afford_more(drafter):
     sequence = sequence_of(list(range(3, 303)))
     assert drafter.backlog(sequence, 60) == 95
-    assert drafter.grow({sequence: [()]})[0]
+    assert drafter.grow({sequence: [()]}).rows()[0]
     assert drafter.backlog(sequence, 120) == 0
     assert drafter.backlog(sequence, 1000) == 299
 

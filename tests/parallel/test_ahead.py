@@ -12,7 +12,7 @@ from forerun.drafters.foresight import Report
 from forerun.parallel.ahead import AsyncDrafter
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
-from forerun.speculation.drafter import Candidate
+from forerun.speculation.candidates import Candidate
 from tests.scripted import sequence_of
 
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "boolean"}}, "required": ["answer"]}
@@ -73,12 +73,12 @@ def test_a_miss_does_not_wait_while_the_drafter_reads_a_long_text():
     drafter, sequence = AsyncDrafter(child, (1,)), sequence_of([5])
     assert drafter.backlog(sequence, 0) == 0
     child.send.side_effect = lambda *_: results.append(None)  # the warning crosses the question
-    assert drafter.grow({sequence: [()]}) == [[]]
+    assert drafter.grow({sequence: [()]}).rows() == [[]]
     assert drafter.backlog(sequence, 0) is None
 
     results.append([Report(0, 1, {(): [Candidate(6, 0.5)]})])
     assert drafter.backlog(sequence, 0) == 0
-    assert drafter.grow({sequence: [()]}) == [[Candidate(6, 0.5)]]
+    assert drafter.grow({sequence: [()]}).rows() == [[Candidate(6, 0.5)]]
 
 
 def test_a_batch_gets_the_plain_text(llm, plain):

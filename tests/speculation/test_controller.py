@@ -7,12 +7,14 @@ import pytest
 
 from forerun.drafters.lookup import LookupDrafter
 from forerun.runtime.cost import PassCost
+from forerun.speculation.candidates import Candidate, Candidates
 from forerun.speculation.controller import Controller
-from forerun.speculation.drafter import Candidate, Drafter
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.policy import Draft
 from forerun.speculation.verify import accepted_path
 from tests.scripted import sequence_of
 
+WRONG = 2**30
 PLAIN = 0.1  # seconds of a pass over one row
 
 
@@ -48,11 +50,13 @@ class Model(Drafter):
         self.read.update(tips)
         self.passes += 1
         self.asked.update(path for paths in tips.values() for path in paths)
-        return [self._candidates(len(s.tokens) + len(path)) for s, paths in tips.items() for path in paths]
+        return Candidates.from_rows(
+            self._candidates(len(s.tokens) + len(p)) for s, paths in tips.items() for p in paths
+        )
 
     def _candidates(self, position):
         right, luck = self.world.text(position), self.world.random.random()
-        tokens = [right if luck < self.first else -1, right if 0 <= luck - self.first < self.second else -2]
+        tokens = [right if luck < self.first else WRONG, right if 0 <= luck - self.first < self.second else WRONG + 1]
         return [
             Candidate(token, claim, rank) for rank, (token, claim) in enumerate(zip(tokens, self.claims, strict=True))
         ]

@@ -9,7 +9,7 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.runtime.runner import Runner
-from forerun.speculation.drafter import Candidate
+from forerun.speculation.candidates import Candidate, Candidates
 from tests.scripted import Answers, RandomTrees, ScriptedDrafter, SteadyCost, fixed, guessing_pays, llm_with
 from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
 from tests.worker.mutants import keeping_one_wrong_guess
@@ -200,7 +200,7 @@ class Raising(ScriptedDrafter):
 
 class NotANumber(ScriptedDrafter):
     def grow(self, tips):
-        return [[Candidate(1, float("nan"))] for paths in tips.values() for _ in paths]
+        return Candidates.from_rows([Candidate(1, float("nan"))] for paths in tips.values() for _ in paths)
 
 
 @pytest.mark.parametrize("broken", [Raising, NotANumber])

@@ -1,6 +1,7 @@
 """Guesses the tokens that a request's grammar leaves no choice about."""
 
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.candidates import Candidate, Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
 
 
@@ -10,11 +11,11 @@ class ForcedDrafter(Drafter):
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
         return 0 if sequence.sampler.grammar else None
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         grown = []
         for sequence, paths in tips.items():
             grammar = sequence.sampler.grammar
             assert grammar
             # Not quite certain: the grammar forces text, which the target may be free to cut into other tokens.
             grown += [[Candidate(token, 0.99) for token in grammar.forced(path)[:1]] for path in paths]
-        return grown
+        return Candidates.from_rows(grown)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from forerun.speculation.drafter import Candidate, Drafter
+from forerun.speculation.candidates import Candidate
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path, Token
 from forerun.step import MAX_GUESSES
@@ -227,7 +228,7 @@ class Foresight:
         if unread and self._cost.seconds(unread) - self._cost.rows(1) > _LONG_READ:
             self._before_long_read()
         began = self._clock()
-        grown = iter(self._drafter.grow({subject.sequence: paths for subject, paths in able.items()}))
+        grown = iter(self._drafter.grow({subject.sequence: paths for subject, paths in able.items()}).rows())
         self._cost.observe(load, self._clock() - began)
         for subject, paths in able.items():
             found = {path: next(grown) for path in paths}

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from forerun.drafters.ngrams import BORDER, NgramTable
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.candidates import Candidate, Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path, Token
 from forerun.step import Admission
@@ -31,7 +32,7 @@ class LookupDrafter(Drafter):
         self._width = width
         self._indexes: dict[SequenceState, _Index] = {}
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         grown = []
         for sequence, paths in tips.items():
             if sequence not in self._indexes:
@@ -39,7 +40,7 @@ class LookupDrafter(Drafter):
             index = self._indexes[sequence]
             index.read(sequence.tokens)
             grown += [index.continuations(path)[: self._width] for path in paths]
-        return grown
+        return Candidates.from_rows(grown)
 
     def release(self, sequence: SequenceState) -> None:
         self._indexes.pop(sequence, None)

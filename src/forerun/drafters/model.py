@@ -14,7 +14,8 @@ from forerun.drafters.vocabulary import Reader, Vocabulary
 from forerun.paging import Pools
 from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path, Token
 
@@ -73,11 +74,11 @@ class ModelDrafter(Drafter):
             state = self._states[sequence] = self._start(sequence, allowance)
         return max(state.context.unread - 1, 0) if state.context.reserve() else None
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         segments: list[Segment] = []
         outputs: list[int] = []
         answered: dict[SequenceState, list[Path]] = {}
-        first_row = asked = 0
+        first_row = 0
         for sequence, paths in tips.items():
             state = self._states[sequence]
             while state.context.unread > _CHUNK // len(tips) + 1:
@@ -91,15 +92,10 @@ class ModelDrafter(Drafter):
                     outputs.append(first_row + row)
                     known.append(paths[place])
             first_row += count
-            asked += len(paths)
         if not segments:
-            return [[] for _ in range(asked)]
+            return NO_CANDIDATES.for_tips({}, tips)
         logits = self._vocabulary.to_target(self._logits(segments, outputs, answered))
-        grown = self._ranking.candidates(logits, answered)
-        if len(grown) == asked:
-            return grown
-        each = iter(grown)
-        return [next(each) if path in answered[sequence] else [] for sequence, paths in tips.items() for path in paths]
+        return self._ranking.candidates(logits, answered).for_tips(answered, tips)
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         if state := self._states.get(sequence):

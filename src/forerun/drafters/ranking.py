@@ -8,7 +8,7 @@ from torch import Tensor
 from forerun.ops import Ops
 from forerun.ops.types import Draw
 from forerun.sampling.adjustments import Adjustments
-from forerun.speculation.drafter import Candidate, Tips
+from forerun.speculation.candidates import Candidate, Candidates, Tips
 from forerun.speculation.rejection import distribution
 from forerun.speculation.sequence import Proposal, SequenceState
 from forerun.speculation.tree import Path
@@ -31,7 +31,7 @@ class Ranking:
     rivals: int = 12
     """How many of the best tokens a confidence is judged among."""
 
-    def candidates(self, logits: Tensor, tips: Tips) -> list[list[Candidate]]:
+    def candidates(self, logits: Tensor, tips: Tips) -> Candidates:
         """`logits` has a row for each tip, over the target's vocabulary, and is overwritten."""
         adjustments = Adjustments()
         draws: list[Draw] = []
@@ -51,7 +51,7 @@ class Ranking:
                 grown.append(_proposed(*rows[row], proposal))
             else:
                 grown.append(self._by_margin(best))
-        return grown
+        return Candidates.from_rows(grown)
 
     def _by_margin(self, best: list[tuple[int, float]]) -> list[Candidate]:
         most, weights = best[0][1], []

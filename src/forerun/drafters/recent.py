@@ -9,7 +9,8 @@ import numpy as np
 from forerun.ops import Ops
 from forerun.ops.types import Draw
 from forerun.scope import PerScope
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.candidates import Candidate, Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
@@ -43,12 +44,12 @@ class RecentDrafter(Drafter, Observer):
             if best:
                 table.note(token, best)
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         grown = []
         for sequence, paths in tips.items():
             table = self._tables[sequence.admission.scope]
             grown += [table.candidates(path[-1] if path else sequence.tokens[-1], self._width) for path in paths]
-        return grown
+        return Candidates.from_rows(grown)
 
     def reset_prefix_cache(self) -> None:
         self._tables.clear()

@@ -11,7 +11,8 @@ from typing import Any
 from forerun.drafters.foresight import Expectation, Found, Report, after
 from forerun.parallel.child import Child
 from forerun.parallel.remote import Lost
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.candidates import Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Path, Token
 
@@ -80,7 +81,7 @@ class AsyncDrafter(Drafter):
     def ready(self, sequence: SequenceState, path: Path) -> bool:
         return path in self._known[sequence.admission.sequence_id].found
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         wanted = [(self._known[sequence.admission.sequence_id], paths) for sequence, paths in tips.items()]
 
         def missing() -> dict[int, list[Path]]:
@@ -100,7 +101,7 @@ class AsyncDrafter(Drafter):
             while missing() and not (self._reading or self._late or self._dead):
                 silence = 0 if self._receive(_TICK) else silence + 1
                 self._late = silence >= _PATIENCE
-        return [known.found.get(path, []) for known, paths in wanted for path in paths]
+        return Candidates.from_rows(known.found.get(path, []) for known, paths in wanted for path in paths)
 
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
         self._receive()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import exp, log, log1p
 
-from forerun.speculation.drafter import Candidate
+from forerun.speculation.candidates import Candidate
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
 

@@ -295,7 +295,7 @@ class Controller(Policy):
         return self._usual_chances[drafter, _is_hot(growth)]
 
     def _ask(self, drafter: Drafter, level: _Level) -> None:
-        grown = iter(drafter.grow({g.sequence: [g.paths[node] for node in nodes] for g, nodes in level.items()}))
+        grown = iter(drafter.grow({g.sequence: [g.paths[node] for node in nodes] for g, nodes in level.items()}).rows())
         name = drafter.name
         for growth, nodes in level.items():
             for node in nodes:

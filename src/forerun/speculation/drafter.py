@@ -4,23 +4,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from forerun.runtime.cost import PassCost
+from forerun.speculation.candidates import Candidates, Tips
 from forerun.speculation.early_exit import EarlyExit
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree, Path, Token
-
-Tips = Mapping[SequenceState, Sequence[Path]]
-"""The nodes to guess after. A node comes after its ancestors, in the same call or an earlier one of the step."""
-
-
-class Candidate(NamedTuple):
-    token: Token
-    confidence: float
-    """The drafter's own estimate that the target writes this token. Those of one node sum to less than 1."""
-    kind: int = 0
-    """Candidates of one kind are calibrated together."""
 
 
 class Drafter(ABC):
@@ -51,7 +40,7 @@ class Drafter(ABC):
         return 0
 
     @abstractmethod
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         """Add one level: the candidates after each tip, best first, in the order of `tips`."""
 
     def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:

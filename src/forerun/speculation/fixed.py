@@ -24,7 +24,9 @@ class FixedShape(Policy):
             levels = {d: nodes for d, nodes in levels.items() if nodes and depth < d.max_depth}
             if not levels:
                 break
-            grown = iter(drafter.grow({d.sequence: [d.tree.paths[n] for n in nodes] for d, nodes in levels.items()}))
+            grown = iter(
+                drafter.grow({d.sequence: [d.tree.paths[n] for n in nodes] for d, nodes in levels.items()}).rows()
+            )
             for draft, nodes in levels.items():
                 first = len(draft.tree)
                 for node in nodes:

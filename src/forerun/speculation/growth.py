@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from forerun.speculation.calibration import Calibration, Opinions
-from forerun.speculation.drafter import Candidate
+from forerun.speculation.candidates import Candidate
 from forerun.speculation.policy import Draft
 from forerun.speculation.tree import ROOT, DraftTree, NodeId, Path, Token
 

@@ -1,15 +1,15 @@
 """Keeps the faults of a drafter or an observer from reaching a request."""
 
 import logging
-import math
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+import numpy as np
+
+from forerun.speculation.candidates import NO_CANDIDATES, NO_TOKEN, Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observer
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import Path
 
 logger = logging.getLogger(__name__)
 
@@ -42,43 +42,41 @@ class _Guard:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         """Drops guesses that the target has no token for. A confidence that is no probability fails its sequence."""
         served = {sequence: paths for sequence, paths in tips.items() if sequence not in self._abandoned}
-        grown = (self._try(served, self._inner.grow, served) if served else None) or []
-        if len(grown) == sum(map(len, tips.values())) and self._all_sound(grown):
-            return grown
-        each = iter(grown)
-        found = {s: self._try([s], self._checked, [*islice(each, len(paths))], paths) for s, paths in served.items()}
-        return [each for sequence, paths in tips.items() for each in found.get(sequence) or [[] for _ in paths]]
+        grown: Candidates | None = self._try(served, self._checked, served) if served else None
+        return grown.for_tips(served, tips) if grown else NO_CANDIDATES.for_tips({}, tips)
 
     def release(self, sequence: SequenceState) -> None:
         self._try([], self._inner.release, sequence)
         self._abandoned.discard(sequence)
 
-    def _all_sound(self, grown: list[list[Candidate]]) -> bool:
-        size = self._vocab_size
-        for candidates in grown:
-            for token, confidence, _ in candidates:
-                if not (0 <= token < size and 0.0 <= confidence <= 1.0):
-                    return False
-        return True
-
-    def _checked(self, grown: list[list[Candidate]], paths: Sequence[Path]) -> list[list[Candidate]]:
-        if len(grown) < len(paths):
+    def _checked(self, tips: Tips) -> Candidates:
+        tokens, confidences, kinds = self._inner.grow(tips)
+        if len(tokens) != sum(map(len, tips.values())) or tokens.shape != confidences.shape:
             raise ValueError("it left out a node")
-        for _, confidence, _ in chain.from_iterable(grown):
-            if not 0 <= confidence <= 1:
-                raise ValueError("it gave NaN" if math.isnan(confidence) else "its confidence is not a probability")
-        return [[each for each in candidates if 0 <= each.token < self._vocab_size] for candidates in grown]
+        is_probability = (confidences >= 0) & (confidences <= 1)
+        sound = is_probability & (tokens >= NO_TOKEN) & (tokens < self._vocab_size)
+        if sound.all():
+            return Candidates(tokens, confidences, kinds)
+        owners = [sequence for sequence, paths in tips.items() for _ in paths]
+        if failed := {owners[row] for row in np.nonzero(~is_probability)[0]}:
+            cause = "it gave NaN" if np.isnan(confidences).any() else "its confidence is not a probability"
+            self._fail(failed, ValueError(cause))
+            sound[[sequence in failed for sequence in owners]] = False
+        return Candidates(np.where(sound, tokens, NO_TOKEN), np.where(sound, confidences, 0.0), kinds)
 
     def _try(self, sequences: Iterable[SequenceState], call: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return call(*arguments)
         except Exception as error:
-            self._abandoned.update(sequences)
-            (self._on_failure or self._warn)(error)
+            self._fail(sequences, error)
             return None
+
+    def _fail(self, sequences: Iterable[SequenceState], error: Exception) -> None:
+        self._abandoned.update(sequences)
+        (self._on_failure or self._warn)(error)
 
     def _warn(self, error: Exception) -> None:
         if not self._warned:

@@ -13,7 +13,8 @@ from forerun.drafters.ranking import Ranking
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.early_exit import EarlyExit
 from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
@@ -59,16 +60,15 @@ class HeadDrafter(Drafter, Observer):
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
         return 0 if self._trained and sequence in self._hidden and len(sequence.tokens) < self._max_length else None
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         if not self.early_exit:
             return self._guess(tips, None)
         read = self.early_exit.read(tips)
         exits = [state for states in read.values() for state in states.values()]
         served = {sequence: list(states) for sequence, states in read.items() if states}
-        grown = iter(self._guess(served, torch.stack(exits)) if exits else ())
-        return [next(grown) if path in read[sequence] else [] for sequence, paths in tips.items() for path in paths]
+        return (self._guess(served, torch.stack(exits)) if exits else NO_CANDIDATES).for_tips(served, tips)
 
-    def _guess(self, tips: Tips, exits: Tensor | None) -> list[list[Candidate]]:
+    def _guess(self, tips: Tips, exits: Tensor | None) -> Candidates:
         hidden, texts = [], []
         for sequence, paths in tips.items():
             accepted = np.array(sequence.tokens[-WINDOW:], np.int64)

@@ -12,7 +12,7 @@ from forerun.drafters.published.network import TIMED_PAGES
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.ops.state import State
 from forerun.runtime.batch import Segment
-from forerun.speculation.drafter import Tips
+from forerun.speculation.candidates import Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
 from forerun.step import PAGE_SLOTS

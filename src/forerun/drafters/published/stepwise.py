@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.runtime.batch import Guess, Segment
-from forerun.speculation.drafter import Tips
+from forerun.speculation.candidates import Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
 from forerun.step import MAX_GUESSES, PAGE_SLOTS

@@ -15,7 +15,8 @@ from forerun.drafters.published.text import TappedText
 from forerun.drafters.ranking import Ranking
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
-from forerun.speculation.drafter import Candidate, Drafter, Tips
+from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Token
@@ -63,14 +64,16 @@ class TappedDrafter(Drafter, Observer):
             return None
         return self._text.waiting(sequence) - 1
 
-    def grow(self, tips: Tips) -> list[list[Candidate]]:
+    def grow(self, tips: Tips) -> Candidates:
         logits, answered = self.logits(tips)
-        grown = iter(() if logits is None else self._ranking.candidates(logits, answered))
-        found = {(sequence, path): next(grown) for sequence, paths in answered.items() for path in paths}
-        for sequence in answered:
-            if (candidates := found.get((sequence, ()))) and sequence.admission.params.temperature <= _HOT:
-                self._first_guesses[sequence] = candidates[0].token
-        return [found.get((sequence, path), []) for sequence, paths in tips.items() for path in paths]
+        if logits is None:
+            return NO_CANDIDATES.for_tips({}, tips)
+        candidates = self._ranking.candidates(logits, answered)
+        nodes = [(sequence, path) for sequence, paths in answered.items() for path in paths]
+        for (sequence, path), best in zip(nodes, candidates.tokens[:, :1].tolist(), strict=True):
+            if best and not path and sequence.admission.params.temperature <= _HOT:
+                self._first_guesses[sequence] = best[0]
+        return candidates.for_tips(answered, tips)
 
     @abstractmethod
     def logits(self, tips: Tips) -> tuple[Tensor | None, Tips]:
