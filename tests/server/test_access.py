@@ -107,7 +107,7 @@ def test_an_empty_key_variable_is_refused(variable, key, monkeypatch, capsys):
     [
         ("/v1/completions", {"prompt": "a"}, b": keep-alive\n"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, b": keep-alive\n"),
-        ("/v1/responses", {"input": "a"}, b": keep-alive\n"),
+        ("/v1/responses", {"input": "a"}, b"event: response.in_progress\n"),
         ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9}, b"event: ping\n"),
     ],
 )

@@ -59,7 +59,7 @@ def events_of(server, path, **fields):
     status, text = server.call(path, BODIES[path] | fields | {"stream": True})
     assert status == 200
     events = []
-    for event in text.strip().split("\n\n"):
+    for event in text.replace(": keep-alive\n\n", "").strip().split("\n\n"):
         name, data = event.split("\n")
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"

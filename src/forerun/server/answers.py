@@ -24,8 +24,10 @@ class Answer(ABC):
     """Give it every update, through `chunks` for a stream or through `gather` for a `whole` answer."""
 
     END_OF_STREAM: ClassVar[bytes] = b""
-    KEEP_ALIVE: ClassVar[bytes] = b": keep-alive\n\n"
-    """What a stream sends while it has nothing to say."""
+
+    def keep_alive(self) -> bytes:
+        """What a stream sends while it has nothing to say."""
+        return b": keep-alive\n\n"
 
     @abstractmethod
     def opening(self) -> list[Json]:

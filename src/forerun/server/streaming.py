@@ -85,7 +85,7 @@ class Delivery(Response):
 
         writer = _Writer(send)
         await writer.write(spelled(answer.opening()))
-        keeping_alive = asyncio.create_task(writer.keep_alive(answer.KEEP_ALIVE))
+        keeping_alive = asyncio.create_task(writer.keep_alive(answer.keep_alive))
         try:
             async for index, update in generation.updates():
                 if update.prompt_logprobs:  # the one kind of update that grows with the request
@@ -118,14 +118,14 @@ class _Writer:
             async with asyncio.timeout(limits.MAX_STALL_SECONDS):
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
-    async def keep_alive(self, filler: bytes) -> None:
+    async def keep_alive(self, filler: Callable[[], bytes]) -> None:
         """Fill each silence, as in the queue or over a long prompt, so that no client or proxy gives up."""
         with suppress(OSError):  # The stream's own next write meets it too.
             while True:
                 if (left := self._last_write + limits.MAX_SILENT_SECONDS - time.monotonic()) > 0:
                     await asyncio.sleep(left)
                 else:
-                    await self.write(filler)
+                    await self.write(filler())
 
 
 async def _until_disconnect(receive: Receive) -> None:

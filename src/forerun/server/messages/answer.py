@@ -20,13 +20,14 @@ _DELTAS = {
 
 
 class MessageAnswer(BlockAnswer):
-    KEEP_ALIVE = b'event: ping\ndata: {"type":"ping"}\n\n'
-
     def __init__(self, job: Job, model: str, request: MessagesRequest) -> None:
         super().__init__(job)
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
         self._omits_thoughts = request.omits_thoughts
         self._only_caches = request.max_tokens == 0
+
+    def keep_alive(self) -> bytes:
+        return self.spell({"type": "ping"})
 
     def opening(self) -> list[Json]:
         return [{"type": "message_start", "message": self.whole()}]

@@ -24,6 +24,10 @@ class ResponseAnswer(BlockAnswer):
         self._head = {"id": self._id, "object": "response", "created_at": int(time.time()), "model": model}
         self._numbers = itertools.count()
 
+    def keep_alive(self) -> bytes:
+        """Codex's idle timer ignores comments, so an event goes with each."""
+        return super().keep_alive() + self.spell(self._event("in_progress", response=self._response("in_progress")))
+
     def opening(self) -> list[Json]:
         return [self._event(kind, response=self._response("in_progress")) for kind in ("created", "in_progress")]
 
