@@ -55,7 +55,7 @@ def parse_json(text: str | bytes | bytearray, subject: str = "The body") -> Any:
         _check_size(text, subject)
         return msgspec.json.decode(text)
     except (ValueError, msgspec.DecodeError) as error:
-        rules = "Numbers must be finite, and text may have no lone surrogate."
+        rules = "Numbers must be finite (no NaN or Infinity), and text may have no lone surrogate."
         raise ApiError(400, f"{subject} is not valid JSON: {str(error).removeprefix(_MALFORMED)}. {rules}") from None
 
 
