@@ -1,10 +1,12 @@
 """Heads for tiny targets."""
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.drafters.head.continuations import PADDING
 from forerun.drafters.head.folder import VOCABULARY, Head, write_head
 from forerun.drafters.head.network import HeadSpec
 from forerun.ops import create_ops
@@ -16,6 +18,10 @@ from forerun.step import CacheSizes
 from forerun.training.run import train
 from forerun.training.settings import TrainingSettings
 from tests.tiny import write_tiny_model
+
+
+def padded(texts):
+    return np.array([[PADDING] * (max(map(len, texts)) - len(text)) + text for text in texts])
 
 
 def train_head(target, output, **settings):

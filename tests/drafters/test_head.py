@@ -26,7 +26,7 @@ from forerun.training.student import Tables
 from tests.checkpoints.test_source import REPO, unplugged
 from tests.checkpoints.test_source import hub as hub
 from tests.families.conftest import cases as cases
-from tests.heads import load_runner, train_head, write_exact_model, write_random_head
+from tests.heads import load_runner, padded, train_head, write_exact_model, write_random_head
 from tests.scripted import guessing_pays
 from tests.tiny import write_tiny_model
 
@@ -226,7 +226,7 @@ def test_the_feature_that_training_aims_at_gives_the_targets_logits_with_any_sca
     tensors = {name: torch.zeros(shape) for name, shape in (spec.matrices | spec.vectors).items()}
     tensors["feature.mean"] = Tables.of(runner.model).feature(unit_scale(hidden[:, -1]))[0]
     head = HeadModel(Head(spec, tensors | {VOCABULARY: torch.tensor(vocabulary)}), runner.model, "float32")
-    logits = head.logits(hidden, [0], [np.array(text)])
+    logits = head.logits(hidden, np.array([0]), padded([text]))
     torch.testing.assert_close(logits[0], case.logits(tuple(text))[-1], atol=0.01, rtol=0)
 
 
@@ -237,8 +237,8 @@ def test_a_saved_head_still_loads_and_gives_the_logits_that_it_gave(tmp_path, ve
     pinned = Path(__file__).with_name(f"head_v{version}")
     head = read_head(Checkpoint.open(pinned), Checkpoint.open(tmp_path / "target"), target.spec)
     hidden = torch.arange(64.0).view(2, 2, 16) % 7 - 3
-    texts, exits = [np.array([4, 5, 9, 4]), np.array([6, 8])], hidden[:, 0].flip(1) if version == 2 else None
-    logits = HeadModel(head, target, "float32").logits(hidden, [0, 2], texts, exits)
+    texts, exits = padded([[4, 5, 9, 4], [6, 8]]), hidden[:, 0].flip(1) if version == 2 else None
+    logits = HeadModel(head, target, "float32").logits(hidden, np.array([0, 2]), texts, exits)
     expected = json.loads((pinned / "logits.json").read_text())
     found = [{str(token): float(row[token]) for token in row.isfinite().nonzero()[:, 0].tolist()} for row in logits]
     assert found == [pytest.approx(row, abs=1e-3) for row in expected]

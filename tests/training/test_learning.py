@@ -102,8 +102,8 @@ def assert_rows_are_the_targets(lessons, target):
     """Of rejected guesses too, each after the text that a head is told of."""
     examples, runner = Examples(lessons), load_runner(target)
     for row in examples.usable[::7]:
-        text = examples.text(row).tolist()
-        assert text[:-1] == examples.text(examples.previous[row]).tolist()
+        (text,) = examples.texts(row[None]).tolist()
+        assert [text[:-1]] == examples.texts(examples.previous[row[None]]).tolist()
         logits = runner.run([Segment(range(32), 0, text)], [len(text) - 1]).logits.log_softmax(1)[0]
         torch.testing.assert_close(examples.logprobs[row].float(), logits.topk(32).values, atol=0.05, rtol=0)
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -90,7 +91,7 @@ def test_held_out_acceptance_rises_and_the_saved_head_drafts_as_it_was_scored(fa
     assert not {x.number for x in plan.held_out} & {x.number for read in plan.windows for x in read()}
     examples = Examples(plan.held_out)
     rows = examples.answers
-    logits = head.logits(examples.hidden(rows - 1).float(), [0] * len(rows), [examples.text(row) for row in rows])
+    logits = head.logits(examples.hidden(rows - 1).float(), np.zeros(len(rows), int), examples.texts(rows))
     right = (logits.argmax(1) == examples.alternatives[rows, 0]).float().mean()
     assert float(right) == pytest.approx(notes_of(folder)["held_out"]["first"], abs=0.02)
 

@@ -7,9 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.drafters.head.echoes import find_echoes
+from forerun.drafters.head.continuations import PADDING, Texts, find_continuations, without_padding
 from forerun.training.corpus import Lesson
 from forerun.training.tables import Pause, never_pause
+
+_SEARCHED_ROWS = 64  # between two pauses: a few milliseconds, even in a text that repeats one token
 
 
 class Examples:
@@ -20,21 +22,23 @@ class Examples:
         self.exits = exits
         self.alternatives = torch.cat([lesson.alternatives for lesson in lessons])
         self.logprobs = torch.cat([lesson.logprobs for lesson in lessons])
-        self._places: list[tuple[Tensor, int]] = []
-        self._texts: list[tuple[NDArray[np.int64], int]] = []
-        tables, echoes = [], []
+        self._hidden: list[tuple[Tensor, int]] = []
+        tables, texts, start = [], [], 0
         for lesson in lessons:
-            first = len(self._places)
-            tables.append(self._add(lesson))
-            found = []
-            for row in range(first, len(self._places)):
-                if (row - first) % 256 == 0:
-                    pause()
-                found.append(find_echoes(self.text(row)))
-            echoes.append(np.array(found, np.int64))
-        self.tokens, self.previous, self.earlier, usable, answer = torch.from_numpy(np.concatenate(tables)).T
+            pause()
+            tables.append(_rows_of(lesson, len(self._hidden), start))
+            texts.append(np.array(lesson.tokens, np.int64))
+            self._hidden += [(lesson.hidden, row) for row in range(len(lesson.hidden))]
+            start += len(lesson.tokens)
+        self._texts, table = np.concatenate(texts), np.concatenate(tables)
+        self._spans = table[:, :3]
+        self.tokens, self.previous, self.earlier, usable, answer = torch.from_numpy(table[:, 2:]).T
         """`previous` is the row of the token before each, and `earlier` counts those rows back to the first."""
-        self.echoes, self.kinds = torch.from_numpy(np.concatenate(echoes)).unbind(1)
+        found = []
+        for rows in torch.arange(len(table)).split(_SEARCHED_ROWS):
+            pause()
+            found.append(find_continuations(self.texts(rows)))
+        self.echoes, self.kinds = torch.from_numpy(np.concatenate(found, axis=1))
         if exits is not None:
             usable *= exits[:, 0].isfinite()
         self.usable = usable.nonzero()[:, 0]
@@ -42,28 +46,28 @@ class Examples:
         """The usable rows that are like the target's own answers."""
 
     def hidden(self, rows: Tensor) -> Tensor:
-        return torch.stack([hidden[row] for hidden, row in map(self._places.__getitem__, rows.tolist())])
+        return torch.stack([hidden[row] for hidden, row in map(self._hidden.__getitem__, rows.tolist())])
 
-    def text(self, row: int) -> NDArray[np.int64]:
-        """Up to and with the row's own token."""
-        return np.append(*self._texts[row])
+    def texts(self, rows: Tensor) -> Texts:
+        """Each up to and with the row's own token."""
+        starts, ends, tokens = self._spans[rows.numpy()].T
+        places = ends[:, None] + np.arange(-(ends - starts).max(), 0)
+        before = np.where(places < starts[:, None], PADDING, self._texts.take(places, mode="clip"))
+        return np.column_stack([before, tokens])
 
     def standing(self, rows: Tensor, vocab_size: int) -> Tensor:
         """[rows, vocabulary]: the kind of each token, by how it stands in each row's text."""
-        seen = np.zeros((len(rows), vocab_size), np.uint8)
-        for place, row in enumerate(rows.tolist()):
-            seen[place, self.text(row)] = 1
-        return torch.from_numpy(seen).scatter_reduce_(1, self.echoes[rows], self.kinds[rows].byte(), "amax")
+        kinds = torch.from_numpy(np.zeros((len(rows), vocab_size), np.uint8))
+        kinds.scatter_(1, torch.from_numpy(without_padding(self.texts(rows))), 1)
+        return kinds.scatter_reduce_(1, self.echoes[rows], self.kinds[rows].byte(), "amax")
 
-    def _add(self, lesson: Lesson) -> NDArray[np.int64]:
-        first, tokens = len(self._places), np.array(lesson.tokens, np.int64)
-        start = len(tokens) - lesson.text_rows
-        steps = [*enumerate(lesson.tokens[start:], -1), *lesson.branches]
-        finite = lesson.hidden[:, -1].isfinite().all(1).tolist()
-        table = []
-        for row, (parent, token) in enumerate(steps):
-            self._places.append((lesson.hidden, row))
-            self._texts.append((tokens[: start + parent + 1], token))
-            is_answer = lesson.answer <= start + row < len(tokens)
-            table.append((token, first + parent, parent + 1, parent >= 0 and finite[row], is_answer))
-        return np.array(table, np.int64)
+
+def _rows_of(lesson: Lesson, first_row: int, text_start: int) -> NDArray[np.int64]:
+    """Columns: the span of the text before the row, its token, `previous`, `earlier`, is usable, is an answer."""
+    skipped = len(lesson.tokens) - lesson.text_rows
+    parents, tokens = np.array([*enumerate(lesson.tokens[skipped:], -1), *lesson.branches], np.int64).T
+    positions = skipped + np.arange(len(tokens))
+    usable = (parents >= 0) & lesson.hidden[:, -1].isfinite().all(1).numpy()
+    is_answer = (lesson.answer <= positions) & (positions < len(lesson.tokens))
+    starts, ends = np.full(len(tokens), text_start), text_start + skipped + parents + 1
+    return np.column_stack([starts, ends, tokens, first_row + parents, parents + 1, usable, is_answer])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.drafters.head.echoes import KINDS
+from forerun.drafters.head.continuations import KINDS
 from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import HeadSpec
 from forerun.training.examples import Examples
@@ -49,9 +49,7 @@ class Student(TorchHead):
 
         The output layer would cost more than the head, so a weighted random sample of it estimates the softmax's sum.
         """
-        clues = self._clues(examples, rows, lags)  # mixed precision refuses to stack the lessons' float16
-        with _mixed_precision():
-            prediction = self._predict(clues)
+        prediction = self._predict(self._nodes(examples, rows, lags))
         standing = examples.standing(rows, len(self._tables.output))
         likeliest, echoes = examples.alternatives[rows, :_LIKELIEST].long(), examples.echoes[rows]
         own = torch.cat([likeliest, echoes], dim=1)
@@ -71,10 +69,12 @@ class Student(TorchHead):
         error = (prediction.feature - feature) / self.tensors["feature.spread"]
         return -(wanted * scores[:, : wanted.shape[1]]).sum(1).mean() + _FEATURE_WEIGHT * error.square().mean()
 
-    def _linear(self, name: str, x: Tensor) -> Tensor:
-        y = super()._linear(name, x)
-        if not y.requires_grad:  # it is being judged
-            return y
+    def _multiply(self, name: str, x: Tensor, weights: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # it is being judged
+            return super()._multiply(name, x, weights)
+        self._pause()
+        with _mixed_precision():
+            y = functional.linear(x, weights)
         pause = self._pause
         y.register_hook(lambda _: pause())  # the way back takes twice as long
         if name.startswith("down"):

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.drafters.head.folder import VOCABULARY, Head
-from forerun.drafters.head.network import Clues, Prediction, capped, predict
+from forerun.drafters.head.network import Network, Nodes, Prediction, capped
+from forerun.training.differentiable import DifferentiableOps
 from forerun.training.examples import Examples
 from forerun.training.syllabus import JUDGED_TOKENS
 from forerun.training.tables import Pause, Tables, never_pause
@@ -65,7 +66,7 @@ class TorchHead:
 
     def _ranks(self, examples: Examples, rows: Tensor, lag: int, count: int) -> Tensor:
         """For each row, where the target's likeliest token stands among the head's; `count` if not that high."""
-        prediction = self._predict(self._clues(examples, rows, examples.earlier[rows].sub(1).clamp(max=lag)))
+        prediction = self._predict(self._nodes(examples, rows, examples.earlier[rows].sub(1).clamp(max=lag)))
         standing = examples.standing(rows, len(self._tables.output))
         echoes = examples.echoes[rows]
         idle = (torch.isin(echoes, self._vocabulary) | (examples.kinds[rows] == 0)).to(self._device)
@@ -77,13 +78,13 @@ class TorchHead:
         guesses = torch.cat(tokens, dim=1).gather(1, torch.cat(logits, dim=1).topk(count).indices.cpu())
         return (guesses != examples.alternatives[rows, :1]).cumprod(1).sum(1)
 
-    def _linear(self, name: str, x: Tensor) -> Tensor:
+    def _multiply(self, name: str, x: Tensor, weights: Tensor) -> Tensor:
         self._pause()
-        return functional.linear(x, self.tensors[name])
+        return functional.linear(x, weights)
 
-    def _clues(self, examples: Examples, rows: Tensor, lags: Tensor) -> Clues:
+    def _nodes(self, examples: Examples, rows: Tensor, lags: Tensor) -> Nodes:
         embeddings, device = self._tables.embeddings, self._device
-        return Clues(
+        return Nodes(
             examples.hidden(examples.previous[rows] - lags).to(device, torch.float32),
             lags.to(device),
             embeddings[examples.tokens[rows]].float(),
@@ -92,8 +93,10 @@ class TorchHead:
             None if examples.exits is None else examples.exits[rows].to(device, torch.float32),
         )
 
-    def _predict(self, clues: Clues) -> Prediction:
-        return predict(self.spec, self._linear, self.tensors, clues)
+    def _predict(self, nodes: Nodes) -> Prediction:
+        return Network(self.spec, self.tensors, DifferentiableOps(self._device, self._multiply), "float32").predict(
+            nodes
+        )
 
     def _own_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
         """Of other tokens for each row."""

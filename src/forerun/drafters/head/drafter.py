@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.drafters.head.echoes import WINDOW
+from forerun.drafters.head.continuations import PADDING, WINDOW
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.ranking import Ranking
 from forerun.ops.types import Draw
@@ -74,8 +74,11 @@ class HeadDrafter(Drafter, Observer):
             accepted = np.array(sequence.tokens[-WINDOW:], np.int64)
             hidden += [self._hidden[sequence]] * len(paths)
             texts += [np.concatenate([accepted, np.array(path, np.int64)]) for path in paths]
-        lags = [len(path) for paths in tips.values() for path in paths]
-        return self._ranking.candidates(self._model.logits(torch.stack(hidden), lags, texts, exits), tips)
+        depths = np.array([len(path) for paths in tips.values() for path in paths])
+        padded = np.full((len(texts), max(map(len, texts))), PADDING)
+        for row, text in zip(padded, texts, strict=True):
+            row[-len(text) :] = text
+        return self._ranking.candidates(self._model.logits(torch.stack(hidden), depths, padded, exits), tips)
 
 
 def level_cost(model: HeadModel, early: EarlyExit | None) -> PassCost:
@@ -84,8 +87,9 @@ def level_cost(model: HeadModel, early: EarlyExit | None) -> PassCost:
     seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
     for rows in _MEASURED_ROWS * _ROUNDS:
         hidden = torch.ones(rows, len(spec.taps), spec.hidden_size, device=ops.device)
+        depths, texts = np.zeros(rows, np.int64), np.zeros((rows, 64), np.int64)
         began = time.perf_counter()
         exits = early.runner.run_first(early.runner.sample(rows), early.layers, scratch=True) if early else None
-        ops.choose(model.logits(hidden, [0] * rows, [np.zeros(64, np.int64)] * rows, exits), [Draw()] * rows)
+        ops.choose(model.logits(hidden, depths, texts, exits), [Draw()] * rows)
         seconds[rows] = min(seconds[rows], time.perf_counter() - began)
     return PassCost(seconds)

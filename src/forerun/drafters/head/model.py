@@ -1,17 +1,17 @@
 """A head beside its target, on the target's back end."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.drafters.head.echoes import ECHOES, find_echoes
+from forerun.drafters.head.continuations import CONTINUATIONS, Texts, find_continuations, without_padding
 from forerun.drafters.head.folder import VOCABULARY, Head
-from forerun.drafters.head.network import Clues, HeadSpec, capped, deepest_exit, predict, unit_scale
+from forerun.drafters.head.network import HeadSpec, Network, Nodes, capped, deepest_exit
 from forerun.errors import InputError
+from forerun.ops.transfer import upload
 from forerun.ops.types import Storage
 from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec, matrix_bytes
@@ -47,44 +47,32 @@ class HeadModel:
         self.spec = spec = head.spec
         self.target = target
         ops = target.ops
-        self._matrices = {name: ops.pack([head.tensors[name]], storage) for name in spec.matrices}
-        self._vectors = {name: head.tensors[name].to(ops.device, torch.float32, copy=True) for name in spec.vectors}
+        self._network = Network(spec, head.tensors, ops, storage)
         self._vocabulary = head.tensors[VOCABULARY].to(ops.device, torch.int64, copy=True)
         rows = torch.empty(spec.vocabulary, spec.hidden_size, dtype=torch.float16)
         for part, tokens in zip(rows.split(_ROWS_AT_ONCE), self._vocabulary.split(_ROWS_AT_ONCE), strict=True):
             part.copy_(target.rows(target.output, tokens))
         self._output = ops.pack([rows], storage)
 
-    def logits(
-        self, hidden: Tensor, lags: Sequence[int], texts: Sequence[NDArray[np.int64]], exits: Tensor | None = None
-    ) -> Tensor:
-        """Of the token after each text, whose last `lag + 1` tokens the target had not read when it gave `hidden`.
+    def logits(self, hidden: Tensor, depths: NDArray[np.int64], texts: Texts, exits: Tensor | None = None) -> Tensor:
+        """Of the token after each text, whose last `depth + 1` tokens the target had not read when it gave `hidden`.
 
         A head with an early exit needs the states there. A token that is neither in the trimmed output layer nor an
-        echo gets -inf.
+        n-gram continuation gets -inf.
         """
-        target, ops, count = self.target, self.target.ops, len(texts)
-        table = [
-            (text[-1], lag, *echoes.tokens, *echoes.kinds)
-            for text, lag, echoes in zip(texts, lags, map(find_echoes, texts), strict=True)
-        ]
-        tokens, depths, echoes, kinds = self._on_device(np.array(table)).split([1, 1, ECHOES, ECHOES], dim=1)
-        token, echo = target.rows(target.embeddings, torch.cat([tokens[:, 0], echoes[:, 0]])).split(count)
-        clues = Clues(
-            unit_scale(hidden), depths[:, 0], token, echo, kinds[:, 0], None if exits is None else unit_scale(exits)
-        )
-        feature, bonuses = predict(self.spec, lambda name, x: ops.linear(x, self._matrices[name]), self._vectors, clues)
+        target, ops = self.target, self.target.ops
+        found = find_continuations(texts)
+        table = upload(np.column_stack([depths, found.kinds, found.tokens, without_padding(texts)]), ops.device)
+        depth, kinds, continuations, tokens = table.split([1, CONTINUATIONS, CONTINUATIONS, texts.shape[1]], dim=1)
+        token, best = target.rows(target.embeddings, torch.cat([tokens[:, -1], continuations[:, 0]])).split(len(texts))
+        feature, bonuses = self._network.predict(Nodes(hidden, depth[:, 0], token, best, kinds[:, 0], exits))
 
-        logits = feature.new_full((count, target.spec.vocab_size), -math.inf)
+        logits = feature.new_full((len(texts), target.spec.vocab_size), -math.inf)
         logits.index_copy_(1, self._vocabulary, capped(ops.linear(feature, self._output), target.logit_cap))
-        for row, text in enumerate(texts):
-            logits[row, self._on_device(text)] += bonuses[row, 1]  # once for a token, however often it occurs
-        rows, places = kinds.nonzero(as_tuple=True)
-        if len(rows):
-            echoed = echoes[rows, places]
-            scores = capped((target.rows(target.output, echoed) * feature[rows]).sum(1), target.logit_cap)
-            logits[rows, echoed] = scores + bonuses[rows, kinds[rows, places]]
+        logits.scatter_(1, tokens, logits.gather(1, tokens) + bonuses[:, 1:2])  # once, however often a token occurs
+        if found.kinds.any():
+            rows, places = upload(np.array(found.kinds.nonzero()), ops.device)
+            continued = continuations[rows, places]
+            scores = capped((target.rows(target.output, continued) * feature[rows]).sum(1), target.logit_cap)
+            logits[rows, continued] = scores + bonuses[rows, kinds[rows, places]]
         return logits
-
-    def _on_device(self, array: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(array).to(self.target.ops.device)
