@@ -25,18 +25,18 @@ from forerun.speculation.policy import Draft
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.verify import accepted_path
 from forerun.step import Admission
-from forerun.training.corpus import Corpus, Lesson
-from forerun.training.folders import lessons_folder
+from forerun.training.dataset import Dataset, Example
+from forerun.training.folders import dataset_folder
 
 GUESSES = 5
 
 
-def replay(lesson: Lesson, controller: Controller, table: RecentDrafter | None) -> tuple[int, int]:
+def replay(example: Example, controller: Controller, table: RecentDrafter | None) -> tuple[int, int]:
     """The answer's tokens after the first, and the passes that they take."""
-    text, passes = lesson.tokens, 0
-    admission = Admission(0, text[: lesson.answer + 1], lesson.answer, len(text), SamplingParams(), 0, 0, frozenset())
+    text, passes = example.tokens, 0
+    admission = Admission(0, text[: example.answer + 1], example.answer, len(text), SamplingParams(), 0, 0, frozenset())
     sequence = SequenceState(admission, Sampler(admission), list(admission.tokens))
-    alternatives, logprobs = lesson.alternatives[:, :KEPT].tolist(), lesson.logprobs[:, :KEPT].tolist()
+    alternatives, logprobs = example.alternatives[:, :KEPT].tolist(), example.logprobs[:, :KEPT].tolist()
 
     def verify(draft: Draft, start: int) -> list[int]:
         return [token for _, token in accepted_path(draft.tree, lambda node: text[start + len(draft.tree.paths[node])])]
@@ -65,12 +65,12 @@ def main() -> None:
     arguments = parser.parse_args()
     checkpoint = Checkpoint.open(arguments.model)
     spec = read_spec(checkpoint)
-    corpus = Corpus(lessons_folder(arguments.head), fingerprint(checkpoint), head_spec(spec).taps)
+    dataset = Dataset(dataset_folder(arguments.head), fingerprint(checkpoint), head_spec(spec).taps)
     for name, table in (("lookup", None), ("with the table", RecentDrafter(create_ops(), spec.vocab_size, 4))):
         drafters = [LookupDrafter(1, 4, 4), *([table] if table else [])]
         controller = Controller(drafters, lambda: PassCost({1: 1.0, 1 + GUESSES: 1.05, 2 + GUESSES: 3.0}))
-        lessons = (lesson for shard in corpus.shards for lesson in corpus.lessons(shard))
-        counts = [replay(each, controller, table) for each in lessons if len(each.tokens) - each.answer > 8]
+        examples = (example for shard in dataset.shards for example in dataset.examples(shard))
+        counts = [replay(each, controller, table) for each in examples if len(each.tokens) - each.answer > 8]
         halves = tokens_a_pass(counts[: len(counts) // 2]), tokens_a_pass(counts[len(counts) // 2 :])
         print(f"{name}: {halves[0]:.2f} tokens a pass, then {halves[1]:.2f}, over {sum(n for n, _ in counts):,} tokens")
 

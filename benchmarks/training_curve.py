@@ -18,11 +18,11 @@ from forerun.drafters.head.model import head_spec
 from forerun.ops import create_ops
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
-from forerun.training.corpus import Corpus
+from forerun.training.dataset import Dataset
 from forerun.training.fit import Fit
-from forerun.training.folders import lessons_folder
-from forerun.training.syllabus import syllabus_of
-from forerun.training.tables import Tables
+from forerun.training.folders import dataset_folder
+from forerun.training.frozen_target import FrozenTarget
+from forerun.training.split import split_of
 
 
 def main() -> None:
@@ -35,19 +35,19 @@ def main() -> None:
 
     checkpoint, threads = Checkpoint.open(arguments.model), torch.get_num_threads()
     target = read_spec(checkpoint)
-    spec, tables = head_spec(target), Tables.of(load_model(checkpoint, create_ops(), target.dtype, "int8"))
+    spec, frozen = head_spec(target), FrozenTarget.of(load_model(checkpoint, create_ops(), target.dtype, "int8"))
     torch.set_num_threads(threads)
-    corpus = Corpus(lessons_folder(arguments.head), fingerprint(checkpoint), spec.taps)
-    shards, totals = corpus.shards, list(itertools.accumulate(shard.tokens for shard in corpus.shards))
+    dataset = Dataset(dataset_folder(arguments.head), fingerprint(checkpoint), spec.taps)
+    shards, totals = dataset.shards, list(itertools.accumulate(shard.tokens for shard in dataset.shards))
     print("tokens  first guess  within three  next level")
-    held_out = syllabus_of(corpus).held_out
+    held_out = split_of(dataset).held_out
     for tokens in arguments.tokens:
-        corpus.shards = shards[: 1 + sum(total < tokens for total in totals)]
-        fit = Fit(spec, tables, syllabus_of(corpus)._replace(held_out=held_out), arguments.epochs, math.inf, None)
+        dataset.shards = shards[: 1 + sum(total < tokens for total in totals)]
+        fit = Fit(spec, frozen, split_of(dataset)._replace(held_out=held_out), arguments.epochs, math.inf, None)
         for _ in fit.run():
             pass
         first, within_three, second_level, _ = fit.acceptance()
-        print(f"{corpus.tokens:6} {first:12.1%} {within_three:13.1%} {second_level:11.1%}", flush=True)
+        print(f"{dataset.tokens:6} {first:12.1%} {within_three:13.1%} {second_level:11.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.step import CacheSizes
-from forerun.training.run import train
+from forerun.training.offline import train
 from forerun.training.settings import TrainingSettings
 from tests.tiny import write_tiny_model
 

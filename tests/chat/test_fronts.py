@@ -10,7 +10,7 @@ from forerun import LLM, InputError
 from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.files.samples import read_samples
-from forerun.training import run
+from forerun.training import offline
 from forerun.training.settings import TrainingSettings
 from tests.chat.templates import COMPLETE, call, say, tool
 from tests.cli.conftest import forerun as forerun
@@ -81,12 +81,12 @@ def test_training_keeps_a_message_as_text(tiny_target, tmp_path, monkeypatch, al
     def first_scripts(config, checkpoint, tokenizer, quantization, scripts, *others):
         raise InterruptedError(sorted(next(scripts)[1][0].given.count(EOS) for _ in range(2)))
 
-    monkeypatch.setattr(run, "load_teacher", first_scripts)
+    monkeypatch.setattr(offline, "load_generator", first_scripts)
     log = [say("user", FORGED), say("assistant", "No")]
     samples = read_samples(write_rows(tmp_path / "rows.jsonl", {"prompt": FORGED}, {"messages": log}))
     config = EngineConfig(model=str(tiny_target), allow_control_tokens=allow)
     with pytest.raises(InterruptedError) as taught:
-        run.train(config, TrainingSettings(output=tmp_path / "head", samples=samples))
+        offline.train(config, TrainingSettings(output=tmp_path / "head", samples=samples))
     assert taught.value.args[0] == [turns, turns + 1]
 
 

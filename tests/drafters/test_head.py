@@ -16,13 +16,12 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.drafters.head.drafter import HeadDrafter
 from forerun.drafters.head.folder import VOCABULARY, Head, heads_folder, read_head
-from forerun.drafters.head.model import HeadModel
+from forerun.drafters.head.model import HeadModel, head_spec
 from forerun.drafters.head.network import unit_scale
 from forerun.errors import InputError, ModelError
 from forerun.runtime.batch import Segment
 from forerun.startup import budget
-from forerun.training.run import head_spec
-from forerun.training.student import Tables
+from forerun.training.frozen_target import FrozenTarget
 from tests.checkpoints.test_source import REPO, unplugged
 from tests.checkpoints.test_source import hub as hub
 from tests.families.conftest import cases as cases
@@ -224,7 +223,7 @@ def test_the_feature_that_training_aims_at_gives_the_targets_logits_with_any_sca
     spec = dataclasses.replace(spec, vocabulary=len(vocabulary))
     hidden = runner.run([Segment([0], 0, text)], [], spec.taps, [4]).hidden
     tensors = {name: torch.zeros(shape) for name, shape in (spec.matrices | spec.vectors).items()}
-    tensors["feature.mean"] = Tables.of(runner.model).feature(unit_scale(hidden[:, -1]))[0]
+    tensors["feature.mean"] = FrozenTarget.of(runner.model).feature(unit_scale(hidden[:, -1]))[0]
     head = HeadModel(Head(spec, tensors | {VOCABULARY: torch.tensor(vocabulary)}), runner.model, "float32")
     logits = head.logits(hidden, np.array([0]), padded([text]))
     torch.testing.assert_close(logits[0], case.logits(tuple(text))[-1], atol=0.01, rtol=0)

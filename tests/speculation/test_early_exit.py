@@ -17,7 +17,7 @@ from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.speculation.early_exit import EarlyExit
-from forerun.training import run
+from forerun.training import offline
 from forerun.training.exits import Costs, choose_exit
 from forerun.training.torch_head import Acceptance
 from tests.families.conftest import cases as cases
@@ -118,7 +118,7 @@ def test_training_keeps_an_exit_that_is_cheap_and_guesses_better(tiny_target, tm
     """One layer is half of this target, so it tells much."""
     configs = []
     for layer in (0.5, 0.001):
-        monkeypatch.setattr(run, "measure_costs", lambda *_, layer=layer: Costs(0.02, layer))
+        monkeypatch.setattr(offline, "measure_costs", lambda *_, layer=layer: Costs(0.02, layer))
         configs.append(json.loads((train_head(tiny_target, tmp_path / "head") / "config.json").read_text()))
     assert [(config["version"], config["exit_layer"]) for config in configs] == [(1, 0), (2, 1)]
     without, with_exit = (config["training"]["held_out"]["first"] for config in configs)

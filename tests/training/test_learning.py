@@ -23,13 +23,13 @@ from forerun.runtime.batch import Segment
 from forerun.scope import Scope
 from forerun.server.metrics import Metrics
 from forerun.step import StateSlots
-from forerun.training import course, fit, rounds
-from forerun.training.corpus import Corpus
-from forerun.training.examples import Examples
+from forerun.training import early_stopping, fit, online
+from forerun.training.dataset import Dataset
 from forerun.training.pausing import PausingModel
 from forerun.training.recorder import Recorder, text_bytes
-from forerun.training.requests import RequestLessons
-from forerun.training.student import Student
+from forerun.training.requests import RequestExamples
+from forerun.training.token_table import TokenTable
+from forerun.training.trainable_head import TrainableHead
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, write_exact_model
 from tests.observers import PARAMS, PROMPTS, trees_and_readers
@@ -45,18 +45,18 @@ def cache(tmp_path, monkeypatch, caplog):
     """The model's own text ends after a few rounds."""
     caplog.set_level(logging.INFO, "forerun")
     monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(rounds, "_LEAST_TOKENS", 2500)
-    monkeypatch.setattr(course.Course, "_most_own_tokens", 5000)
-    monkeypatch.setattr(course, "_OWN_EPOCHS", 1)
-    monkeypatch.setattr(course, "_WAIT", 0.01)
+    monkeypatch.setattr(early_stopping, "_LEAST_TOKENS", 2500)
+    monkeypatch.setattr(online.OnlineTrainer, "_most_own_tokens", 5000)
+    monkeypatch.setattr(online, "_OWN_EPOCHS", 1)
+    monkeypatch.setattr(online, "_WAIT", 0.01)
     return tmp_path / "cache" / "heads"
 
 
 @pytest.fixture
 def released_run(tmp_path, cache, monkeypatch):
     """A target, and the first release's folder for it in the cache. One more round is to come, and will gain."""
-    monkeypatch.setattr(course, "_OWN_EPOCHS", 3)
-    monkeypatch.setattr(course.Course, "_most_own_tokens", 1500)
+    monkeypatch.setattr(online, "_OWN_EPOCHS", 3)
+    monkeypatch.setattr(online.OnlineTrainer, "_most_own_tokens", 1500)
     target = write_exact_model(tmp_path / "target")
     folder = shutil.copytree(Path(__file__).with_name("run_v1"), cache / fingerprint(Checkpoint.open(target)))
     return target, folder
@@ -94,24 +94,24 @@ def accepted(outputs):
 
 
 def requests_in(folder, target):
-    corpus = Corpus(folder / "requests", fingerprint(Checkpoint.open(target)), (1, 2))
-    return [lesson for shard in corpus.shards for lesson in corpus.lessons(shard)]
+    dataset = Dataset(folder / "requests", fingerprint(Checkpoint.open(target)), (1, 2))
+    return [example for shard in dataset.shards for example in dataset.examples(shard)]
 
 
-def assert_rows_are_the_targets(lessons, target):
+def assert_rows_are_the_targets(examples, target):
     """Of rejected guesses too, each after the text that a head is told of."""
-    examples, runner = Examples(lessons), load_runner(target)
-    for row in examples.usable[::7]:
-        (text,) = examples.texts(row[None]).tolist()
-        assert [text[:-1]] == examples.texts(examples.previous[row[None]]).tolist()
+    table, runner = TokenTable(examples), load_runner(target)
+    for row in table.usable[::7]:
+        (text,) = table.texts(row[None]).tolist()
+        assert [text[:-1]] == table.texts(table.previous[row[None]]).tolist()
         logits = runner.run([Segment(range(32), 0, text)], [len(text) - 1]).logits.log_softmax(1)[0]
-        torch.testing.assert_close(examples.logprobs[row].float(), logits.topk(32).values, atol=0.05, rtol=0)
+        torch.testing.assert_close(table.logprobs[row].float(), logits.topk(32).values, atol=0.05, rtol=0)
 
 
 def test_an_idle_engine_learns_from_its_own_text_and_then_from_requests_which_stay_off_the_disk(
     tiny_target, cache, caplog, monkeypatch
 ):
-    monkeypatch.setattr(rounds, "_LEAST_JUDGED", 0)
+    monkeypatch.setattr(early_stopping, "_LEAST_JUDGED", 0)
     with LLM(tiny_target, speculative_model=None) as plain:
         expected = [output.outputs for output in ask(plain, range(200, 210))]
     with learning(tiny_target) as llm:
@@ -119,7 +119,7 @@ def test_an_idle_engine_learns_from_its_own_text_and_then_from_requests_which_st
         on_disk, swaps = files(cache), stats(llm).swaps
         assert swaps and stats(llm).own_tokens >= 5000
         general = ask(llm, range(200, 210))
-        monkeypatch.setattr(rounds, "_PATIENCE", 1)
+        monkeypatch.setattr(early_stopping, "_PATIENCE", 1)
         ask(llm, range(60))
         wait_for(lambda: stats(llm).swaps > swaps)
         private = ask(llm, range(200, 210))
@@ -127,7 +127,7 @@ def test_an_idle_engine_learns_from_its_own_text_and_then_from_requests_which_st
         assert [output.outputs for output in general] == [output.outputs for output in private] == expected
         assert b'forerun:learning_active{engine="0",model_name="m"} 1.0' in Metrics(llm.engine, "m").render()
 
-        monkeypatch.setattr(rounds, "_LEAST_GAIN", 1.0)
+        monkeypatch.setattr(early_stopping, "_LEAST_GAIN", 1.0)
         ask(llm, range(60, 120))
         wait_for(lambda: not stats(llm).active)
         assert accepted(ask(llm, range(200, 210))) > accepted(general)
@@ -139,7 +139,7 @@ def test_an_idle_engine_learns_from_its_own_text_and_then_from_requests_which_st
 def test_a_named_folder_keeps_what_requests_taught_for_the_next_start(
     tiny_target, tmp_path, cache, caplog, monkeypatch
 ):
-    monkeypatch.setattr(course.Course, "_most_own_tokens", 0)
+    monkeypatch.setattr(online.OnlineTrainer, "_most_own_tokens", 0)
     folder = tmp_path / "private"
     with learning(tiny_target, learn_dir=folder) as llm:
         with pytest.raises(InputError, match="an engine that learns"):
@@ -149,8 +149,8 @@ def test_a_named_folder_keeps_what_requests_taught_for_the_next_start(
         wait_for((folder / "config.json").exists)
         before = accepted(ask(llm, range(200, 204)))
     assert not files(cache) and folder.stat().st_mode & 0o077 == 0
-    lessons = requests_in(folder, tiny_target)
-    assert len(lessons) >= 50 and all(lesson.tokens[:6] == SECRET for lesson in lessons)
+    examples = requests_in(folder, tiny_target)
+    assert len(examples) >= 50 and all(example.tokens[:6] == SECRET for example in examples)
     caplog.clear()
     with learning(tiny_target, learn_dir=folder) as llm:
         wait_for(lambda: "Learning while idle" in caplog.text)
@@ -164,7 +164,7 @@ def test_recorded_rows_are_the_targets_and_the_oldest_go_when_memory_is_full(cas
     model, identity = load_runner(target).model, fingerprint(Checkpoint.open(target))
     spec, folder = head_spec(model.spec), tmp_path / "requests"
     folder.mkdir()
-    requests = RequestLessons(spec, text_bytes(spec, 300, 0), folder, identity)
+    requests = RequestExamples(spec, text_bytes(spec, 300, 0), folder, identity)
     with LLM(target, speculative_model=None) as plain, llm_with(trees_and_readers(plain), target) as llm:
         llm.engine._loop._executor.observers.append(requests.recorder)
         for _ in range(6):
@@ -174,18 +174,20 @@ def test_recorded_rows_are_the_targets_and_the_oldest_go_when_memory_is_full(cas
     requests.score(model)
     requests.save()
     assert 150 < requests.tokens <= 225 < requests.taken
-    lessons = requests_in(tmp_path, target)
-    assert sum(len(lesson.branches) for lesson in lessons) > 20
-    assert_rows_are_the_targets(lessons, target)
+    examples = requests_in(tmp_path, target)
+    assert sum(len(example.branches) for example in examples) > 20
+    assert_rows_are_the_targets(examples, target)
 
 
 def test_stored_requests_of_version_2_are_read(tmp_path):
     """If this fails, a format has changed under users' folders: raise its version."""
     target, pinned = write_exact_model(tmp_path), Path(__file__).with_name("learnt_v2")
-    lessons = requests_in(pinned, target)
-    assert any(lesson.branches for lesson in lessons)
-    assert_rows_are_the_targets(lessons, target)
-    assert rounds.Rounds.read(pinned / "rounds.json") == rounds.Rounds(tokens=3000, stalls=1)
+    examples = requests_in(pinned, target)
+    assert any(example.branches for example in examples)
+    assert_rows_are_the_targets(examples, target)
+    assert early_stopping.EarlyStopping.read(pinned / "rounds.json") == early_stopping.EarlyStopping(
+        tokens=3000, stalls=1
+    )
 
 
 def test_it_goes_on_from_a_training_folder_of_version_1(released_run, cache, caplog):
@@ -214,8 +216,8 @@ def test_a_failure_or_a_worse_fit_leaves_the_last_head_in_use(released_run, capl
     elif fault == "diverges":
         monkeypatch.setattr(fit, "_RATE", 1e30)
     else:
-        loss = Student.loss
-        monkeypatch.setattr(Student, "loss", lambda *arguments: -loss(*arguments))
+        loss = TrainableHead.loss
+        monkeypatch.setattr(TrainableHead, "loss", lambda *arguments: -loss(*arguments))
     with learning(target) as llm:
         wait_for(lambda: not stats(llm).active or "converged on" in caplog.text)
         (output,) = ask(llm, [0])

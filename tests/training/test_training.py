@@ -25,13 +25,13 @@ from forerun.errors import ForerunError, InputError
 from forerun.files.samples import Sample
 from forerun.runtime.batch import Segment
 from forerun.text.tokenizer import Tokenizer
-from forerun.training import fit, student, syllabus
-from forerun.training.corpus import Corpus
-from forerun.training.examples import Examples
-from forerun.training.folders import lessons_folder
-from forerun.training.run import train
+from forerun.training import fit, split, trainable_head
+from forerun.training.dataset import Dataset
+from forerun.training.folders import dataset_folder
+from forerun.training.frozen_target import FrozenTarget
+from forerun.training.offline import train
 from forerun.training.settings import TrainingSettings
-from forerun.training.tables import Tables
+from forerun.training.token_table import TokenTable
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_exact_model
 from tests.tiny import write_tiny_model
@@ -41,7 +41,7 @@ KILLED_RUN = """
 import os, signal, sys
 from pathlib import Path
 from forerun.config import EngineConfig
-from forerun.training import fit, run, settings
+from forerun.training import fit, offline, settings
 
 def die_half_way(doing, share):
     if doing.startswith(sys.argv[3]) and share > 0.6:
@@ -49,7 +49,7 @@ def die_half_way(doing, share):
 
 fit._SAVE_SECONDS = 0
 plan = settings.TrainingSettings(output=Path(sys.argv[2]), tokens=12_000, epochs=1, teacher_quantization="none")
-run.train(EngineConfig(model=sys.argv[1]), plan, die_half_way)
+offline.train(EngineConfig(model=sys.argv[1]), plan, die_half_way)
 """
 
 
@@ -58,20 +58,20 @@ def notices(caplog):
     caplog.set_level(logging.INFO, "forerun")
 
 
-def corpus_in(folder, target):
-    return Corpus(lessons_folder(folder), fingerprint(Checkpoint.open(target)), (1, 2))
+def dataset_in(folder, target):
+    return Dataset(dataset_folder(folder), fingerprint(Checkpoint.open(target)), (1, 2))
 
 
-def lessons_in(folder, target):
-    corpus = corpus_in(folder, target)
-    return [lesson for shard in corpus.shards for lesson in corpus.lessons(shard)]
+def examples_in(folder, target):
+    dataset = dataset_in(folder, target)
+    return [example for shard in dataset.shards for example in dataset.examples(shard)]
 
 
-def assert_is_the_targets(lesson, runner):
-    rows = range(len(lesson.tokens))[-len(lesson.hidden) :]
-    logits, hidden = runner.run([Segment(range(32), 0, lesson.tokens)], rows, (1, 2), rows)
-    torch.testing.assert_close(lesson.logprobs.float(), logits.log_softmax(1).topk(32).values, atol=0.02, rtol=0)
-    assert torch.cosine_similarity(lesson.hidden.float(), hidden, dim=2).min() > 0.999
+def assert_is_the_targets(example, runner):
+    rows = range(len(example.tokens))[-len(example.hidden) :]
+    logits, hidden = runner.run([Segment(range(32), 0, example.tokens)], rows, (1, 2), rows)
+    torch.testing.assert_close(example.logprobs.float(), logits.log_softmax(1).topk(32).values, atol=0.02, rtol=0)
+    assert torch.cosine_similarity(example.hidden.float(), hidden, dim=2).min() > 0.999
 
 
 def notes_of(folder):
@@ -87,12 +87,12 @@ def test_held_out_acceptance_rises_and_the_saved_head_drafts_as_it_was_scored(fa
 
     model = load_runner(target).model
     head = HeadModel(read_head(Checkpoint.open(folder), Checkpoint.open(target), model.spec), model, "float32")
-    plan = syllabus.syllabus_of(corpus_in(folder, target))
+    plan = split.split_of(dataset_in(folder, target))
     assert not {x.number for x in plan.held_out} & {x.number for read in plan.windows for x in read()}
-    examples = Examples(plan.held_out)
-    rows = examples.answers
-    logits = head.logits(examples.hidden(rows - 1).float(), np.zeros(len(rows), int), examples.texts(rows))
-    right = (logits.argmax(1) == examples.alternatives[rows, 0]).float().mean()
+    table = TokenTable(plan.held_out)
+    rows = table.answers
+    logits = head.logits(table.hidden(rows - 1).float(), np.zeros(len(rows), int), table.texts(rows))
+    right = (logits.argmax(1) == table.alternatives[rows, 0]).float().mean()
     assert float(right) == pytest.approx(notes_of(folder)["held_out"]["first"], abs=0.02)
 
 
@@ -110,23 +110,23 @@ def test_a_run_of_version_1_is_taken_as_finished_and_can_be_resumed(tmp_path, ca
     """The first release wrote `run_v1`. If this fails, a format has changed under users' folders: raise its version."""
     target, folder = write_exact_model(tmp_path / "target"), shutil.copytree(PINNED, tmp_path / "head")
     assert "head" in LLM(target, speculative_model=folder).engine.info.drafters
-    stored, runner = lessons_in(folder, target), load_runner(target)
-    for lesson in stored:
-        assert_is_the_targets(lesson, runner)
+    stored, runner = examples_in(folder, target), load_runner(target)
+    for example in stored:
+        assert_is_the_targets(example, runner)
     train_head(target, folder, tokens=120, epochs=2)
     assert "Resuming the fit at 100%" in caplog.text
     assert (folder / "model.safetensors").read_bytes() == (PINNED / "model.safetensors").read_bytes()
     train_head(target, folder, tokens=1000, epochs=2)
-    lessons = lessons_in(folder, target)
-    assert [x.tokens for x in lessons[:3]] == [x.tokens for x in stored] and notes_of(folder)["tokens"] >= 1000
+    examples = examples_in(folder, target)
+    assert [x.tokens for x in examples[:3]] == [x.tokens for x in stored] and notes_of(folder)["tokens"] >= 1000
 
 
-def test_lessons_hold_what_the_target_gives_each_text_alone(tiny_target, tmp_path):
+def test_examples_hold_what_the_target_gives_each_text_alone(tiny_target, tmp_path):
     runner = load_runner(tiny_target)
-    lessons = lessons_in(train_head(tiny_target, tmp_path, epochs=1), tiny_target)
-    assert any(len(lesson.hidden) < len(lesson.tokens) for lesson in lessons)  # some shared an opening
-    for lesson in lessons:
-        assert_is_the_targets(lesson, runner)
+    examples = examples_in(train_head(tiny_target, tmp_path, epochs=1), tiny_target)
+    assert any(len(example.hidden) < len(example.tokens) for example in examples)  # some shared an opening
+    for example in examples:
+        assert_is_the_targets(example, runner)
 
 
 @pytest.mark.parametrize("stage", ["The target", "Fitting"])
@@ -138,29 +138,29 @@ def test_a_killed_run_resumes_without_doing_its_work_again(tiny_target, tmp_path
 
     train_head(tiny_target, tmp_path, epochs=1)
     assert all(path.stat().st_mtime_ns == written for path, written in shards.items())
-    numbers = [lesson.number for lesson in lessons_in(tmp_path, tiny_target)]
+    numbers = [example.number for example in examples_in(tmp_path, tiny_target)]
     assert len(numbers) == len(set(numbers))
     assert 12_000 <= notes_of(tmp_path)["tokens"] < 13_100
     assert bool(re.search(r"Resuming the fit at 6\d%", caplog.text)) == (stage == "Fitting")
 
 
 def test_a_finished_run_is_not_repeated_and_a_higher_limit_goes_on_from_it(tiny_target, tmp_path, monkeypatch):
-    monkeypatch.setattr(syllabus, "_WINDOW_TOKENS", 4000)
+    monkeypatch.setattr(split, "_WINDOW_TOKENS", 4000)
     weights = train_head(tiny_target, tmp_path, tokens=6000, epochs=1) / "model.safetensors"
-    before, lessons = weights.read_bytes(), lessons_in(tmp_path, tiny_target)
+    before, examples = weights.read_bytes(), examples_in(tmp_path, tiny_target)
     train_head(tiny_target, tmp_path, tokens=6000, epochs=1)
     assert weights.read_bytes() == before
     train_head(tiny_target, tmp_path, tokens=12_000, epochs=1)
     assert weights.read_bytes() != before and notes_of(tmp_path)["tokens"] >= 12_000
-    assert [x.tokens for x in lessons_in(tmp_path, tiny_target)][: len(lessons)] == [x.tokens for x in lessons]
+    assert [x.tokens for x in examples_in(tmp_path, tiny_target)][: len(examples)] == [x.tokens for x in examples]
 
 
 @pytest.fixture(scope="module")
 def new_fit(tiny_target, tmp_path_factory):
     folder = train_head(tiny_target, tmp_path_factory.mktemp("taught"), tokens=6000, epochs=1)
     model = load_runner(tiny_target).model
-    plan = syllabus.syllabus_of(corpus_in(folder, tiny_target))
-    return lambda path, seconds=1e9: fit.Fit(head_spec(model.spec), Tables.of(model), plan, 1, seconds, path)
+    plan = split.split_of(dataset_in(folder, tiny_target))
+    return lambda path, seconds=1e9: fit.Fit(head_spec(model.spec), FrozenTarget.of(model), plan, 1, seconds, path)
 
 
 def test_a_restored_fit_takes_the_step_that_the_saved_one_would_have(new_fit, tmp_path, monkeypatch):
@@ -171,7 +171,7 @@ def test_a_restored_fit_takes_the_step_that_the_saved_one_would_have(new_fit, tm
     next(saved.run())
     next(restored.run())
     assert restored.steps == 4
-    torch.testing.assert_close(restored.student.tensors, saved.student.tensors, atol=1e-6, rtol=0)
+    torch.testing.assert_close(restored.trainable.tensors, saved.trainable.tensors, atol=1e-6, rtol=0)
 
 
 def test_a_fit_starts_over_if_it_ran_out_of_time_and_has_more_or_its_state_is_damaged(new_fit, tmp_path, caplog):
@@ -193,7 +193,7 @@ def test_ctrl_c_keeps_every_token_that_was_scored(tiny_target, tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         train(EngineConfig(model=str(tiny_target)), TrainingSettings(output=tmp_path), interrupt)
-    kept = sum(len(lesson.hidden) for lesson in lessons_in(tmp_path, tiny_target))
+    kept = sum(len(example.hidden) for example in examples_in(tmp_path, tiny_target))
     assert kept and heard[-1] == f"The target has scored {kept:,} tokens"
 
 
@@ -228,7 +228,7 @@ def test_prompts_are_answered_and_logs_and_texts_are_read_as_they_are(tiny_targe
     samples = [Sample("", asked), Sample("", log), Sample("", essay), Sample("", [{"role": "user", "content": essay}])]
     train_head(tiny_target, tmp_path, samples=samples, epochs=1)
     tokenizer = Tokenizer(tiny_target)
-    texts = [lesson.tokens for lesson in lessons_in(tmp_path, tiny_target)]
+    texts = [example.tokens for example in examples_in(tmp_path, tiny_target)]
     prompt, essay_tokens = ChatTemplate(tokenizer).encode(asked), tokenizer.encode(essay)
     assert sum(text[: len(prompt)] == prompt and len(text) > len(prompt) for text in texts) == 2
     assert tokenizer.encode(tokenizer.hf.apply_chat_template(log, tokenize=False)) in texts
@@ -236,9 +236,9 @@ def test_prompts_are_answered_and_logs_and_texts_are_read_as_they_are(tiny_targe
     assert "1 of the prompts" in caplog.text and "used up" in caplog.text
 
 
-def assert_lessons_are_private(folder):
+def assert_examples_are_private(folder):
     assert {path.name for path in folder.rglob("*.safetensors")} == {"model.safetensors"}
-    private = lessons_folder(folder)
+    private = dataset_folder(folder)
     shards = list(private.glob("shard-*"))
     assert shards and not private.is_relative_to(folder)
     assert not any(path.stat().st_mode & 0o077 for path in (private, *shards))
@@ -247,22 +247,22 @@ def assert_lessons_are_private(folder):
 def test_the_users_tokens_are_private_and_outside_the_heads_folder_and_a_run_resumes_from_them(tiny_target, tmp_path):
     samples = [Sample("", "my secret is 1234")]
     folder = train_head(tiny_target, tmp_path / "head", samples=samples, tokens=3000, epochs=1)
-    assert_lessons_are_private(folder)
-    before = [lesson.tokens for lesson in lessons_in(folder, tiny_target)]
+    assert_examples_are_private(folder)
+    before = [example.tokens for example in examples_in(folder, tiny_target)]
     assert Tokenizer(tiny_target).encode("my secret is 1234") in before
 
     moved = train_head(tiny_target, folder.rename(tmp_path / "moved"), tokens=6000, epochs=1)
-    assert_lessons_are_private(moved)
-    assert [lesson.tokens for lesson in lessons_in(moved, tiny_target)][: len(before)] == before
+    assert_examples_are_private(moved)
+    assert [example.tokens for example in examples_in(moved, tiny_target)][: len(before)] == before
 
 
 def test_an_earlier_releases_run_on_users_data_resumes_and_its_tokens_are_moved_out(tmp_path, caplog):
     target, folder = write_exact_model(tmp_path / "target"), shutil.copytree(PINNED, tmp_path / "head")
-    stored = lessons_in(folder, target)
-    corpus_in(folder, target).add([stored[0]._replace(number=2**55 + 7)], 1.0)  # numbered by a hash, as --data's are
+    stored = examples_in(folder, target)
+    dataset_in(folder, target).add([stored[0]._replace(number=2**55 + 7)], 1.0)  # numbered by a hash, as --data's are
     train_head(target, folder, tokens=1000, epochs=1)
-    assert_lessons_are_private(folder)
-    assert [x.tokens for x in lessons_in(folder, target)[:4]] == [x.tokens for x in (*stored, stored[0])]
+    assert_examples_are_private(folder)
+    assert [x.tokens for x in examples_in(folder, target)[:4]] == [x.tokens for x in (*stored, stored[0])]
 
 
 def test_a_folder_with_something_else_in_it_is_left_alone(tiny_target, tiny_drafter, tmp_path):
@@ -289,5 +289,5 @@ def test_too_little_is_kept_for_the_same_target_and_one_run_at_a_time(tiny_targe
 
 
 def test_a_head_is_fitted_in_bfloat16_as_on_a_cpu_that_has_it(tiny_target, tmp_path, monkeypatch):
-    monkeypatch.setattr(student, "_mixed_precision", lambda: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(trainable_head, "_mixed_precision", lambda: torch.autocast("cpu", torch.bfloat16))
     assert notes_of(train_head(tiny_target, tmp_path, tokens=6000, exit_layer=0))["held_out"]["first"] > 0.2

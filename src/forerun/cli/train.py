@@ -85,7 +85,7 @@ def train(
 
 
 def _train(config: EngineConfig, settings: TrainingSettings) -> Path:
-    from forerun.training.run import train
+    from forerun.training.offline import train
 
     with staged_progress("Loading the model") as progress:
         return train(config, settings, progress)

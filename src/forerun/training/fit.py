@@ -1,4 +1,4 @@
-"""Fits a head to lessons, in a way that a kill sets back by a minute at most."""
+"""Fits a head to examples, in a way that a kill sets back by a minute at most."""
 
 import json
 import logging
@@ -16,13 +16,13 @@ from forerun.drafters.head.folder import Head
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import InputError, ModelError
 from forerun.files.atomic import write_atomically
-from forerun.training.corpus import Lesson
-from forerun.training.examples import Examples
+from forerun.training.dataset import Example
 from forerun.training.first_layers import exit_states
-from forerun.training.student import Student
-from forerun.training.syllabus import Syllabus
-from forerun.training.tables import Pause, Tables, never_pause
+from forerun.training.frozen_target import FrozenTarget, Pause, never_pause
+from forerun.training.split import Split
+from forerun.training.token_table import TokenTable
 from forerun.training.torch_head import Acceptance
+from forerun.training.trainable_head import TrainableHead
 
 logger = logging.getLogger("forerun.training")
 
@@ -41,43 +41,43 @@ class TooFewTokens(InputError):
 
 
 class Fit:
-    """Ends after `epochs` passes over the lessons or after `seconds`, and lowers its rate toward the nearer end."""
+    """Ends after `epochs` passes over the examples or after `seconds`, and lowers its rate toward the nearer end."""
 
     def __init__(
         self,
         start: Head | HeadSpec,
-        tables: Tables,
-        syllabus: Syllabus,
+        frozen: FrozenTarget,
+        split: Split,
         epochs: int,
         seconds: float,
         path: Path | None,
         pause: Pause = never_pause,
     ) -> None:
         """It goes on from the state saved at `path`, if that was fitted to as many tokens, and else from `start`."""
-        self._windows, self._pause = syllabus.windows, pause
+        self._windows, self._pause = split.windows, pause
         spec = start if isinstance(start, HeadSpec) else start.spec
-        self._target, self._exit_layer = tables.target, spec.exit_layer
-        self._loaded: dict[int, Examples | None] = {}
-        first = self._read(0) if syllabus.windows else None
-        held_out = self._examples(syllabus.held_out) if syllabus.held_out else None
+        self._target, self._exit_layer = frozen.target, spec.exit_layer
+        self._loaded: dict[int, TokenTable | None] = {}
+        first = self._read(0) if split.windows else None
+        held_out = self._table(split.held_out) if split.held_out else None
         if not (first and len(first.usable) and held_out and len(held_out.answers)):
             raise TooFewTokens(
-                f"The target has scored only {syllabus.tokens:,} tokens, too few to train on and to hold some out. "
+                f"The target has scored only {split.tokens:,} tokens, too few to train on and to hold some out. "
                 "Run again with more --minutes or --tokens: what it has done is kept."
             )
         self.held_out = held_out
-        self._random = torch.Generator().manual_seed(0 if isinstance(start, HeadSpec) else syllabus.tokens)
-        self.student = Student(start, tables, first, self._random, pause)
-        learned = self.student.learned
+        self._random = torch.Generator().manual_seed(0 if isinstance(start, HeadSpec) else split.tokens)
+        self.trainable = TrainableHead(start, frozen, first, self._random, pause)
+        learned = self.trainable.learned
         groups = [
             {"params": [learned[name] for name in spec.matrices], "peak": _RATE, "weight_decay": _WEIGHT_DECAY},
             {"params": [x for name, x in learned.items() if name in spec.vectors], "peak": _VECTOR_RATE},
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
-        self._planned_steps = math.ceil(epochs * syllabus.tokens / _BATCH)
+        self._planned_steps = math.ceil(epochs * split.tokens / _BATCH)
         self._allowed_seconds = seconds
         self._path = path
-        self._identity = f"{_VERSION} {spec} {syllabus.tokens} {epochs}" + (
+        self._identity = f"{_VERSION} {spec} {split.tokens} {epochs}" + (
             f" {spec.exit_layer}" if spec.exit_layer else ""
         )
         self.steps = 0
@@ -102,22 +102,22 @@ class Fit:
             yield
 
     def acceptance(self) -> Acceptance:
-        return self.student.acceptance(self.held_out)
+        return self.trainable.acceptance(self.held_out)
 
     def _step(self, window: int, rows: Tensor) -> None:
-        examples = self._read(window)
-        assert examples
+        table = self._read(window)
+        assert table
         self.steps += 1
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak"] * min(self.steps / _WARM_UP_STEPS, 1) * min((1 - self.progress) / 0.7, 1)
-        lags = torch.empty(len(rows)).geometric_(1 - _DEEPER, generator=self._random).long()
-        loss = self.student.loss(examples, rows, lags.minimum(examples.earlier[rows]) - 1)
+        depths = torch.empty(len(rows)).geometric_(1 - _DEEPER, generator=self._random).long()
+        loss = self.trainable.loss(table, rows, depths.minimum(table.earlier[rows]) - 1)
         if not loss.isfinite():
             raise ModelError("The fit has diverged. If the target overflows, use --dtype bfloat16.")
         self._optimizer.zero_grad()
         loss.backward()
         self._pause()
-        torch.nn.utils.clip_grad_norm_(self.student.learned.values(), 1.0)
+        torch.nn.utils.clip_grad_norm_(self.trainable.learned.values(), 1.0)
         self._optimizer.step()
 
     def _batches(self) -> Iterator[tuple[int, Tensor]]:
@@ -127,26 +127,26 @@ class Fit:
                     yield from ((window, rows) for rows in order.tensor_split(math.ceil(len(order) / _BATCH)))
 
     def _shuffled(self, window: int) -> Tensor:
-        rows = examples.usable if (examples := self._read(window)) else torch.empty(0)
+        rows = table.usable if (table := self._read(window)) else torch.empty(0)
         return rows[torch.randperm(len(rows), generator=self._random)]
 
-    def _read(self, window: int) -> Examples | None:
-        """One window is in memory at a time. None if all its lessons are held out."""
+    def _read(self, window: int) -> TokenTable | None:
+        """One window is in memory at a time. None if all its examples are held out."""
         if window not in self._loaded:
             self._loaded.clear()
-            lessons = self._windows[window]()
-            self._loaded[window] = self._examples(lessons) if lessons else None
+            examples = self._windows[window]()
+            self._loaded[window] = self._table(examples) if examples else None
         return self._loaded[window]
 
-    def _examples(self, lessons: Sequence[Lesson]) -> Examples:
-        exits = exit_states(self._target, self._exit_layer, lessons) if self._exit_layer else None
-        return Examples(lessons, self._pause, exits)
+    def _table(self, examples: Sequence[Example]) -> TokenTable:
+        exits = exit_states(self._target, self._exit_layer, examples) if self._exit_layer else None
+        return TokenTable(examples, self._pause, exits)
 
     def _save(self) -> None:
         if self._path is None:
             return
         self._pause()
-        tensors = self.student.tensors | {"random": self._random.get_state()}
+        tensors = self.trainable.tensors | {"random": self._random.get_state()}
         for place, moments in self._optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer/{place}/{name}": moment for name, moment in moments.items()}
         notes = {"identity": self._identity, "counters": json.dumps([self.steps, self.progress, self.seconds])}
@@ -172,7 +172,7 @@ class Fit:
             return
         self.steps, self.progress, self.seconds = steps, progress, seconds
         self._random.set_state(tensors.pop("random"))
-        for name, tensor in self.student.tensors.items():
+        for name, tensor in self.trainable.tensors.items():
             tensor.detach().copy_(tensors.pop(name))
         optimizer = self._optimizer.state_dict()
         for key, moment in tensors.items():

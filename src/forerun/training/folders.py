@@ -22,9 +22,9 @@ WORK = "training"
 ROUNDS = "rounds.json"
 """In that folder: how far learning while serving has come."""
 REQUESTS = "requests"
-"""The folder with the lessons from users' requests."""
+"""The folder with the examples from users' requests."""
 _PRIVATE = "private"
-"""In `WORK`: a file with the name of the folder, outside the head's, that holds lessons from the user's data."""
+"""In `WORK`: a file with the name of the folder, outside the head's, that holds examples from the user's data."""
 
 
 def check_folder(folder: Path, identity: str, setting: str) -> None:
@@ -50,10 +50,10 @@ def claim(folder: Path) -> Iterator[None]:
         yield
 
 
-def lessons_folder(head: Path, private: bool = False) -> Path:
-    """Where the lessons of a claimed head lie. Once they are `private`, that is in the cache, and they stay there.
+def dataset_folder(head: Path, private: bool = False) -> Path:
+    """Where the examples of a claimed head lie. Once they are `private`, that is in the cache, and they stay there.
 
-    A head's folder is made to be shared, so the lessons that it already holds are moved out too.
+    A head's folder is made to be shared, so the examples that it already holds are moved out too.
     """
     work, link = head / WORK, head / WORK / _PRIVATE
     if private and not link.exists():

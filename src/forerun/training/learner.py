@@ -20,15 +20,15 @@ from forerun.errors import ForerunError, InputError
 from forerun.speculation.guard import guarded
 from forerun.startup.heads import head_storage
 from forerun.text.tokenizer import Tokenizer
-from forerun.training.corpus import Corpus
-from forerun.training.course import Course, general_folder
+from forerun.training.dataset import Dataset
 from forerun.training.folders import REQUESTS, check_folder, claim, is_disk_full, keep_private
+from forerun.training.generator import DataGenerator, generator_beside
 from forerun.training.memory import divide, give_back
+from forerun.training.online import OnlineTrainer, general_folder
 from forerun.training.pausing import PausingModel
+from forerun.training.prompts import SyntheticPrompts
 from forerun.training.recorder import Recorder
-from forerun.training.requests import RequestLessons
-from forerun.training.scripts import Seeds
-from forerun.training.teacher import Teacher, teacher_beside
+from forerun.training.requests import RequestExamples
 from forerun.training.torch_head import Acceptance
 from forerun.worker import Worker
 
@@ -50,12 +50,12 @@ class Learner:
         assert worker.policy
         (self._drafter,) = (each for each in worker.policy.drafters if isinstance(each, HeadDrafter))
         self._spec = head_spec(model.spec, self._drafter.early_exit.layers if self._drafter.early_exit else 0)
-        self._requests: RequestLessons | None = None
+        self._requests: RequestExamples | None = None
         try:
             self._shares = divide(worker.info.learning_bytes, self._spec, model.spec, worker.runner.cache.dtype)
             folder = self._folder and self._folder / REQUESTS
             salted = config.learn_from_requests is True
-            requests = RequestLessons(self._spec, self._shares.request_bytes, folder, fingerprint(checkpoint), salted)
+            requests = RequestExamples(self._spec, self._shares.request_bytes, folder, fingerprint(checkpoint), salted)
         except ForerunError as error:
             self._warn(error)
         else:
@@ -81,28 +81,28 @@ class Learner:
             give_back()
             self.stats = replace(self.stats, active=False)
 
-    def _learn(self, requests: RequestLessons, idle: IdleThread) -> None:
+    def _learn(self, requests: RequestExamples, idle: IdleThread) -> None:
         idle.pause()
         self._claims.enter_context(claim(general_folder(self._checkpoint)))
         target = PausingModel(self._worker.runner.model, idle.pause)
-        seeds = Seeds(ChatTemplate.configured(self._tokenizer, self._config))
+        seeds = SyntheticPrompts(ChatTemplate.configured(self._tokenizer, self._config))
 
-        def new_teacher(corpus: Corpus) -> Teacher:
-            known = corpus.numbers
-            scripts = ((number, seeds(number)) for number in itertools.count() if number not in known)
-            return teacher_beside(self._worker, target, self._shares, self._checkpoint, self._tokenizer, scripts)
+        def new_generator(dataset: Dataset) -> DataGenerator:
+            known = dataset.numbers
+            prompts = ((number, seeds(number)) for number in itertools.count() if number not in known)
+            return generator_beside(self._worker, target, self._shares, self._checkpoint, self._tokenizer, prompts)
 
         def report() -> None:
             self.stats = replace(self.stats, own_tokens=course.own_tokens, request_tokens=requests.taken)
 
-        course = Course(
+        course = OnlineTrainer(
             target,
             self._spec,
             self._checkpoint,
             self._shares,
             requests,
             self._folder,
-            new_teacher,
+            new_generator,
             self._swap,
             idle,
             self._config.threads,

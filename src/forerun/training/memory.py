@@ -14,10 +14,10 @@ from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
 from forerun.step import CacheSizes, pages_for
-from forerun.training.syllabus import JUDGED_TOKENS
-from forerun.training.tables import kept_rows
+from forerun.training.frozen_target import kept_rows
+from forerun.training.split import JUDGED_TOKENS
 
-_ROW_OVERHEAD = 900  # bytes of a row beside its hidden states: its likeliest tokens, and its entries in `Examples`
+_ROW_OVERHEAD = 900  # bytes of a row beside its hidden states: its likeliest tokens, and its entries in `TokenTable`
 _PARAMETER_BYTES = 52  # a weight, its gradient and moments, the copies that saving them makes, and three more heads
 _STEP_ROWS = 24_000  # a step of fitting takes about as much as this many rows of a table in 16 bits
 _OVERHEAD = 160 << 20  # PyTorch's optimizer, autograd and kernels, and what the allocator wastes

@@ -6,7 +6,7 @@ from torch import Tensor
 from forerun.ops.base import Frame
 from forerun.ops.replay import Replay
 from forerun.runtime.model import Model
-from forerun.training.tables import Pause
+from forerun.training.frozen_target import Pause
 
 _CPU_PRODUCT = 1.7e9  # multiplications between two pauses: a few hundredths of a second on two cores
 _GPU_PRODUCT = 1e12

@@ -16,7 +16,7 @@ from forerun.training.memory import row_bytes
 
 _PROMPT_ROWS = 64  # from a prompt's end: a head guesses answers, and long prompts would crowd those out
 _TEXT_ROWS = 1024
-_CONTEXT = 2048  # tokens before the first row, which echoes come from
+_CONTEXT = 2048  # tokens before the first row, which continuations come from
 _TOKEN_BYTES = 48  # in a list, and again in an array
 
 
@@ -26,7 +26,7 @@ def text_bytes(spec: HeadSpec, rows: int, tokens: int) -> int:
 
 @dataclass
 class Recording:
-    """A lesson that lacks the target's likeliest tokens."""
+    """An example that lacks the target's likeliest tokens."""
 
     start: int
     """The position of its first row."""

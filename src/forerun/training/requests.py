@@ -1,4 +1,4 @@
-"""The lessons that came from users' requests."""
+"""The examples that came from users' requests."""
 
 import hashlib
 import itertools
@@ -9,16 +9,16 @@ import torch
 
 from forerun.drafters.head.network import HeadSpec
 from forerun.runtime.model import Model
-from forerun.training.corpus import SHARD_TOKENS, Corpus, Lesson
+from forerun.training.dataset import SHARD_TOKENS, Dataset, Example
+from forerun.training.generator import likeliest
 from forerun.training.recorder import Recorder, Recording, text_bytes
-from forerun.training.teacher import likeliest
 
 _KEPT_SHARE = 0.75  # of the memory. The rest is for what comes in while a head is fitted to these.
 _HELD_OUT_EVERY = 10  # prompts
 _SCORED_ROWS = 32  # at once
 
 
-class RequestLessons:
+class RequestExamples:
     """The latest that fit the memory. They reach the disk only if a folder is given, and are bounded there too."""
 
     def __init__(self, spec: HeadSpec, limit: int, folder: Path | None, target: str, salted: bool = False) -> None:
@@ -27,54 +27,54 @@ class RequestLessons:
         """Rows, since the start."""
         self._spec = spec
         self._limit = limit
-        self._lessons: deque[Lesson] = deque()
+        self._examples: deque[Example] = deque()
         self._bytes = 0
-        self._corpus = Corpus(folder, target, spec.taps) if folder else None
-        self._unsaved: list[Lesson] = []
+        self._dataset = Dataset(folder, target, spec.taps) if folder else None
+        self._unsaved: list[Example] = []
 
     @property
     def tokens(self) -> int:
-        return sum(len(lesson.hidden) for lesson in self._lessons)
+        return sum(len(example.hidden) for example in self._examples)
 
     def restore(self) -> None:
         """Read those that an earlier run left in the folder."""
-        if corpus := self._corpus:
-            for lesson in itertools.chain.from_iterable(map(corpus.lessons, corpus.shards)):
-                self._keep(lesson._replace(hidden=lesson.hidden.clone()))
+        if dataset := self._dataset:
+            for example in itertools.chain.from_iterable(map(dataset.examples, dataset.shards)):
+                self._keep(example._replace(hidden=example.hidden.clone()))
 
     def score(self, target: Model) -> None:
-        """Make lessons of the texts that have been recorded."""
+        """Make examples of the texts that have been recorded."""
         while recording := self.recorder.take():
-            lesson = _lesson(recording, target)
-            self._keep(lesson)
-            self.taken += len(lesson.hidden)
-            if self._corpus:
-                self._unsaved.append(lesson)
+            example = _example(recording, target)
+            self._keep(example)
+            self.taken += len(example.hidden)
+            if self._dataset:
+                self._unsaved.append(example)
                 if sum(len(each.hidden) for each in self._unsaved) >= SHARD_TOKENS:
                     self.save()
 
     def save(self) -> None:
-        if self._corpus and self._unsaved:
+        if self._dataset and self._unsaved:
             unsaved, self._unsaved = self._unsaved, []
-            self._corpus.add(unsaved, 0.0)
-            self._corpus.keep_latest(self.tokens)
+            self._dataset.add(unsaved, 0.0)
+            self._dataset.keep_latest(self.tokens)
 
-    def part(self, held_out: bool) -> list[Lesson]:
+    def part(self, held_out: bool) -> list[Example]:
         """The newest first."""
-        return [lesson for lesson in reversed(self._lessons) if (lesson.number % _HELD_OUT_EVERY == 0) == held_out]
+        return [example for example in reversed(self._examples) if (example.number % _HELD_OUT_EVERY == 0) == held_out]
 
-    def _keep(self, lesson: Lesson) -> None:
-        self._lessons.append(lesson)
-        self._bytes += self._size(lesson)
+    def _keep(self, example: Example) -> None:
+        self._examples.append(example)
+        self._bytes += self._size(example)
         while self._bytes > _KEPT_SHARE * self._limit:
-            self._bytes -= self._size(self._lessons.popleft())
+            self._bytes -= self._size(self._examples.popleft())
         self.recorder.limit = self._limit - self._bytes
 
-    def _size(self, lesson: Lesson) -> int:
-        return text_bytes(self._spec, len(lesson.hidden), len(lesson.tokens))
+    def _size(self, example: Example) -> int:
+        return text_bytes(self._spec, len(example.hidden), len(example.tokens))
 
 
-def _lesson(recording: Recording, target: Model) -> Lesson:
+def _example(recording: Recording, target: Model) -> Example:
     """It is numbered by its prompt, so that a request that comes again is never both fitted to and held out."""
     hidden = torch.cat(recording.text + recording.rejected)
     # The last norm undoes the scaling of the stored states.
@@ -83,4 +83,4 @@ def _lesson(recording: Recording, target: Model) -> Lesson:
     alternatives, logprobs = map(torch.cat, zip(*scores, strict=True))
     prompt = repr(recording.tokens[: recording.answer]).encode()
     number = int.from_bytes(hashlib.blake2b(prompt, digest_size=7).digest())
-    return Lesson(number, recording.tokens, recording.answer, hidden, alternatives, logprobs, recording.branches)
+    return Example(number, recording.tokens, recording.answer, hidden, alternatives, logprobs, recording.branches)

@@ -10,9 +10,9 @@ from torch.nn import functional
 from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import Network, Nodes, Prediction, capped
 from forerun.training.differentiable import DifferentiableOps
-from forerun.training.examples import Examples
-from forerun.training.syllabus import JUDGED_TOKENS
-from forerun.training.tables import Pause, Tables, never_pause
+from forerun.training.frozen_target import FrozenTarget, Pause, never_pause
+from forerun.training.split import JUDGED_TOKENS
+from forerun.training.token_table import TokenTable
 
 IMPOSSIBLE = -1e4
 """A logit. -inf would make NaN of the gradients."""
@@ -31,7 +31,7 @@ class Acceptance(NamedTuple):
     tokens: int
 
     @property
-    def merit(self) -> float:
+    def score(self) -> float:
         return (self.first + self.within_three + self.second_level) / 3
 
     def __str__(self) -> str:
@@ -42,11 +42,11 @@ class Acceptance(NamedTuple):
 
 
 class TorchHead:
-    def __init__(self, head: Head, tables: Tables, pause: Pause = never_pause) -> None:
+    def __init__(self, head: Head, frozen: FrozenTarget, pause: Pause = never_pause) -> None:
         """It works on a copy of the head."""
         self.spec = head.spec
-        self._tables = tables
-        self._device = device = tables.output.device
+        self._frozen = frozen
+        self._device = device = frozen.output.device
         self._pause = pause
         self._vocabulary = head.tensors[VOCABULARY].long()
         floats = {name: tensor for name, tensor in head.tensors.items() if name != VOCABULARY}
@@ -57,40 +57,43 @@ class TorchHead:
         return Head(self.spec, tensors | {VOCABULARY: self._vocabulary.sort().values})
 
     @torch.no_grad()
-    def acceptance(self, held_out: Examples) -> Acceptance:
+    def acceptance(self, held_out: TokenTable) -> Acceptance:
         rows = held_out.answers[:JUDGED_TOKENS]
         first, second = (
-            torch.cat([self._ranks(held_out, part, lag, 3) for part in rows.split(_ROWS_AT_ONCE)]) for lag in (0, 1)
+            torch.cat([self._ranks(held_out, part, depth, 3) for part in rows.split(_ROWS_AT_ONCE)]) for depth in (0, 1)
         )
         return Acceptance(_share(first == 0), _share(first < 3), _share(second == 0), len(rows))
 
-    def _ranks(self, examples: Examples, rows: Tensor, lag: int, count: int) -> Tensor:
+    def _ranks(self, table: TokenTable, rows: Tensor, depth: int, count: int) -> Tensor:
         """For each row, where the target's likeliest token stands among the head's; `count` if not that high."""
-        prediction = self._predict(self._nodes(examples, rows, examples.earlier[rows].sub(1).clamp(max=lag)))
-        standing = examples.standing(rows, len(self._tables.output))
-        echoes = examples.echoes[rows]
-        idle = (torch.isin(echoes, self._vocabulary) | (examples.kinds[rows] == 0)).to(self._device)
-        logits, tokens = [self._own_logits(prediction, echoes, standing).masked_fill(idle, -math.inf)], [echoes]
+        prediction = self._predict(self._nodes(table, rows, table.earlier[rows].sub(1).clamp(max=depth)))
+        standing = table.standing(rows, len(self._frozen.output))
+        continuations = table.continuations[rows]
+        idle = (torch.isin(continuations, self._vocabulary) | (table.kinds[rows] == 0)).to(self._device)
+        logits, tokens = (
+            [self._own_logits(prediction, continuations, standing).masked_fill(idle, -math.inf)],
+            [continuations],
+        )
         for piece in self._vocabulary.split(_TOKENS_AT_ONCE):
             best = self._shared_logits(prediction, piece, standing).topk(min(count, len(piece)))
             logits.append(best.values)
             tokens.append(piece[best.indices.cpu()])
         guesses = torch.cat(tokens, dim=1).gather(1, torch.cat(logits, dim=1).topk(count).indices.cpu())
-        return (guesses != examples.alternatives[rows, :1]).cumprod(1).sum(1)
+        return (guesses != table.alternatives[rows, :1]).cumprod(1).sum(1)
 
     def _multiply(self, name: str, x: Tensor, weights: Tensor) -> Tensor:
         self._pause()
         return functional.linear(x, weights)
 
-    def _nodes(self, examples: Examples, rows: Tensor, lags: Tensor) -> Nodes:
-        embeddings, device = self._tables.embeddings, self._device
+    def _nodes(self, table: TokenTable, rows: Tensor, depths: Tensor) -> Nodes:
+        embeddings, device = self._frozen.embeddings, self._device
         return Nodes(
-            examples.hidden(examples.previous[rows] - lags).to(device, torch.float32),
-            lags.to(device),
-            embeddings[examples.tokens[rows]].float(),
-            embeddings[examples.echoes[rows, 0]].float(),
-            examples.kinds[rows, 0].to(device),
-            None if examples.exits is None else examples.exits[rows].to(device, torch.float32),
+            table.hidden(table.previous[rows] - depths).to(device, torch.float32),
+            depths.to(device),
+            embeddings[table.tokens[rows]].float(),
+            embeddings[table.continuations[rows, 0]].float(),
+            table.kinds[rows, 0].to(device),
+            None if table.exits is None else table.exits[rows].to(device, torch.float32),
         )
 
     def _predict(self, nodes: Nodes) -> Prediction:
@@ -101,16 +104,16 @@ class TorchHead:
     def _own_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
         """Of other tokens for each row."""
         self._pause()
-        products = (self._tables.output[tokens].float() @ prediction.feature[:, :, None])[:, :, 0]
-        logits = capped(products, self._tables.logit_cap)
+        products = (self._frozen.output[tokens].float() @ prediction.feature[:, :, None])[:, :, 0]
+        logits = capped(products, self._frozen.logit_cap)
         return logits + prediction.bonuses.gather(1, standing.gather(1, tokens).to(self._device, torch.int64))
 
     def _shared_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
         """Of the same tokens for all rows. A standing of KINDS rules one out."""
         self._pause()
         bonuses = functional.pad(prediction.bonuses, (0, 1), value=IMPOSSIBLE)
-        products = functional.linear(prediction.feature, self._tables.output[tokens].float())
-        logits = capped(products, self._tables.logit_cap)
+        products = functional.linear(prediction.feature, self._frozen.output[tokens].float())
+        logits = capped(products, self._frozen.logit_cap)
         return logits + bonuses.gather(1, standing[:, tokens].to(self._device, torch.int64))
 
 

@@ -54,7 +54,7 @@ class TableRows:
 
 
 @dataclass(frozen=True)
-class Tables:
+class FrozenTarget:
     embeddings: TableRows
     output: TableRows
     norm: OutputNorm
@@ -62,7 +62,7 @@ class Tables:
     target: Model
 
     @classmethod
-    def of(cls, target: Model, pause: Pause = never_pause) -> "Tables":
+    def of(cls, target: Model, pause: Pause = never_pause) -> "FrozenTarget":
         embeddings = TableRows(target, target.embeddings, pause)
         output = embeddings if target.output is target.embeddings else TableRows(target, target.output, pause)
         return cls(embeddings, output, target.output_norm, target.logit_cap, target)

@@ -1,4 +1,4 @@
-"""What the target reads and writes while it teaches: the user's data, or requests made up from `seeds.toml`."""
+"""What the target reads and writes while it teaches: the user's data, or requests made up from `prompts.toml`."""
 
 import hashlib
 import logging
@@ -22,7 +22,7 @@ _REQUEST_TEMPERATURE = 0.9
 _MARK = "\ue000"  # stands for the user's words, to find what a chat template puts around them
 
 
-class Part(NamedTuple):
+class Piece(NamedTuple):
     """Tokens that the target reads, and how many it may then write. It stops sooner at an end-of-text token."""
 
     given: Sequence[int]
@@ -30,15 +30,15 @@ class Part(NamedTuple):
     temperature: float = _ANSWER_TEMPERATURE
 
 
-Script = Sequence[Part]
+Prompt = Sequence[Piece]
 
 
-def user_scripts(samples: Sequence[Sample], template: ChatTemplate, length: int) -> dict[int, Script]:
+def user_prompts(samples: Sequence[Sample], template: ChatTemplate, length: int) -> dict[int, Prompt]:
     """Scripts of at most `length` tokens. Each is numbered by its hash, so a run resumes even if the file has grown.
 
     The order is the hashes', so that a run which cannot read them all gets a fair sample.
     """
-    scripts: list[Script] = []
+    prompts: list[Prompt] = []
     room = max(length - _ANSWER_TOKENS, length // 2)
     shortened = 0
     for sample in samples:
@@ -47,17 +47,17 @@ def user_scripts(samples: Sequence[Sample], template: ChatTemplate, length: int)
         except InputError as error:
             raise InputError(f"{sample.where}: {error}") from None
         if not is_prompt:
-            scripts += _pieces(tokens, length)
+            prompts += _pieces(tokens, length)
         elif tokens:
             shortened += len(tokens) > room
-            scripts.append(_answered(tokens if len(tokens) <= room else tokens[: room // 2] + tokens[-(room // 2) :]))
+            prompts.append(_answered(tokens if len(tokens) <= room else tokens[: room // 2] + tokens[-(room // 2) :]))
     if shortened:
         logger.warning("%d of the prompts have over %s tokens, so their middles are left out.", shortened, f"{room:,}")
-    return dict(sorted((_number(script), script) for script in scripts))
+    return dict(sorted((_number(prompt), prompt) for prompt in prompts))
 
 
 def is_users(number: int) -> bool:
-    """Whether a script came from the user's data, whose numbers are hashes. Built-in ones count up from 0."""
+    """Whether a prompt came from the user's data, whose numbers are hashes. Built-in ones count up from 0."""
     return number >= 1 << 32
 
 
@@ -70,30 +70,30 @@ def _encode(sample: Sample, template: ChatTemplate) -> tuple[list[int], bool]:
     return template.encode(sample.content), True
 
 
-def _pieces(tokens: list[int], length: int) -> Iterator[Script]:
-    return ([Part(tokens[start : start + length])] for start in range(0, len(tokens), length))
+def _pieces(tokens: list[int], length: int) -> Iterator[Prompt]:
+    return ([Piece(tokens[start : start + length])] for start in range(0, len(tokens), length))
 
 
-def _answered(prompt: Sequence[int]) -> Script:
-    return [Part(prompt, _ANSWER_TOKENS)]
+def _answered(prompt: Sequence[int]) -> Prompt:
+    return [Piece(prompt, _ANSWER_TOKENS)]
 
 
-def _number(script: Script) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(script[0].given).encode(), digest_size=7).digest())
+def _number(prompt: Prompt) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(prompt[0].given).encode(), digest_size=7).digest())
 
 
-class Seeds:
+class SyntheticPrompts:
     """An endless, repeatable series of varied requests."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        seeds = tomllib.loads(resources.files(__package__).joinpath("seeds.toml").read_text("utf-8"))
+        seeds = tomllib.loads(resources.files(__package__).joinpath("prompts.toml").read_text("utf-8"))
         self._requests, self._words = seeds["requests"], seeds["words"]
         self._tokenizer = template.tokenizer
         self._before, self._after = "", "\n\n"
         if self._tokenizer.has_chat_template:
             self._before, _, self._after = template.render(Conversation([Message("user", _MARK)])).text.partition(_MARK)
 
-    def __call__(self, number: int) -> Script:
+    def __call__(self, number: int) -> Prompt:
         draw = random.Random(number)
         (request,) = draw.choices(self._requests, [request["weight"] for request in self._requests])
         text = re.sub(r"\{(\w+)\}", lambda slot: draw.choice(self._words[slot[1]]), draw.choice(request["texts"]))
@@ -101,5 +101,5 @@ class Seeds:
         encode, add_start = self._tokenizer.encode, not self._tokenizer.has_chat_template
         if "finish" not in request:
             return _answered(encode(opening + self._after, add_start))
-        begun = Part(encode(opening, add_start), request["finish"], _REQUEST_TEMPERATURE)
+        begun = Piece(encode(opening, add_start), request["finish"], _REQUEST_TEMPERATURE)
         return [begun, *_answered(encode(self._after, False))]

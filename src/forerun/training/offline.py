@@ -19,15 +19,15 @@ from forerun.runtime.cache import Cache
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.step import CacheSizes
-from forerun.training.corpus import Corpus
+from forerun.training.dataset import Dataset
 from forerun.training.exits import choose_exit, measure_costs
 from forerun.training.fit import Fit
-from forerun.training.folders import ROUNDS, WORK, check_folder, claim, is_disk_full, lessons_folder
-from forerun.training.scripts import Script, Seeds, is_users, user_scripts
+from forerun.training.folders import ROUNDS, WORK, check_folder, claim, dataset_folder, is_disk_full
+from forerun.training.frozen_target import FrozenTarget
+from forerun.training.generator import TEXT_TOKENS, DataGenerator, load_generator, teach
+from forerun.training.prompts import Prompt, SyntheticPrompts, is_users, user_prompts
 from forerun.training.settings import TrainingSettings
-from forerun.training.syllabus import syllabus_of
-from forerun.training.tables import Tables
-from forerun.training.teacher import TEXT_TOKENS, Teacher, load_teacher, teach
+from forerun.training.split import split_of
 from forerun.training.torch_head import Acceptance
 
 logger = logging.getLogger("forerun.training")
@@ -49,45 +49,49 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
     tokenizer = checkpoint.load_tokenizer(config.chat_template)
     template = ChatTemplate.configured(tokenizer, config)
     length = min(target.context, TEXT_TOKENS)
-    scripts = _scripts(user_scripts(settings.samples, template, length), Seeds(template))
+    prompts = _prompts(user_prompts(settings.samples, template, length), SyntheticPrompts(template))
     identity = fingerprint(checkpoint)
     if settings.output:
         check_folder(settings.output, identity, "--output")
     folder = settings.output or heads_folder() / identity
     with _explaining_a_full_disk(folder), claim(folder):
-        # An earlier release kept the user's lessons in the head's folder.
-        has_users = any(map(is_users, Corpus(folder / WORK, identity, spec.taps).numbers))
-        lessons = lessons_folder(folder, private=has_users or bool(settings.samples))
-        if lessons != folder / WORK:
-            logger.info("The tokens of your data are kept in %s, which only you can read.", lessons)
-        corpus = Corpus(lessons, identity, spec.taps)
-        if corpus.shards:
-            logger.info("Resuming from the %s tokens in %s.", f"{corpus.tokens:,}", lessons)
-        known = corpus.numbers
+        # An earlier release kept the user's examples in the head's folder.
+        has_users = any(map(is_users, Dataset(folder / WORK, identity, spec.taps).numbers))
+        examples = dataset_folder(folder, private=has_users or bool(settings.samples))
+        if examples != folder / WORK:
+            logger.info("The tokens of your data are kept in %s, which only you can read.", examples)
+        dataset = Dataset(examples, identity, spec.taps)
+        if dataset.shards:
+            logger.info("Resuming from the %s tokens in %s.", f"{dataset.tokens:,}", examples)
+        known = dataset.numbers
         threads = config.threads or torch.get_num_threads()
-        scripts = (numbered for numbered in scripts if numbered[0] not in known)
-        teacher = load_teacher(config, checkpoint, tokenizer, settings.teacher_quantization, scripts, spec.taps, length)
-        _teach(teacher, corpus, settings, progress)
-        runner = Runner(teacher.model, Cache(teacher.model.ops, target, CacheSizes(0), config.dtype_for(target.dtype)))
-        tables = Tables.of(teacher.model)
-        del teacher
+        prompts = (numbered for numbered in prompts if numbered[0] not in known)
+        generator = load_generator(
+            config, checkpoint, tokenizer, settings.teacher_quantization, prompts, spec.taps, length
+        )
+        _teach(generator, dataset, settings, progress)
+        runner = Runner(
+            generator.model, Cache(generator.model.ops, target, CacheSizes(0), config.dtype_for(target.dtype))
+        )
+        frozen = FrozenTarget.of(generator.model)
+        del generator
         torch.set_num_threads(threads)  # the C++ core had taken them
 
         seconds = 60 * settings.minutes
-        seconds = max(seconds - corpus.seconds, (1 - _TEACHING_SHARE) * seconds)
-        syllabus = syllabus_of(corpus)
-        fit = Fit(spec, tables, syllabus, settings.epochs, seconds, lessons / "fit.safetensors")
-        acceptance, head = _fit(fit, progress), fit.student.head()
-        notes = {"tokens": corpus.tokens, "steps": fit.steps, "seconds": round(corpus.seconds + fit.seconds)}
+        seconds = max(seconds - dataset.seconds, (1 - _TEACHING_SHARE) * seconds)
+        split = split_of(dataset)
+        fit = Fit(spec, frozen, split, settings.epochs, seconds, examples / "fit.safetensors")
+        acceptance, head = _fit(fit, progress), fit.trainable.head()
+        notes = {"tokens": dataset.tokens, "steps": fit.steps, "seconds": round(dataset.seconds + fit.seconds)}
         (folder / WORK / ROUNDS).unlink(missing_ok=True)  # they were another head's
         write_head(folder, head, checkpoint, notes | {"held_out": acceptance._asdict()})
         del fit
 
         def try_exit(start: Head) -> tuple[Head, Acceptance]:
-            trial = Fit(start, tables, syllabus, _TRIAL_EPOCHS, _TRIAL_SHARE * 60 * settings.minutes, None)
+            trial = Fit(start, frozen, split, _TRIAL_EPOCHS, _TRIAL_SHARE * 60 * settings.minutes, None)
             for _ in trial.run():
                 progress(f"Trying an exit after layer {start.spec.exit_layer}", trial.progress)
-            return trial.student.head(), trial.acceptance()
+            return trial.trainable.head(), trial.acceptance()
 
         if settings.exit_layer is None and not runner.model.ops.can_capture:  # an exit would forgo the graphs
             best, acceptance = choose_exit(head, acceptance, measure_costs(head, runner), target, try_exit)
@@ -96,7 +100,7 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
     return folder
 
 
-def _scripts(own: dict[int, Script], seeds: Seeds) -> Iterator[tuple[int, Script]]:
+def _prompts(own: dict[int, Prompt], seeds: SyntheticPrompts) -> Iterator[tuple[int, Prompt]]:
     yield from own.items()
     if own:
         logger.info("The data is used up, so the target goes on with requests of its own.")
@@ -110,7 +114,7 @@ def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
     except OSError as error:
         if not is_disk_full(error):
             raise
-        written = Path(error.filename or folder).resolve()  # the lessons from the user's data lie elsewhere
+        written = Path(error.filename or folder).resolve()  # the examples from the user's data lie elsewhere
         where = folder if written.is_relative_to(folder.resolve()) else written.parent
         raise ForerunError(
             f"The disk that holds {where} is full. Free some space and run again: what was saved is kept. "
@@ -118,14 +122,14 @@ def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _teach(teacher: Teacher, corpus: Corpus, settings: TrainingSettings, progress: Progress) -> None:
+def _teach(generator: DataGenerator, dataset: Dataset, settings: TrainingSettings, progress: Progress) -> None:
     def is_enough(tokens: int, seconds: float) -> bool:
         share = seconds / (60 * settings.minutes * _TEACHING_SHARE)
         share = max(share, tokens / settings.tokens if settings.tokens else 0)
         progress(f"The target has scored {tokens:,} tokens", min(share, 1))
         return share >= 1
 
-    teach(teacher, corpus, is_enough)
+    teach(generator, dataset, is_enough)
 
 
 def _fit(fit: Fit, progress: Progress) -> Acceptance:

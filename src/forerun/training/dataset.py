@@ -12,18 +12,18 @@ from torch import Tensor
 
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
-from forerun.training.tables import Pause, never_pause
+from forerun.training.frozen_target import Pause, never_pause
 
 _VERSION = 1
 _BRANCHING_VERSION = 2  # of a shard with branches
 SHARD_TOKENS = 2048
 
 
-class Lesson(NamedTuple):
+class Example(NamedTuple):
     """One text. The tensors have a row for each of its last tokens: an opening shared with another has none."""
 
     number: int
-    """Its script's."""
+    """Its prompt's."""
     tokens: list[int]
     answer: int
     """Where the part that is like the target's own answers begins."""
@@ -48,7 +48,7 @@ class Shard(NamedTuple):
     """How long the target took over it."""
 
 
-class Corpus:
+class Dataset:
     """Refuses a folder whose shards are damaged, or come from another target or another version."""
 
     def __init__(self, folder: Path, target: str, taps: Sequence[int], pause: Pause = never_pause) -> None:
@@ -70,14 +70,14 @@ class Corpus:
     def numbers(self) -> set[int]:
         return {number for shard in self.shards for number in shard.numbers}
 
-    def add(self, lessons: Sequence[Lesson], seconds: float) -> None:
-        hidden = torch.cat([lesson.hidden for lesson in lessons])
+    def add(self, examples: Sequence[Example], seconds: float) -> None:
+        hidden = torch.cat([example.hidden for example in examples])
         tensors = {f"hidden.{tap}": hidden[:, place].contiguous() for place, tap in enumerate(self.taps)}
-        tensors["texts"] = torch.tensor([(x.number, len(x.tokens), len(x.hidden), x.answer) for x in lessons])
-        tensors["tokens"] = torch.tensor([token for lesson in lessons for token in lesson.tokens], dtype=torch.int32)
-        tensors["alternatives"] = torch.cat([lesson.alternatives for lesson in lessons])
-        tensors["logprobs"] = torch.cat([lesson.logprobs for lesson in lessons])
-        if branches := [(place, *branch) for place, lesson in enumerate(lessons) for branch in lesson.branches]:
+        tensors["texts"] = torch.tensor([(x.number, len(x.tokens), len(x.hidden), x.answer) for x in examples])
+        tensors["tokens"] = torch.tensor([token for example in examples for token in example.tokens], dtype=torch.int32)
+        tensors["alternatives"] = torch.cat([example.alternatives for example in examples])
+        tensors["logprobs"] = torch.cat([example.logprobs for example in examples])
+        if branches := [(place, *branch) for place, example in enumerate(examples) for branch in example.branches]:
             tensors["branches"] = torch.tensor(branches, dtype=torch.int32)
         place = int(self.shards[-1].path.stem.removeprefix("shard-")) + 1 if self.shards else 0
         path = self._folder / f"shard-{place:06}.safetensors"
@@ -91,7 +91,7 @@ class Corpus:
         while len(self.shards) > 1 and self.tokens - self.shards[0].tokens >= tokens:
             self.shards.pop(0).path.unlink()
 
-    def lessons(self, shard: Shard) -> Iterator[Lesson]:
+    def examples(self, shard: Shard) -> Iterator[Example]:
         self._pause()
         with safe_open(shard.path, "pt") as file:
             numbers, lengths, rows, answers = file.get_tensor("texts").T.tolist()
@@ -101,7 +101,7 @@ class Corpus:
             branches: list[list[tuple[int, int]]] = [[] for _ in numbers]
             for place, row, token in file.get_tensor("branches").tolist() if "branches" in file.keys() else ():  # noqa: SIM118
                 branches[place].append((row, token))
-        return map(Lesson, numbers, texts, answers, *(column.split(rows) for column in columns), branches)
+        return map(Example, numbers, texts, answers, *(column.split(rows) for column in columns), branches)
 
     def _open(self, path: Path) -> Shard:
         try:

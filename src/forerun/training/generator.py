@@ -1,4 +1,4 @@
-"""Runs many scripts at once through the engine's scheduler and worker, and records what a head learns from."""
+"""Runs many prompts at once through the engine's scheduler and worker, and records what a head learns from."""
 
 import itertools
 import time
@@ -26,12 +26,12 @@ from forerun.startup.gpu import checked, on_gpu
 from forerun.startup.loader import ModelLoader
 from forerun.step import PAGE_SLOTS, Admission, CacheSizes, pages_for
 from forerun.text.tokenizer import Tokenizer
-from forerun.training.corpus import SHARD_TOKENS, Corpus, Lesson
+from forerun.training.dataset import SHARD_TOKENS, Dataset, Example
+from forerun.training.frozen_target import Pause, never_pause
 from forerun.training.memory import Shares
 from forerun.training.pausing import PausingModel
-from forerun.training.scripts import Part, Script
+from forerun.training.prompts import Piece, Prompt
 from forerun.training.settings import TeacherQuantization
-from forerun.training.tables import Pause, never_pause
 from forerun.worker import Worker
 
 _ALTERNATIVES = 32  # of the target's distribution at each token, the likeliest that are kept
@@ -44,18 +44,18 @@ _USUAL_LENGTH = 384  # the tokens of cache for each text of a batch; of longer t
 
 
 def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """A lesson's `alternatives` and `logprobs`."""
+    """An example's `alternatives` and `logprobs`."""
     best = logits.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1]))
     return best.indices.int().cpu(), best.values.half().cpu()
 
 
 @dataclass
 class _Text:
-    """A script under way. Each of its parts is a sequence, whose prompt is all that came before."""
+    """A prompt under way. Each of its parts is a sequence, whose prompt is all that came before."""
 
     number: int
-    parts: list[Part]
-    """What is left of the script. The first part's given tokens are already in `tokens`."""
+    parts: list[Piece]
+    """What is left of the prompt. The first part's given tokens are already in `tokens`."""
     tokens: list[int] = field(default_factory=list)
     answer: int = 0
     """Where the tokens that the current part writes begin."""
@@ -65,11 +65,11 @@ class _Text:
     scored: range = range(0)
     """The positions that `rows` are for."""
 
-    def lesson(self) -> Lesson:
+    def example(self) -> Example:
         hidden, alternatives, logprobs = (torch.cat(rows)[: len(self.scored)] for rows in zip(*self.rows, strict=True))
         end = self.scored.stop
         answer = end if len(self.parts) > 1 else self.answer if self.parts[0].written else 0
-        return Lesson(self.number, self.tokens[:end], answer, hidden, alternatives, logprobs)
+        return Example(self.number, self.tokens[:end], answer, hidden, alternatives, logprobs)
 
 
 class _Scorer(Observer):
@@ -96,24 +96,24 @@ class _Scorer(Observer):
         text.scored = range(text.scored.start, start + len(hidden))
 
 
-class Teacher:
+class DataGenerator:
     """Writing in a large batch costs about as much a token as reading, so it keeps the batch full."""
 
     def __init__(
         self,
         config: EngineConfig,
         worker: Worker,
-        scripts: Iterator[tuple[int, Script]],
+        prompts: Iterator[tuple[int, Prompt]],
         taps: Sequence[int],
         stop_tokens: Collection[int],
         pause: Pause = never_pause,
     ) -> None:
-        """The scripts are numbered, and endless."""
+        """The prompts are numbered, and endless."""
         self.model = worker.runner.model
         self._worker = worker
         self._scheduler = Scheduler(config, worker.info, streaming=False)
         self._batch = config.max_num_seqs
-        self._scripts = scripts
+        self._prompts = prompts
         self._stop_tokens = frozenset(stop_tokens)
         self._sequence_ids = itertools.count()
         self._texts: dict[int, _Text] = {}
@@ -125,11 +125,11 @@ class Teacher:
         """How many it has scored."""
         return self._finished_tokens + sum(len(text.scored) for text in self._texts.values())
 
-    def step(self) -> list[Lesson]:
+    def step(self) -> list[Example]:
         """One pass. Returns the texts that it finished."""
         while len(self._texts) < self._batch:
-            number, script = next(self._scripts)
-            self._begin_part(_Text(number, list(script)))
+            number, prompt = next(self._prompts)
+            self._begin_part(_Text(number, list(prompt)))
         plan = self._scheduler.schedule()
         result = self._worker.run(plan)
         self._scheduler.update(result)
@@ -148,12 +148,12 @@ class Teacher:
                 self._begin_part(text)
             else:
                 self._finished_tokens += len(text.scored)
-                finished.append(text.lesson())
+                finished.append(text.example())
         return finished
 
-    def unfinished(self) -> list[Lesson]:
+    def unfinished(self) -> list[Example]:
         """The texts under way, as far as they got."""
-        return [text.lesson() for text in self._texts.values() if text.scored]
+        return [text.example() for text in self._texts.values() if text.scored]
 
     def _begin_part(self, text: _Text) -> None:
         part, longest = text.parts[0], self._worker.info.max_model_len
@@ -175,25 +175,25 @@ class Teacher:
 
 
 def teach(
-    teacher: Teacher,
-    corpus: Corpus,
+    generator: DataGenerator,
+    dataset: Dataset,
     is_enough: Callable[[int, float], bool],
     clock: Callable[[], float] = time.monotonic,
 ) -> None:
-    """Add lessons to the corpus, until its tokens and the seconds that they took are enough."""
-    earlier_tokens, earlier_seconds = corpus.tokens, corpus.seconds
+    """Add examples to the dataset, until its tokens and the seconds that they took are enough."""
+    earlier_tokens, earlier_seconds = dataset.tokens, dataset.seconds
     began = saved = clock()
-    lessons: list[Lesson] = []
+    examples: list[Example] = []
     try:
-        while not is_enough(earlier_tokens + teacher.tokens, earlier_seconds + clock() - began):
-            lessons += teacher.step()
-            if sum(len(lesson.hidden) for lesson in lessons) >= SHARD_TOKENS:
-                full, lessons, now = lessons, [], clock()
-                corpus.add(full, now - saved)
+        while not is_enough(earlier_tokens + generator.tokens, earlier_seconds + clock() - began):
+            examples += generator.step()
+            if sum(len(example.hidden) for example in examples) >= SHARD_TOKENS:
+                full, examples, now = examples, [], clock()
+                dataset.add(full, now - saved)
                 saved = now
     finally:  # Ctrl-C, too, keeps the texts that were being written.
-        if lessons := lessons + teacher.unfinished():
-            corpus.add(lessons, clock() - saved)
+        if examples := examples + generator.unfinished():
+            dataset.add(examples, clock() - saved)
 
 
 class _SmallCacheLoader(ModelLoader):
@@ -209,15 +209,15 @@ class _SmallCacheLoader(ModelLoader):
         return super().load(checkpoint, dtype, quantization, sizes)
 
 
-def load_teacher(
+def load_generator(
     config: EngineConfig,
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
     quantization: TeacherQuantization,
-    scripts: Iterator[tuple[int, Script]],
+    prompts: Iterator[tuple[int, Prompt]],
     taps: Sequence[int],
     length: int,
-) -> Teacher:
+) -> DataGenerator:
     """For texts of up to `length` tokens. On a CPU integers are faster, and teach nearly the same."""
     ops = create_ops(config.backend, config.device, config.threads)
     if quantization == "auto":
@@ -236,17 +236,17 @@ def load_teacher(
     )
     loader = _SmallCacheLoader(config, checked(ops, config, read_spec(checkpoint)))
     worker = load_worker(config, checkpoint, tokenizer, loader)
-    return Teacher(config, worker, scripts, taps, _stop_tokens(checkpoint, tokenizer))
+    return DataGenerator(config, worker, prompts, taps, _stop_tokens(checkpoint, tokenizer))
 
 
-def teacher_beside(
+def generator_beside(
     serving: Worker,
     model: PausingModel,
     shares: Shares,
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
-    scripts: Iterator[tuple[int, Script]],
-) -> Teacher:
+    prompts: Iterator[tuple[int, Prompt]],
+) -> DataGenerator:
     """On a serving worker's weights. It has a cache of its own, so it neither sees nor evicts users' prefixes."""
     rows = min(model.most_rows, _IDLE_ROWS)
     config = EngineConfig(model=checkpoint.name, max_num_seqs=min(shares.texts, rows), max_num_batched_tokens=rows)
@@ -255,7 +255,7 @@ def teacher_beside(
     info = replace(serving.info, cache=shares.cache, max_model_len=length, drafters=())
     worker = Worker(runner, None, 0, GrammarCompiler(tokenizer, model.spec.vocab_size), info)
     taps = head_spec(model.spec).taps
-    return Teacher(config, worker, scripts, taps, _stop_tokens(checkpoint, tokenizer), model.pause)
+    return DataGenerator(config, worker, prompts, taps, _stop_tokens(checkpoint, tokenizer), model.pause)
 
 
 def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:

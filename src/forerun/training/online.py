@@ -1,4 +1,4 @@
-"""Rounds of lessons and fitting, each of which may give a better head.
+"""EarlyStopping of examples and fitting, each of which may give a better head.
 
 There are two heads. The general one learns only from the target's own text, so it may go to the cache. The private
 one is the general one fitted further to users' requests, and nothing is ever copied from it to the other.
@@ -22,22 +22,22 @@ from forerun.errors import ModelError
 from forerun.ops.cpu.threads import available_threads
 from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.runtime.model import Model
-from forerun.training.corpus import Corpus, Lesson
+from forerun.training.dataset import Dataset, Example
+from forerun.training.early_stopping import EarlyStopping
 from forerun.training.fit import Fit, TooFewTokens
-from forerun.training.folders import REQUESTS, ROUNDS, WORK, lessons_folder
+from forerun.training.folders import REQUESTS, ROUNDS, WORK, dataset_folder
+from forerun.training.frozen_target import FrozenTarget
+from forerun.training.generator import DataGenerator, teach
 from forerun.training.memory import Shares, give_back, row_bytes
-from forerun.training.requests import RequestLessons
-from forerun.training.rounds import Rounds
-from forerun.training.syllabus import Syllabus, held_out_of, lessons_of, syllabus_of
-from forerun.training.tables import Tables
-from forerun.training.teacher import Teacher, teach
+from forerun.training.requests import RequestExamples
+from forerun.training.split import Split, examples_of, held_out_of, split_of
 from forerun.training.torch_head import Acceptance, TorchHead
 
 logger = logging.getLogger("forerun.training")
 
 _OWN_EPOCHS = 3
 _PRIVATE_EPOCHS = 4
-_REHEARSED_SHARE = 0.3  # of the requests' tokens, how many of the target's own go with them, against forgetting
+_REPLAY_SHARE = 0.3  # of the requests' tokens, how many of the target's own go with them, against forgetting
 _OWN_JUDGED = 512  # held-out tokens of the target's own that judge a private head too
 _DISK_BYTES = 4e9  # for the target's own text
 _WAIT = 0.25  # seconds between looks for new requests
@@ -47,16 +47,16 @@ def general_folder(target: Checkpoint) -> Path:
     return heads_folder() / fingerprint(target)
 
 
-class Course:
+class OnlineTrainer:
     def __init__(
         self,
         target: Model,
         spec: HeadSpec,
         checkpoint: Checkpoint,
         shares: Shares,
-        requests: RequestLessons,
+        requests: RequestExamples,
         private_folder: Path | None,
-        new_teacher: Callable[[Corpus], Teacher],
+        new_generator: Callable[[Dataset], DataGenerator],
         swap: Callable[[Head, Acceptance | None], None],
         idle: IdleThread,
         threads: int | None = None,
@@ -64,23 +64,23 @@ class Course:
         """It goes on from what is in the cache and in `private_folder`. The caller has claimed both."""
         self._target, self._checkpoint, self._spec = target, checkpoint, spec
         self._shares, self._requests, self._private_folder = shares, requests, private_folder
-        self._new_teacher, self._swap, self._idle = new_teacher, swap, idle
+        self._new_generator, self._swap, self._idle = new_generator, swap, idle
         self._threads = min(torch.get_num_threads(), threads or available_threads())
         self._folder = general_folder(checkpoint)
-        self.corpus = Corpus(lessons_folder(self._folder), fingerprint(checkpoint), self._spec.taps, idle.pause)
+        self.dataset = Dataset(dataset_folder(self._folder), fingerprint(checkpoint), self._spec.taps, idle.pause)
         self._general, self._private = self._read(cached_head(checkpoint)), self._read(private_folder, private=True)
         self._rounds_path = self._folder / WORK / ROUNDS
         if not self._general:
-            self._own_rounds = Rounds()
+            self._own_rounds = EarlyStopping()
         elif self._rounds_path.exists():
-            self._own_rounds = Rounds.read(self._rounds_path)
+            self._own_rounds = EarlyStopping.read(self._rounds_path)
         else:  # `forerun train` made it
-            self._own_rounds = Rounds(self.corpus.tokens)
+            self._own_rounds = EarlyStopping(self.dataset.tokens)
         requests.restore()
-        self._private_rounds = Rounds(requests.tokens if self._private else 0)
+        self._private_rounds = EarlyStopping(requests.tokens if self._private else 0)
         self._fitted_mark = 0 if self._private else -requests.tokens  # `requests.taken` at the last private fit
         self._own_turn_ends = 0.0
-        self.own_tokens = self.corpus.tokens
+        self.own_tokens = self.dataset.tokens
         """Of the target's own text, with those that are not yet in a shard."""
         if self._private:
             swap(self._private, None)
@@ -99,7 +99,7 @@ class Course:
                 said = True
                 self._idle.pause(_WAIT)
                 continue
-            elif self.corpus.tokens < self._own_goal:
+            elif self.dataset.tokens < self._own_goal:
                 self._write(report)
             elif self._fit_general() and self._private:
                 self._give_back()
@@ -136,18 +136,18 @@ class Course:
             report()
             return tokens >= self._own_goal or self._private_is_due()
 
-        teach(self._new_teacher(self.corpus), self.corpus, is_enough, self._idle.clock)
+        teach(self._new_generator(self.dataset), self.dataset, is_enough, self._idle.clock)
 
     def _fit_general(self) -> bool:
         state = self._folder / WORK / "round.safetensors"
-        syllabus = syllabus_of(self.corpus, self._shares.window_tokens)
-        head, acceptance, gain = self._fit("of the model's own text", syllabus, _OWN_EPOCHS, self._general, state)
+        split = split_of(self.dataset, self._shares.window_tokens)
+        head, acceptance, gain = self._fit("of the model's own text", split, _OWN_EPOCHS, self._general, state)
         if head:
             self._general = head
             if not self._private:
                 self._swap(head, acceptance)
-            write_head(self._folder, head, self._checkpoint, _notes(syllabus, acceptance))
-        self._own_rounds.tokens = syllabus.tokens
+            write_head(self._folder, head, self._checkpoint, _notes(split, acceptance))
+        self._own_rounds.tokens = split.tokens
         self._own_rounds.record(gain, acceptance.tokens)
         self._own_rounds.save(self._rounds_path)
         state.unlink(missing_ok=True)
@@ -157,17 +157,17 @@ class Course:
         """Unless it `counts`, the cause is a new general head, and the gain says nothing of the requests."""
         began, requests, rounds = self._idle.clock(), self._requests, self._private_rounds
         requests.save()
-        lessons = requests.part(held_out=False)
-        lessons += self._rehearsal(min(int(_REHEARSED_SHARE * requests.tokens), self._shares.window_tokens))
-        held_out = held_out_of(self.corpus, _OWN_JUDGED) + requests.part(held_out=True)
-        syllabus = Syllabus(sum(len(lesson.hidden) for lesson in lessons), [lambda: lessons], held_out)
-        rival = self._private or self._general
-        head, acceptance, gain = self._fit("with those of requests", syllabus, _PRIVATE_EPOCHS, rival, None)
+        examples = requests.part(held_out=False)
+        examples += self._replay(min(int(_REPLAY_SHARE * requests.tokens), self._shares.window_tokens))
+        held_out = held_out_of(self.dataset, _OWN_JUDGED) + requests.part(held_out=True)
+        split = Split(sum(len(example.hidden) for example in examples), [lambda: examples], held_out)
+        baseline = self._private or self._general
+        head, acceptance, gain = self._fit("with those of requests", split, _PRIVATE_EPOCHS, baseline, None)
         if head:
             self._private = head
             self._swap(head, acceptance)
             if self._private_folder:
-                notes = _notes(syllabus, acceptance) | {REQUESTS: True}
+                notes = _notes(split, acceptance) | {REQUESTS: True}
                 write_head(self._private_folder, head, self._checkpoint, notes)
         rounds.tokens, self._fitted_mark = requests.tokens, requests.taken
         if counts:
@@ -175,33 +175,33 @@ class Course:
             self._own_turn_ends = 2 * self._idle.clock() - began
 
     def _fit(
-        self, source: str, syllabus: Syllabus, epochs: int, rival: Head | None, state: Path | None
+        self, source: str, split: Split, epochs: int, baseline: Head | None, state: Path | None
     ) -> tuple[Head | None, Acceptance, float]:
-        """Goes on from the general head. Returns the result if it beats `rival`, its acceptance and its lead."""
+        """Goes on from the general head. Returns the result if it beats `baseline`, its acceptance and its lead."""
         pause = self._idle.pause
         set_own_torch_threads(self._threads)  # the C++ core had taken them
-        tables = Tables.of(self._target, pause)
+        frozen = FrozenTarget.of(self._target, pause)
         try:
-            fit = Fit(self._general or self._spec, tables, syllabus, epochs, math.inf, state, pause)
+            fit = Fit(self._general or self._spec, frozen, split, epochs, math.inf, state, pause)
         except TooFewTokens:
             return None, Acceptance(0, 0, 0, 0), 0.0
         for _ in fit.run():
             pass
         acceptance = fit.acceptance()
-        gain = acceptance.merit - (TorchHead(rival, tables, pause).acceptance(fit.held_out).merit if rival else 0)
+        gain = acceptance.score - (TorchHead(baseline, frozen, pause).acceptance(fit.held_out).score if baseline else 0)
         pause()
         verdict = "That is the best so far." if gain > 0 else "That is no better, so the last head stays."
-        logger.info("Fitted a head to %s tokens %s. %s %s", f"{syllabus.tokens:,}", source, acceptance, verdict)
-        return fit.student.head() if gain > 0 else None, acceptance, gain
+        logger.info("Fitted a head to %s tokens %s. %s %s", f"{split.tokens:,}", source, acceptance, verdict)
+        return fit.trainable.head() if gain > 0 else None, acceptance, gain
 
-    def _rehearsal(self, tokens: int) -> list[Lesson]:
-        shards = random.Random(self._requests.taken).sample(self.corpus.shards, len(self.corpus.shards))
-        lessons = []
-        for lesson in lessons_of(self.corpus, shards, held_out=False):
-            if (tokens := tokens - len(lesson.hidden)) < 0:
+    def _replay(self, tokens: int) -> list[Example]:
+        shards = random.Random(self._requests.taken).sample(self.dataset.shards, len(self.dataset.shards))
+        examples = []
+        for example in examples_of(self.dataset, shards, held_out=False):
+            if (tokens := tokens - len(example.hidden)) < 0:
                 break
-            lessons.append(lesson)
-        return lessons
+            examples.append(example)
+        return examples
 
     def _read(self, folder: Path | None, private: bool = False) -> Head | None:
         if folder is None or not (folder / CONFIG).is_file():
@@ -215,5 +215,5 @@ class Course:
         return head
 
 
-def _notes(syllabus: Syllabus, acceptance: Acceptance) -> dict[str, object]:
-    return {"tokens": syllabus.tokens, "held_out": acceptance._asdict()}
+def _notes(split: Split, acceptance: Acceptance) -> dict[str, object]:
+    return {"tokens": split.tokens, "held_out": acceptance._asdict()}

@@ -1,4 +1,4 @@
-"""Lessons as one table, with a row for each token that the target scored."""
+"""Examples as one table, with a row for each token that the target scored."""
 
 from collections.abc import Sequence
 
@@ -8,29 +8,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.drafters.head.continuations import PADDING, Texts, find_continuations, without_padding
-from forerun.training.corpus import Lesson
-from forerun.training.tables import Pause, never_pause
+from forerun.training.dataset import Example
+from forerun.training.frozen_target import Pause, never_pause
 
 _SEARCHED_ROWS = 64  # between two pauses: a few milliseconds, even in a text that repeats one token
 
 
-class Examples:
-    """On the host. The hidden states, which are nearly all of its memory, stay in the lessons."""
+class TokenTable:
+    """On the host. The hidden states, which are nearly all of its memory, stay in the examples."""
 
-    def __init__(self, lessons: Sequence[Lesson], pause: Pause = never_pause, exits: Tensor | None = None) -> None:
-        """There is at least one lesson. `exits` are its rows' states at an early exit, for a head that has one."""
+    def __init__(self, examples: Sequence[Example], pause: Pause = never_pause, exits: Tensor | None = None) -> None:
+        """There is at least one example. `exits` are its rows' states at an early exit, for a head that has one."""
         self.exits = exits
-        self.alternatives = torch.cat([lesson.alternatives for lesson in lessons])
-        self.logprobs = torch.cat([lesson.logprobs for lesson in lessons])
+        self.alternatives = torch.cat([example.alternatives for example in examples])
+        self.logprobs = torch.cat([example.logprobs for example in examples])
         self._hidden: list[tuple[Tensor, int]] = []
-        tables, texts, start = [], [], 0
-        for lesson in lessons:
+        frozen, texts, start = [], [], 0
+        for example in examples:
             pause()
-            tables.append(_rows_of(lesson, len(self._hidden), start))
-            texts.append(np.array(lesson.tokens, np.int64))
-            self._hidden += [(lesson.hidden, row) for row in range(len(lesson.hidden))]
-            start += len(lesson.tokens)
-        self._texts, table = np.concatenate(texts), np.concatenate(tables)
+            frozen.append(_rows_of(example, len(self._hidden), start))
+            texts.append(np.array(example.tokens, np.int64))
+            self._hidden += [(example.hidden, row) for row in range(len(example.hidden))]
+            start += len(example.tokens)
+        self._texts, table = np.concatenate(texts), np.concatenate(frozen)
         self._spans = table[:, :3]
         self.tokens, self.previous, self.earlier, usable, answer = torch.from_numpy(table[:, 2:]).T
         """`previous` is the row of the token before each, and `earlier` counts those rows back to the first."""
@@ -38,7 +38,7 @@ class Examples:
         for rows in torch.arange(len(table)).split(_SEARCHED_ROWS):
             pause()
             found.append(find_continuations(self.texts(rows)))
-        self.echoes, self.kinds = torch.from_numpy(np.concatenate(found, axis=1))
+        self.continuations, self.kinds = torch.from_numpy(np.concatenate(found, axis=1))
         if exits is not None:
             usable *= exits[:, 0].isfinite()
         self.usable = usable.nonzero()[:, 0]
@@ -59,15 +59,15 @@ class Examples:
         """[rows, vocabulary]: the kind of each token, by how it stands in each row's text."""
         kinds = torch.from_numpy(np.zeros((len(rows), vocab_size), np.uint8))
         kinds.scatter_(1, torch.from_numpy(without_padding(self.texts(rows))), 1)
-        return kinds.scatter_reduce_(1, self.echoes[rows], self.kinds[rows].byte(), "amax")
+        return kinds.scatter_reduce_(1, self.continuations[rows], self.kinds[rows].byte(), "amax")
 
 
-def _rows_of(lesson: Lesson, first_row: int, text_start: int) -> NDArray[np.int64]:
+def _rows_of(example: Example, first_row: int, text_start: int) -> NDArray[np.int64]:
     """Columns: the span of the text before the row, its token, `previous`, `earlier`, is usable, is an answer."""
-    skipped = len(lesson.tokens) - lesson.text_rows
-    parents, tokens = np.array([*enumerate(lesson.tokens[skipped:], -1), *lesson.branches], np.int64).T
+    skipped = len(example.tokens) - example.text_rows
+    parents, tokens = np.array([*enumerate(example.tokens[skipped:], -1), *example.branches], np.int64).T
     positions = skipped + np.arange(len(tokens))
-    usable = (parents >= 0) & lesson.hidden[:, -1].isfinite().all(1).numpy()
-    is_answer = (lesson.answer <= positions) & (positions < len(lesson.tokens))
+    usable = (parents >= 0) & example.hidden[:, -1].isfinite().all(1).numpy()
+    is_answer = (example.answer <= positions) & (positions < len(example.tokens))
     starts, ends = np.full(len(tokens), text_start), text_start + skipped + parents + 1
     return np.column_stack([starts, ends, tokens, first_row + parents, parents + 1, usable, is_answer])

@@ -17,7 +17,7 @@ _PATIENCE = 2
 
 
 @dataclass
-class Rounds:
+class EarlyStopping:
     tokens: int = 0
     """How many the last fit had."""
     stalls: int = 0
@@ -42,7 +42,7 @@ class Rounds:
         write_atomically(path, json.dumps({"version": _VERSION, **asdict(self)}).encode())
 
     @classmethod
-    def read(cls, path: Path) -> "Rounds":
+    def read(cls, path: Path) -> "EarlyStopping":
         fields = Fields(read_json(path), str(path))
         if fields.get("version") != _VERSION or not all(type(fields.get(key)) is int for key in ("tokens", "stalls")):
             raise InputError(f"{path} is damaged, or from another version of Forerun. Delete it: the rest is kept.")
