@@ -21,7 +21,7 @@ from forerun.runtime.cost import PassCost
 from forerun.runtime.spec import read_spec
 from forerun.sampling.sampler import Sampler
 from forerun.speculation.controller import Controller
-from forerun.speculation.policy import Draft
+from forerun.speculation.draft import Draft
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.verify import accepted_path
 from forerun.step import Admission

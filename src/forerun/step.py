@@ -147,8 +147,8 @@ class SequenceResult:
     """The drafter and the depth (from 1) of each guess that the target checked."""
     backoff: str | None = None
     """Why no guess was checked, in a few fixed words, where a sequence that may speculate was decoding."""
-    draft_was_ready: bool | None = None
-    """Whether an asynchronous drafter had foreseen the last outcome, where there is one."""
+    counted: str | None = None
+    """The name of a counter of `SpeculationStats` that a drafter adds 1 to."""
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     """For the prompt's tokens from `start + 1` on, as far as the chunk predicts them."""

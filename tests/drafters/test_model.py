@@ -60,10 +60,10 @@ def test_after_a_hit_it_goes_on_from_the_subtree_without_reading_it_again(drafte
     for written, tip in [((30, 31), (32, 33, 34)), ((32,), (33, 34, 35)), ((33,), ()), ((34, 9), ())]:
         for token in written:
             sequence.append(token)
-        drafter.commit(sequence, written)
+        assert drafter.backlog(sequence, 1000) == 0
         fresh = sequence_of(sequence.tokens, temperature=0)
         drafter.reset_prefix_cache()
-        assert drafter.backlog(sequence, 1000) == 0 < drafter.backlog(fresh, 1000)
+        assert drafter.backlog(fresh, 1000) > 0
         assert tokens(drafter.grow({sequence: [tip]})) == tokens(drafter.grow({fresh: [tip]}))
         assert rows[-2] == 1
         drafter.release(fresh)
@@ -82,7 +82,6 @@ def test_it_remembers_a_prefix_until_the_cache_is_reset(drafter):
     drafter.backlog(first, 1000)
     drafter.grow({first: [()]})
     first.append(7)
-    drafter.commit(first, [7])
     drafter.release(first)
     assert drafter.backlog(second, 1000) == 0
     drafter.reset_prefix_cache()

@@ -9,8 +9,8 @@ from forerun.drafters.lookup import LookupDrafter
 from forerun.runtime.cost import PassCost
 from forerun.speculation.candidates import Candidate, Candidates
 from forerun.speculation.controller import Controller
+from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
-from forerun.speculation.policy import Draft
 from forerun.speculation.verify import accepted_path
 from tests.scripted import sequence_of
 

@@ -134,7 +134,6 @@ class Foresight:
         subject = self._subjects[sequence_id]
         for token in tokens:
             subject.sequence.append(token)
-        self._drafter.commit(subject.sequence, tokens)
         written = tuple(tokens)
         kept = subject.cached if self._keeps_subtree else ()
         subject.cached = {path[len(written) :] for path in kept if path[: len(written)] == written}

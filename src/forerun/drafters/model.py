@@ -1,6 +1,5 @@
 """Guesses with a small model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -17,7 +16,7 @@ from forerun.runtime.runner import Runner
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import Path, Token
+from forerun.speculation.tree import Path
 
 _CHUNK = 256  # tokens of a long text in one pass
 _OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
@@ -97,12 +96,9 @@ class ModelDrafter(Drafter):
         logits = self._vocabulary.to_target(self._logits(segments, outputs, answered))
         return self._ranking.candidates(logits, answered).for_tips(answered, tips)
 
-    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
-        if state := self._states.get(sequence):
-            self._follow(sequence, state)
-
     def release(self, sequence: SequenceState) -> None:
         if state := self._states.pop(sequence, None):
+            self._follow(sequence, state)  # the last accepted guesses join the prefix cache
             state.context.close()
 
     def reset_prefix_cache(self) -> None:

@@ -133,6 +133,7 @@ def _count(result: SequenceResult, stats: SpeculationStats) -> None:
             stats.accepted += 1
             stats.accepted_by_depth[depth] += 1
             stats.accepted_by_drafter[source] += 1
-    stats.async_hits, stats.async_misses = int(result.draft_was_ready is True), int(result.draft_was_ready is False)
+    if result.counted is not None:
+        setattr(stats, result.counted, 1)
     if result.backoff is not None:
         stats.backoffs[result.backoff] += 1

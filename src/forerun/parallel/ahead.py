@@ -4,7 +4,7 @@ import logging
 import statistics
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,9 +12,11 @@ from forerun.drafters.foresight import Expectation, Found, Report, after
 from forerun.parallel.child import Child
 from forerun.parallel.remote import Lost
 from forerun.speculation.candidates import Candidates, Tips
+from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
+from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import DraftTree, Path, Token
+from forerun.speculation.tree import Path
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +41,8 @@ def first_expectation(shape: tuple[int, ...] | None) -> Expectation:
     return Expectation(shape or (1,) * _FIRST_DEPTH, prunes=not shape)
 
 
-class AsyncDrafter(Drafter):
+class AsyncDrafter(Drafter, Observer):
     """Answers from what `Foresight` has sent, and waits for it on a miss. If its process dies it guesses no more."""
-
-    runs_ahead = True
 
     def __init__(self, child: Child, shape: tuple[int, ...] | None) -> None:
         """`child` is a `DraftingProcess` that is loading. `shape` is that of every tree, if it is fixed."""
@@ -61,12 +61,6 @@ class AsyncDrafter(Drafter):
         self._pass_began: float | None = None
         self._pass_seconds: deque[float] = deque(maxlen=4)
 
-    def admit(self, sequence: SequenceState) -> None:
-        self._receive()
-        if self._listening():
-            self._follow(sequence)
-            self._send()
-
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
         """It reads in its own time, so none is charged."""
         self._receive()
@@ -78,8 +72,8 @@ class AsyncDrafter(Drafter):
         known.hit = () in known.found
         return 0 if known.hit or not self._reading else None
 
-    def ready(self, sequence: SequenceState, path: Path) -> bool:
-        return path in self._known[sequence.admission.sequence_id].found
+    def ready(self, sequence: SequenceState) -> Container[Path]:
+        return self._known[sequence.admission.sequence_id].found
 
     def grow(self, tips: Tips) -> Candidates:
         wanted = [(self._known[sequence.admission.sequence_id], paths) for sequence, paths in tips.items()]
@@ -103,15 +97,23 @@ class AsyncDrafter(Drafter):
                 self._late = silence >= _PATIENCE
         return Candidates.from_rows(known.found.get(path, []) for known, paths in wanted for path in paths)
 
-    def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
+    def before_pass(self, drafts: Sequence[Draft]) -> None:
+        """Sends the new prompts, to be read meanwhile, and the trees whose outcomes are to be prepared for."""
         self._receive()
-        if not trees or not self._listening():
+        if not self._listening():
             return
-        reaches = {}
-        for sequence, tree in trees.items():
-            known = self._follow(sequence)
-            sequence.draft_was_ready, known.hit = known.hit, None
-            reaches[sequence.admission.sequence_id] = dict(zip(tree.paths, tree.reach, strict=True))
+        trees = {}
+        for draft in drafts:
+            if draft.sequence.admission.params.speculate and draft.max_depth >= 1:
+                known = self._follow(draft.sequence)
+                if known.hit is not None:
+                    draft.counted, known.hit = "async_hits" if known.hit else "async_misses", None
+                if draft.sequence.written:
+                    trees[draft.sequence.admission.sequence_id] = draft.tree
+        if not trees:
+            self._send()
+            return
+        reaches = {number: dict(zip(tree.paths, tree.reach, strict=True)) for number, tree in trees.items()}
         if self._expected.prunes:  # a level more than the controller has been taking, so that it can take more
             depth = statistics.fmean(max(map(len, tree.paths)) for tree in trees.values())
             self._depth += 0.15 * (depth - self._depth)
@@ -120,7 +122,11 @@ class AsyncDrafter(Drafter):
         deadline = self._pass_began + _MARGIN * min(self._pass_seconds) if self._pass_seconds else None
         self._send("expect", reaches, self._expected, deadline)
 
-    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
+    def first_wanted(self, sequence: SequenceState) -> int | None:
+        """It reads no hidden state. It observes so that the drafting process hears of an outcome at once."""
+        return len(sequence.tokens) - 1 if sequence.admission.sequence_id in self._known else None
+
+    def observe(self, sequence: SequenceState, seen: Observation) -> None:
         if self._pass_began is not None:
             self._pass_seconds.append(time.monotonic() - self._pass_began)
             self._pass_began = None

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from forerun.runtime.cost import Load, PassCost
 from forerun.speculation.calibration import Calibration
+from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.growth import Growth
 from forerun.speculation.lengths import AnswerLengths
-from forerun.speculation.policy import Draft, Policy
+from forerun.speculation.policy import Policy
 from forerun.speculation.selection import Offers, Prices, Selection
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import ROOT, NodeId, Token
@@ -110,7 +111,6 @@ class Controller(Policy):
         if growth := self._growths.pop(sequence, None):
             growth.learn(tokens)
         self._lengths.count_step(sequence, len(tokens))
-        super().commit(sequence, tokens)
 
     def release(self, sequence: SequenceState) -> None:
         self._lengths.record(sequence)
@@ -136,14 +136,15 @@ class Controller(Policy):
         free = {
             drafter: [growth for growth in growths if drafter.backlog(growth.sequence, 0) is not None]
             for drafter in self.drafters
-            if drafter.cost is None or drafter.runs_ahead or drafter.levels > 1
+            if drafter.cost is None
         }
         backlogs = {drafter: self._backlogs(drafter, growths, prices) for drafter in self.drafters if drafter.cost}
         changed: Container[Growth] = set(growths)
         while True:
             for drafter, served in free.items():
-                # One that runs ahead may have got further with any tree meanwhile.
-                self._grow_freely(drafter, [g for g in served if g in changed or drafter.runs_ahead], prices)
+                self._grow_freely(drafter, [g for g in served if g in changed], prices)
+            for drafter, backlog in backlogs.items():
+                self._grow_freely(drafter, [g for g in backlog.tokens if drafter.ready(g.sequence)], prices)
             selection = prices.select(growths)
             for drafter, backlog in backlogs.items():
                 level = self._next_level(drafter, backlog, growths, selection, prices)
@@ -168,7 +169,7 @@ class Controller(Policy):
                     node
                     for node in growth.open(likely, drafter.name)
                     if reach[node] > 0.8 * prices.next_rows(len(paths[node]))
-                    and (drafter.cost is None or drafter.ready(growth.sequence, paths[node]))
+                    and (drafter.cost is None or paths[node] in (drafter.ready(growth.sequence) or ()))
                 ]
                 if nodes:
                     level[growth] = nodes

@@ -3,51 +3,52 @@
 # ruff: noqa: B027 (the empty methods are optional)
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 
 from forerun.runtime.cost import PassCost
+from forerun.runtime.runner import Start
 from forerun.speculation.candidates import Candidates, Tips
-from forerun.speculation.early_exit import EarlyExit
+from forerun.speculation.draft import Draft
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import DraftTree, Path, Token
+from forerun.speculation.tree import Path
 
 
 class Drafter(ABC):
-    """It owns its state and catches up lazily, so an idle drafter costs nothing. It can change speed, never text."""
+    """A source of guesses. It can change speed, never text. Only `name` and `grow` are required.
+
+    It owns its state, and catches up with `sequence.tokens` when it is next asked, so an idle drafter costs nothing.
+    In a step it is called in this order: `backlog`, `grow` once for each level, `before_pass`.
+    """
 
     name: str
+    """The source of its guesses in outputs and metrics."""
     cost: PassCost | None = None
     """What a call of `grow` costs, with a row for each tip and each token of backlog. None if next to nothing."""
-    runs_ahead = False
-    """It has a device of its own, and may have grown a node before it is asked: see `ready`."""
     levels = 1
-    """How deep one call at the root guesses. If that is more than 1, the nodes below are then `ready`."""
-    early_exit: EarlyExit | None = None
-    """Through which it runs the target's first layers on its nodes. At most one drafter has one."""
-
-    def admit(self, sequence: SequenceState) -> None:
-        """The target is about to read the prompt of a sequence that may speculate."""
-
-    def ready(self, sequence: SequenceState, path: Path) -> bool:
-        """Whether growing this tip now would cost next to nothing."""
-        return self.cost is None
+    """How many levels one call of `grow` at the root computes. The nodes below the root are then `ready`."""
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
-        """Tokens to read before it can guess, the root aside; None if it cannot guess for this sequence now.
+        """How many tokens it must read before it can guess, the root aside. None if it cannot guess in this step.
 
-        Called in each step before `grow`. A drafter that can do with part of a text should read about `allowance`.
+        A drafter that can do with part of a text should choose to read about `allowance` tokens.
         """
         return 0
+
+    def ready(self, sequence: SequenceState) -> Container[Path]:
+        """For a drafter with a `cost`: the tips whose candidates are computed already, so that `grow` is free."""
+        return ()
 
     @abstractmethod
     def grow(self, tips: Tips) -> Candidates:
         """Add one level: the candidates after each tip, best first, in the order of `tips`."""
 
-    def verifying(self, trees: Mapping[SequenceState, DraftTree]) -> None:
-        """The target is about to check these trees."""
+    def before_pass(self, drafts: Sequence[Draft]) -> Start | None:
+        """The trees are final, and the target is about to run these sequences, including any that read a prompt.
 
-    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
-        """The step ended by appending these tokens to the sequence."""
+        A drafter that has run the target's first layers on all their rows says where the pass can begin. It may
+        reorder a tree's nodes for that.
+        """
+        return None
 
     def release(self, sequence: SequenceState) -> None:
         """Forget the sequence, which it may never have seen."""

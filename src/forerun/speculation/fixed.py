@@ -4,8 +4,9 @@ import sys
 from collections.abc import Sequence
 
 from forerun.runtime.cost import Load
+from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
-from forerun.speculation.policy import Draft, Policy
+from forerun.speculation.policy import Policy
 from forerun.speculation.tree import ROOT
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from forerun.speculation.calibration import Calibration, Opinions
 from forerun.speculation.candidates import Candidate
-from forerun.speculation.policy import Draft
+from forerun.speculation.draft import Draft
 from forerun.speculation.tree import ROOT, DraftTree, NodeId, Path, Token
 
 _PINNED = 1000.0  # more tokens than any step's rows can cost

@@ -2,23 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from forerun.runtime.cost import Load
+from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import DraftTree, Token
-
-
-@dataclass(eq=False)
-class Draft:
-    """One sequence's guesses in one step. The policy fills in `tree`, or says in `backoff` why it is bare."""
-
-    sequence: SequenceState
-    max_nodes: int
-    max_depth: int
-    tree: DraftTree = field(default_factory=DraftTree)
-    backoff: str | None = None
+from forerun.speculation.tree import Token
 
 
 class Policy(ABC):
@@ -33,10 +22,8 @@ class Policy(ABC):
     def observe(self, load: Load, seconds: float) -> None:  # noqa: B027
         """The target's pass took this long."""
 
-    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
+    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:  # noqa: B027
         """The step ended by appending these tokens to a sequence that it drafted for."""
-        for drafter in self.drafters:
-            drafter.commit(sequence, tokens)
 
     def release(self, sequence: SequenceState) -> None:
         for drafter in self.drafters:

@@ -26,8 +26,6 @@ class SequenceState:
     """The prompt and everything accepted since."""
     proposals: dict[Path, Proposal] = field(default_factory=dict)
     """This step's random draws, which only the rejection rule needs."""
-    draft_was_ready: bool | None = None
-    """Whether an asynchronous drafter had this step's whole draft ready. None if none was asked."""
     stopped: bool = False
     """Whether the engine found a stop string in its text."""
     chunk: Chunk = field(init=False, repr=False)

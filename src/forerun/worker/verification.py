@@ -10,7 +10,7 @@ from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
 from forerun.sampling.adjustments import Adjustments
 from forerun.sampling.logprobs import NOT_FINITE, token_logprobs
-from forerun.speculation.policy import Draft
+from forerun.speculation.draft import Draft
 from forerun.speculation.rejection import distribution, sample_by_rejection
 from forerun.speculation.tree import NodeId, Token
 from forerun.speculation.verify import accepted_path
@@ -38,20 +38,15 @@ class Rows:
         """How many of the first rows predict a token of the prompt that is to be scored."""
         if sequence.admission.params.prompt_logprobs is not None:
             self.prompt_rows = max(min(self.end, sequence.admission.prompt_length - 1) - chunk.start, 0)
-        tokens = sequence.tokens[chunk.start : self.end]
-        self.text = Segment(chunk.pages, chunk.start, tokens, (), chunk.window_pages, chunk.state, chunk.is_long)
+        self.text = draft.segment()
+        """Its rows before the tree has any guess."""
 
     @property
     def nodes(self) -> int:
         return len(self.draft.tree.paths) if self.writes else 0
 
     def segment(self) -> Segment:
-        tree, text = self.draft.tree, self.text
-        if len(tree.paths) == 1:
-            return text
-        masks = tree.ancestries()
-        guesses = [(tree.paths[node][-1], masks[node]) for node in range(1, len(masks))]
-        return Segment(text.pages, text.start, text.text, guesses, text.window_pages, text.state, text.is_long)
+        return self.text if len(self.draft.tree) == 1 else self.draft.segment()
 
     def scored_rows(self) -> list[int]:
         """The rows whose logits are needed: the prompt's, then one for each node."""
@@ -136,7 +131,7 @@ def _walk(
 def _report(draft: Draft, path: list[NodeId], result: SequenceResult) -> None:
     tree = draft.tree
     guesses = range(1, len(tree))
-    result.draft_was_ready = draft.sequence.draft_was_ready
+    result.counted = draft.counted
     result.sources = [tree.sources[node] for node in path[1:]]
     if path:
         result.sources.append(None)

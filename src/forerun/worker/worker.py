@@ -10,9 +10,10 @@ from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.stages import start_grammar
+from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observer
-from forerun.speculation.policy import Draft, Policy
+from forerun.speculation.policy import Policy
 from forerun.speculation.sequence import SequenceState
 from forerun.step import MAX_GUESSES, Admission, Chunk, SequenceResult, StepPlan, StepResult, WorkerInfo
 from forerun.worker.observation import ObservedRows
@@ -36,13 +37,8 @@ class Worker:
         self.runner = runner
         self.policy = policy
         self._max_depth = max_depth
-        self.observers: list[Observer] = (
-            [each for each in policy.drafters if isinstance(each, Observer)] if policy else []
-        )
+        self.observers: list[Observer] = [each for each in self.drafters if isinstance(each, Observer)]
         """Others may be added between steps. An exception of one that is not `guarded` breaks the worker."""
-        self._early_exit = (
-            next((each.early_exit for each in policy.drafters if each.early_exit), None) if policy else None
-        )
         self._grammars = grammars
         self._sequences: dict[int, SequenceState] = {}
         self._refused: dict[int, str] = {}
@@ -51,6 +47,10 @@ class Worker:
     def worker(self) -> "Worker":
         """As its own executor."""
         return self
+
+    @property
+    def drafters(self) -> Sequence[Drafter]:
+        return self.policy.drafters if self.policy else ()
 
     def run(self, plan: StepPlan) -> StepResult:
         for sequence_id in plan.stopped:
@@ -69,7 +69,7 @@ class Worker:
         return result
 
     def reset_prefix_cache(self) -> None:
-        for drafter in self.policy.drafters if self.policy else ():
+        for drafter in self.drafters:
             drafter.reset_prefix_cache()
 
     def close(self) -> None:
@@ -81,6 +81,7 @@ class Worker:
         parts = [Rows(chunk, self._draft_for(chunk)) for chunk in chunks]
         prefilling = not all(part.decoding for part in parts)
         drafts = self._draft(parts, prefilling)
+        starts = [drafter.before_pass([part.draft for part in parts]) for drafter in self.drafters]
         drafted = time.perf_counter()
 
         segments = [part.segment() for part in parts]
@@ -91,8 +92,7 @@ class Worker:
             first_row += segment.rows
         observed = ObservedRows(self.observers, parts)
         outputs = sorted(observed.scored.union(sampled)) if observed.scored else sampled
-        start = self._early_exit.finish([part.draft.sequence for part in parts], segments) if self._early_exit else None
-        scores = self.runner.run(segments, outputs, observed.taps, observed.tapped, start)
+        scores = self.runner.run(segments, outputs, observed.taps, observed.tapped, next(filter(None, starts), None))
         # Sampling changes its logits in place, so it gets a copy of any that an observer shares.
         logits = scores.logits[[bisect_left(outputs, row) for row in sampled]] if observed.scored else scores.logits
         scored = time.perf_counter()
@@ -114,7 +114,6 @@ class Worker:
         sequence = self._sequences[chunk.sequence_id]
         sequence.chunk = chunk
         sequence.proposals.clear()
-        sequence.draft_was_ready = None
         share = most_guesses(len(self._sequences)) // len(self._sequences)
         # A guess at the last token that may be written would save nothing.
         return Draft(sequence, min(chunk.spare, share), min(self._max_depth, sequence.room - 1))
@@ -133,12 +132,6 @@ class Worker:
                 draft.backoff = "the cache had no room"
         if drafts:
             self.policy.draft(drafts, [(part.chunk.count, part.chunk.start) for part in parts], prefilling)
-            if self._early_exit:
-                for draft in drafts:
-                    draft.tree = self._early_exit.arrange(draft.sequence, draft.tree)
-            trees = {draft.sequence: draft.tree for draft in drafts}
-            for drafter in self.policy.drafters:
-                drafter.verifying(trees)
         return set(drafts)
 
     def _admit(self, admission: Admission) -> None:
@@ -147,12 +140,7 @@ class Worker:
         except GenerationError as error:
             self._refused[admission.sequence_id] = str(error)
         else:
-            sequence = self._sequences[admission.sequence_id] = SequenceState(
-                admission, sampler, list(admission.tokens)
-            )
-            if self.policy and admission.params.speculate and sequence.room > 2:
-                for drafter in self.policy.drafters:
-                    drafter.admit(sequence)
+            self._sequences[admission.sequence_id] = SequenceState(admission, sampler, list(admission.tokens))
 
     def _release(self, sequence_id: int) -> None:
         self._refused.pop(sequence_id, None)

@@ -2,20 +2,22 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from forerun.drafters.head.continuations import PADDING, WINDOW
+from forerun.drafters.head.early_exit import EarlyExit
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.ranking import Ranking
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
-from forerun.runtime.runner import Runner
+from forerun.runtime.runner import Runner, Start
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
+from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
-from forerun.speculation.early_exit import EarlyExit
 from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 
@@ -67,6 +69,9 @@ class HeadDrafter(Drafter, Observer):
         exits = [state for states in read.values() for state in states.values()]
         served = {sequence: list(states) for sequence, states in read.items() if states}
         return (self._guess(served, torch.stack(exits)) if exits else NO_CANDIDATES).for_tips(served, tips)
+
+    def before_pass(self, drafts: Sequence[Draft]) -> Start | None:
+        return self.early_exit.finish(drafts) if self.early_exit else None
 
     def _guess(self, tips: Tips, exits: Tensor | None) -> Candidates:
         hidden, texts = [], []

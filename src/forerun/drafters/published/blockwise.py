@@ -1,6 +1,6 @@
 """Drafts a whole block in one pass. The rest of a step's tree is then read off that block's logits."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -37,6 +37,11 @@ class Shape(NamedTuple):
         return self.size - self.first_row
 
 
+class _EveryPath:
+    def __contains__(self, path: object) -> bool:
+        return True
+
+
 def kept_rows(sequences: int, guesses: int) -> int:
     """Most rows of logits that a step keeps. In a larger batch, the later sequences get no block."""
     return min(sequences, _MOST_KEPT_ROWS // guesses) * guesses
@@ -60,8 +65,8 @@ class BlockwiseDrafter(TappedDrafter):
     def _blocks(self) -> dict[SequenceState, Tensor]:
         return {}
 
-    def ready(self, sequence: SequenceState, path: Path) -> bool:
-        return sequence in self._blocks
+    def ready(self, sequence: SequenceState) -> Container[Path]:
+        return _EveryPath() if sequence in self._blocks else ()
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
         """It counts none, since a row of the text costs next to nothing beside a block."""

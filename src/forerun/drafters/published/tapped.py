@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar
 
 from torch import Tensor
@@ -57,7 +56,10 @@ class TappedDrafter(Drafter, Observer):
         return 0 if self._text.has_keys else len(sequence.tokens) - 1
 
     def observe(self, sequence: SequenceState, seen: Observation) -> None:
+        self._end_step(sequence)
         self._text.add(sequence, seen.start, seen.hidden)
+        if (guess := self._first_guesses.pop(sequence, None)) is not None:
+            self._judge(sequence.tokens[seen.root + 1 :][:1] == [guess])
 
     def backlog(self, sequence: SequenceState, allowance: int) -> int | None:
         if sequence not in self._text or len(sequence.tokens) >= self._max_length:
@@ -79,13 +81,10 @@ class TappedDrafter(Drafter, Observer):
     def logits(self, tips: Tips) -> tuple[Tensor | None, Tips]:
         """Over the target's vocabulary, for those of the tips that it has room for, and which those are."""
 
-    def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
-        self._end_step(sequence)
-        guess = self._first_guesses.pop(sequence, None)
-        if guess is None or not tokens:
-            return
+    def _judge(self, was_right: bool) -> None:
+        """Sizes alone cannot tell that a drafter was trained for another model, but its first guesses can."""
         self._trials += 1
-        self._hits += guess == tokens[0]
+        self._hits += was_right
         if self._trials >= _TRIALS and self._hits < _HARDLY_EVER * self._trials and not self._warned:
             self._warned = True
             logger.warning(

@@ -9,6 +9,7 @@ import torch
 
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.drafters.head.early_exit import EarlyExit
 from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import head_spec
 from forerun.errors import InputError
@@ -16,7 +17,6 @@ from forerun.runtime.batch import Segment
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
-from forerun.speculation.early_exit import EarlyExit
 from forerun.training import offline
 from forerun.training.exits import Costs, choose_exit
 from forerun.training.torch_head import Acceptance
@@ -53,13 +53,15 @@ def compare_with_plain(llm, **settings):
 @pytest.fixture
 def pruning(monkeypatch):
     """Drops every node below the root's first guess, so that the kept nodes' keys have to move."""
-    arrange = EarlyExit.arrange
+    finish = EarlyExit.finish
 
-    def pruned_first(self, sequence, tree):
-        kept = [node for node, path in enumerate(tree.paths) if path and path[0] != tree.paths[1][0]]
-        return arrange(self, sequence, tree.pruned(kept))
+    def pruned_first(self, drafts):
+        for draft in drafts:
+            paths = draft.tree.paths
+            draft.tree = draft.tree.pruned([node for node, path in enumerate(paths) if path and path[0] != paths[1][0]])
+        return finish(self, drafts)
 
-    monkeypatch.setattr(EarlyExit, "arrange", pruned_first)
+    monkeypatch.setattr(EarlyExit, "finish", pruned_first)
 
 
 @pytest.mark.parametrize(

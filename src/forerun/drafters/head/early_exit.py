@@ -8,8 +8,9 @@ from torch import Tensor
 
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.runner import Runner, Start
+from forerun.speculation.draft import Draft
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import DraftTree, Path
+from forerun.speculation.tree import Path
 
 
 class _Node(NamedTuple):
@@ -50,23 +51,13 @@ class EarlyExit:
             for sequence, paths in tips.items()
         }
 
-    def arrange(self, sequence: SequenceState, tree: DraftTree) -> DraftTree:
-        """The same tree with the nodes that have been read first, and their keys moved to their new slots."""
-        known = self._nodes.get(sequence)
-        if not known:
-            return tree
-        nodes = {path: node for node, path in enumerate(tree.paths)}
-        kept = self._nodes[sequence] = {path: node for path, node in known.items() if path in nodes}
-        read = [path for path in kept if path]
-        self.runner.cache.commit(_segment(sequence, True), [kept[path].ancestry.bit_length() - 1 for path in read])
-        return tree.pruned([nodes[path] for path in read] + [node for path, node in nodes.items() if path not in kept])
-
-    def finish(self, sequences: Sequence[SequenceState], segments: Sequence[Segment]) -> Start | None:
-        """Run the rest of a pass's rows as far, once its trees are arranged. None if the step has read no node."""
+    def finish(self, drafts: Sequence[Draft]) -> Start | None:
+        """Run the rest of a pass's rows as far as the nodes that were read. None if the step has read no node."""
         known, self._nodes = self._nodes, {}
         if not known:
             return None
-        done = [[node.hidden[None] for node in known.get(sequence, {}).values()] for sequence in sequences]
+        done = [self._arrange(draft, known.get(draft.sequence, {})) for draft in drafts]
+        segments = [draft.segment() for draft in drafts]
         rest = [
             each._replace(start=each.start + 1, text=(), guesses=each.guesses[len(rows) - 1 :]) if rows else each
             for each, rows in zip(segments, done, strict=True)
@@ -75,6 +66,18 @@ class EarlyExit:
             states = self.runner.run_first(unread, self.layers).split([segment.rows for segment in rest])
             done = [[*rows, more] for rows, more in zip(done, states, strict=True)]
         return Start(self.layers, torch.cat([rows for each in done for rows in each]))
+
+    def _arrange(self, draft: Draft, known: Mapping[Path, _Node]) -> list[Tensor]:
+        """Puts the tree's nodes that have been read first, and moves their keys along. Returns their hidden states."""
+        if not known:
+            return []
+        nodes = {path: node for node, path in enumerate(draft.tree.paths)}
+        kept = {path: node for path, node in known.items() if path in nodes}
+        read = [path for path in kept if path]
+        slots = [kept[path].ancestry.bit_length() - 1 for path in read]
+        self.runner.cache.commit(_segment(draft.sequence, True), slots)
+        draft.tree = draft.tree.pruned([nodes[path] for path in [*read, *(path for path in nodes if path not in kept)]])
+        return [node.hidden[None] for node in kept.values()]
 
 
 def _segment(sequence: SequenceState, with_root: bool, guesses: Sequence[Guess] = ()) -> Segment:

@@ -1,0 +1,28 @@
+"""One sequence's part in a step."""
+
+from dataclasses import dataclass, field
+
+from forerun.runtime.batch import Segment
+from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import DraftTree
+
+
+@dataclass(eq=False)
+class Draft:
+    """One sequence's guesses in one step. The policy fills in `tree`, or says in `backoff` why it is bare."""
+
+    sequence: SequenceState
+    max_nodes: int
+    max_depth: int
+    tree: DraftTree = field(default_factory=DraftTree)
+    backoff: str | None = None
+    counted: str | None = None
+    """A counter of `SpeculationStats` that a drafter wants this step to add 1 to."""
+
+    def segment(self) -> Segment:
+        """Its rows in the target's pass: the step's chunk of text, then the guesses."""
+        chunk, tree = self.sequence.chunk, self.tree
+        text = self.sequence.tokens[chunk.start : chunk.start + chunk.count]
+        masks = tree.ancestries()
+        guesses = [(tree.paths[node][-1], masks[node]) for node in range(1, len(masks))]
+        return Segment(chunk.pages, chunk.start, text, guesses, chunk.window_pages, chunk.state, chunk.is_long)
