@@ -7,13 +7,11 @@ option(FORERUN_EMULATE_AVX512 "Emulate AVX-512 and VNNI on an AVX2 machine, for 
 
 include(CheckLanguage)
 check_language(CXX)
-if(CMAKE_CXX_COMPILER)
-  enable_language(CXX)
-endif()
-if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(WARNING "The C++ core needs GCC or Clang on Linux or macOS. Forerun will run on its slow reference back end.")
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "There is no C++ compiler. Forerun will run on its slow reference back end, without the controller.")
   return()
 endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -21,6 +19,27 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
+endif()
+
+if(FORERUN_PYTHON)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+  if(NOT Python_Development.Module_FOUND)
+    message(WARNING "Python's headers are missing. Forerun will run on its slow reference back end, without the controller.")
+    return()
+  endif()
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_STRIP_TRAILING_WHITESPACE
+                  OUTPUT_VARIABLE nanobind_ROOT)
+  find_package(nanobind CONFIG REQUIRED)
+
+  # Standard C++, so it builds even where the kernels do not.
+  nanobind_add_module(_trees NOMINSIZE csrc/speculation/calibration.cpp csrc/speculation/growth.cpp
+                      csrc/speculation/module.cpp csrc/speculation/ngrams.cpp csrc/speculation/selection.cpp)
+  install(TARGETS _trees LIBRARY DESTINATION forerun/speculation)
+endif()
+
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "The C++ core needs GCC or Clang on Linux or macOS. Forerun will run on its slow reference back end.")
+  return()
 endif()
 find_package(Threads REQUIRED)
 
@@ -75,22 +94,7 @@ if(FORERUN_CHECK)
 endif()
 
 if(FORERUN_PYTHON)
-  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
-  if(NOT Python_Development.Module_FOUND)
-    message(WARNING "The C++ core needs Python's headers. Forerun will run on its slow reference back end.")
-    return()
-  endif()
-  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_STRIP_TRAILING_WHITESPACE
-                  OUTPUT_VARIABLE nanobind_ROOT)
-  find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core csrc/python/module.cpp csrc/python/program.cpp)
   target_link_libraries(_core PRIVATE core)
   install(TARGETS _core LIBRARY DESTINATION forerun/ops/cpu)
-
-  # In an editable install, the compiled modules would hide every later edit of their source.
-  if(NOT SKBUILD_STATE STREQUAL "editable" OR "$ENV{FORERUN_COMPILE}" STREQUAL "1")
-    add_custom_target(modules ALL "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/csrc/python/compile_modules.py"
-                      "${PROJECT_SOURCE_DIR}/src" "${PROJECT_BINARY_DIR}/compiled" VERBATIM)
-    install(DIRECTORY "${PROJECT_BINARY_DIR}/compiled/" DESTINATION .)
-  endif()
 endif()

@@ -9,9 +9,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 # Folders too, so that a removed file also rebuilds the core.
 CORE := CMakeLists.txt $(shell find csrc)
-# With FORERUN_COMPILE=1 in the environment, .venv gets the modules that mypyc compiles, as a wheel does.
-COMPILED := $(if $(filter 1,$(FORERUN_COMPILE)),$(shell find src -name '*.py'))
-INSTALLED := .venv/.installed$(if $(COMPILED),-compiled)
+INSTALLED := .venv/.installed
 BARE := env PATH="$(CURDIR)/build/bare/bin"
 WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 
@@ -48,7 +46,7 @@ wheel-check: build/wheel/.built
 	$(PYTHON) -m venv --clear build/bare
 	$(BARE) python -m pip install --disable-pip-version-check --quiet --no-compile --only-binary :all: \
 		--constraint constraints.txt torch==2.13.0 pytest build/repaired/*.whl
-	$(BARE) python -c 'import forerun._compiled__mypyc'
+	$(BARE) python -c 'import forerun.speculation._trees'
 	$(BARE) forerun doctor --backend cpu
 	$(BARE) python -m pytest $(WHEEL_TESTS) -m "not weights and not triton"
 
@@ -75,11 +73,10 @@ clean:
 .venv/.tools: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Forerun needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch==2.13.0 scikit-build-core nanobind cmake ninja mypy setuptools
+	$(INSTALL) torch==2.13.0 scikit-build-core nanobind cmake ninja
 	touch $@
 
-$(INSTALLED): .venv/.tools pyproject.toml $(CORE) $(COMPILED)
-	rm -f .venv/.installed*
+$(INSTALLED): .venv/.tools pyproject.toml $(CORE)
 	$(INSTALL) --no-build-isolation --editable ".[cuda,dev]"
 	touch $@
 

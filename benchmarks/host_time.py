@@ -87,9 +87,9 @@ class Bench:
 
         def timed(loop: Any) -> None:
             self._subtracted, self._passes = 0.0, 0
-            began = time.perf_counter()
+            began = time.thread_time()
             profile.runcall(step, loop) if profile else step(loop)
-            seconds = time.perf_counter() - began - self._subtracted
+            seconds = time.thread_time() - began - self._subtracted
             plan, result = last
             if len(plan.chunks) == self._requests and all(chunk.count == 1 for chunk in plan.chunks):
                 guesses = sum(len(each.guesses) for each in result.sequences)
@@ -103,14 +103,15 @@ class Bench:
             speculative_model=str(write_tiny_model(folder / "draft", num_hidden_layers=1, **sizes)),
             device="cpu",
             max_num_seqs=32,
+            num_gpu_blocks_override=2048,
             max_num_batched_tokens=32 * PROMPT,
         )
 
     def _untimed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
-            began = time.perf_counter()
+            began = time.thread_time()
             result = function(*arguments, **options)
-            self._subtracted += time.perf_counter() - began
+            self._subtracted += time.thread_time() - began
             return result
 
         return call

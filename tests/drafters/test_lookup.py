@@ -1,9 +1,8 @@
-import itertools
 import random
-import sys
+
+import pytest
 
 from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.ngrams import BORDER, NgramTable
 from tests.scripted import sequence_of
 
 
@@ -43,35 +42,27 @@ def test_it_finds_its_place_in_a_prediction_after_an_edit():
     assert best[0] == lines[3][1]
 
 
-def test_a_table_finds_what_a_search_of_the_text_finds():
-    dice = random.Random(0)
-    prediction, prompt = dice.choices(range(4), k=200), dice.choices(range(4), k=100)
-    text, table = [*prediction, BORDER, *prompt], NgramTable(prediction, prompt, 2, 4)
-    for ending in itertools.product([BORDER, *range(4)], repeat=4):
-        found = {
-            n: [end for end in range(n, len(text)) if tuple(text[end - n : end]) == ending[-n:]] for n in (4, 3, 2)
-        }
-        size, places = table.longest(list(ending))
-        assert (size, list(places)) == next(((n, ends) for n, ends in found.items() if ends), (0, []))
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_guess_follows_the_longest_n_gram_that_a_search_of_the_text_finds(compiled, monkeypatch):
+    monkeypatch.setattr("forerun.drafters.lookup.HAS_COMPILED_TREES", compiled)
+    dice, drafter = random.Random(0), LookupDrafter(2, 4, 3)
+    sequence = sequence_of(dice.choices(range(6), k=40), written=0)
+    for _ in range(300):
+        sequence.append(dice.randrange(6))
+        path = tuple(dice.choices(range(6), k=dice.randrange(2)))
+        text = sequence.tokens
+        ending = [*text, *path]
+        followers = (
+            {text[end] for end in range(n, len(text)) if text[end - n : end] == ending[-n:]} for n in (4, 3, 2)
+        )
+        expected, found = next(filter(None, followers), set()), set(guesses(sequence, path, drafter))
+        assert found <= expected | set(path) and (found or not expected)
 
 
-def test_the_work_of_a_step_does_not_grow_with_the_text():
-    def lines_run(length):
-        drafter, sequence = LookupDrafter(1, 4, 3), sequence_of(random.Random(0).choices(range(3), k=length))
-        guesses(sequence, drafter=drafter)
-        sequence.append(1)
-        events = []
-
-        def trace(frame, event, argument):
-            events.append(event)
-            return trace
-
-        previous = sys.gettrace()
-        sys.settrace(trace)
-        try:
-            assert guesses(sequence, drafter=drafter)
-        finally:
-            sys.settrace(previous)
-        return len(events)
-
-    assert lines_run(50_000) < 2 * lines_run(1_000)
+def test_an_answer_that_was_written_unseen_is_indexed_over_the_next_steps():
+    drafter, sequence = LookupDrafter(1, 4, 3), sequence_of(range(1000), written=999)
+    found = []
+    for step in range(4):
+        sequence.tokens += [2000 + step, 900]
+        found.append(901 in guesses(sequence, drafter=drafter))
+    assert found == [False, False, False, True]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from forerun import LLM, InputError, SamplingParams
-from forerun.drafters.ngrams import NgramTable
 from forerun.sampling.grammar import GrammarCompiler
+from forerun.speculation._trees import NgramTable
 
 HELLO = [{"role": "user", "content": "hi"}]
 

@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Iterator
 from importlib import metadata
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +11,7 @@ from forerun.bench.machine import Machine
 from forerun.cli.terminal import printable
 from forerun.compat.vllm import engine_config
 from forerun.config import EngineConfig
+from forerun.config.speculation import HAS_COMPILED_TREES
 from forerun.errors import ModelError
 
 if TYPE_CHECKING:
@@ -47,8 +47,7 @@ def doctor(
 
     ops = create_ops(config.backend, config.device, config.threads)
     _show("Back end", f"{ops.name} on {ops.device}")
-    compiled = find_spec("forerun._compiled__mypyc")
-    _show("Controller", "compiled" if compiled else "interpreted, so a step takes the host longer")
+    _show("Controller", "compiled" if HAS_COMPILED_TREES else "missing: install Forerun again with a C++ compiler")
     if ops.name != "cuda":
         _show("Self-check", "only the cuda back end has one")
     elif not _check(ops, config):

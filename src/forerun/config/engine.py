@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 from pydantic_core import PydanticUseDefault
 
 from forerun.config.counts import DeviceDefault, read_count
-from forerun.config.speculation import SELF, SpeculationConfig, merge_speculation
+from forerun.config.speculation import HAS_COMPILED_TREES, SELF, SpeculationConfig, merge_speculation
 from forerun.config.validation import STRICT, Settings
 from forerun.errors import InputError
 
@@ -255,7 +255,7 @@ class EngineConfig(Settings):
         if self.learns and merged.model == "auto" and merged.method is None:
             merged = replace(merged, model=SELF)
         if self.load_format != "dummy" or merged.model is None:
-            return merged
+            return merged if HAS_COMPILED_TREES else merged.without_controller()
         if merged != SpeculationConfig():
             raise InputError(
                 "load_format 'dummy' does not speculate, since an acceptance rate on random weights means nothing. "

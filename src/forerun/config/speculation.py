@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
 from itertools import accumulate
 from typing import Annotated, Any, Literal, get_args
 
@@ -17,6 +19,9 @@ MAX_GUESSES = 62
 
 SELF = "[self]"
 LOOKUP = "[ngram]"
+HAS_COMPILED_TREES = find_spec("forerun.speculation._trees") is not None
+"""False in an install without a C++ compiler. The controller and the quick n-gram search need that module."""
+_FALLBACK_CHAIN = 4  # guesses; at the usual acceptance of 0.7 a fifth would be reached in one step of six
 _MODEL_ALIASES = {"none": None, "None": None, "ngram": LOOKUP, "self": SELF}
 _PUBLISHED = Literal["mtp", "eagle3", "dflash", "dspark"]
 _METHOD_ALIASES = {"eagle": "eagle3", "gemma4_mtp": "mtp", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
@@ -82,6 +87,14 @@ class SpeculationConfig(Settings):
         if self.asynchronous:
             return "speculative_async"
         return "speculative_draft_tensor_parallel_size" if self.draft_tensor_parallel_size > 1 else None
+
+    def without_controller(self) -> "SpeculationConfig":
+        """Only the controller can keep "auto" from being slower, so that decodes plainly. Others guess a chain."""
+        if self.model is None or self.shape:
+            return self
+        if self.model == "auto" and not (self.method or self.needs_draft_model):
+            return SpeculationConfig(model=None)
+        return replace(self, shape=(1,) * min(_FALLBACK_CHAIN, self.num_speculative_tokens or _FALLBACK_CHAIN))
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if not shape or min(shape) < 1:

@@ -4,12 +4,14 @@ import logging
 from weakref import WeakValueDictionary
 
 from forerun.config import SamplingParams
-from forerun.config.speculation import SpeculationConfig
+from forerun.config.speculation import HAS_COMPILED_TREES, SpeculationConfig
 from forerun.config.structured import Constraint
-from forerun.drafters.ngrams import NgramTable
 from forerun.sampling.grammar import CompiledConstraint, GrammarCompiler
 from forerun.scope import NO_SCOPE, Scope
 from forerun.text.tokenizer import Tokenizer
+
+if HAS_COMPILED_TREES:
+    from forerun.speculation._trees import NgramTable
 
 logger = logging.getLogger("forerun.engine")
 
@@ -45,8 +47,8 @@ class Preparer:
         tokens = self._tokenizer.encode(params.prediction, add_special_tokens=False)
         return [token for token in tokens if token < self._vocab_size]
 
-    def ngram_table(self, prediction: list[int], prompt: list[int], params: SamplingParams) -> NgramTable | None:
+    def ngram_table(self, prediction: list[int], prompt: list[int], params: SamplingParams) -> "NgramTable | None":
         may_guess = params.speculate and (params.max_tokens is None or params.max_tokens > 1)
-        if self._lookup is None or not may_guess or len(prediction) + len(prompt) <= _SHORT_TEXT:
+        if not (self._lookup and may_guess and HAS_COMPILED_TREES) or len(prediction) + len(prompt) <= _SHORT_TEXT:
             return None
         return NgramTable(prediction, prompt, self._lookup.prompt_lookup_min, self._lookup.prompt_lookup_max)

@@ -113,7 +113,7 @@ class AsyncDrafter(Drafter, Observer):
         if not trees:
             self._send()
             return
-        reaches = {number: dict(zip(tree.paths, tree.reach, strict=True)) for number, tree in trees.items()}
+        reaches = {number: dict(zip(tree.paths, tree.probabilities, strict=True)) for number, tree in trees.items()}
         if self._expected.prunes:  # a level more than the controller has been taking, so that it can take more
             depth = statistics.fmean(max(map(len, tree.paths)) for tree in trees.values())
             self._depth += 0.15 * (depth - self._depth)

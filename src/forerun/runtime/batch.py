@@ -22,6 +22,30 @@ class Guess(NamedTuple):
     """Bit i is set if the i-th slot after the text holds this row or an ancestor of it. The highest is its own."""
 
 
+class TreeSlots:
+    """Gives the guesses of one tree the slots after a text, in turn. A guess is named by its path from the root."""
+
+    __slots__ = ("masks", "used")
+
+    def __init__(self) -> None:
+        self.masks: dict[tuple[int, ...], int] = {(): 0}
+        """Each guess's `Guess.ancestry`. The root is the text's last token, and has no slot."""
+        self.used = 0
+
+    def place(self, paths: Sequence[tuple[int, ...]]) -> list[tuple[int, int]]:
+        """A segment's `guesses` for these paths. Each one's parent must have been placed before it."""
+        masks, bit, guesses = self.masks, 1 << self.used, []
+        for path in paths:
+            masks[path] = mask = masks[path[:-1]] | bit
+            guesses.append((path[-1], mask))
+            bit <<= 1
+        self.used += len(paths)
+        return guesses
+
+    def slot(self, path: tuple[int, ...]) -> int:
+        return self.masks[path].bit_length() - 1
+
+
 class Segment(NamedTuple):
     """One sequence's rows in a pass: text that fills the slots from `start` on, then guesses."""
 

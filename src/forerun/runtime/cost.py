@@ -51,11 +51,10 @@ class PassCost:
             return self._scale * self._table[count]
         return self._scale * (self._table[-1] + self._row * (count - _TABLE_ROWS))
 
-    def each(self, first: int, end: int) -> list[float]:
-        """The same for every count of a range."""
-        scale, last, row = self._scale, self._table[-1], self._row
-        beyond = range(max(first - _TABLE_ROWS, 1), end - _TABLE_ROWS)
-        return [scale * seconds for seconds in self._table[first:end]] + [scale * (last + row * n) for n in beyond]
+    def curve(self, first: int) -> list[float]:
+        """The same for `first` rows, one more, and so on until the cost goes on in a straight line."""
+        scale, end = self._scale, max(first, _TABLE_ROWS + 1)
+        return [scale * seconds for seconds in self._table[first:]] + [self.rows(end), self.rows(end + 1)]
 
     def attending(self, context: int) -> float:
         """Seconds that one more row of a sequence spends on that sequence's context."""

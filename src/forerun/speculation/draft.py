@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from forerun.runtime.batch import Segment
+from forerun.runtime.batch import Segment, TreeSlots
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree
 
@@ -23,6 +23,5 @@ class Draft:
         """Its rows in the target's pass: the step's chunk of text, then the guesses."""
         chunk, tree = self.sequence.chunk, self.tree
         text = self.sequence.tokens[chunk.start : chunk.start + chunk.count]
-        masks = tree.ancestries()
-        guesses = [(tree.paths[node][-1], masks[node]) for node in range(1, len(masks))]
+        guesses = TreeSlots().place(tree.paths[1:]) if len(tree.paths) > 1 else ()
         return Segment(chunk.pages, chunk.start, text, guesses, chunk.window_pages, chunk.state, chunk.is_long)

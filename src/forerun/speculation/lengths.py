@@ -1,18 +1,23 @@
 """How much longer an answer will run, judging by recent ones."""
 
+from bisect import bisect_right
 from collections import deque
 
 from forerun.speculation.sequence import SequenceState
 
-_REMEMBERED = 32
+_FIRST_USUAL = 64.0  # tokens that an answer is expected to have before any has ended: a short paragraph
+_SMOOTHING = 0.3  # the usual length follows the last few answers, since a client's requests come in runs
+_LEAST_EXPECTED = 4  # tokens, so that an answer about to reach the usual length is not written off
+_REMEMBERED = 32  # answers; enough for the share below to rest on several
 _SHORT_SHARE = 1 / 8  # of recent answers, how many may have ended sooner than an answer is counted on to run
-_SHORT_ANSWER = 8
+_SHORT_ANSWER = 8  # tokens that an answer is counted on to reach when nothing is known
 
 
 class AnswerLengths:
     def __init__(self) -> None:
-        self._usual = 64.0
+        self._usual = _FIRST_USUAL
         self._recent: deque[int] = deque(maxlen=_REMEMBERED)
+        self._ascending: list[int] = []
         self._paces: dict[SequenceState, tuple[int, int]] = {}
         """The tokens and the steps of each sequence that is running."""
 
@@ -21,17 +26,19 @@ class AnswerLengths:
         self._paces[sequence] = written + tokens, steps + 1
 
     def record(self, sequence: SequenceState) -> None:
-        """One that was aborted, was preempted or failed says nothing. One that ran out of room gives a lower bound."""
+        """An answer that was aborted, was preempted or failed says nothing. One that ran out of room counts double."""
         self._paces.pop(sequence, None)
         if not (sequence.finished or sequence.stopped):
             return
         if sequence.room > 0:
-            self._usual += 0.3 * (sequence.written - self._usual)
+            self._usual += _SMOOTHING * (sequence.written - self._usual)
         self._recent.append(sequence.written if sequence.room > 0 else 2 * sequence.written)
+        self._ascending = sorted(self._recent)
 
     def expected(self, sequence: SequenceState) -> float:
         """Tokens to come. A text that has outlasted the usual answer is expected to go on for as long again."""
-        return min(sequence.room, max(self._usual - sequence.written, sequence.written, 4))
+        written = sequence.written
+        return min(sequence.room, max(self._usual - written, written, _LEAST_EXPECTED))
 
     def expected_steps(self, sequence: SequenceState) -> float:
         """At its own pace so far. That of other answers may be owed to a drafter that has yet to read this one."""
@@ -41,6 +48,6 @@ class AnswerLengths:
     def counted_on(self, sequence: SequenceState) -> int:
         """Tokens that all but the shortest of the recent answers wrote from this point on."""
         written = sequence.written
-        longer = sorted(length for length in self._recent if length > written)
+        longer = self._ascending[bisect_right(self._ascending, written) :]
         end = longer[int(_SHORT_SHARE * len(longer))] if longer else max(written + written // 2, _SHORT_ANSWER)
         return min(end - written, sequence.room)

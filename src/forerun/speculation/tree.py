@@ -1,6 +1,7 @@
 """The tree of guesses that one pass of the target checks."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 Token = int
 NodeId = int
@@ -10,51 +11,41 @@ Path = tuple[Token, ...]
 ROOT: NodeId = 0
 
 
+@dataclass(slots=True, eq=False)
 class DraftTree:
-    """The root stands for the last accepted token. A parent's id is always below its children's.
+    """Each list has an entry for each node. The root stands for the last accepted token, and parents come first.
 
     A node's position is the root's plus its depth; it attends to the accepted text and to its ancestors.
     """
 
-    def __init__(self) -> None:
-        self.paths: list[Path] = [()]
-        self.parents: list[NodeId] = [-1]
-        self.sources = [""]
-        self.reach = [1.0]
-        """Each node's estimated chance that the target writes its whole path."""
-        self._chances = [1.0]
-        self._children: dict[tuple[NodeId, Token], NodeId] = {}
+    paths: list[Path] = field(default_factory=lambda: [()])
+    parents: list[NodeId] = field(default_factory=lambda: [-1])
+    probabilities: list[float] = field(default_factory=lambda: [1.0])
+    """The estimated probability that the target writes the node's whole path."""
+    sources: list[str] = field(default_factory=lambda: [""])
+    """The name of the drafter that guessed the node."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def child(self, node: NodeId, token: Token) -> NodeId | None:
-        return self._children.get((node, token))
+        path = (*self.paths[node], token)
+        return self.paths.index(path) if path in self.paths else None
 
-    def guess(self, parent: NodeId, token: Token, chance: float, source: str) -> NodeId:
-        """Add a child that follows its parent with this chance, unless it is there."""
-        paths = self.paths
-        node = self._children.setdefault((parent, token), len(paths))
-        if node == len(paths):
-            paths.append((*paths[parent], token))
-            self.parents.append(parent)
-            self.sources.append(source)
-            self.reach.append(self.reach[parent] * chance)
-            self._chances.append(chance)
-        return node
+    def guess(self, parent: NodeId, token: Token, confidence: float, source: str) -> NodeId:
+        """Add a child that follows its parent with this probability. The parent must not have that child yet."""
+        self.paths.append((*self.paths[parent], token))
+        self.parents.append(parent)
+        self.probabilities.append(self.probabilities[parent] * confidence)
+        self.sources.append(source)
+        return len(self.paths) - 1
 
     def pruned(self, kept: Iterable[NodeId]) -> "DraftTree":
         """A tree of the root and these nodes, in this order. Each must come after its parent."""
-        tree = DraftTree()
-        renamed = {ROOT: ROOT}
-        for node in kept:
-            parent = renamed[self.parents[node]]
-            renamed[node] = tree.guess(parent, self.paths[node][-1], self._chances[node], self.sources[node])
-        return tree
-
-    def ancestries(self) -> list[int]:
-        """For each node, a mask with bit `n - 1` set for every guess n on its path."""
-        masks = [0]
-        for place, parent in enumerate(self.parents[1:]):
-            masks.append(masks[parent] | 1 << place)
-        return masks
+        nodes = [ROOT, *kept]
+        return DraftTree(
+            [self.paths[node] for node in nodes],
+            [-1, *(nodes.index(self.parents[node]) for node in nodes[1:])],
+            [self.probabilities[node] for node in nodes],
+            [self.sources[node] for node in nodes],
+        )

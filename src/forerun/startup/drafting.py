@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
-from forerun.config.speculation import SELF
+from forerun.config.speculation import HAS_COMPILED_TREES, SELF
 from forerun.drafters.forced import ForcedDrafter
 from forerun.drafters.head.folder import cached_head, is_head
 from forerun.drafters.head.model import head_spec
@@ -24,7 +24,6 @@ from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, check_split, read_spec
-from forerun.speculation.controller import Controller
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.guard import guarded
@@ -243,6 +242,9 @@ def create_policy(
     `beside` is a head that guesses too, and is less well informed than `model`.
     """
     settings = config.speculation
+    if not HAS_COMPILED_TREES and (settings.model or config.speculative_model == "auto"):
+        outcome = f"Trees have the fixed shape {list(settings.shape)}" if settings.shape else "Decoding plainly"
+        logger.warning("%s: Forerun was installed without a C++ compiler, which its controller needs.", outcome)
     if settings.model is None:
         return None
     drafters: list[Drafter] = []
@@ -255,6 +257,8 @@ def create_policy(
         drafters.append(RecentDrafter(ops, vocab_size, _width(config)))
     if settings.shape:
         return FixedShape(guarded(drafters[-1], vocab_size), settings.shape) if drafters else None
+    from forerun.speculation.controller import Controller  # only now, since it needs the compiled module
+
     safe = [guarded(drafter, vocab_size) for drafter in [ForcedDrafter(), *drafters]]
     return Controller(safe, target.measure, keep_grown=settings.verification == "rejection")
 

@@ -138,7 +138,9 @@ def _report(draft: Draft, path: list[NodeId], result: SequenceResult) -> None:
     result.guesses = [(tree.sources[node], len(tree.paths[node])) for node in guesses]
     if draft.sequence.admission.trace:
         result.tree = [
-            TracedNode(tree.paths[node][-1], tree.parents[node] - 1, tree.sources[node], tree.reach[node], node in path)
+            TracedNode(
+                tree.paths[node][-1], tree.parents[node] - 1, tree.sources[node], tree.probabilities[node], node in path
+            )
             for node in guesses
         ]
 
