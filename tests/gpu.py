@@ -69,7 +69,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def triton_ops(monkeypatch):
     """The CUDA back end. Any test that runs it, through an engine too, asks for this."""
-    from forerun.ops.cuda import CudaOps
+    from forerun.ops.cuda.backend import CudaOps
 
     if not HAS_GPU:
         _hasten_interpreter(monkeypatch)

@@ -189,6 +189,8 @@ class WorkerInfo:
     """Under LongRoPE, the length past which all of a text has other keys, so that it must be read again."""
     cache_bytes: int = 0
     """What the caches of the target and the drafter take once they are full."""
+    fast_prefill: bool = False
+    """Whether even a step full of prompt tokens is too short to hold up other requests' streams."""
 
     @property
     def pages(self) -> int:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from forerun.bench import shapes
+from forerun.ops.cuda.platform import CudaPlatform
 from forerun.startup.selfcheck import Finding
 from tests.families.cases import config_of
 from tests.gpu import DEVICE
@@ -45,9 +46,9 @@ def test_doctor_times_windows_experts_and_recurrent_state(forerun, tmp_path, fam
 def test_on_a_gpu_the_times_are_held_against_the_targets(forerun, monkeypatch):
     a100 = mock.Mock(memory_clock_rate=1_215_000, memory_bus_width=5120)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: a100)
-    bandwidth, tiles = shapes.rated_bandwidth(torch.device("cuda")), {"64x64": None, "128x128": "it differs"}
+    bandwidth, tiles = CudaPlatform(torch.device("cuda")).rated_bandwidth(), {"64x64": None, "128x128": "it differs"}
     prompt = shapes.PromptTimes(2048, 0.16, 0.12)
-    times = shapes.ShapeTimes("cuda", True, 512, 15e9, 0.012, 0.010, 0.012, bandwidth, prompt, tiles)
+    times = shapes.ShapeTimes("cuda", 512, 15e9, 0.012, 0.010, 0.012, bandwidth, prompt, tiles)
     monkeypatch.setattr(shapes, "time_shape", lambda config: times)
     plain, tree, prompt, kept, dropped = forerun("doctor", "--time", "llama-3-8b").out.splitlines()[-5:]
     assert "80% of the card's 1555 GB/s" in plain and plain.endswith("is met)")

@@ -123,7 +123,7 @@ def test_auto_prefers_a_sibling_that_fits_to_the_head(tiny_target, cached, tmp_p
     sibling = write_tiny_model(tmp_path / "sibling", intermediate_size=8192)
     monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(sibling))
     assert LLM(tiny_target).engine.info.drafters[-1] == "model"
-    monkeypatch.setattr(budget, "memory_limit", lambda: (1 << 40, budget._WORKSPACE + 1_000_000))
+    monkeypatch.setattr("forerun.ops.platform.memory_limit", lambda: (1 << 40, budget._WORKSPACE + 1_000_000))
     assert LLM(tiny_target).engine.info.drafters[-1] == "head"
 
 

@@ -21,6 +21,7 @@ from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
 from forerun.step import CacheSizes, StateSlots
 from tests.families.cases import build, config_of
+from tests.graphs import Replays, give_graphs
 from tests.heads import train_head
 from tests.observers import assert_each_got_its_rows, trees_and_readers, two_readers
 from tests.oracle import load_oracle
@@ -100,28 +101,26 @@ def test_logits_match_one_ranks(ranks, tmp_path, family, config):
     torch.testing.assert_close(tree_then_text(spread), tree_then_text(alone), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("ranks", [2], indirect=True)
 @pytest.mark.parametrize(("family", "fails"), [("qwen3_5", False), ("gemma3", False), ("llama", True)])
-def test_ranks_capture_their_passes_together_or_not_at_all(ranks, tmp_path, monkeypatch, caplog, family, fails):
-    """A graph is here the work itself, on the static buffers."""
-    replays = []
-
-    def record(work):
-        if fails:
-            raise RuntimeError("the capture was invalidated")
-        return lambda: replays.append(work())
-
-    folder = build(tmp_path, config_of(family)).folder
-    expected = tree_then_text(both(ranks, folder)[1])
-    monkeypatch.setattr("forerun.startup.gpu.on_gpu", lambda ops: True)
-    monkeypatch.setattr("forerun.startup.gpu.recorder", lambda ops, enforce_eager: record)
-    monkeypatch.setattr("forerun.startup.gpu.BUCKETS", (1, 32, 128))
-    monkeypatch.setattr("forerun.runtime.gpu_runner._MEASURED_ROWS", (1, 8, 32))
-    graphs = both(ranks, folder)[1]
-    graphs.measure()
-    replays.clear()
-    assert torch.equal(tree_then_text(graphs), expected)
-    assert (len(replays), "invalidated" in caplog.text) == (0 if fails else 2, fails)
+def test_ranks_capture_their_passes_together_or_not_at_all(tmp_path, monkeypatch, caplog, family, fails):
+    """Only the follower's capture fails. Ranks that differed in what they capture would wait for each other."""
+    record = "Mock(side_effect=RuntimeError('invalidated'))" if fails else "Replays()"
+    imports = "from unittest.mock import Mock\nfrom tests.graphs import Replays, give_graphs"
+    (tmp_path / "sitecustomize.py").write_text(f"{imports}\ngive_graphs(setattr, {record})")
+    monkeypatch.syspath_prepend(tmp_path)  # which the follower inherits
+    checkpoint = Checkpoint.open(build(tmp_path / "model", config_of(family)).folder)
+    replays, ops = Replays(), create_ops(threads=1)
+    give_graphs(monkeypatch.setattr, replays)
+    sizes, logits = CacheSizes(8, read_spec(checkpoint).window, 8, states=1), []
+    with ExitStack() as cleanup:
+        ranks = LocalRanks(2, [Placement("cpu")] * 2, cleanup)
+        ranks.connect(ops, "auto")
+        for enforce_eager in (True, False):
+            loader = ParallelLoader(EngineConfig(model="any", enforce_eager=enforce_eager), ops, ranks)
+            loader.taps = (1,)
+            logits.append(tree_then_text(loader.load(checkpoint, "float32", None, sizes)))
+    assert torch.equal(*logits)
+    assert (len(replays.replayed), "on another rank" in caplog.text) == (0 if fails else 2, fails)
 
 
 def test_a_quantized_model_is_as_exact_on_ranks_as_on_one(ranks, tmp_path):

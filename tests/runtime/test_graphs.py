@@ -1,4 +1,4 @@
-"""The graph runner without a GPU. A "graph" here is the captured work itself, which sees only the static buffers."""
+"""Passes through graphs, against eager ones."""
 
 from unittest import mock
 
@@ -10,31 +10,22 @@ from torch.utils._pytree import tree_leaves
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
-from forerun.runtime.batch import Guess, Segment
+from forerun.ops.cuda.graphs import CudaGraphs
+from forerun.ops.state import State
+from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.runtime.cache import Cache
-from forerun.runtime.gpu_runner import GraphRunner
-from forerun.runtime.graphs import PADDING_PAGES, GraphRecorder
 from forerun.runtime.loader import stand_in
+from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import Storages, read_spec
 from forerun.startup.check_model import WINDOW, check_spec, usual_branches
 from forerun.step import CacheSizes, StateSlots
+from tests.graphs import QueueingPlatform, Replays
 from tests.tiny import write_tiny_model
 
 PAGES = 9
 SIZES = CacheSizes(PAGES, WINDOW, PAGES, states=PAGES, saved_states=1)
 TREE = [Guess(5, 0b1), Guess(6, 0b10), Guess(7, 0b101)]
-
-
-class Replays:
-    """A recorder that notes which graph each replay was of, the largest being 0."""
-
-    def __init__(self):
-        self.graphs, self.replayed = 0, []
-
-    def __call__(self, work):
-        index, self.graphs = self.graphs, self.graphs + 1
-        return lambda: (self.replayed.append(index), work())
 
 
 def every_operation(dtype):
@@ -52,10 +43,17 @@ def model():
 
 
 def cache_of(model):
-    cache = Cache(model.ops, model.spec, SIZES, model.spec.dtype, PADDING_PAGES)
+    cache = Cache(model.ops, model.spec, SIZES, model.spec.dtype)
     for stored in held(cache):
         stored.fill_(torch.nan)
     return cache
+
+
+def graphed(model, record, buckets, most_pages=4):
+    """A runner of the same weights whose passes go through graphs."""
+    ops = model.ops.with_graphs(CudaGraphs(model.ops.device, record, buckets, most_pages))
+    model = Model(model.spec, ops, model.parameters)
+    return Runner(model, cache_of(model))
 
 
 def held(cache):
@@ -75,8 +73,10 @@ def same_bits(first, second):
 
 def test_padded_passes_give_the_bits_of_eager_ones_and_write_no_other_state(model):
     replays = Replays()
-    graphs, eager = GraphRunner(model, cache_of(model), replays, 4, (1, 4, 32)), Runner(model, cache_of(model))
-    replays.replayed.clear()
+    graphs, eager = graphed(model, replays, (1, 4, 32)), Runner(model, cache_of(model))
+    graphs.warm_up()
+    for stored in held(graphs.cache):
+        stored.fill_(torch.nan)
     passes = [
         ([Segment([3, 1], 0, range(20)), Segment([0], 0, [4, 5]), Segment([8], 0, [9])], [19, 22], 0),
         ([Segment([0], 2, [7])], [0], 2),
@@ -95,69 +95,69 @@ def test_padded_passes_give_the_bits_of_eager_ones_and_write_no_other_state(mode
     assert replays.replayed == [graph for _, _, graph in passes if graph is not None]
 
 
-@pytest.mark.parametrize(("captured", "replayed"), [((0, 1), [0, 0]), ((1,), [0])])
-def test_a_graph_gives_the_hidden_states_that_it_was_captured_with_and_no_others(model, captured, replayed):
+def test_each_choice_of_hidden_states_gets_a_graph_when_it_is_first_asked_for(model):
+    """So drafters that share a target, as in a benchmark, all run on graphs."""
     replays = Replays()
-    graphs, eager = GraphRunner(model, cache_of(model), replays, 4, (8,), captured), Runner(model, cache_of(model))
-    replays.replayed.clear()
-    for taps in ([0, 1], [1]):
-        request = [with_state(Segment([0], 0, [3, 9, 4], TREE))], [2], taps, [1, 2, 5]
+    graphs, eager = graphed(model, replays, (8,)), Runner(model, cache_of(model))
+    for token, taps in enumerate([[0, 1], [1], [1], [0, 1]]):
+        request = [with_state(Segment([0], 0, [token, 9, 4], TREE))], [2], taps, [1, 2, 5]
         assert torch.equal(graphs.run(*request).hidden, eager.run(*request).hidden)
-    assert replays.replayed == replayed
+    assert replays.replayed == [1, 0]
+
+
+def test_a_stretch_of_layers_replays_on_new_inputs_and_with_its_state_wrapped_anew(model):
+    replays = Replays()
+    runners = graphed(model, replays, (8,)), Runner(model, cache_of(model))
+    for rows in (7, 5, 8):
+        x, batch = torch.randn(rows, model.spec.hidden_size), build_batch([with_state(Segment([2], 0, range(rows)))])
+        ours, theirs = (
+            each.model.run_layers(x, batch, State(each.cache.state.pages, each.cache.state.recurrent), range(1))
+            for each in runners
+        )
+        assert torch.equal(ours, theirs)
+    assert replays.replayed == [0, 0]
+
+
+def test_a_cache_without_a_spare_page_is_never_padded(model):
+    replays = Replays()
+    runner = Runner(graphed(model, replays, (8,)).model, cache_of(model))
+    runner.run([with_state(Segment([0], 0, [3]))], [0])
+    assert not replays.graphs
 
 
 def test_after_a_failed_capture_the_same_kernels_run_eagerly(model, caplog):
     stale = mock.Mock()
     record = mock.Mock(side_effect=[stale, RuntimeError("operation not permitted when stream is capturing")])
-    graphs, eager = GraphRunner(model, cache_of(model), record, 4, (1, 4, 8)), Runner(model, cache_of(model))
+    graphs, eager = graphed(model, record, (1, 4, 8)), Runner(model, cache_of(model))
+    graphs.warm_up()
     request = [with_state(Segment([0], 0, [3, 9, 4], TREE))], range(6)
     assert torch.equal(graphs.run(*request).logits, eager.run(*request).logits)
     assert not stale.called and caplog.text.count("not permitted when stream is capturing") == 1
 
 
-def test_logits_outlive_the_next_pass(model):
-    runner = GraphRunner(model, cache_of(model), Replays(), 1, (1,))
-    logits = runner.run([with_state(Segment([0], 0, [3]))], [0]).logits
-    before = logits.clone()
-    runner.run([with_state(Segment([1], 0, [4]))], [0])
-    assert torch.equal(logits, before)
+def test_results_outlive_the_next_replay(model):
+    def in_place(work):
+        """As on a GPU, where a replay writes to the tensors that the capture gave."""
+        graph = work.func.__self__
+        (kept,) = graph.results
+        return lambda: (work(), setattr(graph, "results", [kept.copy_(*graph.results)]))
+
+    runner = graphed(model, in_place, (1,))
+    batches = (build_batch([with_state(Segment([token], 0, [token]))]) for token in range(3))
+    outputs = [runner.model.run(batch, runner.cache.state).output for batch in batches]
+    assert len({tuple(output[0].tolist()) for output in outputs}) == 3
 
 
-def test_costs_come_from_whole_replays_that_touch_no_sequences_state(model, monkeypatch):
+def test_where_work_is_queued_costs_come_from_whole_replays_that_touch_no_sequences_state(model, monkeypatch):
     replays = Replays()
-    runner = GraphRunner(model, cache_of(model), replays, 4, (32, 64, 96, 128))
-    clock = mock.Mock(perf_counter=lambda: sum(4 - graph for graph in replays.replayed))  # a second for each 32 rows
-    monkeypatch.setattr("forerun.runtime.gpu_runner.time", clock)
+    runner = graphed(model, replays, (32, 64, 96, 128))
+    runner.model.ops.platform = QueueingPlatform()
+    runner.measure()
+    clock = mock.Mock(perf_counter=lambda: sum(1 + graph for graph in replays.replayed))  # a second for each 32 rows
+    monkeypatch.setattr("forerun.runtime.runner.time", clock)
     cost = runner.measure()
     assert [cost.rows(rows) for rows in (1, 32, 33, 64, 128)] == pytest.approx([1, 1, 2, 2, 4])
     assert all(stored.isnan().all() for stored in held(runner.cache))
-
-
-def test_timing_leaves_the_state_of_a_rank_that_only_follows_as_it_was(model, monkeypatch):
-    runner, follower, run = GraphRunner(model, cache_of(model), None), cache_of(model), model.run
-
-    def run_on_both(batch, state, taps=None):
-        run(batch, follower.scratch if state is runner.cache.scratch else follower.state)
-        return run(batch, state, taps)
-
-    monkeypatch.setattr(model, "run", run_on_both)
-    assert runner.measure().rows(1) > 0
-    assert all(stored.isnan().all() for cache in (runner.cache, follower) for stored in held(cache))
-
-
-def test_a_timed_pass_computes_what_a_request_for_the_sample_text_would(model, monkeypatch):
-    runner, passes = GraphRunner(model, cache_of(model), Replays(), PAGES, (64,)), {}
-    runner.sample_text = torch.randperm(64).tolist()
-
-    def time(segments):
-        rows = sum(segment.rows for segment in segments)
-        passes[rows] = runner.run(segments, range(rows)).logits
-        return 1.0
-
-    monkeypatch.setattr(runner, "time", time)
-    runner.measure()
-    request = with_state(Segment(range(4), 0, runner.sample_text))
-    assert torch.equal(passes[64], Runner(model, cache_of(model)).run([request], range(64)).logits)
 
 
 class OnlyOn(TorchDispatchMode):
@@ -213,7 +213,8 @@ def test_captured_work_reads_nothing_back_and_stays_on_its_device(
     spec = read_spec(Checkpoint.open(write_tiny_model(tmp_path, family))) if family else every_operation("bfloat16")
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = build(spec, ops, quantization)
-        GraphRunner(model, Cache(ops, model.spec, SIZES, "bfloat16", 1), record, 20, (1, 40))
+        ops.graphs = CudaGraphs(device, record, (1, 40), 20)
+        Runner(model, Cache(ops, model.spec, SIZES, "bfloat16")).warm_up()
     assert len(recorded) == 2
 
 
@@ -237,7 +238,8 @@ def test_a_layer_takes_nine_launches_and_its_pass_one_attention_plan(triton_ops,
 @pytest.mark.gpu
 def test_real_graphs_give_the_bits_of_eager_passes(triton_ops):
     model = build(every_operation("bfloat16"), triton_ops)
-    graphs = GraphRunner(model, cache_of(model), GraphRecorder(triton_ops.device), PAGES)
+    twin = Model(model.spec, triton_ops.with_graphs(triton_ops.new_graphs(256, PAGES)), model.parameters)
+    graphs = Runner(twin, cache_of(twin))
     eager = Runner(model, cache_of(model))
     for segment in [Segment(range(PAGES), 0, [*range(64)] * 2), Segment(range(PAGES), 128, [1], TREE)] * 2:
         ours, theirs = (runner.run([with_state(segment)], range(segment.rows)).logits for runner in (graphs, eager))

@@ -8,13 +8,14 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops import create_ops
+from forerun.ops.platform import Memory
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.cache import Cache
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
 from forerun.startup import budget
-from forerun.startup.budget import Budget, Memory
+from forerun.startup.budget import Budget
 from forerun.step import MAX_GUESSES, PAGE_SLOTS
 from tests.families.cases import config_of
 
@@ -50,12 +51,16 @@ def divide(checkpoint):
 
     def divided(model, free, context=LONG, on_cpu=False, **settings):
         spec = read_spec(checkpoint(MODELS[model] | {"max_position_embeddings": context}))
-        memory = Memory(1 << 50, budget._WORKSPACE + spec.weight_bytes("float32") + free)
+        memory = Memory(1 << 50, budget._WORKSPACE + spec.weight_bytes("float32") + free, shared=on_cpu)
         config = EngineConfig(model=model, **settings)
-        sizes, longest = Budget(config, spec, "float32", memory).cache(Footprint(), on_cpu)
+        sizes, longest = Budget(config, spec, "float32", memory).cache(Footprint())
         state = Cache(ReferenceOps(), spec, sizes, "float32").state
         stores = *state.pages.values(), *state.recurrent.values()
-        return sizes, longest, sum(tensor.nbytes for store in stores for tensor in vars(store).values())
+        return (
+            sizes,
+            longest,
+            sum(tensor.nbytes for store in stores for tensor in vars(store).values() if tensor is not None),
+        )
 
     return divided
 

@@ -13,19 +13,24 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.cli.flags import settings_as_flags
 from forerun.compat.vllm import engine_config
 from forerun.config import EngineConfig
-from forerun.errors import ModelError
+from forerun.errors import InputError, ModelError
+from forerun.ops import devices
+from forerun.ops.cpu import CpuOps
+from forerun.ops.cuda.graphs import CudaGraphs
+from forerun.ops.cuda.platform import CudaPlatform
 from forerun.ops.operations import Attend
+from forerun.ops.platform import Memory
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.reference.frame import ReferenceFrame
-from forerun.runtime.gpu_runner import GraphRunner
+from forerun.ops.replay import Replay
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
-from forerun.startup import gpu
-from forerun.startup.budget import Memory
+from forerun.startup import selfcheck
 from forerun.startup.check_model import Attention, Gate, Mlp, branches_of, check_spec, usual_branches
 from forerun.startup.selfcheck import GRAPHS, Finding, self_check
 from forerun.worker.worker import most_guesses
 from tests.gpu import DEVICE, HAS_GPU
+from tests.graphs import QueueingPlatform, Replays, give_graphs
 from tests.heads import write_random_head
 from tests.ops.formats import FORMATS
 from tests.tiny import write_perturbed_copy, write_tiny_model
@@ -33,10 +38,6 @@ from tests.tiny import write_perturbed_copy, write_tiny_model
 
 def tokens(outputs):
     return [output.outputs[0].token_ids for output in outputs]
-
-
-def recorder_for(ops):
-    return gpu.recorder(ops, enforce_eager=False) or (lambda work: work)
 
 
 @pytest.mark.triton
@@ -101,9 +102,12 @@ def test_two_gpus_write_one_text_with_and_without_speculation(tiny_target, tiny_
 
 
 @pytest.mark.triton
-def test_the_kernels_and_graphs_pass_the_self_check(triton_ops):
+def test_the_kernels_and_graphs_pass_the_self_check(triton_ops, monkeypatch):
+    if not HAS_GPU:
+        give_graphs(monkeypatch.setattr, Replays(), type(triton_ops))
+        triton_ops.can_capture = True
     formats = [FORMATS["Q4_K"], FORMATS["FP8"]]
-    findings = list(self_check(triton_ops, recorder_for(triton_ops), "float16", "int8", usual_branches(16), formats))
+    findings = list(self_check(triton_ops, True, "float16", "int8", usual_branches(16), formats))
     assert [finding.fault for finding in findings] == [None] * 11
 
 
@@ -117,11 +121,15 @@ def test_the_self_check_covers_each_kind_of_operation_in_a_model_once():
 
 class Faulty(ReferenceOps):
     name = "cuda"
+    needs_self_check = True
 
 
 def faults(ops, record=None):
+    if record:
+        ops.can_capture = True
+        ops.new_graphs = lambda rows, pages: CudaGraphs(ops.device, record, (1, 4, rows), pages)
     branches = {"matrix products": [Mlp("gelu_tanh")], "attention": [Attention(16)]}
-    return {check: fault for check, fault in self_check(ops, record, "float32", "float32", branches) if fault}
+    return {check: fault for check, fault in self_check(ops, True, "float32", "float32", branches) if fault}
 
 
 class FaultyAttention(Faulty):
@@ -145,7 +153,6 @@ def test_the_self_check_names_what_is_wrong():
 @pytest.mark.triton
 def test_the_self_check_notices_a_lost_commit_and_a_stale_graph(triton_ops):
     def record_once(work):
-        work()
         return lambda: None
 
     with mock.patch.object(triton_ops, "move"):
@@ -159,10 +166,10 @@ def test_the_self_check_notices_a_lost_commit_and_a_stale_graph(triton_ops):
 def test_a_failed_self_check_falls_back_to_the_reference_on_the_same_gpu(tiny_target, monkeypatch, caplog, fault):
     ops, config = Faulty("cuda:1"), EngineConfig(model="any", enforce_eager=True, quantization="int4")
     check = mock.Mock(return_value=[Finding("sampling", None), Finding("attention", fault)])
-    monkeypatch.setattr(gpu, "self_check", check)
-    chosen = gpu.checked(ops, config, read_spec(Checkpoint.open(tiny_target)))
+    monkeypatch.setattr(selfcheck, "self_check", check)
+    chosen = selfcheck.checked(ops, config, read_spec(Checkpoint.open(tiny_target)))
     check.assert_called_once_with(
-        ops, None, "float32", "int4", {"attention": [Attention(16)], "matrix products": [Mlp("swiglu")]}, set()
+        ops, False, "float32", "int4", {"attention": [Attention(16)], "matrix products": [Mlp("swiglu")]}, set()
     )
     assert (chosen.name, chosen.device) == ("reference" if fault else "cuda", ops.device)
     assert ("attention (it differs)" in caplog.text, "sampling" in caplog.text) == (bool(fault), False)
@@ -171,11 +178,9 @@ def test_a_failed_self_check_falls_back_to_the_reference_on_the_same_gpu(tiny_ta
 def test_if_only_graphs_fail_the_check_the_kernels_run_without_them(tiny_target, monkeypatch, caplog):
     ops = Faulty("cuda:0")
     ops.can_capture = True
-    monkeypatch.setattr(gpu, "GraphRecorder", mock.Mock())
-    monkeypatch.setattr(gpu, "self_check", lambda *_: [Finding("sampling", None), Finding(GRAPHS, "it differs")])
-    assert gpu.recorder(ops, enforce_eager=False)
-    assert gpu.checked(ops, EngineConfig(model="any"), read_spec(Checkpoint.open(tiny_target))) is ops
-    assert not gpu.recorder(ops, enforce_eager=False) and "without graphs" in caplog.text
+    monkeypatch.setattr(selfcheck, "self_check", lambda *_: [Finding("sampling", None), Finding(GRAPHS, "it differs")])
+    assert selfcheck.checked(ops, EngineConfig(model="any"), read_spec(Checkpoint.open(tiny_target))) is ops
+    assert not ops.can_capture and "without graphs" in caplog.text
 
 
 def test_a_failed_capture_is_a_finding():
@@ -190,7 +195,7 @@ def test_the_self_check_notices_a_wrong_quantized_format():
 
     check = next(
         each
-        for each in self_check(Rounding(), None, "float32", "float32", {}, [FORMATS["AWQ"]])
+        for each in self_check(Rounding(), False, "float32", "float32", {}, [FORMATS["AWQ"]])
         if "formats" in each.check
     )
     assert "differs from the reference by 0.1" in check.fault
@@ -201,8 +206,8 @@ def test_a_drafter_is_checked_in_its_own_format(tiny_target, tiny_drafter, prete
     def check(ops, record, dtype, storage, branches, formats):
         return [Finding("attention", "it differs" if storage == "int8" and "attention" in branches else None)]
 
-    monkeypatch.setattr(gpu, "self_check", check)
-    monkeypatch.setattr("forerun.ops.cpu.CpuOps.name", "cuda")
+    monkeypatch.setattr(selfcheck, "self_check", check)
+    monkeypatch.setattr(CpuOps, "needs_self_check", True)
     monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(tiny_drafter))
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
     if named:
@@ -216,16 +221,18 @@ def test_a_drafter_is_checked_in_its_own_format(tiny_target, tiny_drafter, prete
 @pytest.fixture
 def pretend_gpu(monkeypatch):
     """The C++ core takes the GPU's path through loading. A pass peaks at a megabyte for each row."""
-    rows, states = [], GraphRunner.__base__._states
-    monkeypatch.setattr(gpu, "on_gpu", lambda ops: True)
-    monkeypatch.setattr(gpu, "_has_graphs", lambda ops, enforce_eager: not enforce_eager)
-    monkeypatch.setattr(gpu, "GraphRecorder", lambda device: lambda work: work)
-    monkeypatch.setattr(
-        GraphRunner.__base__, "_states", lambda self, *given: rows.append(given[0][0].rows) or states(self, *given)
-    )
-    memory = {"memory_reserved": lambda device: 0, "max_memory_reserved": lambda device: rows[-1] << 20}
-    with mock.patch.multiple(torch.cuda, empty_cache=mock.Mock(), reset_peak_memory_stats=mock.Mock(), **memory):
-        yield
+    replays = Replays()
+
+    def memory_taken_by(platform, work):
+        with mock.patch.object(Replay, "run", autospec=True, side_effect=Replay.run) as run:
+            work()
+        return run.call_args_list[0].args[2].rows << 20
+
+    give_graphs(monkeypatch.setattr, replays)
+    monkeypatch.setattr(CpuOps, "platform", QueueingPlatform())
+    monkeypatch.setattr(QueueingPlatform, "peak_memory", lambda platform: 0)
+    monkeypatch.setattr(QueueingPlatform, "memory_taken_by", memory_taken_by)
+    return replays
 
 
 @pytest.mark.parametrize("enforce_eager", [False, True])
@@ -234,30 +241,31 @@ def test_an_engine_with_padded_passes_writes_the_text_of_one_without(tiny_target
     params = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
     with LLM(tiny_target, speculative_model=None) as llm:
         expected = tokens(llm.generate(prompts, params))
-    request.getfixturevalue("pretend_gpu")
+    replays = request.getfixturevalue("pretend_gpu")
     settings = {"max_num_seqs": 3, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 12}
     speculation = {"model": str(tiny_drafter), "shape": [2, 2]}
-    with (
-        mock.patch.object(GraphRunner, "measure", autospec=True, side_effect=GraphRunner.measure) as measure,
-        LLM(tiny_target, speculative_config=speculation, enforce_eager=enforce_eager, **settings) as llm,
-    ):
+    with LLM(tiny_target, speculative_config=speculation, enforce_eager=enforce_eager, **settings) as llm:
+        replays.replayed.clear()
         assert tokens(llm.generate(prompts, params)) == expected
-    assert bool(measure.call_args.args[0]._graphs) != enforce_eager
+    assert bool(replays.replayed) != enforce_eager
 
 
 def test_a_head_gets_its_hidden_states_from_graphs(tiny_target, tmp_path, pretend_gpu):
     settings = {"model": str(write_random_head(tmp_path, tiny_target)), "shape": [2, 1]}
     with (
         LLM(tiny_target, speculative_config=settings, max_num_seqs=1, max_num_batched_tokens=16) as llm,
-        mock.patch.object(Runner, "_states", side_effect=AssertionError("an eager pass")),
+        mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run,
     ):
+        warmed_up = pretend_gpu.graphs
+        pretend_gpu.replayed.clear()
         (output,) = llm.generate([[3, 4, 5]], SamplingParams(max_tokens=8, ignore_eos=True))
     assert output.speculation.drafted_by_drafter["head"]
+    assert sum(graph < warmed_up for graph in pretend_gpu.replayed) >= run.call_count > 0
 
 
 def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_target, pretend_gpu, monkeypatch):
     def pages(megabytes, **settings):
-        monkeypatch.setattr("forerun.startup.loader.memory_of", lambda ops: Memory(2 * megabytes << 20, 1 << 40))
+        monkeypatch.setattr(QueueingPlatform, "memory", lambda self: Memory(2 * megabytes << 20, 1 << 40))
         with LLM(tiny_target, gpu_memory_utilization=0.5, max_num_batched_tokens=16, max_num_seqs=8, **settings) as llm:
             return llm.engine.info.pages
 
@@ -265,7 +273,7 @@ def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_tar
     plain = pages(256 + 16 + 1, speculative_model=None, enforce_eager=True)
     assert 0 < plain < 8 * 32
     assert pages(256 + 16 + 8 * 62 + 1, speculative_model="[ngram]", enforce_eager=True) == plain
-    assert plain - 4 <= pages(256 + 16 + 32 + 1, speculative_model=None) < plain
+    assert plain - 10 <= pages(256 + 16 + 16 + 1, speculative_model=None) < plain
     with pytest.raises(ModelError, match="does not fit"):
         pages(256 + 16 + 1, speculative_model="[ngram]", enforce_eager=True)
 
@@ -282,8 +290,8 @@ def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_tar
     ],
 )
 def test_a_card_gets_vllms_sizes_unless_others_were_given(monkeypatch, card, gibibytes, given, expected):
-    monkeypatch.setattr(gpu, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(gpu, "find_device", lambda name: torch.device("cuda:0"))
+    monkeypatch.setattr(devices, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(devices, "find_device", lambda name: torch.device("cuda:0"))
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name=card, total_memory=gibibytes << 30)
     )
@@ -298,9 +306,23 @@ def test_a_card_gets_vllms_sizes_unless_others_were_given(monkeypatch, card, gib
         configs.append(config)
 
     app(["any", *(f"--{k.replace('_', '-')}={v}" for k, v in given.items() if v)], standalone_mode=False)
-    sized = [gpu.with_card_defaults(replace(config, seed=1)) for config in configs]
+    sized = [devices.with_device_defaults(replace(config, seed=1)) for config in configs]
     assert [(config.max_num_seqs, config.max_num_batched_tokens) for config in sized] == [expected] * 3
     assert {(config.max_num_seqs, config.max_num_batched_tokens) for config in configs} == {(64, 256)}
+
+
+@pytest.mark.parametrize(("is_integrated", "available"), [(False, 10 << 30), (True, 90 << 30)])
+def test_on_unified_memory_the_page_cache_counts_as_available(monkeypatch, is_integrated, available):
+    """The driver calls 10 GiB free, while 80 more hold files that were read."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10 << 30, 120 << 30))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=is_integrated))
+    monkeypatch.setattr("forerun.ops.cuda.platform.memory_limit", lambda: (120 << 30, 90 << 30))
+    assert CudaPlatform(torch.device("cuda:0")).memory() == (120 << 30, available, 1, is_integrated)
+
+
+def test_a_device_of_an_unknown_kind_is_not_taken_for_a_cpu():
+    with pytest.raises(InputError, match="does not support the device meta"):
+        ReferenceOps("meta").platform.memory()
 
 
 def test_memory_is_measured_with_logits_for_the_rows_that_can_be_sampled(tiny_target, pretend_gpu):

@@ -11,7 +11,7 @@ from forerun.runtime.cache import Cache
 from forerun.runtime.spec import read_spec
 from forerun.startup.budget import Budget
 from forerun.startup.drafting import choose_drafter
-from forerun.startup.gpu import checked
+from forerun.startup.selfcheck import checked
 from forerun.step import CacheSizes
 from tests.tiny import write_tiny_model
 
@@ -50,4 +50,8 @@ def test_the_budget_counts_a_draft_models_pages_in_int8_too(tiny_target):
 
 def test_the_cuda_back_end_refuses_an_int8_cache_before_it_loads():
     with pytest.raises(InputError, match="CUDA back end has no int8 cache"):
-        checked(SimpleNamespace(name="cuda"), EngineConfig(model="any", kv_cache_dtype="int8"), spec=None)
+        checked(
+            SimpleNamespace(name="cuda", has_int8_cache=False),
+            EngineConfig(model="any", kv_cache_dtype="int8"),
+            spec=None,
+        )

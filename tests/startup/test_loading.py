@@ -25,7 +25,9 @@ def sibling(monkeypatch, caplog):
 @pytest.fixture
 def memory(monkeypatch):
     """Leaves this many bytes for weights and caches."""
-    return lambda free: monkeypatch.setattr(budget, "memory_limit", lambda: (1 << 40, budget._WORKSPACE + free))
+    return lambda free: monkeypatch.setattr(
+        "forerun.ops.platform.memory_limit", lambda: (1 << 40, budget._WORKSPACE + free)
+    )
 
 
 @pytest.fixture(scope="module")

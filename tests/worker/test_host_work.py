@@ -27,7 +27,7 @@ PARAMS = SamplingParams(
 @pytest.fixture
 def steps(triton_ops, monkeypatch):
     """For each step: its passes, its reads of the device, and the operations and kernels launched on logits."""
-    from forerun.ops.cuda import CudaOps
+    from forerun.ops.cuda.backend import CudaOps
     from forerun.ops.cuda.choose import _choose
 
     counts, run, step, launch, apply = [], Runner.run, Worker._step, type(_choose).run, Adjustments.apply

@@ -11,7 +11,7 @@ _BOUND_BY_MEMORY = 0.6
 
 
 def setting(report: Report) -> list[tuple[str, str]]:
-    device = "" if report.device == "cpu" else f"; {report.device}"
+    device = f"; {report.card}" if report.card else ""
     return [
         ("Model", f"{report.model}, on the {report.replica.backend} back end"),
         ("Machine", f"{report.machine}{device}; memory is read at {report.bandwidth / 1e9:.0f} GB/s"),

@@ -13,15 +13,15 @@ from forerun.engine import Engine
 from forerun.engine.executor import Executor, start_executor
 from forerun.llm import LLM
 from forerun.ops import create_ops
+from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
-from forerun.startup.budget import Memory
-from forerun.startup.gpu import checked
 from forerun.startup.loader import ModelLoader
 from forerun.startup.sample_text import sample_tokens
+from forerun.startup.selfcheck import checked
 from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
@@ -103,7 +103,7 @@ class _SharedLoader(ModelLoader):
 
     def memory(self) -> Memory:
         memory = super().memory()
-        return Memory(memory.total + self._held, memory.available + self._held)
+        return memory._replace(total=memory.total + self._held, available=memory.available + self._held)
 
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
         if self._target is None:

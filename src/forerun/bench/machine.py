@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 import psutil
 
 if TYPE_CHECKING:
-    import torch
+    from forerun.ops import Ops
 
 _T = TypeVar("_T")
 _PROBE_BYTES = 1 << 30  # more than any cache holds
@@ -38,13 +38,13 @@ class Machine:
         return f"{self.processor}, {self.cores} cores, {self.memory_bytes / 2**30:.0f} GiB, {self.system}"
 
 
-def measure_bandwidth(device: "torch.device") -> float:
+def measure_bandwidth(ops: "Ops") -> float:
     """Bytes a second that a bare sum reads from the device's memory, at the best of several tries."""
     import torch
 
     def read() -> float:
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-        numbers = torch.ones(min(_PROBE_BYTES, free // 2) // 4, device=device)
+        free = ops.platform.memory().available
+        numbers = torch.ones(min(_PROBE_BYTES, free // 2) // 4, device=ops.device)
         seconds = []
         for _ in range(_PROBES):
             began = time.perf_counter()

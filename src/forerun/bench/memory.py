@@ -43,15 +43,14 @@ def _report() -> None:
 
 
 def _measure(config: EngineConfig, question: Question) -> int:
-    import torch
-
     from forerun.engine import Engine
     from forerun.llm import LLM
+    from forerun.ops import create_ops
 
     with LLM.around(Engine(config)) as llm:
         EngineMode(llm).answer([question])
-        if torch.cuda.is_initialized():
-            return torch.cuda.max_memory_reserved()
+        if peak := create_ops(config.backend, config.device, threads=1).platform.peak_memory():
+            return peak
         return _own_peak() + sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
 
 

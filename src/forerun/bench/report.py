@@ -97,6 +97,11 @@ class Replica:
     saved_states: int = 0
     """As in `CacheSizes`. The window is that of the `costs`."""
 
+    @property
+    def fast_prefill(self) -> bool:
+        """As in `WorkerInfo`. The format records only the back end's name."""
+        return self.backend == "cuda"
+
     def __post_init__(self) -> None:
         if min(self.pages, self.max_model_len, self.max_num_seqs, self.max_num_batched_tokens) < 1:
             raise ValueError("its sizes must be at least 1")
@@ -147,6 +152,11 @@ class Report:
         if self.main.clients > 1 or not (summary.tokens_per_second and summary.tokens_per_pass):
             return None
         return summary.tokens_per_second / summary.tokens_per_pass * self.pass_bytes / self.bandwidth
+
+    @property
+    def card(self) -> str | None:
+        """The GPU that the benchmark ran on, if any."""
+        return None if self.device == "cpu" else self.device
 
     def differing(self) -> list[str | int]:
         """Ids of the rows for which one of Forerun's own modes ever wrote another text than plain decoding."""

@@ -22,7 +22,6 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
 from forerun.errors import GenerationError, InputError
-from forerun.ops import Ops
 from forerun.outputs import Update
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.runner import Runner
@@ -35,7 +34,7 @@ TREE_NODES = 32
 _CONTEXT = 512
 _TOKENS = 64
 _ROUNDS = 15
-_PROMPT, _CPU_PROMPT = 2048, 64
+_PROMPT = 2048
 _PROMPT_ROUNDS = 5
 
 
@@ -50,7 +49,6 @@ class PromptTimes(NamedTuple):
 @dataclass(frozen=True)
 class ShapeTimes:
     backend: str
-    on_gpu: bool
     context: int
     pass_bytes: int
     token_seconds: float
@@ -86,15 +84,8 @@ def time_shape(config: EngineConfig) -> ShapeTimes:
         engine.close()
     info, ops = engine.info, runner.model.ops
     times = token_seconds, row_seconds, tree_seconds
-    on_gpu, bandwidth = ops.device.type == "cuda", rated_bandwidth(ops.device)
-    return ShapeTimes(info.backend, on_gpu, context, info.pass_bytes, *times, bandwidth, prompt, _tiles(ops))
-
-
-def rated_bandwidth(device: torch.device) -> float | None:
-    if device.type != "cuda":
-        return None
-    card = torch.cuda.get_device_properties(device)
-    return 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8 or None  # two transfers a cycle; kHz; bits
+    bandwidth = ops.platform.rated_bandwidth()
+    return ShapeTimes(info.backend, context, info.pass_bytes, *times, bandwidth, prompt, ops.tile_faults())
 
 
 def _decode(engine: Engine, prompt: list[int]) -> float:
@@ -130,14 +121,13 @@ def _passes(runner: Runner, context: int) -> tuple[float, float]:
 
 def _prompt(runner: Runner, longest: int) -> PromptTimes:
     """Medians, with the two taking turns. The library gets a dense product for each expert that a row chooses."""
-    spec, device = runner.model.spec, runner.model.ops.device
-    rows, dtype = (_PROMPT, torch.bfloat16) if device.type == "cuda" else (_CPU_PROMPT, torch.float32)
-    rows = min(rows, longest)
+    spec, ops = runner.model.spec, runner.model.ops
+    rows = min(ops.platform.bulk_rows, _PROMPT, longest)
     text = _text(runner, [token % spec.vocab_size for token in range(rows)])
     counts: Counter[tuple[int, int]] = Counter()
     for matrix, share in spec.body.multiplied():
         counts[matrix.rows, matrix.inputs] += round(share * max(matrix.experts, 1))
-    random = partial(torch.randn, dtype=dtype, device=device)
+    random = partial(torch.randn, dtype=getattr(torch, ops.platform.library_dtype), device=ops.device)
     operands = {shape: (random(rows, shape[1]), random(shape)) for shape in counts}
 
     def library() -> Tensor:
@@ -160,12 +150,3 @@ def _text(runner: Runner, tokens: list[int], room: int = 0) -> Segment:
     sizes, pages = runner.cache.sizes, range(pages_for(len(tokens) + room))
     window_pages = [page % sizes.window_pages for page in pages] if sizes.window else None
     return Segment(pages, 0, tokens, (), window_pages, StateSlots(0) if sizes.states else None)
-
-
-def _tiles(ops: Ops) -> dict[str, str | None]:
-    if ops.name != "cuda":
-        return {}
-    from forerun.ops.cuda import CudaOps
-
-    assert isinstance(ops, CudaOps)
-    return {str(tile): fault for tile, fault in ops.agreement.faults.items()}

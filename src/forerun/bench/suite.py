@@ -33,7 +33,6 @@ from forerun.engine import Engine
 from forerun.errors import InputError
 from forerun.ops import create_ops
 from forerun.runtime.spec import ModelSpec, read_spec
-from forerun.startup.budget import memory_of
 from forerun.text.tokenizer import read_chat_template
 
 logger = logging.getLogger("forerun.bench")
@@ -49,11 +48,11 @@ def run_benchmark(
     config, checkpoint = open_target(config)
     settings = _checked(settings, config, checkpoint, servers)
     ops = create_ops(config.backend, config.device, config.threads)
-    device, memory = ops.device, memory_of(ops).total
+    device, memory = ops.device, ops.platform.memory().total
     configs = _configs(config, settings, checkpoint, device, taken=[PLAIN, CONTROL, *servers])
     # Before this process loads a model, so that memory never has to hold two.
     peaks = _peaks({PLAIN: with_drafter(config, None)} | configs, settings, progress) if settings.memory else {}
-    bandwidth = measure_bandwidth(device)
+    bandwidth = measure_bandwidth(ops)
     baselines = [PLAIN, CONTROL] if settings.control else [PLAIN]
 
     with Lineup() as lineup:
@@ -66,7 +65,7 @@ def run_benchmark(
 
     try:
         if INTERRUPTED not in trials.gaps:
-            bandwidth = max(bandwidth, measure_bandwidth(device))
+            bandwidth = max(bandwidth, measure_bandwidth(ops))
     except KeyboardInterrupt:
         trials.gaps.append(INTERRUPTED)
     entrants += [Entrant(name=name, description=_about(mode), peer=True) for name, mode in peers.items()]
@@ -74,7 +73,7 @@ def run_benchmark(
         model=config.model,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=Machine.here(),
-        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        device=ops.platform.name,
         bandwidth=bandwidth,
         memory_bytes=memory,
         pass_bytes=engine.info.pass_bytes,

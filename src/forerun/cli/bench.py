@@ -71,9 +71,9 @@ def bench(
     require_file(encoding, input, "--input")
     everything = read_workload(input, per_task, encoding)
     main = Trial(everything if per_task else _quick(everything, batch_size), params, batch_size, repeats)
-    from forerun.startup.gpu import with_card_defaults
+    from forerun.ops.devices import with_device_defaults
 
-    config = with_card_defaults(config)
+    config = with_device_defaults(config)
     _check_batch(main, config, "--batch-size")
     settings = BenchSettings(
         main=main,

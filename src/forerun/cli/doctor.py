@@ -1,7 +1,6 @@
 """`forerun doctor`: what this machine has, and whether the kernels are right on it."""
 
 import platform
-from collections.abc import Iterator
 from importlib import metadata
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,15 +39,16 @@ def doctor(
     config = engine_config(model="none" if time is None else time, **settings)
     _show("Versions", ", ".join([f"Python {platform.python_version()}", *map(_version, _PACKAGES)]))
     _show("Machine", str(Machine.here()))
-    for gpu in _gpus():
-        _show("GPU", gpu)
 
     from forerun.ops import create_ops
+    from forerun.ops.devices import describe_gpus
 
+    for gpu in describe_gpus():
+        _show("GPU", gpu)
     ops = create_ops(config.backend, config.device, config.threads)
     _show("Back end", f"{ops.name} on {ops.device}")
     _show("Controller", "compiled" if HAS_COMPILED_TREES else "missing: install Forerun again with a C++ compiler")
-    if ops.name != "cuda":
+    if not ops.has_self_check:
         _show("Self-check", "only the cuda back end has one")
     elif not _check(ops, config):
         raise ModelError("The self-check failed, so on this GPU Forerun falls back to plain PyTorch. Please report it.")
@@ -67,33 +67,15 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
-def _gpus() -> Iterator[str]:
-    import torch
-
-    from forerun.ops.devices import why_no_gpu
-
-    if cause := why_no_gpu():
-        yield f"none to use: {cause}"
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        card = torch.cuda.get_device_properties(index)
-        yield (
-            f"cuda:{index} {card.name}, sm_{card.major}{card.minor}, {card.multi_processor_count} multiprocessors, "
-            f"{card.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
-        )
-
-
 def _check(ops: "Ops", config: EngineConfig) -> bool:
-    from forerun.ops.types import Storage
     from forerun.startup.check_model import usual_branches
-    from forerun.startup.gpu import on_gpu, recorder
     from forerun.startup.selfcheck import self_check
 
-    usual: Storage = "bfloat16" if on_gpu(ops) else "float16"  # Triton's interpreter has no bfloat16
-    dtype = config.dtype_for(usual)
+    dtype = config.dtype_for(ops.platform.library_dtype)
     storage = config.quantization or dtype
     _show("Self-check", f"{storage} weights, {dtype} cache")
     passed = True
-    for check, fault in self_check(ops, recorder(ops, enforce_eager=False), dtype, storage, usual_branches()):
+    for check, fault in self_check(ops, True, dtype, storage, usual_branches()):
         print(printable(f"  FAILED    {check}: {fault}" if fault else f"  ok        {check}"), flush=True)
         passed &= fault is None
     return passed
@@ -112,14 +94,13 @@ def _time(config: EngineConfig) -> None:
     tokens, seconds, library_seconds = times.prompt
     prompt = (
         f"{tokens} tokens take {seconds * 1e3:.1f} ms, {tokens / seconds:.0f} tokens/s, and their products alone "
-        f"{library_seconds * 1e3:.1f} ms in {'cuBLAS' if times.on_gpu else 'PyTorch'}: "
+        f"{library_seconds * 1e3:.1f} ms in {'cuBLAS' if times.bandwidth else 'PyTorch'}: "
         f"{library_seconds / seconds:.0%} of its speed"
     )
     if times.bandwidth:
         share = rate / times.bandwidth
         plain += f": {share:.0%} of the card's {times.bandwidth / 1e9:.0f} GB/s"
         plain += _verdict(f"{_BANDWIDTH_TARGET:.0%}", share >= _BANDWIDTH_TARGET)
-    if times.on_gpu:
         tree += _verdict(f"{_TREE_TARGET}", ratio <= _TREE_TARGET)
         prompt += _verdict(f"{_PROMPT_TARGET:.0%}", library_seconds / seconds >= _PROMPT_TARGET)
     _show("Timed", f"{config.model}, random weights, {times.context} tokens of context, {times.backend} back end")

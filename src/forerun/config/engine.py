@@ -20,7 +20,6 @@ MOST_THREADS = 1024
 
 _Stored = TypeVar("_Stored", bound=str)
 
-_LARGE_CARD_BYTES = 70 << 30
 _LEARNING_GB = 2
 _MEMORY_SHARE = 0.9
 
@@ -198,13 +197,7 @@ class EngineConfig(Settings):
             return replace(self, learn=True, learn_from_requests=False)
         return replace(self, learn=True)
 
-    def for_card(self, name: str, memory: float) -> Self:
-        """With the sizes of vLLM's server, whose authors found that long steps slow an A100 down."""
-        if memory >= _LARGE_CARD_BYTES and "a100" not in name.lower():
-            return self._with_defaults(max_num_seqs=1024, max_num_batched_tokens=8192)
-        return self._with_defaults(max_num_seqs=256, max_num_batched_tokens=2048)
-
-    def _with_defaults(self, **defaults: Any) -> Self:
+    def with_defaults(self, **defaults: Any) -> Self:
         """With a device's values for those of these settings that were not given."""
         left = {name: value for name, value in defaults.items() if isinstance(getattr(self, name), DeviceDefault)}
         return replace(self, **left)

@@ -61,9 +61,9 @@ class Engine:
         self.eos_tokens = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
         self._suppressed = tuple(token for token in checkpoint.suppressed_tokens if 0 <= token < spec.vocab_size)
 
-        from forerun.startup.gpu import with_card_defaults
+        from forerun.ops.devices import with_device_defaults
 
-        self.config = config = with_card_defaults(config)
+        self.config = config = with_device_defaults(config)
         executor = start_executor(config, checkpoint, self.tokenizer)
         self.info = executor.info
         self.limits = Limits(

@@ -41,7 +41,7 @@ def _create_cuda_ops(device: torch.device, required: bool) -> Ops:
     try:
         import triton
 
-        from forerun.ops.cuda import CudaOps
+        from forerun.ops.cuda.backend import CudaOps
     except ImportError as error:
         if required:
             raise InputError(f"Triton cannot be loaded ({error}). {_HOW_TO_GET_TRITON}") from error

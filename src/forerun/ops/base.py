@@ -1,19 +1,25 @@
 """The contract of a back end."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.ops.blocks import MatrixPart
+from forerun.ops.blocks import BlockFormat, MatrixPart
+from forerun.ops.devices import platform_of
 from forerun.ops.operations import Columns
 from forerun.ops.parameters import Parameters
+from forerun.ops.platform import Platform
 from forerun.ops.program import Program
 from forerun.ops.state import KeyValues, Recurrent, State
-from forerun.ops.types import Activation, Batch, Draw, Linear, LinearStack, Pages, States, Storage
+from forerun.ops.types import WEIGHT_BYTES, Activation, Batch, Draw, Linear, LinearStack, Pages, States, Storage
 from forerun.step import StateSlots
 
 
@@ -36,14 +42,78 @@ class Frame(ABC):
 Executable = Callable[[int, Batch | None, State], Frame]
 """Begins a pass over this many rows. A program that depends on no token, position or state needs no batch."""
 
+AddUp = Callable[[Tensor, Tensor], None]
+"""Adds every rank's first tensor to the second, in rank order."""
+
+PackedBytes = Callable[[int, int, BlockFormat | None, Storage], float]
+Results = list[Tensor]
+
+
+class Pass(NamedTuple):
+    """A stretch of a program, as `Graphs` sees it."""
+
+    launch: Callable[[Sequence[Tensor], Batch | None, State], Results]
+    """Runs it eagerly. Each input and each result has one row for each row of the pass."""
+    key: Hashable
+    """Tells it from the other stretches of its program."""
+    row_bytes: int
+    """Of one row of all its results."""
+    add_up: AddUp | None
+
+
+class Graphs(ABC):
+    """Captures passes when they first run, and replays them from then on. All ranks must make the same calls."""
+
+    buckets: Sequence[int]
+    """The row counts that passes are padded to, in ascending order."""
+    fault: str | None = None
+    """Why a capture failed, after which every pass runs eagerly."""
+
+    @abstractmethod
+    def run(self, owner: object, work: Pass, inputs: Sequence[Tensor], batch: Batch | None, state: State) -> Results:
+        """What `work.launch` would give, bit for bit. Its graphs live as long as `owner`."""
+
 
 class Ops(ABC):
     """Kernels. A row's result does not depend on which other rows are there, bit for bit (the reference excepted)."""
 
     name: str
     device: torch.device
+    graphs: Graphs | None = None
+    """Every `Replay` goes through these. Set them before any cache is made."""
     can_capture = False
-    """Whether its passes can be captured as CUDA graphs."""
+    """Whether `new_graphs` gives any."""
+    has_self_check = False
+    """Whether `forerun doctor` can try its kernels against the reference."""
+    needs_self_check = False
+    """Whether its kernels are compiled for the device in hand, and so must be tried there before they are trusted."""
+    has_int8_cache = True
+    fast_prefill = False
+    """Whether even a step full of prompt tokens is too short to hold up other requests' streams."""
+
+    @cached_property
+    def platform(self) -> Platform:
+        """The device's memory, synchronisation and default sizes."""
+        return platform_of(self.device)
+
+    def new_graphs(self, most_rows: int, most_pages: int) -> Graphs | None:
+        """For passes of up to `most_rows` rows, whose sequences have up to `most_pages` pages."""
+        return None
+
+    def with_graphs(self, graphs: Graphs | None) -> Self:
+        """The same kernels, with other graphs or none."""
+        twin = copy.copy(self)
+        twin.graphs = graphs
+        return twin
+
+    def tile_faults(self) -> dict[str, str | None]:
+        """For each optional tile of the matmul that was tried on this device, why some matrix does without it."""
+        return {}
+
+    @staticmethod
+    def packed_bytes(rows: int, inputs: int, form: BlockFormat | None, storage: Storage) -> float:
+        """The memory that `pack` needs for a matrix: in blocks of `form`, or without one in the floats of `storage`."""
+        return rows * inputs * (form.weight_bytes if form else WEIGHT_BYTES[storage])
 
     @abstractmethod
     def pack(
@@ -72,9 +142,14 @@ class Ops(ABC):
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         """activation(x @ weights.T + bias), with the bits that a program's product has."""
 
-    @abstractmethod
     def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
-        """A cache whose host memory is not touched until it is used."""
+        """A KV cache whose host memory is not touched until it is used. With graphs, it has a spare page at its end."""
+        if not self.graphs:
+            return self._new_pages(kind, layers, pages, dtype)
+        return replace(self._new_pages(kind, layers, pages + 1, dtype), spare=pages)
+
+    @abstractmethod
+    def _new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages: ...
 
     @abstractmethod
     def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:

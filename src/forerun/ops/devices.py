@@ -2,10 +2,14 @@
 
 import logging
 import re
+from collections.abc import Iterator
 
 import torch
 
+from forerun.config import EngineConfig
 from forerun.errors import InputError
+from forerun.ops.cuda.platform import CudaPlatform
+from forerun.ops.platform import HostPlatform, Platform
 
 logger = logging.getLogger("forerun.ops")
 
@@ -27,6 +31,33 @@ def find_device(name: str) -> torch.device:
     if torch.cuda.is_available():
         logger.info("Running on the CPU: %s.", cause)
     return torch.device("cpu")
+
+
+def platform_of(device: torch.device) -> Platform:
+    if device.type == "cpu":
+        return HostPlatform()
+    if device.type == "cuda":
+        return CudaPlatform(device)
+    raise InputError(f"Forerun does not support the device {device}. Choose auto, cpu or cuda.")
+
+
+def with_device_defaults(config: EngineConfig) -> EngineConfig:
+    """With the device's own step sizes, where none were given. The reference back end is too slow for a GPU's."""
+    if config.device == "cpu" or config.backend in ("cpu", "reference") or why_no_gpu():
+        return config
+    return config.with_defaults(**platform_of(find_device(config.device)).step_sizes())
+
+
+def describe_gpus() -> Iterator[str]:
+    """A line for each GPU of this machine, or the reason that there is none to use."""
+    if cause := why_no_gpu():
+        yield f"none to use: {cause}"
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = torch.cuda.get_device_properties(index)
+        yield (
+            f"cuda:{index} {card.name}, sm_{card.major}{card.minor}, {card.multi_processor_count} multiprocessors, "
+            f"{card.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
+        )
 
 
 def why_no_gpu(index: int | None = None) -> str | None:

@@ -1,20 +1,20 @@
 """Runs a program on a back end, and comes back to Python only for a sum across ranks or a tap that was asked for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forerun.ops.base import Frame, Ops
+from forerun.ops.base import AddUp, Frame, Ops, Pass, Results
 from forerun.ops.operations import SumRanks
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import NO_STATE, State
 from forerun.ops.types import Batch
 
-AddUp = Callable[[Tensor, Tensor], None]
-"""Adds every rank's first tensor to the second, in rank order."""
+_FEWEST_CAPTURED = 6  # operations: fewer are launched as quickly as a graph's inputs are filled
 
 
 class Taps(NamedTuple):
@@ -32,7 +32,10 @@ class Replayed(NamedTuple):
 
 
 class Replay:
+    """A program with its weights. Where the back end has graphs, it uses them unasked."""
+
     def __init__(self, ops: Ops, program: Program, parameters: Parameters, add_up: AddUp | None = None) -> None:
+        self._ops = ops
         self._program = program
         self._begin = ops.bind(program, parameters)
         self._add_up = add_up
@@ -45,29 +48,51 @@ class Replay:
         state: State = NO_STATE,
         taps: Taps | None = None,
     ) -> Replayed:
+        program, graphs, layers = self._program, self._ops.graphs, tuple(taps.layers if taps else ())
+        if graphs and len(program.operations) >= _FEWEST_CAPTURED:
+            floats = program.output.width + sum(program.taps[count][1].width for count in layers)
+            work = Pass(partial(self._launch, layers, None), layers, 4 * floats, self._add_up)
+            output, *hidden = graphs.run(self, work, inputs, batch, state)
+            hidden = [each[taps.rows] for each in hidden] if taps else []
+        else:
+            output, *hidden = self._launch(layers, taps.rows if taps else None, inputs, batch, state)
+        return Replayed(output, torch.stack(hidden, dim=1) if hidden else None)
+
+    def run_layers(self, x: Tensor | None, batch: Batch, state: State, layers: range) -> Tensor:
+        """The hidden state after these layers, given the one before them. Without it they must be the first."""
+        inputs, graphs = [] if x is None else [x], self._ops.graphs
+        if not (graphs and layers):
+            return self._launch_layers(layers, inputs, batch, state)[0]
+        floats = self._program.taps[layers.stop][1].width
+        work = Pass(partial(self._launch_layers, layers), (layers, x is None), 4 * floats, self._add_up)
+        return graphs.run(self, work, inputs, batch, state)[0]
+
+    def _launch(
+        self, taps: Sequence[int], rows: Tensor | None, inputs: Sequence[Tensor], batch: Batch | None, state: State
+    ) -> Results:
+        """The output, then the hidden states at each tap: of `rows`, or of all rows."""
         program = self._program
         frame = self._begin(len(inputs[0]) if batch is None else batch.rows, batch, state)
         for value, tensor in zip(program.inputs, inputs, strict=True):
             frame.write(value, tensor)
         hidden, done = [], 0
-        for layers in taps.layers if taps else ():
-            assert taps is not None
+        for layers in taps:
             place, value = program.taps[layers]
             self._run(frame, done, place)
-            hidden.append(frame.read(value)[taps.rows])
+            hidden.append(frame.read(value).clone() if rows is None else frame.read(value)[rows])
             done = place
         self._run(frame, done, len(program.operations))
-        return Replayed(frame.read(program.output), torch.stack(hidden, dim=1) if hidden else None)
+        return [frame.read(program.output), *hidden]
 
-    def run_layers(self, x: Tensor | None, batch: Batch, state: State, layers: range) -> Tensor:
-        """The hidden state after these layers, given the one before them. Without it they must be the first."""
+    def _launch_layers(self, layers: range, inputs: Sequence[Tensor], batch: Batch | None, state: State) -> Results:
+        assert batch is not None
         frame, taps = self._begin(batch.rows, batch, state), self._program.taps
         (first, before), (end, after) = taps[layers.start], taps[layers.stop]
-        self._run(frame, 0, taps[0][0])  # a layer may read more of the embeddings than `x`
-        if x is not None:
+        self._run(frame, 0, taps[0][0])  # a layer may read more of the embeddings than its input
+        for x in inputs:
             frame.write(before, x)
         self._run(frame, first, end)
-        return frame.read(after)
+        return [frame.read(after)]
 
     def _run(self, frame: Frame, first: int, end: int) -> None:
         for place in self._sums:

@@ -1,13 +1,16 @@
 """The data that crosses `Ops`. Activations are float32 tensors of shape [rows, width] on every back end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from forerun.ops.transfer import HOST, upload
 
 Storage = Literal["float32", "float16", "bfloat16", "int8", "int4"]
 
@@ -17,6 +20,15 @@ g * sigmoid(1.702 g) * (u + 1) with g at most 7 and u within ±7."""
 
 QUANTIZATION_GROUP = 32
 """Consecutive inputs of one output that share a scale."""
+
+WEIGHT_BYTES: dict[Storage, float] = {
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "int8": 1 + 2 / QUANTIZATION_GROUP,
+    "int4": 0.5 + 2 / QUANTIZATION_GROUP,
+}
+"""For each weight, with its share of a float16 scale."""
 
 BAND = 64
 """Outputs that lie together on the CUDA back end, which pads a matrix to whole bands and steps."""
@@ -65,6 +77,8 @@ class Pages:
 
     keys: Tensor
     values: Tensor
+    spare: int | None = field(default=None, kw_only=True)
+    """A page that no sequence holds, for the rows with which a graph pads its pass."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +123,11 @@ class Batch:
     def rows(self) -> int:
         return len(self.tokens)
 
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        """The sequences, and the most pages that one has."""
+        return self.page_table.shape
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in _BATCH_FIELDS}
 
@@ -116,23 +135,36 @@ class Batch:
         return Batch(**self.tensors() | changed)
 
     def arrays(self) -> Sequence[NDArray[np.int64]]:
-        """The fields in their order, if they are on the host."""
-        return [tensor.contiguous().numpy() for tensor in self.tensors().values()]
+        """The fields in their order, on the host."""
+        return [tensor.cpu().contiguous().numpy() for tensor in self.tensors().values()]
 
 
-_BATCH_FIELDS = [field.name for field in fields(Batch)]
+_BATCH_FIELDS = [each.name for each in fields(Batch)]
 
 
 class HostBatch(Batch):
-    """A field becomes a tensor only when it is read, since the C++ core takes the arrays as they are."""
+    """It goes to its device only when a field is read: the C++ core and graphs take the arrays as they are."""
 
-    def __init__(self, arrays: Sequence[NDArray[np.int64]]) -> None:
+    def __init__(self, arrays: Sequence[NDArray[np.int64]], device: torch.device = HOST) -> None:
         self._arrays = arrays
+        self._device = device
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in _BATCH_FIELDS:
             raise AttributeError(name)
-        return torch.from_numpy(self._arrays[_BATCH_FIELDS.index(name)])
+        return self._tensors[_BATCH_FIELDS.index(name)]
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        """All fields travel in one copy."""
+        arrays = self._arrays
+        numbers = upload(np.concatenate([each.ravel() for each in arrays]), self._device)
+        parts = numbers.split([each.size for each in arrays])
+        return [part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
+
+    @property
+    def table_shape(self) -> tuple[int, ...]:
+        return self._arrays[_BATCH_FIELDS.index("page_table")].shape
 
     @property
     def rows(self) -> int:

@@ -18,7 +18,7 @@ from forerun.parallel.placement import divide_gpus, divide_machine, uses_gpus
 from forerun.parallel.ranks import Ranks
 from forerun.runtime.spec import check_split, read_spec
 from forerun.startup import load_worker
-from forerun.startup.gpu import checked, on_gpu
+from forerun.startup.selfcheck import checked
 from forerun.step import StepPlan, StepResult
 from forerun.text.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ class ParallelExecutor:
             self._placement = ranks.placements[0]
             with self._placement.pinned():
                 ops = checked(self._placement.create_ops(config.backend), config, read_spec(checkpoint))
-            if on_gpu(ops) and ops.name == "reference":  # rank 0's self-check stands for the other GPUs
+            if ops.device.type == "cuda" and ops.name == "reference":  # rank 0's self-check stands for the other GPUs
                 config = dataclasses.replace(config, backend="reference")
             drafting = None
             if config.speculation.asynchronous:

@@ -17,13 +17,11 @@ from forerun.parallel.follower import LoadRequest
 from forerun.parallel.ranks import Ranks
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.gpu_runner import GraphRunner
-from forerun.runtime.graphs import PADDING_PAGES, Graphs, Recorder
 from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.rank_model import RankModel
 from forerun.runtime.runner import Runner
-from forerun.runtime.spec import ModelSpec
-from forerun.startup import gpu
+from forerun.runtime.spec import ModelSpec, read_spec
+from forerun.startup.profiling import graph_limits
 
 
 class LeadingModel(RankModel):
@@ -51,7 +49,7 @@ class LeadingModel(RankModel):
             return super().rows(table, tokens)
 
     def run(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
-        with self.leading("run", *self._described(batch, state)):
+        with self.leading("run", *self._described(batch, state), list(taps.layers if taps else ())):
             return super().run(batch, state, taps)
 
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
@@ -80,10 +78,9 @@ class LeadingModel(RankModel):
 
     def _described(self, batch: Batch, state: State) -> tuple[list[Any], int]:
         """The batch's fields, and whether the state is the scratch one: the followers have no third."""
-        columns: dict[str, Any] = {name: column.tolist() for name, column in batch.tensors().items()}
-        if not self.spec.window:
-            columns["window_table"] = None
-        return list(columns.values()), [self.cache.state, self.cache.scratch].index(state)
+        *columns, window_table, states = (column.tolist() for column in batch.arrays())
+        is_scratch = [self.cache.state, self.cache.scratch].index(state)
+        return [*columns, window_table if self.spec.window else None, states], is_scratch
 
     def leading(self, *call: Any) -> AbstractContextManager[None]:
         commits, self.cache.commits = self.cache.commits, []
@@ -92,7 +89,7 @@ class LeadingModel(RankModel):
 
 class _LeadingCache(Cache):
     def __init__(self, ops: Ops, spec: ModelSpec, request: LoadRequest) -> None:
-        super().__init__(ops, spec, request.sizes, request.cache_dtype, request.padding)
+        super().__init__(ops, spec, request.sizes, request.cache_dtype)
         self.commits: list[Any] = []
         """Those that the followers have yet to make. They go with the next call."""
 
@@ -103,30 +100,9 @@ class _LeadingCache(Cache):
             super().commit(segment, path)
 
 
-class _LeadingRunner(GraphRunner):
-    """Every rank captures its own part of a pass, with the sums across ranks. A replay is announced once."""
-
-    model: LeadingModel
-
-    def _capture(self, record: Recorder, buckets: Sequence[int], taps: Sequence[int]) -> Graphs:
-        with self.model.leading("capture", self._most_pages, list(buckets)):
-            return super()._capture(record, buckets, taps)
-
-    def _replay(self, graphs: Graphs, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
-        described = [
-            (list(pages), start, list(text), guesses, window_pages and list(window_pages), state, is_long)
-            for pages, start, text, guesses, window_pages, state, is_long in segments
-        ]
-        with self.model.leading("replay", described):
-            return super()._replay(graphs, segments, taps)
-
-
-def load_on_ranks(request: LoadRequest, config: EngineConfig, ops: Ops, ranks: Ranks, taps: Sequence[int]) -> Runner:
+def load_on_ranks(request: LoadRequest, config: EngineConfig, ops: Ops, ranks: Ranks) -> Runner:
     request.checkpoint.fetch_weights()  # once, and with a progress bar
-    request = request._replace(padding=PADDING_PAGES if gpu.on_gpu(ops) else 0)
+    request = request._replace(graphs=graph_limits(ops, config, read_spec(request.checkpoint), request.sizes))
     sizes, (spec, parameters) = ranks.load(request, lambda: request.load_part(ops, ranks.group))
     model = LeadingModel(spec, ops, parameters, request, ranks, sizes)
-    if not gpu.on_gpu(ops):
-        return Runner(model, model.cache)
-    most_pages, buckets = gpu.graph_sizes(config, spec, request.sizes)
-    return _LeadingRunner(model, model.cache, gpu.recorder(ops, config.enforce_eager), most_pages, buckets, taps)
+    return Runner(model, model.cache)

@@ -4,6 +4,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops import Ops
+from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
 from forerun.parallel.ahead import AsyncDrafter
 from forerun.parallel.child import Child
@@ -13,7 +14,6 @@ from forerun.parallel.ranks import Ranks
 from forerun.parallel.remote import Lost
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.startup.budget import Memory
 from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
 from forerun.step import CacheSizes
@@ -34,7 +34,9 @@ class ParallelLoader(ModelLoader):
         if not self._ranks.followers:
             return super().load(checkpoint, dtype, quantization, sizes)
         request = LoadRequest(checkpoint, dtype, quantization, sizes, self.config.cache_dtype_for(dtype))
-        return load_on_ranks(request, self.config, self.ops, self._ranks, self.taps)
+        runner = load_on_ranks(request, self.config, self.ops, self._ranks)
+        runner.warm_up(self.taps)
+        return runner
 
     def load_drafter(
         self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int

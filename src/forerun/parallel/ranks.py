@@ -13,11 +13,11 @@ from torch import distributed
 from forerun.collectives import Group, SharedMemory
 from forerun.errors import ForerunError, GenerationError, InputError
 from forerun.ops import Ops
+from forerun.ops.platform import Memory
 from forerun.parallel.follower import LoadRequest, Rendezvous
 from forerun.parallel.placement import Placement
 from forerun.parallel.remote import Lost, Remote
 from forerun.runtime.guest import Guest
-from forerun.startup.budget import Memory, memory_of
 
 _T = TypeVar("_T")
 _START_AGAIN = "The model cannot run without it; start the engine again."
@@ -55,7 +55,7 @@ class Ranks(ABC):
         for rank, (_, name) in enumerate(placed, 1):
             if name != ops.name:
                 raise InputError(f"Rank {rank} has the {name} back end, but rank 0 has {ops.name}. Install them alike.")
-        memories = [memory_of(ops), *(memory for memory, _ in placed)]
+        memories = [ops.platform.memory(), *(memory for memory, _ in placed)]
         if ops.device.type == "cpu":
             counts = map(self.addresses.count, self.addresses)
             memories = [memory._replace(ranks=count) for memory, count in zip(memories, counts, strict=True)]

@@ -16,7 +16,7 @@ class Basis(NamedTuple):
 
 def measured(report: Report, max_num_seqs: int | None) -> Basis:
     replica = dataclasses.replace(report.replica, max_num_seqs=max_num_seqs or report.replica.max_num_seqs)
-    where = report.machine if report.device == "cpu" else report.device
+    where = report.card or report.machine
     words = f"Measured: {report.model} with the drafter {report.best}, on {where}."
     if replica.gains is None:
         words += " The benchmark was too short to show what speculation gains, so none is counted."

@@ -8,9 +8,11 @@ from forerun.bench.costs import Gains, StepCosts
 from forerun.bench.report import Replica, Report
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
+from forerun.ops.cuda.platform import step_sizes
+from forerun.ops.platform import Memory
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec, check_split
-from forerun.startup.budget import Budget, Memory
+from forerun.startup.budget import Budget
 
 BANDWIDTH_SHARE = 0.75
 ARITHMETIC_SHARE = 0.5
@@ -37,6 +39,7 @@ class Hardware:
     bandwidth: float
     arithmetic: float
     backend: str = "cuda"
+    is_card: bool = True
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -55,9 +58,10 @@ class Hardware:
     @classmethod
     def measured(cls, report: Report) -> Self:
         """All that the benchmark ran on, as one device, at the speeds that its steps reached."""
-        costs, name = report.replica.costs, report.machine.processor if report.device == "cpu" else report.device
+        costs, name = report.replica.costs, report.card or report.machine.processor
         arithmetic = report.pass_flops * costs.rows[-1] / costs.seconds[-1]
-        return cls(name, report.memory_bytes, report.pass_bytes / costs.seconds[0], arithmetic, report.replica.backend)
+        bandwidth = report.pass_bytes / costs.seconds[0]
+        return cls(name, report.memory_bytes, bandwidth, arithmetic, report.replica.backend, bool(report.card))
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,8 @@ class Guessing:
 
 def estimate(config: EngineConfig, spec: ModelSpec, hardware: Hardware, guessing: Guessing, context: int) -> Replica:
     """`config.tensor_parallel_size` devices, whose sums cost nothing. `context` is a request's mean length."""
-    if hardware.backend == "cuda":
-        config = config.for_card(hardware.name, hardware.memory)
+    if hardware.is_card:
+        config = config.with_defaults(**step_sizes(hardware.name, hardware.memory))
     ranks, dtype = config.tensor_parallel_size, config.dtype_for(spec.dtype)
     check_split(config.model, spec, ranks, "--tensor-parallel-size")
     part, storage = spec.part(0, ranks), config.quantization or dtype

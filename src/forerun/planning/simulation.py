@@ -99,7 +99,18 @@ def _info(replica: Replica, speculate: bool) -> WorkerInfo:
     costs, row_flops = replica.costs, 10**9
     attention_flops = round(row_flops * costs.key_use * costs.rows[-1] / costs.seconds[-1])
     sizes, longest = replica.cache, replica.max_model_len
-    return WorkerInfo(sizes, longest, drafters, replica.backend, 0, 0, 0, row_flops, attention_flops)
+    return WorkerInfo(
+        sizes,
+        longest,
+        drafters,
+        replica.backend,
+        0,
+        0,
+        0,
+        row_flops,
+        attention_flops,
+        fast_prefill=replica.fast_prefill,
+    )
 
 
 class _Worker:

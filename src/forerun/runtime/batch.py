@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.ops.transfer import HOST, upload
+from forerun.ops.transfer import HOST
 from forerun.ops.types import LONG_TEXT, Batch, HostBatch
 from forerun.step import StateSlots
 
@@ -79,9 +79,7 @@ class Layout(NamedTuple):
 
 def build_batch(segments: Sequence[Segment], device: torch.device = HOST) -> Batch:
     numbers, sizes = lay_out(segments)
-    if device == HOST:
-        return HostBatch(_fields(numbers, sizes, len(segments)))
-    return Batch(*_fields(upload(numbers, device), sizes, len(segments)))
+    return HostBatch(_fields(numbers, sizes, len(segments)), device)
 
 
 def _fields(numbers: Any, sizes: list[int], sequences: int) -> list[Any]:

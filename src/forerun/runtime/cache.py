@@ -17,14 +17,11 @@ SCRATCH_PAGES = 2
 class Cache:
     """Storage only: whoever runs the model decides which sequence holds which page and which slot."""
 
-    def __init__(self, ops: Ops, spec: ModelSpec, sizes: CacheSizes, dtype: Storage, padding: int = 0) -> None:
-        """Each pool of pages gets `padding` more, which no sequence holds."""
+    def __init__(self, ops: Ops, spec: ModelSpec, sizes: CacheSizes, dtype: Storage) -> None:
         self._ops = ops
         self.sizes = sizes
         self.dtype = dtype
-        self.padding = padding
-        pages, window_pages = sizes.pages + padding, sizes.window_pages + padding
-        self.state = allocate(ops, spec.body.state, sizes._replace(pages=pages, window_pages=window_pages), dtype)
+        self.state = allocate(ops, spec.body.state, sizes, dtype)
         self.scratch = allocate(ops, spec.body.state, CacheSizes(SCRATCH_PAGES, spec.window, SCRATCH_PAGES, 1), dtype)
         """Apart from the rest, for passes that are only timed."""
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from forerun.ops.base import Ops
+from forerun.ops.base import AddUp, Ops
 from forerun.ops.operations import Map, Product
 from forerun.ops.parameters import Parameters
-from forerun.ops.replay import AddUp, Replay, Replayed, Taps
+from forerun.ops.replay import Replay, Replayed, Taps
 from forerun.ops.state import State
 from forerun.ops.types import Batch, Linear
 from forerun.runtime.guest import Guest, GuestPass
@@ -70,10 +70,6 @@ class Model:
 
     def run(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
         """Every row's hidden state after the last layer. The rows' keys, values and recurrent state are stored."""
-        return self.run_own(batch, state, taps)
-
-    def run_own(self, batch: Batch, state: State, taps: Taps | None = None) -> Replayed:
-        """The same, where any other ranks need not be told of it."""
         return self._body.run((), batch, state, taps)
 
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:

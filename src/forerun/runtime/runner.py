@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
-from forerun.runtime.batch import Segment, build_batch
+from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.runtime.cache import SCRATCH_PAGES, Cache
 from forerun.runtime.cost import KeyCost, PassCost
 from forerun.runtime.model import Model
@@ -22,6 +22,13 @@ from forerun.step import PAGE_SLOTS, StateSlots
 _FEW_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)  # where rows stop being free, so these are timed most
 _TIMED_ROWS = (*_FEW_ROWS * 3, 14, 16, 24, 32) * 2
 _MEASURED_BYTES = 24 << 20  # of weights in one timing: enough to drown the cost of the call
+_WHOLE_PASS_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128)  # the graphs' buckets
+_WHOLE_PASS_ROUNDS = 3  # the first may capture a graph
+
+
+def filler(pages: Sequence[int], rows: int) -> Segment:
+    """Rows that all write to the first slot of `pages`, see nothing else, and have no recurrent state."""
+    return Segment(pages, 0, [], [Guess(0, 1)] * rows)
 
 
 class Scores(NamedTuple):
@@ -43,8 +50,6 @@ class Runner:
         self.cache = cache
         self.sample_text: Sequence[int] = range(min(model.spec.vocab_size, max(_TIMED_ROWS)))
         """The tokens of passes that are only timed. With experts, their cost is true only for a real text."""
-        self.trees_begin_midway = False
-        """Whether a pass over a tree will have a `Start`. No graph covers that, so none may be timed for it."""
 
     def run(
         self,
@@ -75,8 +80,40 @@ class Runner:
         state = self.cache.scratch if scratch else self.cache.state
         return self.model.run_first(build_batch(segments, self.model.ops.device), state, layers)
 
+    def warm_up(self, taps: Sequence[int] = ()) -> None:
+        """Capture the graphs and compile the kernels that the first request would wait for. The cache must be empty."""
+        ops, state = self.model.ops, self.cache.state
+        if not ops.graphs:
+            return
+        for rows in reversed(ops.graphs.buckets):  # the smaller graphs then find their memory in the largest's
+            self.run([filler([0], rows)], [0])
+            if taps:
+                self.run([filler([0], rows)], [], taps, [0])
+        for pages in state.pages.values():
+            ops.move(pages, [1], [0])
+        for kind, states in state.recurrent.items():
+            ops.advance(kind, states, StateSlots(0), 0, [0])
+
     def measure(self) -> PassCost:
-        """Time a few layers at each row count, and scale that to a whole pass. It may run between any two steps."""
+        """Time passes in the scratch state, which may happen between any two steps."""
+        return self._cost(self._time_passes() if self.model.ops.platform.queues_work else self._time_layers())
+
+    def _time_passes(self) -> dict[int, float]:
+        """Where work is queued, launches overlap with it, so only a whole pass shows what one costs."""
+        model, platform = self.model, self.model.ops.platform
+        seconds = dict.fromkeys(_WHOLE_PASS_ROWS, math.inf)
+        for rows in _WHOLE_PASS_ROWS * _WHOLE_PASS_ROUNDS:
+            segments = self.sample(rows)
+            platform.synchronize()
+            began = time.perf_counter()
+            model.logits(model.run(build_batch(segments, model.ops.device), self.cache.scratch).output)
+            platform.synchronize()
+            seconds[rows] = min(seconds[rows], time.perf_counter() - began)
+        # Rows are free up to the end of their bucket, and the first past it pays for the whole of the next.
+        return {fewer + 1: seconds[more] for fewer, more in pairwise(_WHOLE_PASS_ROWS[:-1])} | seconds
+
+    def _time_layers(self) -> dict[int, float]:
+        """Time a few layers at each row count, and scale that to a whole pass."""
         model, spec = self.model, self.model.spec
         count = min(spec.layers, math.ceil(_MEASURED_BYTES * spec.layers / model.layer_bytes()))
         hidden, pass_bytes = self._sample_states(), model.pass_bytes
@@ -90,7 +127,7 @@ class Runner:
             model.run_layers(x, batch, self.cache.scratch, layers)
             timings[rows].append((time.perf_counter() - began) * pass_bytes / model.layer_bytes(layers))
         # The faster half: the slower holds interruptions, and the fastest alone is luck.
-        return self._cost({rows: fmean(sorted(times)[: len(times) // 2]) for rows, times in timings.items()})
+        return {rows: fmean(sorted(times)[: len(times) // 2]) for rows, times in timings.items()}
 
     def _states(self, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
         return self.model.run(build_batch(segments, self.model.ops.device), self.cache.state, taps)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -12,23 +11,16 @@ from forerun.checkpoints.readers import StoredFormats, stored_formats
 from forerun.config.model_fields import Fields
 from forerun.errors import InputError, ModelError
 from forerun.families import Family, read_family
+from forerun.ops.base import Ops, PackedBytes
 from forerun.ops.blocks import ROUNDED, BlockFormat
 from forerun.ops.operations import Attend, Recur, Rotate
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
 from forerun.ops.state import KeyValues, Recurrent
-from forerun.ops.types import BAND, HEAD_SCALE_BYTES, QUANTIZATION_GROUP, Storage, step_inputs
+from forerun.ops.types import HEAD_SCALE_BYTES, QUANTIZATION_GROUP, WEIGHT_BYTES, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS
 
-_SCALE_BYTES = 2 / QUANTIZATION_GROUP
-_BYTES: dict[Storage, float] = {
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "int8": 1 + _SCALE_BYTES,
-    "int4": 0.5 + _SCALE_BYTES,
-}
 _BITS: dict[Storage, int] = {"int8": 8, "int4": 4}
 _MOST_RANKS = 128  # that a refusal suggests
 
@@ -62,8 +54,8 @@ class ModelSpec:
         self._family = family
         self._formats = formats
         self.rank = rank
-        self.backend = "cpu"
-        """The back end in whose layout the weights' memory is counted."""
+        self.packed_bytes: PackedBytes = Ops.packed_bytes
+        """Counts the weights' memory in the layout of some back end."""
         self.family = family.name
         self.vocab_size, self.hidden_size = family.vocab_size, family.hidden_size
         self.layers, self.context = family.layers, family.context
@@ -89,11 +81,11 @@ class ModelSpec:
     def part(self, index: int, ranks: int) -> "ModelSpec":
         if Rank(index, ranks) == self.rank:
             return self
-        return ModelSpec(self._family, Rank(index, ranks), self._formats).on_backend(self.backend)
+        return ModelSpec(self._family, Rank(index, ranks), self._formats).on_backend(self.packed_bytes)
 
-    def on_backend(self, backend: str) -> "ModelSpec":
+    def on_backend(self, packed_bytes: PackedBytes) -> "ModelSpec":
         spec = copy.copy(self)
-        spec.backend = backend
+        spec.packed_bytes = packed_bytes
         return spec
 
     @property
@@ -170,19 +162,10 @@ class ModelSpec:
             for part, form in zip(matrix.parts, self._forms(matrix), strict=True)
         ]
         sizes = (
-            self._run_bytes(sum(height for height, _ in run), matrix.inputs, form, storage)
+            self.packed_bytes(sum(height for height, _ in run), matrix.inputs, form, storage)
             for form, run in groupby(parts, key=itemgetter(1))
         )
         return round(sum(sizes) * max(matrix.experts, 1))
-
-    def _run_bytes(self, rows: int, inputs: int, form: BlockFormat | None, storage: Storage) -> float:
-        if self.backend == "cuda":
-            rows, inputs = rows + -rows % BAND, inputs + -inputs % step_inputs(storage)
-        if form is None:
-            return rows * inputs * _BYTES[storage]
-        if self.backend == "cpu":
-            return rows * inputs * form.weight_bytes
-        return rows * (form if self.backend == "cuda" else replace(form, bits=8)).row_bytes(inputs)  # a byte a code
 
     def _recurrent(self) -> Iterator[tuple[Recurrent, int]]:
         return ((kind, layers) for kind, layers in self.body.state.items() if not isinstance(kind, KeyValues))
@@ -212,9 +195,9 @@ def check_split(name: str, spec: ModelSpec, ranks: int, setting: str) -> None:
 
 
 def matrix_bytes(weights: int, storage: Storage) -> int:
-    return round(weights * _BYTES[storage])
+    return round(weights * WEIGHT_BYTES[storage])
 
 
 def _token_bytes(kind: KeyValues, dtype: Storage) -> float:
-    head = kind.head_dim + HEAD_SCALE_BYTES if dtype == "int8" else kind.head_dim * _BYTES[dtype]
+    head = kind.head_dim + HEAD_SCALE_BYTES if dtype == "int8" else kind.head_dim * WEIGHT_BYTES[dtype]
     return 2 * kind.kv_heads * head

@@ -13,7 +13,7 @@ NOT_FINITE = (
 def token_logprobs(logits: Tensor, token: int, alternatives: int) -> TokenLogprobs:
     """From one row of raw logits. Rows go one at a time, so that no value depends on the batch."""
     # A GPU orders the sum by the row's alignment, which under an odd vocabulary depends on its place in the batch.
-    logprobs = (logits.clone() if logits.is_cuda else logits).log_softmax(0)
+    logprobs = logits.clone().log_softmax(0)
     chosen = logprobs[token]
     if chosen.isnan():
         raise GenerationError(NOT_FINITE)

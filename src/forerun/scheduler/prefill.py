@@ -20,7 +20,7 @@ class PrefillPolicy:
 
     def __init__(self, budget: int, info: WorkerInfo, streaming: bool) -> None:
         self._budget = budget
-        self._short_steps = streaming and info.backend != "cuda"
+        self._short_steps = streaming and not info.fast_prefill
         self._attention = _ATTENTION_SLOWNESS * info.attention_flops / max(info.pass_flops, 1)
         # Each expert sees only a part of the rows, so it takes that many more of them to repay reading the weights.
         sparsity = max(info.weight_bytes // max(info.pass_bytes, 1), 1)

@@ -3,17 +3,13 @@
 import logging
 import sys
 from bisect import bisect_right
-from typing import NamedTuple
-
-import torch
 
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.ops import Ops
+from forerun.ops.platform import HostPlatform, Memory
 from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
-from forerun.startup.memory import memory_limit
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, CacheSizes, pages_for
 
 logger = logging.getLogger(__name__)
@@ -25,33 +21,17 @@ _BATCHING_SHARE = 1 / 3  # of the memory for caches, the most that the states an
 _SAVED_STATES = 4  # for each running sequence: two of its prompt, its answer's, and the one that it is about to save
 
 
-class Memory(NamedTuple):
-    """The bytes of one memory, and how many ranks keep their part of the target in it."""
-
-    total: int
-    available: int
-    ranks: int = 1
-
-
-def memory_of(ops: Ops) -> Memory:
-    if ops.device.type != "cuda":
-        return Memory(*memory_limit())
-    torch.cuda.empty_cache()
-    available, total = torch.cuda.mem_get_info(ops.device)
-    return Memory(total, available)
-
-
 class Budget:
     def __init__(
         self, config: EngineConfig, spec: ModelSpec, dtype: Storage, memory: Memory | None = None, working: int = 0
     ) -> None:
         """Refuses a target that does not fit. `working` is the memory that steps were measured to need."""
-        self.backend = spec.backend
+        self.backend = spec.packed_bytes
         self._config = config
         self._workspace = _WORKSPACE + working
         self._context = config.context_for(spec.context)
         self._window = spec.window
-        total, available, ranks = memory or Memory(*memory_limit())
+        total, available, ranks, self._is_shared = memory or HostPlatform().memory()
         part = spec.part(0, config.tensor_parallel_size)
         self._target = Footprint.of(part, config.cache_dtype_for(dtype), config.quantization or dtype) * ranks
         self._bytes = min(int(total * config.memory_share), available)
@@ -72,7 +52,7 @@ class Budget:
             f"{pages * PAGE_SLOTS:,} tokens), but only {_gigabytes(self._bytes)} of memory may be used"
         )
 
-    def cache(self, drafter: Footprint, on_cpu: bool = False) -> tuple[CacheSizes, int]:
+    def cache(self, drafter: Footprint) -> tuple[CacheSizes, int]:
         """The pools that the caches get (see `own_sizes`), and the longest sequence that they can hold."""
         config, both = self._config, self._target + drafter
         usable = self._bytes - both.weights - self._workspace
@@ -80,7 +60,7 @@ class Budget:
         spare = usable - both.cache_bytes(self._for_one_text(self._least_pages(drafter), 0))
         longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
         # RAM is shared with other programs, so unless a size is given, it is one whole text's or else the weights'.
-        is_modest = on_cpu and config.gpu_memory_utilization is None and not override
+        is_modest = self._is_shared and config.gpu_memory_utilization is None and not override
         wanted = max(both.cache_bytes(self._for_one_text(longest, 1)), self._target.weights) if is_modest else usable
         share = min(spare, int(min(usable, wanted) * _BATCHING_SHARE))
         states = min(max(share // state_bytes, 1), config.max_num_seqs) if state_bytes else 0

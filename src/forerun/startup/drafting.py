@@ -30,10 +30,10 @@ from forerun.speculation.guard import guarded
 from forerun.speculation.policy import Policy
 from forerun.startup.budget import Budget
 from forerun.startup.check_model import branches_of
-from forerun.startup.gpu import check_drafter
 from forerun.startup.heads import DraftHead, open_head
 from forerun.startup.published import PublishedDraft, built_in_kind, named_kind, open_published
 from forerun.startup.sample_text import use_sample_text
+from forerun.startup.selfcheck import check_drafter
 from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -253,7 +253,7 @@ def create_policy(
     vocab_size, ops = target.model.spec.vocab_size, target.model.ops
     if model or beside:
         drafters += filter(None, (beside, model))
-    elif _falls_back_on_recent(config, ops.device.type == "cuda"):
+    elif _falls_back_on_recent(config, ops.platform.queues_work):
         drafters.append(RecentDrafter(ops, vocab_size, _width(config)))
     if settings.shape:
         return FixedShape(guarded(drafters[-1], vocab_size), settings.shape) if drafters else None

@@ -19,7 +19,7 @@ from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
 from forerun.startup.budget import Budget
 from forerun.startup.check_model import Mlp
-from forerun.startup.gpu import check_drafter
+from forerun.startup.selfcheck import check_drafter
 
 logger = logging.getLogger(__name__)
 

@@ -3,13 +3,14 @@
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.ops import Ops
+from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
+from forerun.runtime.cache import Cache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.startup.budget import Memory, memory_of
 from forerun.startup.drafting import DraftModel, load_model_drafter
-from forerun.startup.gpu import create_runner, scored_rows
+from forerun.startup.profiling import graph_limits, scored_rows
 from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
@@ -21,7 +22,7 @@ class ModelLoader:
         self.config = config
         self.ops = ops
         self.taps: tuple[int, ...] = ()
-        """The hidden states that every pass of the target will be asked for."""
+        """The hidden states that passes of the target will be asked for, so that their graphs are ready in time."""
 
     def scored_rows(self) -> int:
         """Most rows of logits in a step."""
@@ -29,12 +30,16 @@ class ModelLoader:
 
     def memory(self) -> Memory:
         """The memory that the target has to fit; of several, the tightest."""
-        return memory_of(self.ops)
+        return self.ops.platform.memory()
 
     def load(self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes) -> Runner:
-        return create_runner(
-            load_model(checkpoint, self.ops, dtype, quantization), self.config, sizes, dtype, self.taps
-        )
+        ops, model = self.ops, load_model(checkpoint, self.ops, dtype, quantization)
+        ops.platform.release_memory()  # which packing the weights left behind
+        if not ops.graphs and (limits := graph_limits(ops, self.config, model.spec, sizes)):
+            ops.graphs = ops.new_graphs(*limits)
+        runner = Runner(model, Cache(ops, model.spec, sizes, self.config.cache_dtype_for(dtype)))
+        runner.warm_up(self.taps)
+        return runner
 
     def load_drafter(
         self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int

@@ -21,11 +21,12 @@ from forerun.startup.drafting import (
     load_head_drafter,
     load_published_drafter,
 )
-from forerun.startup.gpu import checked, working_memory
 from forerun.startup.heads import DraftHead, make_room_to_learn
 from forerun.startup.loader import ModelLoader
+from forerun.startup.profiling import working_memory
 from forerun.startup.published import PublishedDraft
 from forerun.startup.sample_text import use_sample_text
+from forerun.startup.selfcheck import checked
 from forerun.step import MAX_GUESSES, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker.worker import Worker
@@ -42,9 +43,9 @@ def load_worker(
     if loader is None:
         loader = ModelLoader(config, checked(create_ops(config.backend, config.device, config.threads), config, spec))
     working = working_memory(loader.ops, config, spec, dtype, loader.scored_rows())
-    on_gpu = loader.ops.device.type == "cuda"
+    on_gpu = loader.ops.platform.queues_work
     _report_formats(config, checkpoint, spec, dtype)
-    budget = Budget(config, spec.on_backend(loader.ops.name), dtype, loader.memory(), working)
+    budget = Budget(config, spec.on_backend(loader.ops.packed_bytes), dtype, loader.memory(), working)
     draft = choose_drafter(config, checkpoint, spec, budget, on_gpu)
     if config.speculation.asynchronous and not draft:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
@@ -57,12 +58,11 @@ def load_worker(
         head = choose_head_beside(draft, config, checkpoint, spec, budget, on_gpu)
     footprint = draft.footprint if draft else Footprint()
     head_bytes = head.footprint.weights if head else 0
-    sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes), on_cpu=not on_gpu)
+    sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes))
 
     if isinstance(draft, PublishedDraft | DraftHead):
         loader.taps = draft.design.kind.taps if isinstance(draft, PublishedDraft) else draft.head.spec.taps
     runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))
-    runner.trees_begin_midway = isinstance(draft, DraftHead) and draft.head.spec.exit_layer > 0
     use_sample_text(runner, tokenizer)
     model, ops = runner.model, loader.ops
     drafter: Drafter | None = None
@@ -93,6 +93,7 @@ def load_worker(
         max_model_len=max_model_len,
         drafters=tuple(drafter.name for drafter in policy.drafters) if policy else (),
         backend=ops.name,
+        fast_prefill=ops.fast_prefill,
         weight_bytes=model.nbytes,
         draft_weight_bytes=footprint.weights + head_bytes,
         pass_bytes=model.pass_bytes,

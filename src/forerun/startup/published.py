@@ -22,7 +22,7 @@ from forerun.runtime.spec import Storages
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget
 from forerun.startup.check_model import branches_of
-from forerun.startup.gpu import check_drafter
+from forerun.startup.selfcheck import check_drafter
 
 _FLOAT_BYTES = 4
 _COPIES = 3  # of a step's hidden states: the pass's, the queue's, and the one that is made into features

@@ -1,5 +1,6 @@
-"""Checks the CUDA back end on the card in hand, against the reference on the CPU. It takes a few small passes."""
+"""Checks a back end on the device in hand, against the reference on the CPU. It takes a few small passes."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
@@ -9,25 +10,27 @@ import torch
 from torch import Tensor
 
 from forerun.checkpoints.dummy import random_blocks, random_tensor
+from forerun.config import EngineConfig
+from forerun.errors import InputError, ModelError
 from forerun.ops import Ops
 from forerun.ops.blocks import BlockFormat
 from forerun.ops.noise import noise_key
 from forerun.ops.reference import ReferenceOps
+from forerun.ops.transfer import HOST
 from forerun.ops.types import Draw, Storage
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.gpu_runner import GraphRunner
-from forerun.runtime.graphs import Recorder, Work, padding
 from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
-from forerun.runtime.runner import Runner
-from forerun.runtime.spec import Storages
-from forerun.startup.check_model import WINDOW, Branch, Branches, check_spec
+from forerun.runtime.runner import Runner, filler
+from forerun.runtime.spec import ModelSpec, Storages
+from forerun.startup.check_model import WINDOW, Branch, Branches, branches_of, check_spec
 from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
+
+logger = logging.getLogger(__name__)
 
 GRAPHS = "replayed graphs, and a row's bits across buckets"
 
-_HOST = torch.device("cpu")
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}  # of the norm of a row
 _FLOAT16_TOLERANCE = 8e-3
 _PAGES = [29 * page % 79 for page in range(77)]
@@ -36,7 +39,8 @@ _LENGTH = 1212
 _TREE = Segment(_PAGES, _LENGTH, [7], [Guess(3, 0b1), Guess(9, 0b10), Guess(4, 0b110)], state=StateSlots(0))
 _SIZES = CacheSizes(max(_PAGES) + 1, WINDOW, max(_PAGES) + 1, states=1)
 _CONTEXT = len(_PAGES) * PAGE_SLOTS
-_BUCKETS = (1, 4, 33)
+_FREE_PAGE = min(set(range(_SIZES.pages)) - set(_PAGES))
+_FILLER_ROWS = 33
 
 
 class Finding(NamedTuple):
@@ -48,15 +52,54 @@ class _Mismatch(Exception):
     pass
 
 
+def checked(ops: Ops, config: EngineConfig, spec: ModelSpec) -> Ops:
+    """`ops` if this model's operations pass the self-check in its formats, and else the reference back end."""
+    if config.kv_cache_dtype != "auto" and not ops.has_int8_cache:
+        raise InputError(
+            f"The {ops.name.upper()} back end has no int8 cache. Leave out kv_cache_dtype, or choose the device cpu."
+        )
+    if not ops.needs_self_check:
+        return ops
+    dtype = config.dtype_for(spec.dtype)
+    branches = branches_of(spec.part(0, config.tensor_parallel_size).body, spec.head)
+    findings = self_check(ops, not config.enforce_eager, dtype, config.quantization or dtype, branches, spec.formats)
+    faults = {check: f"{check} ({fault})" for check, fault in findings if fault}
+    if list(faults) == [GRAPHS]:
+        message = "The self-check failed on %s for %s. Passes run without graphs: more slowly, with the same text."
+        logger.warning(message, ops.device, faults[GRAPHS])
+        ops.can_capture = False
+    elif faults:
+        logger.warning(
+            "The %s back end failed its self-check on %s: %s. Forerun runs on plain PyTorch there instead: much "
+            "slower, and a seed's text may vary with speculation and batching. Please report this, with the output "
+            "of `forerun doctor`.",
+            *(ops.name.upper(), ops.device, "; ".join(faults.values())),
+        )
+        return ReferenceOps(ops.device)
+    return ops
+
+
+def check_drafter(
+    ops: Ops, branches: Branches, dtype: Storage, storage: Storage, formats: Collection[BlockFormat] = ()
+) -> None:
+    """Raises ModelError unless a drafter's operations pass the self-check in its own formats."""
+    findings = self_check(ops, False, dtype, storage, branches, formats) if ops.needs_self_check else ()
+    if faults := [f"{check} ({fault})" for check, fault in findings if fault]:
+        raise ModelError(
+            f"In {storage}, the drafter failed the self-check on {ops.device}: {'; '.join(faults)}. "
+            "Try another speculative_model_quantization, and please report this."
+        )
+
+
 def self_check(
     ops: Ops,
-    record: Recorder | None,
+    graphs: bool,
     dtype: Storage,
     storage: Storage,
     branches: Branches,
     formats: Collection[BlockFormat] = (),
 ) -> Iterator[Finding]:
-    """With a cache of `dtype` and weights of `storage` or in `formats`. Without `record`, graphs are not checked."""
+    """With a cache of `dtype` and weights of `storage` or in `formats`. With `graphs`, those are checked too."""
     trial = _Trial(ops, dtype, storage, [branch for some in branches.values() for branch in some])
     checks: dict[str, Callable[[], None]] = {
         **{name: partial(trial.operations, some) for name, some in branches.items()},
@@ -65,8 +108,8 @@ def self_check(
     }
     if formats:
         checks["the checkpoint's quantized formats"] = partial(trial.formats, formats)
-    if record:
-        checks[GRAPHS] = lambda: trial.graphs(record)
+    if graphs and ops.can_capture:
+        checks[GRAPHS] = trial.graphs
     for name, check in checks.items():
         try:
             check()
@@ -81,7 +124,7 @@ def self_check(
 
 class _Trial:
     def __init__(self, ops: Ops, dtype: Storage, storage: Storage, branches: Sequence[Branch]) -> None:
-        self._ops, self._reference = ops, ReferenceOps()
+        self._ops, self._reference = ops.with_graphs(None), ReferenceOps()
         self._dtype, self._storage = dtype, storage
         self._branches = branches
         self._tolerance = max(_TOLERANCES.get(kind, _FLOAT16_TOLERANCE) for kind in (dtype, storage))
@@ -117,27 +160,25 @@ class _Trial:
         runner.cache.commit(_TREE, [1])
         _same_bits(_logits(runner, [_text(_LENGTH + 2, 4)])[0], nodes[-1], "plain decoding")
 
-    def graphs(self, record: Recorder) -> None:
-        def insist(work: Work) -> Work:
-            try:
-                return record(work)
-            except RuntimeError as error:  # which a runner would go on from
-                raise _Mismatch(f"the capture failed: {str(error).strip().splitlines()[0]}") from error
+    def graphs(self) -> None:
+        graphs = self._ops.new_graphs(_FILLER_ROWS + 1, len(_PAGES))
+        assert graphs
+        runner = self._runner(self._build(self._ops.with_graphs(graphs), self._branches))
 
-        eager = self._runner(self._model)
-        graphs = GraphRunner(eager.model, eager.cache, insist, len(_PAGES), _BUCKETS)
-
-        def logits(runner: Runner, *segments: Segment) -> Tensor:
+        def replayed(*segments: Segment) -> Tensor:
+            _logits(runner, [each._replace(text=[0] * len(each.text)) for each in segments])  # captures the graph
+            if graphs.fault:
+                raise _Mismatch(f"the capture failed: {graphs.fault}")
             _fill(runner.cache)  # a pass changes the recurrent state
             return _logits(runner, segments)
 
         root = _TREE._replace(guesses=[])
-        alone, nodes = logits(graphs, root)[0], logits(graphs, _TREE)
+        alone, nodes = replayed(root)[0], replayed(_TREE)
         self._compare(nodes, self._expected)
-        _same_bits(nodes[0], alone, f"a bucket of {_BUCKETS[1]} rows")
+        _same_bits(nodes[0], alone, "a tree's graph")
         # Far from the start of a tile of rows, where it lies when alone.
-        _same_bits(logits(graphs, padding(_SIZES, 29), root)[-1], alone, f"a bucket of {_BUCKETS[2]} rows")
-        _same_bits(logits(eager, root)[0], alone, "a pass without a graph")
+        _same_bits(replayed(filler([_FREE_PAGE], _FILLER_ROWS), root)[-1], alone, "a larger graph")
+        _same_bits(_logits(self._runner(self._model), [root])[0], alone, "a pass without a graph")
 
     @cached_property
     def _model(self) -> Model:
@@ -150,10 +191,10 @@ class _Trial:
     def _build(self, ops: Ops, branches: Sequence[Branch]) -> Model:
         """The embeddings are not quantized, so that the routers multiply them exactly."""
         storages = Storages(self._storage, self._dtype, self._dtype)
-        return stand_in(check_spec(branches, self._dtype, _CONTEXT), ops, storages, _HOST)
+        return stand_in(check_spec(branches, self._dtype, _CONTEXT), ops, storages, HOST)
 
     def _runner(self, model: Model) -> Runner:
-        cache = Cache(model.ops, model.spec, _SIZES, self._dtype, padding=1)
+        cache = Cache(model.ops, model.spec, _SIZES, self._dtype)
         _fill(cache)
         return Runner(model, cache)
 
@@ -181,7 +222,7 @@ def _text(start: int, token: int) -> Segment:
 
 
 def _random(name: str, *shape: int) -> Tensor:
-    return random_tensor(name, shape, torch.float32, _HOST)
+    return random_tensor(name, shape, torch.float32, HOST)
 
 
 def _logits(runner: Runner, segments: Sequence[Segment]) -> Tensor:

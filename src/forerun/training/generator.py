@@ -22,8 +22,8 @@ from forerun.scheduler import Scheduler
 from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 from forerun.startup import load_worker
-from forerun.startup.gpu import checked, on_gpu
 from forerun.startup.loader import ModelLoader
+from forerun.startup.selfcheck import checked
 from forerun.step import PAGE_SLOTS, Admission, CacheSizes, pages_for
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.dataset import SHARD_TOKENS, Dataset, Example
@@ -37,8 +37,6 @@ from forerun.worker import Worker
 _ALTERNATIVES = 32  # of the target's distribution at each token, the likeliest that are kept
 TEXT_TOKENS = 1024
 _MIN_P = 0.03
-_CPU_BATCH = 32, 256  # texts at once, and tokens in a pass
-_GPU_BATCH = 64, 1024
 _IDLE_ROWS = 96  # in a pass beside a server, whose sampling cannot pause
 _USUAL_LENGTH = 384  # the tokens of cache for each text of a batch; of longer texts, fewer run at once
 
@@ -221,10 +219,10 @@ def load_generator(
     """For texts of up to `length` tokens. On a CPU integers are faster, and teach nearly the same."""
     ops = create_ops(config.backend, config.device, config.threads)
     if quantization == "auto":
-        config = replace(config, quantization=config.quantization or (None if on_gpu(ops) else "int8"))
+        config = replace(config, quantization=config.quantization or ops.platform.data_quantization)
     else:
         config = replace(config, quantization=None if quantization == "none" else quantization)
-    sequences, tokens = _GPU_BATCH if on_gpu(ops) else _CPU_BATCH
+    sequences, tokens = ops.platform.data_batch
     config = replace(
         config,
         max_model_len=length,

@@ -93,7 +93,7 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
                 progress(f"Trying an exit after layer {start.spec.exit_layer}", trial.progress)
             return trial.trainable.head(), trial.acceptance()
 
-        if settings.exit_layer is None and not runner.model.ops.can_capture:  # an exit would forgo the graphs
+        if settings.exit_layer is None:
             best, acceptance = choose_exit(head, acceptance, measure_costs(head, runner), target, try_exit)
             if best is not head:
                 write_head(folder, best, checkpoint, notes | {"held_out": acceptance._asdict()})

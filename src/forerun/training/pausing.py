@@ -42,7 +42,7 @@ class PausingModel(Model):
 
 class _PausingReplay(Replay):
     def __init__(self, model: Model, pause: Pause) -> None:
-        super().__init__(model.ops, model.spec.body, model.parameters)
+        super().__init__(model.ops.with_graphs(None), model.spec.body, model.parameters)
         self._pause = pause
 
     def _run(self, frame: Frame, first: int, end: int) -> None:

@@ -98,7 +98,7 @@ class Worker:
         scored = time.perf_counter()
 
         results = verify(parts, logits, self.runner)
-        if logits.is_cuda:  # the pass was only queued, and it was sampling that waited for it
+        if self.runner.model.ops.platform.queues_work:  # then it was sampling that waited for the pass
             scored = time.perf_counter()
         observed.deliver(scores, outputs)
         if self.policy:

@@ -17,11 +17,12 @@ from forerun.drafters.published.network import Network
 from forerun.drafters.published.target import Target
 from forerun.errors import InputError, ModelError
 from forerun.ops.parameters import Matrix, Part
+from forerun.ops.platform import Memory
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.batch import Segment
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
-from forerun.startup.budget import Budget, Memory
+from forerun.startup.budget import Budget
 from forerun.startup.drafting import choose_drafter
 from tests.checkpoints.gguf.convert import FOLDER
 from tests.drafters.published.cases import Case

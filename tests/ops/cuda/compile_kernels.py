@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from forerun.config.model_fields import Fields
 from forerun.families.llama import Llama
 from forerun.ops.blocks import ROUNDED, QuantizedMatrix
-from forerun.ops.cuda import CudaOps
+from forerun.ops.cuda.backend import CudaOps
 from forerun.ops.cuda.choose import best_choices
 from forerun.ops.cuda.matrix import Matrix, operand_type
 from forerun.ops.cuda.pieces import lay_out

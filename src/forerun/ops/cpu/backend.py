@@ -98,7 +98,7 @@ class CpuOps(MappingOps):
         self._core.linear(x.contiguous().numpy(), packed(weights), y.numpy())
         return y
 
-    def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
+    def _new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
         # In memory a head's pages follow one another, so that a sequence's keys tend to be one stream.
         scales = 2 * HEAD_SCALE_BYTES if dtype == torch.int8 else 0  # a page of keys has those of its values too
         keys = untouched((layers, kind.kv_heads, pages, kind.head_dim + scales, PAGE_SLOTS), dtype)

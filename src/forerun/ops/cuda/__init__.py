@@ -8,7 +8,3 @@ Three rules keep a row's bits independent of its batch, and every kernel here fo
 
 No result depends on the order in which a launch's programs run. Offsets that can pass 2**31 are int64.
 """
-
-from forerun.ops.cuda.backend import CudaOps
-
-__all__ = ["CudaOps"]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.ops.base import Executable, Ops
-from forerun.ops.blocks import MatrixPart
+from forerun.ops.base import Executable, Graphs, Ops
+from forerun.ops.blocks import BlockFormat, MatrixPart
 from forerun.ops.cuda.agreement import Agreement
 from forerun.ops.cuda.cache import move
 from forerun.ops.cuda.choose import best_choices, read_choices
@@ -15,6 +15,7 @@ from forerun.ops.cuda.convolve import advance_convolution
 from forerun.ops.cuda.elementwise import rounded
 from forerun.ops.cuda.frame import CudaFrame, aligned, current
 from forerun.ops.cuda.fusion import find_fusion
+from forerun.ops.cuda.graphs import BUCKETS, CudaGraphs, GraphRecorder
 from forerun.ops.cuda.matrix import as_matrix, pack, stack
 from forerun.ops.cuda.multiply import multiply
 from forerun.ops.cuda.recur import advance_recurrence
@@ -23,19 +24,37 @@ from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrent
 from forerun.ops.transfer import upload
-from forerun.ops.types import Activation, Draw, Linear, Pages, States, Storage
+from forerun.ops.types import BAND, Activation, Draw, Linear, Pages, States, Storage, step_inputs
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 
 class CudaOps(Ops):
-    """It keeps no buffers, so threads and graphs can share it. Only `choose` waits for the device."""
+    """Its kernels keep no buffers, so threads and graphs can share them. Only `choose` waits for the device."""
 
     name = "cuda"
+    has_self_check = True
+    has_int8_cache = False
+    fast_prefill = True
 
     def __init__(self, device: str | torch.device = "cuda:0") -> None:
         self.device = torch.device(device)
-        self.can_capture = self.device.type == "cuda"
+        self.can_capture = self.needs_self_check = self.device.type == "cuda"  # and not Triton's interpreter
         self.agreement = Agreement(self.device, compares=self.device.type == "cuda")
+
+    def new_graphs(self, most_rows: int, most_pages: int) -> Graphs | None:
+        if not self.can_capture:
+            return None
+        buckets = [rows for rows in BUCKETS if rows < 2 * most_rows]
+        return CudaGraphs(self.device, GraphRecorder(self.device), buckets, most_pages)
+
+    def tile_faults(self) -> dict[str, str | None]:
+        return {str(tile): fault for tile, fault in self.agreement.faults.items()}
+
+    @staticmethod
+    def packed_bytes(rows: int, inputs: int, form: BlockFormat | None, storage: Storage) -> float:
+        """A matrix is padded to whole bands and steps."""
+        rows, inputs = rows + -rows % BAND, inputs + -inputs % step_inputs(storage)
+        return rows * form.row_bytes(inputs) if form else Ops.packed_bytes(rows, inputs, None, storage)
 
     def pack(
         self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
@@ -65,7 +84,7 @@ class CudaOps(Ops):
         with current(self.device):
             return multiply(rounded(aligned(x), matrix.operand), matrix, None, torch.float32)
 
-    def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
+    def _new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
         keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, kind.head_dim, dtype=dtype, device=self.device)
         return Pages(keys, torch.empty_like(keys))
 

@@ -1,12 +1,13 @@
 """`Ops` on plain PyTorch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from forerun.ops.base import Executable, Ops
-from forerun.ops.blocks import MatrixPart
+from forerun.ops.blocks import BlockFormat, MatrixPart
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.reference import matrix, recurrent
@@ -23,6 +24,11 @@ class ReferenceOps(Ops):
     def __init__(self, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
 
+    @staticmethod
+    def packed_bytes(rows: int, inputs: int, form: BlockFormat | None, storage: Storage) -> float:
+        """Each code takes a whole byte."""
+        return rows * replace(form, bits=8).row_bytes(inputs) if form else Ops.packed_bytes(rows, inputs, None, storage)
+
     def pack(
         self, parts: Sequence[MatrixPart], storage: Storage, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
@@ -37,7 +43,7 @@ class ReferenceOps(Ops):
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         return matrix.linear(x, weights)
 
-    def new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
+    def _new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
         width = kind.head_dim + (HEAD_SCALE_BYTES if dtype == torch.int8 else 0)
         keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, width, dtype=dtype, device=self.device)
         return Pages(keys, torch.empty_like(keys))

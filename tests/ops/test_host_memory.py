@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from forerun.startup.memory import memory_limit
+from forerun.ops.host_memory import memory_limit
 
 V2, V1 = "sys/fs/cgroup", "sys/fs/cgroup/memory"
 CASES = {
