@@ -19,8 +19,8 @@ from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import Cache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
+from forerun.runtime.sample_text import use_sample_text
 from forerun.runtime.spec import read_spec
-from forerun.startup.sample_text import use_sample_text
 from forerun.step import CacheSizes, StateSlots, pages_for
 
 MOST_NODES = 32

@@ -94,7 +94,7 @@ def test_the_token_and_the_folder_of_the_settings_serve_every_download(hub, tmp_
 @pytest.fixture
 def sibling_hub(hub, monkeypatch, caplog):
     """Every model's sibling is on this hub, to which the user has logged in."""
-    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: "owner/sibling")
+    monkeypatch.setattr("forerun.drafters.model_spec.sibling_of", lambda spec: "owner/sibling")
     monkeypatch.setenv("HF_TOKEN", "hf_mine")
     caplog.set_level(logging.INFO, "forerun")
     return hub

@@ -121,7 +121,7 @@ def test_the_cached_head_is_found_for_its_own_target_only(tiny_target, tiny_draf
 
 def test_auto_prefers_a_sibling_that_fits_to_the_head(tiny_target, cached, tmp_path, monkeypatch):
     sibling = write_tiny_model(tmp_path / "sibling", intermediate_size=8192)
-    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(sibling))
+    monkeypatch.setattr("forerun.drafters.model_spec.sibling_of", lambda spec: str(sibling))
     assert LLM(tiny_target).engine.info.drafters[-1] == "model"
     monkeypatch.setattr("forerun.ops.platform.memory_limit", lambda: (1 << 40, budget._WORKSPACE + 1_000_000))
     assert LLM(tiny_target).engine.info.drafters[-1] == "head"
@@ -129,7 +129,7 @@ def test_auto_prefers_a_sibling_that_fits_to_the_head(tiny_target, cached, tmp_p
 
 def test_auto_lets_the_head_and_the_sibling_guess_together(tiny_target, tiny_drafter, head, monkeypatch):
     shutil.copytree(head, heads_folder() / fingerprint(Checkpoint.open(tiny_target)))
-    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(tiny_drafter))
+    monkeypatch.setattr("forerun.drafters.model_spec.sibling_of", lambda spec: str(tiny_drafter))
     params = SamplingParams(temperature=0.8, seed=1, max_tokens=40, ignore_eos=True)
     with guessing_pays():
         llm = LLM(tiny_target)
@@ -142,7 +142,7 @@ def test_auto_lets_the_head_and_the_sibling_guess_together(tiny_target, tiny_dra
 
 
 def test_auto_keeps_the_sibling_beside_a_damaged_head(tiny_target, tiny_drafter, cached, monkeypatch, caplog):
-    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(tiny_drafter))
+    monkeypatch.setattr("forerun.drafters.model_spec.sibling_of", lambda spec: str(tiny_drafter))
     (cached / "model.safetensors").write_bytes(b"")
     assert LLM(tiny_target).engine.info.drafters[-2:] == ("lookup", "model")
     assert "damaged" in caplog.text

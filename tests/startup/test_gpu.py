@@ -208,7 +208,7 @@ def test_a_drafter_is_checked_in_its_own_format(tiny_target, tiny_drafter, prete
 
     monkeypatch.setattr(selfcheck, "self_check", check)
     monkeypatch.setattr(CpuOps, "needs_self_check", True)
-    monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(tiny_drafter))
+    monkeypatch.setattr("forerun.drafters.model_spec.sibling_of", lambda spec: str(tiny_drafter))
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
     if named:
         with pytest.raises(ModelError, match="In int8, the drafter failed the self-check"):

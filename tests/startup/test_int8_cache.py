@@ -5,12 +5,14 @@ import pytest
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.drafters.spec import Setup
 from forerun.errors import InputError
 from forerun.ops.cpu import CpuOps
+from forerun.ops.reference import ReferenceOps
 from forerun.runtime.cache import Cache
 from forerun.runtime.spec import read_spec
 from forerun.startup.budget import Budget
-from forerun.startup.drafting import choose_drafter
+from forerun.startup.drafting import choose_drafters
 from forerun.startup.selfcheck import checked
 from forerun.step import CacheSizes
 from tests.tiny import write_tiny_model
@@ -44,7 +46,7 @@ def test_the_budget_counts_a_draft_models_pages_in_int8_too(tiny_target):
     config = EngineConfig(model=str(tiny_target), speculative_model=str(tiny_target), kv_cache_dtype="int8")
     checkpoint = Checkpoint.of(config)
     spec = read_spec(checkpoint)
-    draft = choose_drafter(config, checkpoint, spec, Budget(config, spec, spec.dtype), on_gpu=False)
+    draft, *_ = choose_drafters(Setup(config, checkpoint, spec, ReferenceOps()), Budget(config, spec, spec.dtype))
     assert draft.footprint.page == spec.page_bytes("int8")
 
 

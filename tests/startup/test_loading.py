@@ -19,7 +19,7 @@ from tests.tiny import CONTEXT, write_tiny_model
 @pytest.fixture
 def sibling(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "forerun")
-    return lambda folder: monkeypatch.setattr("forerun.startup.drafting.sibling_of", lambda spec: str(folder))
+    return lambda folder: monkeypatch.setattr("forerun.drafters.model_spec.sibling_of", lambda spec: str(folder))
 
 
 @pytest.fixture
@@ -46,14 +46,14 @@ def test_auto_goes_on_with_lookup_if_the_sibling_cannot_be_had(tiny_target, tmp_
     sibling(tmp_path)
     drafters = LLM(tiny_target).engine.info.drafters
     assert "lookup" in drafters and "model" not in drafters
-    assert "lookup and recent tokens" in caplog.text and str(tmp_path) in caplog.text
+    assert "with recent tokens, lookup" in caplog.text and str(tmp_path) in caplog.text
 
 
 def test_auto_goes_on_with_lookup_if_the_sibling_does_not_fit(tiny_target, large_drafter, sibling, memory, caplog):
     sibling(large_drafter)
     memory(1_000_000)
     assert "model" not in LLM(tiny_target).engine.info.drafters
-    assert "lookup and recent tokens: There is no room" in caplog.text
+    assert "without the draft model: There is no room" in caplog.text
 
 
 def test_a_named_drafter_that_does_not_fit_is_refused(tiny_target, large_drafter, memory):

@@ -17,10 +17,10 @@ from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
+from forerun.runtime.sample_text import sample_tokens
 from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
-from forerun.startup.sample_text import sample_tokens
 from forerun.startup.selfcheck import checked
 from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer

@@ -26,7 +26,7 @@ from forerun.checkpoints.speculators import open_target
 from forerun.config import EngineConfig
 from forerun.config.speculation import LOOKUP, SELF
 from forerun.drafters.head.folder import cached_head
-from forerun.drafters.published import KINDS
+from forerun.drafters.published import LAYOUTS
 from forerun.drafters.published.target import Target
 from forerun.drafters.siblings import sibling_of
 from forerun.engine import Engine
@@ -141,7 +141,7 @@ def _configs(
     own, others = config.speculation.model, settings.drafters
     if others is None:
         others = [LOOKUP, *([SELF] if cached_head(checkpoint) else [])] if config.in_process else []
-        if own == "auto" and not _has_own_drafter(checkpoint) and (device.type == "cpu" or SELF not in others):
+        if own == "auto" and not _has_own_drafter(checkpoint):
             others = others[:-1]  # which is what auto takes
     configs: dict[str, EngineConfig] = {}
     for drafter in dict.fromkeys([own, *others]):
@@ -154,7 +154,7 @@ def _configs(
 
 def _has_own_drafter(checkpoint: Checkpoint) -> bool:
     target = Target(checkpoint, read_spec(checkpoint))
-    return bool(sibling_of(target.spec)) or any(kind.is_built_into(target) for kind in KINDS)
+    return bool(sibling_of(target.spec)) or any(kind.is_built_into(target) for kind in LAYOUTS)
 
 
 def _peaks(configs: Mapping[str, EngineConfig], settings: BenchSettings, progress: Progress) -> dict[str, int]:
@@ -180,7 +180,7 @@ def _entrant(name: str, lineup: Lineup, configs: Mapping[str, EngineConfig], pea
         flags = engine_flags(with_drafter(next(iter(configs.values())), None))
     else:
         known = {"model": "a draft model", "head": "a head", "recent": "recent tokens", "lookup": "lookup"}
-        known |= {kind.name: f"the model's {kind.title}" for kind in KINDS}
+        known |= {kind.name: f"the model's {kind.title}" for kind in LAYOUTS}
         drafters = reversed(lineup.modes[name].llm.engine.info.drafters)
         description = " and ".join(known[each] for each in drafters if each in known) or "no drafter"
         flags = engine_flags(configs[name])

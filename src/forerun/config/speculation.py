@@ -22,6 +22,7 @@ LOOKUP = "[ngram]"
 HAS_COMPILED_TREES = find_spec("forerun.speculation._trees") is not None
 """False in an install without a C++ compiler. The controller and the quick n-gram search need that module."""
 _FALLBACK_CHAIN = 4  # guesses; at the usual acceptance of 0.7 a fifth would be reached in one step of six
+DRAFT_MODEL_SETTINGS = ("speculative_async", "speculative_draft_tensor_parallel_size")
 _MODEL_ALIASES = {"none": None, "None": None, "ngram": LOOKUP, "self": SELF}
 _PUBLISHED = Literal["mtp", "eagle3", "dflash", "dspark"]
 _METHOD_ALIASES = {"eagle": "eagle3", "gemma4_mtp": "mtp", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
@@ -61,7 +62,9 @@ class SpeculationConfig(Settings):
     def __post_init__(self) -> None:
         if self.model is not None and not self.model.strip():
             raise InputError('speculative_model is empty. Give "auto", "none", "[ngram]", "[self]" or a draft model.')
-        if self.model == SELF and (setting := self.needs_draft_model or (self.revision and "revision")):
+        of_draft_models = [name for name in self.kind_settings if name in DRAFT_MODEL_SETTINGS]
+        if self.model == SELF and (of_draft_models or self.revision):
+            setting = of_draft_models[0] if of_draft_models else "revision"
             raise InputError(f"{setting} is set, but {SELF} has no draft model. Drop one of the two settings.")
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise InputError(
@@ -82,17 +85,21 @@ class SpeculationConfig(Settings):
             )
 
     @property
-    def needs_draft_model(self) -> str | None:
-        """The name of a setting that is in use and that a head cannot honour."""
-        if self.asynchronous:
-            return "speculative_async"
-        return "speculative_draft_tensor_parallel_size" if self.draft_tensor_parallel_size > 1 else None
+    def kind_settings(self) -> list[str]:
+        """The names of the settings in use that only one kind of drafter can honour."""
+        in_use = {
+            "method": self.method is not None,
+            "exit_layer": self.exit_layer is not None,
+            "speculative_async": self.asynchronous,
+            "speculative_draft_tensor_parallel_size": self.draft_tensor_parallel_size > 1,
+        }
+        return [name for name, is_used in in_use.items() if is_used]
 
     def without_controller(self) -> "SpeculationConfig":
         """Only the controller can keep "auto" from being slower, so that decodes plainly. Others guess a chain."""
         if self.model is None or self.shape:
             return self
-        if self.model == "auto" and not (self.method or self.needs_draft_model):
+        if self.model == "auto" and not self.kind_settings:
             return SpeculationConfig(model=None)
         return replace(self, shape=(1,) * min(_FALLBACK_CHAIN, self.num_speculative_tokens or _FALLBACK_CHAIN))
 

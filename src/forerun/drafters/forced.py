@@ -1,5 +1,6 @@
 """Guesses the tokens that a request's grammar leaves no choice about."""
 
+from forerun.drafters.spec import DrafterSpec, Host
 from forerun.speculation.candidates import Candidate, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
@@ -19,3 +20,10 @@ class ForcedDrafter(Drafter):
             # Not quite certain: the grammar forces text, which the target may be free to cut into other tokens.
             grown += [[Candidate(token, 0.99) for token in grammar.forced(path)[:1]] for path in paths]
         return Candidates.from_rows(grown)
+
+
+class ForcedSpec(DrafterSpec):
+    title = "forced tokens"
+
+    def load(self, host: Host) -> Drafter:
+        return ForcedDrafter()

@@ -1,8 +1,11 @@
 """Prompt lookup: guesses that the text goes on as it did before, or as the request's prediction does."""
 
+from typing import Self
+
 import numpy as np
 
-from forerun.config.speculation import HAS_COMPILED_TREES
+from forerun.config.speculation import HAS_COMPILED_TREES, LOOKUP
+from forerun.drafters.spec import DrafterSpec, Host, NoDrafter, Setup
 from forerun.speculation.candidates import Candidate, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
@@ -10,6 +13,20 @@ from forerun.speculation.tree import Path
 
 if HAS_COMPILED_TREES:
     from forerun.speculation._trees import NgramSearch, NgramTable, look_up
+
+
+class LookupSpec(DrafterSpec):
+    title, keyword = "lookup", LOOKUP
+
+    @classmethod
+    def find(cls, setup: Setup) -> Self:
+        if not setup.config.speculation.lookup:
+            raise NoDrafter
+        return cls(setup)
+
+    def load(self, host: Host) -> Drafter:
+        settings = self.config.speculation
+        return LookupDrafter(settings.prompt_lookup_min, settings.prompt_lookup_max, self.width)
 
 
 class LookupDrafter(Drafter):

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Self
 
 import numpy as np
 
+from forerun.drafters.spec import DrafterSpec, Host, NoDrafter, Setup
 from forerun.ops import Ops
 from forerun.ops.types import Draw
 from forerun.scope import PerScope
@@ -20,6 +22,24 @@ KEPT = 8
 _FADING = 0.9
 _DOUBT = 1.5  # as if that many more rows had favoured other tokens
 _SCOPES = 16  # each with up to 68 bytes for a token of the vocabulary
+
+
+class RecentSpec(DrafterSpec):
+    title = "recent tokens"
+
+    @classmethod
+    def find(cls, setup: Setup) -> Self:
+        """It is a kind of lookup, whose table requests share as they do the prefix cache."""
+        settings = setup.config.speculation
+        if not (settings.lookup and setup.config.enable_prefix_caching) or settings.shape:
+            raise NoDrafter
+        if setup.ops.platform.queues_work:  # filling the table would wait for the device in every step
+            raise NoDrafter
+        return cls(setup)
+
+    def load(self, host: Host) -> Drafter:
+        model = host.runner.model
+        return RecentDrafter(model.ops, model.spec.vocab_size, self.width)
 
 
 class RecentDrafter(Drafter, Observer):

@@ -65,8 +65,8 @@ def saving(model: Model) -> float:
 
 
 def worth_trimming(model: Model) -> bool:
-    """Below that saving, the rare tokens that it cannot guess cost as much. A GPU's graphs hold the whole layer."""
-    return model.ops.device.type == "cpu" and saving(model) >= _LEAST_SAVING
+    """Below that saving, the rare tokens that it cannot guess cost as much. So do the launches on a GPU."""
+    return not model.ops.platform.queues_work and saving(model) >= _LEAST_SAVING
 
 
 class TrimmedOutput:

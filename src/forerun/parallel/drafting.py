@@ -10,6 +10,7 @@ from typing import Any
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.foresight import Foresight, Report
+from forerun.drafters.model_spec import DraftModelSpec
 from forerun.parallel.ahead import first_expectation
 from forerun.parallel.placement import Placement
 from forerun.runtime.cost import PassCost
@@ -18,9 +19,10 @@ from forerun.sampling.sampler import Sampler
 from forerun.sampling.stages import start_grammar
 from forerun.speculation.guard import guarded
 from forerun.speculation.sequence import SequenceState
-from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
 from forerun.step import Admission, CacheSizes
+
+_OUTCOMES = 15  # candidates for each node beyond a fixed shape's own: they are the outcomes to prepare for
 
 
 class DraftingProcess:
@@ -31,12 +33,13 @@ class DraftingProcess:
         self._loader = ModelLoader(config, placement.occupy(config.backend))
         self._tokenizer = target.load_tokenizer()
 
-    def load(
-        self, draft: DraftModel, vocab_size: int, sizes: CacheSizes, max_model_len: int
-    ) -> tuple[str, PassCost | None]:
-        drafter = self._loader.load_drafter(draft, self._tokenizer, vocab_size, sizes, max_model_len)
-        expected = first_expectation(self._loader.config.speculation.shape)
-        safe, recurrent = guarded(drafter, vocab_size), draft.spec.state_bytes > 0
+    def load(self, spec: DraftModelSpec, vocab_size: int, sizes: CacheSizes) -> tuple[str, PassCost | None]:
+        """`vocab_size` is the target's."""
+        shape = spec.config.speculation.shape
+        spec.width += _OUTCOMES if shape else 0
+        drafter = spec.load_alone(self._tokenizer, sizes, self._loader.load_draft_model)
+        expected = first_expectation(shape)
+        safe, recurrent = guarded(drafter, vocab_size), spec.model.state_bytes > 0
         self._foresight = Foresight(safe, expected, lambda: self._report(None), keeps_subtree=not recurrent)
         self._grammars = GrammarCompiler(self._tokenizer, vocab_size)
         return drafter.name, drafter.cost

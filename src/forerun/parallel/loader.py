@@ -2,6 +2,8 @@
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.drafters.model_spec import DraftModelSpec
+from forerun.drafters.spec import DrafterSpec, Host
 from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.platform import Memory
@@ -14,10 +16,8 @@ from forerun.parallel.ranks import Ranks
 from forerun.parallel.remote import Lost
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.startup.drafting import DraftModel
 from forerun.startup.loader import ModelLoader
 from forerun.step import CacheSizes
-from forerun.text.tokenizer import Tokenizer
 
 
 class ParallelLoader(ModelLoader):
@@ -38,19 +38,20 @@ class ParallelLoader(ModelLoader):
         runner.warm_up(self.taps)
         return runner
 
-    def load_drafter(
-        self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int
-    ) -> Drafter:
-        if self._drafting is None:
-            return super().load_drafter(draft, tokenizer, vocab_size, sizes, max_model_len)
+    def load_drafter(self, spec: DrafterSpec, host: Host) -> Drafter:
+        if self._drafting is None or not isinstance(spec, DraftModelSpec):
+            return super().load_drafter(spec, host)
         try:
             self._drafting.result()
-            self._drafting.start("load", draft, vocab_size, sizes, max_model_len)
+            self._drafting.start("load", spec, host.runner.model.spec.vocab_size, host.sizes)
             return AsyncDrafter(self._drafting, self.config.speculation.shape)
         except Lost as lost:
-            raise ModelError(f"The asynchronous drafter {lost}, before {draft.checkpoint.name} had loaded.") from None
+            raise ModelError(f"The asynchronous drafter {lost}, before {spec.source.name} had loaded.") from None
 
-    def _load_draft_model(self, draft: DraftModel, sizes: CacheSizes) -> Runner:
+    def load_draft_model(
+        self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes
+    ) -> Runner:
         if self.config.speculation.draft_tensor_parallel_size == 1:
-            return super()._load_draft_model(draft, sizes)
-        return self.load(draft.checkpoint, draft.dtype, draft.quantization, sizes)
+            return super().load_draft_model(checkpoint, dtype, quantization, sizes)
+        self.taps = ()
+        return self.load(checkpoint, dtype, quantization, sizes)

@@ -114,11 +114,5 @@ def own_sizes(sizes: CacheSizes, spec: ModelSpec) -> CacheSizes:
     return sizes if spec.state_bytes else sizes._replace(states=0, saved_states=0)
 
 
-def draft_sizes(sizes: CacheSizes, spec: ModelSpec) -> CacheSizes:
-    """A draft model's. It takes the pages of a whole text at once, in its sliding layers too."""
-    pages = sizes.pages + pages_for(MAX_GUESSES)
-    return own_sizes(sizes, spec)._replace(pages=pages, window=spec.window, window_pages=pages if spec.window else 0)
-
-
 def _gigabytes(count: int) -> str:
     return f"{count / 1e9:.2f} GB"

@@ -1,277 +1,120 @@
-"""Chooses and loads the drafters that the settings ask for."""
+"""Chooses drafters from the registry, and builds the policy that asks them. It knows no kind by name."""
 
 import logging
-import shlex
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import suppress
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
-from forerun.config.speculation import HAS_COMPILED_TREES, SELF
-from forerun.drafters.forced import ForcedDrafter
-from forerun.drafters.head.folder import cached_head, is_head
-from forerun.drafters.head.model import head_spec
-from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.model import ModelDrafter
-from forerun.drafters.published.target import Target
-from forerun.drafters.ranking import Ranking
-from forerun.drafters.recent import RecentDrafter
-from forerun.drafters.siblings import open_sibling, sibling_of
-from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
-from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
+from forerun.config.speculation import HAS_COMPILED_TREES, SpeculationConfig
+from forerun.drafters.registry import ALWAYS, AUTO, KINDS
+from forerun.drafters.spec import DrafterSpec, NoDrafter, Setup
 from forerun.errors import InputError, ModelError
-from forerun.ops import Ops
-from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
-from forerun.runtime.spec import ModelSpec, check_split, read_spec
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.guard import guarded
 from forerun.speculation.policy import Policy
 from forerun.startup.budget import Budget
-from forerun.startup.check_model import branches_of
-from forerun.startup.heads import DraftHead, open_head
-from forerun.startup.published import PublishedDraft, built_in_kind, named_kind, open_published
-from forerun.startup.sample_text import use_sample_text
-from forerun.startup.selfcheck import check_drafter
-from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_OUTCOMES = 15
-_WORTH_COPYING = 0.85  # of the target's size
+
+def choose_drafters(setup: Setup, budget: Budget) -> list[DrafterSpec]:
+    """The drafters that the settings ask for and that fit, best first. Logs what was chosen."""
+    settings = setup.config.speculation
+    if settings.model is None:
+        return []
+    kinds = AUTO if settings.model == "auto" else [kind for kind in KINDS if kind.keyword == settings.model]
+    chosen, reasons = _find(kinds, setup, budget) if kinds else ([_named(settings.model, setup, budget)], [])
+    if settings.asynchronous and not chosen:
+        raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
+    is_missing = not chosen and settings.model != "auto" and not setup.config.learns
+    for kind in ALWAYS:
+        with suppress(NoDrafter):
+            chosen += [] if kind in kinds else [kind.find(setup)]
+    asked = chosen[:1] if settings.shape else chosen  # the others stand by in case it fails to load
+    names = ", ".join(f"{spec} ({spec.storage})" if spec.source else str(spec) for spec in asked)
+    lines = [f"Speculating with {names}.", *([] if chosen[0].source else filter(None, reasons))]
+    logger.log(logging.WARNING if is_missing else logging.INFO, "%s", " ".join(lines))
+    return chosen
 
 
-@dataclass(frozen=True)
-class DraftModel:
-    """A draft model that is known to be readable and to fit."""
-
-    checkpoint: Checkpoint
-    spec: ModelSpec
-    dtype: Storage
-    storage: Storage
-    cache_dtype: Storage
-
-    @property
-    def quantization(self) -> Storage | None:
-        return None if self.storage == self.dtype else self.storage
-
-    @property
-    def footprint(self) -> Footprint:
-        """Its sliding layers get as many pages as the others."""
-        own = Footprint.of(self.spec, self.cache_dtype, self.storage)
-        return replace(own, page=own.page + own.window_page, window_page=0)
-
-    def check(self, ops: Ops) -> None:
-        check_drafter(ops, branches_of(self.spec.body, self.spec.head), self.dtype, self.storage, self.spec.formats)
+def footprint_of(specs: Sequence[DrafterSpec]) -> Footprint:
+    return sum((spec.footprint for spec in specs), Footprint())
 
 
-def choose_drafter(
-    config: EngineConfig, target: Checkpoint, spec: ModelSpec, budget: Budget, on_gpu: bool
-) -> DraftModel | DraftHead | PublishedDraft | None:
-    """One that was asked for by name must work. "auto" goes on without one that does not. Logs what was chosen."""
-    settings = config.speculation
-    if settings.model in (None, "[ngram]"):
-        return None
-    if settings.exit_layer:
-        head_spec(spec, settings.exit_layer)  # refuses one that this model cannot have
-    if settings.model not in ("auto", SELF):
-        source = Checkpoint.open(settings.model, settings.revision, hub=target.source.hub)
-        if settings.exit_layer is not None and not is_head(source.config):
-            raise InputError(f"exit_layer is for a head, which {source.name} is not. Drop one of the two settings.")
-        if kind := named_kind(source, Target(target, spec), settings.method):
-            return open_published(kind, source, config, Target(target, spec), budget)
-        if is_head(source.config):
-            return open_head(source, config, target, spec, budget)
-        return _open_model(source, config, budget)
-    also = " and lookup" if settings.lookup and not settings.shape else ""
-    without = "Speculating with lookup alone" if settings.lookup else "Decoding plainly"
-    if _falls_back_on_recent(config, on_gpu):
-        without = "Speculating with lookup and recent tokens"
-    if settings.model == "auto" and (built_in := _open_built_in(config, Target(target, spec), budget)):
-        logger.info("Speculating with the model's own %s (%s)%s.", built_in.design.kind.title, built_in.storage, also)
-        return built_in
-    cause = "no small sibling of this model is known."
-    if settings.model == "auto" and (sibling := sibling_of(spec)):
-        try:
-            draft = _open_model(open_sibling(sibling, settings.revision, target), config, budget)
-        except ModelError as error:
-            cause = str(error)
-        else:
-            logger.info("Speculating with %s (%s)%s.", sibling, draft.storage, also)
-            return draft
-    # A head with an early exit takes a GPU's graphs from the target, which may cost more than it gains.
-    if settings.model == "auto" and (on_gpu or settings.needs_draft_model):
-        logger.info("%s: %s", without, cause)
-        return None
-    if folder := cached_head(target):
-        try:
-            head = open_head(Checkpoint.open(folder), config, target, spec, budget)
-        except ModelError as error:
-            if settings.model == SELF:
-                raise
-            logger.warning("%s: %s", without, error)
-            return None
-        logger.info("Speculating with the head in %s%s.", folder, also)
-        return head
-    if config.learns:
-        logger.info("%s until a head has been learnt.", without)
-    elif settings.model == SELF:
-        logger.warning("%s: this model has no head. %s%s", without, _how_to_train(config), _how_to_copy(config, spec))
-    else:
-        logger.info("%s: %s %s", without, cause, _how_to_train(config))
-    return None
+def go_on_without(title: str, error: ModelError, settings: SpeculationConfig) -> None:
+    """Only a drafter that "auto" picked unasked may be left out. One that the settings call for must work."""
+    if settings.model != "auto" or settings.method or settings.asynchronous:
+        raise error
+    logger.warning("Going on without the %s: %s", title, error)
 
 
-def choose_head_beside(
-    sibling: DraftModel, config: EngineConfig, target: Checkpoint, spec: ModelSpec, budget: Budget, on_gpu: bool
-) -> DraftHead | None:
-    """The cached head, which "auto" adds to a sibling if both fit. The controller asks each where it pays."""
-    settings = config.speculation
-    # A fixed shape is filled by one drafter, and the rejection rule keeps one drafter's draws for a node.
-    takes_one = settings.shape or settings.verification == "rejection" or settings.needs_draft_model
-    if settings.model != "auto" or takes_one or on_gpu or not (folder := cached_head(target)):
-        return None
-    try:
-        head = open_head(Checkpoint.open(folder), config, target, spec, budget)
-    except ModelError as error:
-        logger.warning("Going on without the head: %s", error)
-        return None
-    if shortfall := budget.shortfall(sibling.footprint + head.footprint):
-        logger.info("Going on without the head in %s: with it the engine %s.", folder, shortfall)
-        return None
-    logger.info("The head in %s guesses too.", folder)
-    return head
-
-
-def _open_built_in(config: EngineConfig, target: Target, budget: Budget) -> PublishedDraft | None:
-    """If a method asks for it, it must work."""
-    settings = config.speculation
-    if settings.method not in (None, "mtp"):
-        raise InputError(f"The method {settings.method!r} needs a drafter. Name its hub id or folder as the model.")
-    if settings.revision and settings.method:
-        raise InputError("revision is set, but the model's own multi-token module has the model's. Drop it.")
-    if (settings.needs_draft_model or settings.revision) and not settings.method:  # these are about a sibling
-        return None
-    kind = built_in_kind(target, settings.method)
-    try:
-        return open_published(kind, target.checkpoint, config, target, budget) if kind else None
-    except ModelError as error:
-        if settings.method:
-            raise
-        logger.warning("Going on without the model's own drafter: %s", error)
-        return None
-
-
-def _how_to_train(config: EngineConfig) -> str:
-    revision = ["--revision", config.revision] if config.revision else []
-    early = [] if (layers := config.speculation.exit_layer) is None else ["--exit-layer", str(layers)]
-    return (
-        f"To train a head, run `{shlex.join(['forerun', 'train', config.model, *revision, *early])}`, or add --learn."
-    )
-
-
-def _how_to_copy(config: EngineConfig, spec: ModelSpec) -> str:
-    """The way to draft with neither a sibling nor training. A target that has four bits already has none."""
-    if spec.weight_bytes("int4") > _WORTH_COPYING * spec.weight_bytes(config.quantization or spec.dtype):
-        return ""
-    return (
-        f" Or, for {spec.weight_bytes('int4') / 1e9:.2f} GB and a second cache, let an int4 copy of the model draft: "
-        "name it as its own speculative_model, with speculative_model_quantization 'int4'."
-    )
-
-
-def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) -> DraftModel:
-    settings, name = config.speculation, checkpoint.name
-    spec = read_spec(checkpoint).on_backend(budget.backend)
-    check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
-    dtype = config.dtype_for(spec.dtype)
-    storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
-    draft = DraftModel(
-        checkpoint, spec, dtype, storages.get(settings.quantization, "int8"), config.cache_dtype_for(dtype)
-    )
-    if shortfall := budget.shortfall(draft.footprint):
-        raise ModelError(
-            f"There is no room for the draft model {name}: with it the engine {shortfall}. "
-            "Lookup (speculative_model '[ngram]') needs none."
-        )
-    checkpoint.fetch_weights()
-    return draft
-
-
-def load_model_drafter(
-    draft: DraftModel,
-    config: EngineConfig,
-    runner: Runner,
-    tokenizer: Tokenizer,
-    vocab_size: int,
-    max_model_len: int,
-) -> ModelDrafter:
-    """`runner` is the draft model's; `tokenizer` and `vocab_size` are the target's."""
-    settings, ops = config.speculation, runner.model.ops
-    sizes = vocab_size, draft.spec.vocab_size
-    draft_tokenizer = draft.checkpoint.load_tokenizer()
-    use_sample_text(runner, draft_tokenizer)
-    vocabulary: Vocabulary = SharedVocabulary(*sizes)
-    if not share_tokens(tokenizer, draft_tokenizer):
-        vocabulary = TextVocabulary(tokenizer, sizes[0], draft_tokenizer, sizes[1])
-    trims = settings.draft_tensor_parallel_size == 1 and worth_trimming(runner.model)
-    return ModelDrafter(
-        runner,
-        vocabulary,
-        Ranking(ops, _width(config), rejection=settings.verification == "rejection"),
-        settings.max_model_len or max_model_len,
-        config.enable_prefix_caching,
-        TrimmedOutput(runner.model, learns=config.enable_prefix_caching) if trims else None,
-    )
-
-
-def load_published_drafter(draft: PublishedDraft, config: EngineConfig, target: Runner, max_model_len: int) -> Drafter:
-    return draft.load(config, target, _width(config), max_model_len)
-
-
-def load_head_drafter(draft: DraftHead, config: EngineConfig, target: Runner, max_model_len: int) -> Drafter:
-    return draft.load(config, target, _width(config), max_model_len)
-
-
-def create_policy(
-    config: EngineConfig, target: Runner, model: Drafter | None, beside: Drafter | None = None
-) -> Policy | None:
-    """The controller over all the drafters, or a fixed shape over the best of them. None for plain decoding.
-
-    `beside` is a head that guesses too, and is less well informed than `model`.
-    """
+def create_policy(config: EngineConfig, target: Runner, drafters: Sequence[Drafter]) -> Policy | None:
+    """The controller over `drafters`, which come best first, or a fixed shape. None for plain decoding."""
     settings = config.speculation
     if not HAS_COMPILED_TREES and (settings.model or config.speculative_model == "auto"):
         outcome = f"Trees have the fixed shape {list(settings.shape)}" if settings.shape else "Decoding plainly"
         logger.warning("%s: Forerun was installed without a C++ compiler, which its controller needs.", outcome)
-    if settings.model is None:
+    if not drafters:
         return None
-    drafters: list[Drafter] = []
-    if settings.lookup:
-        drafters.append(LookupDrafter(settings.prompt_lookup_min, settings.prompt_lookup_max, _width(config)))
-    vocab_size, ops = target.model.spec.vocab_size, target.model.ops
-    if model or beside:
-        drafters += filter(None, (beside, model))
-    elif _falls_back_on_recent(config, ops.platform.queues_work):
-        drafters.append(RecentDrafter(ops, vocab_size, _width(config)))
-    if settings.shape:
-        return FixedShape(guarded(drafters[-1], vocab_size), settings.shape) if drafters else None
+    safe = [guarded(drafter, target.model.spec.vocab_size) for drafter in reversed(drafters)]
+    if settings.shape:  # the best drafter fills it
+        return FixedShape(safe[-1], settings.shape)
     from forerun.speculation.controller import Controller  # only now, since it needs the compiled module
 
-    safe = [guarded(drafter, vocab_size) for drafter in [ForcedDrafter(), *drafters]]
     return Controller(safe, target.measure, keep_grown=settings.verification == "rejection")
 
 
-def _falls_back_on_recent(config: EngineConfig, on_gpu: bool) -> bool:
-    """Requests share its table, as they do the prefix cache. On a GPU, filling it would wait for the device."""
-    settings = config.speculation
-    is_default = settings.model == "auto" and settings.lookup and not settings.shape
-    return is_default and config.enable_prefix_caching and not on_gpu
+def _named(name: str, setup: Setup, budget: Budget) -> DrafterSpec:
+    """The drafter in a folder or on the hub."""
+    settings = setup.config.speculation
+    source = Checkpoint.open(name, settings.revision, hub=setup.checkpoint.source.hub)
+    kind = next(kind for kind in KINDS if kind.claims(setup, source))
+    _check_settings(kind, source.name, settings)
+    return _fitted(kind(setup, source), [], budget)
 
 
-def _width(config: EngineConfig) -> int:
-    settings = config.speculation
-    width = max(settings.shape or [settings.max_children])
-    # An asynchronous drafter's other candidates are the outcomes that it prepares for.
-    return width + _OUTCOMES if settings.asynchronous and settings.shape else width
+def _find(kinds: Sequence[type[DrafterSpec]], setup: Setup, budget: Budget) -> tuple[list[DrafterSpec], list[str]]:
+    """The first of these kinds that can be had and those that join it, and the reasons why others do not exist."""
+    settings = setup.config.speculation
+    # A fixed shape is filled by one drafter, and the rejection rule keeps one drafter's draws for a node.
+    takes_one = settings.shape or settings.verification == "rejection"
+    chosen: list[DrafterSpec] = []
+    reasons = []
+    for kind in kinds:
+        if settings.model != "auto":
+            _check_settings(kind, str(kind.keyword), settings)
+        if _foreign_settings(kind, settings) or (chosen and (takes_one or not kind.joins_others)):
+            continue
+        try:
+            chosen.append(_fitted(kind.find(setup), chosen, budget))
+        except NoDrafter as reason:
+            reasons.append(str(reason))
+        except ModelError as error:
+            go_on_without(kind.title, error, settings)
+    return chosen, reasons
+
+
+def _foreign_settings(kind: type[DrafterSpec], settings: SpeculationConfig) -> list[str]:
+    return [setting for setting in settings.kind_settings if setting not in kind.own_settings]
+
+
+def _check_settings(kind: type[DrafterSpec], name: str, settings: SpeculationConfig) -> None:
+    for setting in _foreign_settings(kind, settings):
+        owner = next(each for each in KINDS if setting in each.own_settings)
+        raise InputError(f"{setting} is for a {owner.title}, which {name} is not. Drop one of the two settings.")
+
+
+def _fitted(spec: DrafterSpec, beside: Sequence[DrafterSpec], budget: Budget) -> DrafterSpec:
+    """Refuses a drafter that there is no room for, and else fetches its weights."""
+    if shortfall := budget.shortfall(footprint_of([*beside, spec])):
+        raise ModelError(
+            f"There is no room for {spec}: with it the engine {shortfall}. "
+            "Lookup (speculative_model '[ngram]') needs none."
+        )
+    if spec.source:
+        spec.source.fetch_weights()
+    return spec

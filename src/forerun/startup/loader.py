@@ -2,6 +2,7 @@
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.drafters.spec import DrafterSpec, Host
 from forerun.ops import Ops
 from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
@@ -9,10 +10,8 @@ from forerun.runtime.cache import Cache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.startup.drafting import DraftModel, load_model_drafter
 from forerun.startup.profiling import graph_limits, scored_rows
 from forerun.step import CacheSizes
-from forerun.text.tokenizer import Tokenizer
 
 
 class ModelLoader:
@@ -41,13 +40,11 @@ class ModelLoader:
         runner.warm_up(self.taps)
         return runner
 
-    def load_drafter(
-        self, draft: DraftModel, tokenizer: Tokenizer, vocab_size: int, sizes: CacheSizes, max_model_len: int
-    ) -> Drafter:
-        """`tokenizer` and `vocab_size` are the target's."""
-        self.taps = ()
-        runner = self._load_draft_model(draft, sizes)
-        return load_model_drafter(draft, self.config, runner, tokenizer, vocab_size, max_model_len)
+    def load_drafter(self, spec: DrafterSpec, host: Host) -> Drafter:
+        return spec.load(host)
 
-    def _load_draft_model(self, draft: DraftModel, sizes: CacheSizes) -> Runner:
-        return ModelLoader.load(self, draft.checkpoint, draft.dtype, draft.quantization, sizes)
+    def load_draft_model(
+        self, checkpoint: Checkpoint, dtype: Storage, quantization: Storage | None, sizes: CacheSizes
+    ) -> Runner:
+        self.taps = ()
+        return ModelLoader.load(self, checkpoint, dtype, quantization, sizes)

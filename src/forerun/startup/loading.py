@@ -4,29 +4,23 @@ import logging
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
-from forerun.errors import InputError, ModelError
+from forerun.drafters.head.spec import HeadDrafterSpec
+from forerun.drafters.spec import DrafterSpec, Host, Setup
+from forerun.errors import ModelError
 from forerun.ops import create_ops
 from forerun.ops.torch_threads import restoring_torch_threads
 from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
+from forerun.runtime.sample_text import use_sample_text
 from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
-from forerun.startup.budget import Budget, draft_sizes, own_sizes
-from forerun.startup.drafting import (
-    DraftModel,
-    choose_drafter,
-    choose_head_beside,
-    create_policy,
-    load_head_drafter,
-    load_published_drafter,
-)
-from forerun.startup.heads import DraftHead, make_room_to_learn
+from forerun.startup.budget import Budget, own_sizes
+from forerun.startup.check_model import branches_of
+from forerun.startup.drafting import choose_drafters, create_policy, footprint_of, go_on_without
 from forerun.startup.loader import ModelLoader
 from forerun.startup.profiling import working_memory
-from forerun.startup.published import PublishedDraft
-from forerun.startup.sample_text import use_sample_text
-from forerun.startup.selfcheck import checked
+from forerun.startup.selfcheck import check_drafter, checked
 from forerun.step import MAX_GUESSES, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker.worker import Worker
@@ -43,51 +37,19 @@ def load_worker(
     if loader is None:
         loader = ModelLoader(config, checked(create_ops(config.backend, config.device, config.threads), config, spec))
     working = working_memory(loader.ops, config, spec, dtype, loader.scored_rows())
-    on_gpu = loader.ops.platform.queues_work
     _report_formats(config, checkpoint, spec, dtype)
     budget = Budget(config, spec.on_backend(loader.ops.packed_bytes), dtype, loader.memory(), working)
-    draft = choose_drafter(config, checkpoint, spec, budget, on_gpu)
-    if config.speculation.asynchronous and not draft:
-        raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
-    learning_bytes = 0
-    if config.learns:
-        assert draft is None or isinstance(draft, DraftHead)
-        draft, learning_bytes = make_room_to_learn(config, spec, budget, draft)
-    head = None
-    if isinstance(draft, DraftModel):
-        head = choose_head_beside(draft, config, checkpoint, spec, budget, on_gpu)
-    footprint = draft.footprint if draft else Footprint()
-    head_bytes = head.footprint.weights if head else 0
-    sizes, max_model_len = budget.cache(footprint + Footprint(head_bytes + learning_bytes))
+    setup = Setup(config, checkpoint, spec, loader.ops)
+    specs = choose_drafters(setup, budget)
+    specs, learning_bytes = _make_room_to_learn(specs, setup, budget) if config.learns else (specs, 0)
+    sizes, max_model_len = budget.cache(footprint_of(specs) + Footprint(learning_bytes))
 
-    if isinstance(draft, PublishedDraft | DraftHead):
-        loader.taps = draft.design.kind.taps if isinstance(draft, PublishedDraft) else draft.head.spec.taps
+    loader.taps = tuple(sorted({tap for each in specs for tap in each.taps}))
     runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))
     use_sample_text(runner, tokenizer)
-    model, ops = runner.model, loader.ops
-    drafter: Drafter | None = None
-    try:
-        if draft:
-            draft.check(ops)
-        if isinstance(draft, DraftModel):
-            drafter = loader.load_drafter(
-                draft, tokenizer, spec.vocab_size, draft_sizes(sizes, draft.spec), max_model_len
-            )
-        elif isinstance(draft, PublishedDraft):
-            drafter = load_published_drafter(draft, config, runner, max_model_len)
-        elif draft:
-            drafter = load_head_drafter(draft, config, runner, max_model_len)
-    except ModelError as error:
-        if config.speculation.model != "auto" or config.speculation.asynchronous or config.speculation.method:
-            raise
-        logger.warning(
-            "Going on without the %s: %s",
-            "draft model" if isinstance(draft, DraftModel) else "head" if isinstance(draft, DraftHead) else "drafter",
-            error,
-        )
-        drafter, footprint = None, Footprint()
-    beside = load_head_drafter(head, config, runner, max_model_len) if head else None
-    policy = create_policy(config, runner, drafter, beside)
+    drafters = _load_drafters(specs, loader, Host(runner, tokenizer, sizes, loader.load_draft_model))
+    policy = create_policy(config, runner, list(drafters.values()))
+    model, ops, footprint = runner.model, loader.ops, footprint_of(list(drafters))
     info = WorkerInfo(
         cache=runner.cache.sizes,
         max_model_len=max_model_len,
@@ -95,7 +57,7 @@ def load_worker(
         backend=ops.name,
         fast_prefill=ops.fast_prefill,
         weight_bytes=model.nbytes,
-        draft_weight_bytes=footprint.weights + head_bytes,
+        draft_weight_bytes=footprint.weights,
         pass_bytes=model.pass_bytes,
         pass_flops=spec.pass_flops,
         attention_flops=spec.attention_flops,
@@ -105,6 +67,30 @@ def load_worker(
     )
     max_depth = min(config.speculation.num_speculative_tokens or MAX_GUESSES, MAX_GUESSES)
     return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)
+
+
+def _make_room_to_learn(specs: list[DrafterSpec], setup: Setup, budget: Budget) -> tuple[list[DrafterSpec], int]:
+    """The drafters, with a blank head if there is none yet, and the bytes that learning may use."""
+    with_head = specs
+    if not any(isinstance(each, HeadDrafterSpec) for each in specs):
+        with_head = [HeadDrafterSpec(setup), *specs]
+    wanted = setup.config.learning_bytes
+    if shortfall := budget.shortfall(footprint_of(with_head) + Footprint(wanted)):
+        logger.warning("There is no room to learn: with it the engine %s. Lower learn_memory_gb.", shortfall)
+        return specs, 0
+    return with_head, wanted
+
+
+def _load_drafters(specs: list[DrafterSpec], loader: ModelLoader, host: Host) -> dict[DrafterSpec, Drafter]:
+    drafters = {}
+    for spec in specs:
+        try:
+            if spec.programs:
+                check_drafter(loader.ops, branches_of(*spec.programs), spec.dtype, spec.storage, spec.formats)
+            drafters[spec] = loader.load_drafter(spec, host)
+        except ModelError as error:
+            go_on_without(spec.title, error, loader.config.speculation)
+    return drafters
 
 
 def _report_formats(config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, dtype: Storage) -> None:

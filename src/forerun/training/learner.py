@@ -15,10 +15,10 @@ from forerun.config import EngineConfig
 from forerun.drafters.head.drafter import HeadDrafter
 from forerun.drafters.head.folder import Head, heads_folder
 from forerun.drafters.head.model import HeadModel, head_spec
+from forerun.drafters.spec import storage_for
 from forerun.engine.idle import IdleThread, LearningStats, Stopped
 from forerun.errors import ForerunError, InputError
 from forerun.speculation.guard import guarded
-from forerun.startup.heads import head_storage
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.dataset import Dataset
 from forerun.training.folders import REQUESTS, check_folder, claim, is_disk_full, keep_private
@@ -121,7 +121,7 @@ class Learner:
         logger.info("The head has converged, so learning has ended.")
 
     def _swap(self, head: Head, acceptance: Acceptance | None) -> None:
-        self._drafter.use(HeadModel(head, self._worker.runner.model, head_storage(self._config)))
+        self._drafter.use(HeadModel(head, self._worker.runner.model, storage_for(self._config, "float16")))
         if acceptance:
             self.stats = replace(self.stats, swaps=self.stats.swaps + 1, first_guess=acceptance.first)
 

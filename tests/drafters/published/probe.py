@@ -44,7 +44,7 @@ def probed(case, busy=False, **arguments):
     arguments = {"speculative_model": str(case.drafter), "speculative_model_quantization": "none"} | arguments
     found = []
     with (
-        mock.patch("forerun.startup.loading.create_policy", lambda *given: Probe(given[2], case.path, busy, found)),
+        mock.patch("forerun.startup.loading.create_policy", lambda *given: Probe(given[2][0], case.path, busy, found)),
         mock.patch.object(TappedDrafter, "_measure", lambda _: PassCost({1: 1.0, 2: 1.0})),
         LLM(case.target, max_num_seqs=4, **arguments) as llm,
     ):

@@ -15,6 +15,7 @@ from forerun.config import EngineConfig
 from forerun.drafters.published.multi_token import MultiToken
 from forerun.drafters.published.network import Network
 from forerun.drafters.published.target import Target
+from forerun.drafters.spec import Setup
 from forerun.errors import InputError, ModelError
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.platform import Memory
@@ -23,7 +24,7 @@ from forerun.runtime.batch import Segment
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
 from forerun.startup.budget import Budget
-from forerun.startup.drafting import choose_drafter
+from forerun.startup.drafting import choose_drafters
 from tests.checkpoints.gguf.convert import FOLDER
 from tests.drafters.published.cases import Case
 from tests.oracle import new_runner
@@ -33,7 +34,9 @@ def choose(target, memory=2**33, **arguments):
     """It reads none of the target's own weights."""
     config, checkpoint = EngineConfig(model=str(target), **arguments), Checkpoint.open(target)
     spec = read_spec(checkpoint)
-    return choose_drafter(config, checkpoint, spec, Budget(config, spec, "float32", Memory(memory, memory)), False)
+    budget = Budget(config, spec, "float32", Memory(memory, memory))
+    best, *_ = choose_drafters(Setup(config, checkpoint, spec, ReferenceOps()), budget)
+    return best if best.source else None
 
 
 def edit(folder, fields=None, tensors=None):

@@ -12,9 +12,9 @@ from forerun.drafters.published.gemma4_dspark import Gemma4DSpark
 from forerun.drafters.published.multi_token import MultiToken
 from forerun.errors import ModelError
 
-__all__ = ["KINDS", "Published", "kind_of"]
+__all__ = ["LAYOUTS", "Published", "layout_of"]
 
-KINDS: tuple[type[Published], ...] = (
+LAYOUTS: tuple[type[Published], ...] = (
     DFlash,
     DSpark,
     Eagle3,
@@ -26,14 +26,14 @@ KINDS: tuple[type[Published], ...] = (
 _DRAFTERS = re.compile("Assistant|DFlash|DSpark|Eagle|Medusa|MTP|Speculator", re.IGNORECASE)
 
 
-def kind_of(name: str, config: Fields) -> type[Published] | None:
+def layout_of(name: str, config: Fields) -> type[Published] | None:
     """None for a model that stands by itself. `model_type` says nothing here: it is often just the layers' family."""
-    for kind in KINDS:
+    for kind in LAYOUTS:
         if kind.claims(config):
             return kind
     layout = config.get("speculators_model_type") or config.get("architectures")
     if config.get("speculators_model_type") or _DRAFTERS.search(str(layout)):
-        known = (each for kind in KINDS for each in (*kind.architectures, *kind.speculators_types))
+        known = (each for kind in LAYOUTS for each in (*kind.architectures, *kind.speculators_types))
         raise ModelError(
             f"{name} is a drafter of the layout {layout!r}, which Forerun does not implement. "
             f"Choose one whose architectures or speculators_model_type is among these: {', '.join(known)}."
