@@ -18,7 +18,7 @@ WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 export PROMPT
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test weights-check test-versions test-lowest test-newest wheel-check gpu-check lint setup clean
+.PHONY: demo test weights-check test-versions test-lowest test-newest wheel-check kernels-check gpu-check lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
 demo: $(INSTALLED)
@@ -55,6 +55,14 @@ wheel-check: build/wheel/.built
 # Compares the logits of SmolLM3, OLMo 2 and Granite with transformers'. It downloads 12 GB.
 weights-check: setup
 	$(BIN)/pytest -m large tests/families $(PYTEST_ARGS)
+
+# On x86-64 Linux: the kernels of the instruction sets that the machine may lack, under emulation. It needs Debian's
+# libsimde-dev, g++-aarch64-linux-gnu and qemu-user.
+kernels-check: .venv/.tools
+	cmake -B build/emulated -DFORERUN_PYTHON=OFF -DFORERUN_CHECK=ON -DFORERUN_EMULATE_AVX512=ON
+	cmake --build build/emulated --parallel 2 && build/emulated/check_kernels
+	cmake -B build/neon -DFORERUN_PYTHON=OFF -DFORERUN_CHECK=ON -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/neon --parallel 2 && qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/neon/check_kernels
 
 # On a machine with an NVIDIA GPU: the kernels' tests, the self-check, and the timing of an 8B shape. No model is fetched.
 gpu-check: setup

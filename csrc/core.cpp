@@ -85,7 +85,8 @@ void Core::place(const Program& program) const {
     if (const auto* product = std::get_if<step::Product>(&step)) place_matrix(product->weights);
     // Any thread may read any expert, so this only spreads them over the nodes.
     if (const auto* experts = std::get_if<step::Experts>(&step))
-      for (const auto* stack : {&experts->up, &experts->down}) std::for_each(stack->begin(), stack->end(), place_matrix);
+      for (const auto* stack : {&experts->up, &experts->down})
+        std::for_each(stack->begin(), stack->end(), place_matrix);
   }
 }
 

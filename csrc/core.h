@@ -34,8 +34,8 @@ struct Weights {
   Activation activation;
   std::vector<Piece> pieces;  // gates on their own come last
 
-  // One row of a matrix without a gate.
-  void unpack(long output, float* row) const;
+  // One row of a matrix without a gate, or one of `slices` parts of that row.
+  void unpack(long output, float* row, long slice = 0, long slices = 1) const;
   // All but the pieces' memory, for Core::adopt in the same build of the core.
   std::string describe() const;
 };
@@ -112,7 +112,8 @@ class Core {
   // The matrix whose rows are those of `parts`, which have no activation. None holds both gates and up projections.
   Weights join(const std::vector<Weights>& parts, Activation) const;
   // The matrix that was described, on copies of its pieces' memory. They are only read.
-  Weights adopt(const std::string& description, const std::vector<std::pair<std::shared_ptr<char>, long>>& memory) const;
+  Weights adopt(const std::string& description,
+                const std::vector<std::pair<std::shared_ptr<char>, long>>& memory) const;
   void embed(const Weights&, const int64_t* tokens, long count, float* out) const;
   void linear(const float* x, long rows, const Weights&, float* y) const;
 

@@ -11,7 +11,7 @@ constexpr long CACHE_LINE = 64;
 constexpr long PREFETCH_DISTANCE = 3072;  // bytes of weights that are fetched ahead of their use
 constexpr long PAGE_SCALES_BYTES = 2 * PAGE_SLOTS * sizeof(float);  // at the end of a page of int8 keys
 
-enum class Storage { float32, float16, bfloat16, int8, int4 };
+enum class Storage { float32, float16, bfloat16, int8, int5, int4 };
 enum class Activation { none, gelu_tanh, swiglu, geglu, clamped_swiglu };  // those from swiglu on have a gate
 enum class Function { identity, silu, sigmoid, gelu_tanh, tanh };
 
@@ -29,6 +29,7 @@ struct Format {
 
 // What floats are rounded to.
 constexpr Format INT8_FORMAT{8, GROUP, 0, 128, Offset::none, Storage::float16};
+constexpr Format INT5_FORMAT{5, GROUP, 0, 16, Offset::none, Storage::float16};
 constexpr Format INT4_FORMAT{4, GROUP, 0, 8, Offset::none, Storage::float16};
 
 // Panels, one after another. A panel holds two vectors of outputs for every input; with a gate, the gate and then the
@@ -188,8 +189,8 @@ struct ProductKernels {
   bool (*lay_out)(Matrix&);
   // Takes 2 * lanes rows, of one of the two kinds. False if the format cannot hold some value.
   bool (*pack)(const Matrix&, long panel, const SourceRow* floats, const QuantizedRow* quantized);
-  // One output's weights, in the order of the matrix's columns.
-  void (*unpack)(const Matrix&, long output, float* columns);
+  // One output's weights in the columns from `first`, where a block begins, to `end`. It writes `columns + first` on.
+  void (*unpack)(const Matrix&, long output, long first, long end, float* columns);
   // Scratch: 2 * groups * GROUP floats.
   void (*prepare)(const Product&, long row, float* scratch);
   // Scratch: 2 * panel_bytes.

@@ -12,6 +12,7 @@ long element_bytes(Storage storage) { return storage == Storage::float32 ? 4 : 2
 
 Format format_of(Storage storage) {
   if (storage == Storage::int8) return INT8_FORMAT;
+  if (storage == Storage::int5) return INT5_FORMAT;
   if (storage == Storage::int4) return INT4_FORMAT;
   return {8 * element_bytes(storage), GROUP, 0, 0, Offset::none, storage};
 }
@@ -76,10 +77,13 @@ RowBytes row_bytes(const Format& format, long inputs) {
   return {inputs, scales, format.offset == Offset::zero_point ? blocks : 0, groups, 0};
 }
 
-void Weights::unpack(long output, float* row) const {
+void Weights::unpack(long output, float* row, long slice, long slices) const {
   const Piece* piece = pieces.data();
   while (output >= piece->first_output + piece->outputs) piece++;
-  kernels->unpack(*piece, output - piece->first_output, row);
+  const long block = piece->order ? inputs : piece->format.block, blocks = ceil_div(inputs, block);
+  const long first = blocks * slice / slices * block, end = std::min(inputs, blocks * (slice + 1) / slices * block);
+  if (first >= end) return;
+  kernels->unpack(*piece, output - piece->first_output, first, end, row);
   if (!piece->order) return;
   const std::vector<float> columns(row, row + inputs);
   for (long k = 0; k < inputs; k++) row[piece->order[k]] = columns[k];

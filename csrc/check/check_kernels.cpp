@@ -126,7 +126,7 @@ double linear_tolerance(const Kernels& kernels, Storage storage) {
   const std::string name = kernels.name;
   bool bf16 = name == "avx512_bf16", dots = bf16 || name == "avx512_vnni" || name == "avx_vnni" ||
                                             name == "neon_dot" || name == "neon_i8mm";
-  if (storage == Storage::int4 || (storage == Storage::int8 && dots)) return 0.1;
+  if (storage > Storage::int8 || (storage == Storage::int8 && dots)) return 0.1;
   return storage == Storage::int8 ? 1e-3 : storage == Storage::bfloat16 && bf16 ? 0.03 : 2e-5;
 }
 
@@ -135,11 +135,10 @@ void check_linear(const Core& core, Storage storage, Activation activation, long
   float spread = 1 / std::sqrt(float(inputs));
   Floats matrix = random_floats(width * inputs, spread), bias = random_floats(width);
   Floats kept = unpack(core, pack(core, matrix, inputs, storage));
+  const double step = storage == Storage::int8 ? 0.02 : storage == Storage::int5 ? 0.35 : 0.7;
   for (size_t i = 0; i < matrix.size(); i++) {
     if (storage < Storage::int8) expect(kept[i] == rounded(matrix[i], storage), "floats round to nearest even");
-    else
-      expect(std::abs(kept[i] - matrix[i]) < spread * (storage == Storage::int8 ? 0.02 : 0.7),
-             "quantized weights are near");
+    else expect(std::abs(kept[i] - matrix[i]) < spread * step, "quantized weights are near");
   }
 
   Weights weights = pack(core, matrix, inputs, storage, bias.data(), activation);
@@ -225,6 +224,9 @@ void check_quantized(const Core& core, const Format& format, bool extreme) {
   const QuantizedPart part{{field(0), field(1), field(2), field(3), field(4)}, OUTPUTS};
   const Weights weights = core.pack({part}, INPUTS, format, nullptr, nullptr, Activation::none);
   expect(unpack(core, weights) == matrix, "quantized weights keep their values");
+  Floats sliced(INPUTS);
+  for (long slice = 0; slice < 4; slice++) weights.unpack(OUTPUTS - 1, sliced.data(), slice, 4);
+  expect(same_bits(sliced.data(), &matrix[(OUTPUTS - 1) * INPUTS], INPUTS), "a row can be unpacked in slices");
 
   Floats x(ROWS * INPUTS), y(ROWS * OUTPUTS), fewer(ROWS * OUTPUTS);
   for (long i = 0; i < ROWS * INPUTS; i++)
@@ -452,12 +454,13 @@ int main() {
     long failed_before = failures;
     checks = 0;
     check_16_bit_sources(core);
-    for (Storage storage : {Storage::float32, Storage::float16, Storage::bfloat16, Storage::int8, Storage::int4}) {
+    for (Storage storage : {Storage::float32, Storage::float16, Storage::bfloat16, Storage::int8, Storage::int5,
+                            Storage::int4}) {
       for (Activation activation : {Activation::none, Activation::gelu_tanh, Activation::swiglu, Activation::geglu}) {
         check_linear(core, storage, activation, 75, 86, linear_tolerance(*kernels, storage));
         check_linear(core, storage, activation, 128, 64, linear_tolerance(*kernels, storage));
       }
-      if (storage == Storage::int4) continue;
+      if (storage > Storage::int8) continue;
       check_attention(core, storage, 2, 2, 64, 0);
       check_attention(core, storage, 6, 2, 18, 0);
       check_attention(core, storage, 2, 1, 80, 19);

@@ -160,7 +160,8 @@ INLINE const char* gather_columns(const char* values, long value_bytes, long cou
   Floats own[PAIRS][2][COUNT];
   auto each_sum = [&](auto visit) INLINED {
     UNROLLED for (long vector = 0; vector < 2 * PAIRS; vector++) {
-      UNROLLED for (long i = 0; i < COUNT; i++) visit(own[vector / 2][vector % 2][i], sums + i * stride + vector * LANES);
+      UNROLLED for (long i = 0; i < COUNT; i++)
+          visit(own[vector / 2][vector % 2][i], sums + i * stride + vector * LANES);
     }
   };
   each_sum([](Floats& sum, float* kept) INLINED { sum = load<Floats>(kept); });
@@ -182,8 +183,8 @@ INLINE const char* gather_columns(const char* values, long value_bytes, long cou
 
 // Adds the values of the slots from `begin` to `end`, which all COUNT queries see. `weights` starts at `begin`.
 // If keys will be read from `end` on, `keys_end` is where they stop.
-template <Storage S, long COUNT>
-NOINLINE void gather(const HeadCache<S>& cache, long begin, long end, long keys_end, const float* weights, float* sums) {
+template <Storage S, long COUNT> NOINLINE void gather(const HeadCache<S>& cache, long begin, long end, long keys_end,
+                                                      const float* weights, float* sums) {
   // Few queries take more of a value at once, so that no sum waits for its last addition.
   constexpr long SIZE = HeadCache<S>::SIZE, PAIRS = COUNT > 2 ? 1 : COUNT == 2 || LANES == 16 ? 2 : 4;
   const long value_bytes = cache.value_bytes, dim = value_bytes / SIZE, distance = slots_ahead(cache);

@@ -32,9 +32,14 @@ bool pack(const Matrix& matrix, long panel, const SourceRow* floats, const Quant
   return source.fits;
 }
 
-void unpack(const Matrix& matrix, long output, float* columns) {
+// Whole blocks of a panel have the bytes of a narrower matrix's panel.
+void unpack(const Matrix& matrix, long output, long first, long end, float* columns) {
+  const Layout& layout = LAYOUTS[matrix.layout];
+  Matrix skipped = matrix, wanted = matrix;
+  skipped.groups = first / GROUP, wanted.inputs = end - first;
+  layout.lay_out(skipped);
   const char* panel = matrix.data + output / (2 * LANES) * matrix.panel_bytes;
-  LAYOUTS[matrix.layout].unpack(matrix, panel, output / LANES % 2, output % LANES, columns);
+  layout.unpack(wanted, panel + skipped.panel_bytes, output / LANES % 2, output % LANES, columns + first);
 }
 
 INLINE char* tile_input(const Product& product, long first_row) {
@@ -115,7 +120,8 @@ void multiply(const Product& product, long panel, long first_tile, long end_tile
   const Layout& layout = LAYOUTS[matrix.layout];
   const long tiles = end_tile - first_tile;
   Panel weights{matrix.data + panel * matrix.panel_bytes, nullptr};
-  if (layout.expand && tiles >= TILES_WORTH_EXPANDING) layout.expand(matrix, weights.packed, scratch), weights.expanded = scratch;
+  if (layout.expand && tiles >= TILES_WORTH_EXPANDING)
+    layout.expand(matrix, weights.packed, scratch), weights.expanded = scratch;
   Prefetcher ahead{weights.packed + PREFETCH_DISTANCE, Prefetcher::FULL_PACE};
   // Several tiles find this panel in the cache and share the fetching of the next, so that memory is never idle.
   if (tiles > 1) ahead = {weights.packed + matrix.panel_bytes, ahead.pace / tiles};

@@ -196,7 +196,7 @@ constexpr bool DOTS_BFLOAT16 = false;
 // Makes the compiler read a value from memory again. Else GCC keeps a copy of it, which it then has to spill too.
 template <class T> INLINE void forget(T& value) { asm volatile("" : "+m"(value)); }
 
-// The same pointer, but the compiler cannot know. Else GCC computes each address near it ahead of a loop, and spills them.
+// The same pointer, which the compiler cannot know. Else GCC computes all addresses near it early, and spills them.
 template <class T> INLINE T* opaque(T* pointer) {
   asm volatile("" : "+r"(pointer));
   return pointer;

@@ -104,7 +104,8 @@ void Pass::run(const step::Attend& step) {
     const auto& [tile, first_span, end_span, _] = tiles_[item];
     float* sums = scratch(thread);
     kernels_.attend(pass, tile, first_span, end_span, sums, sums + most_floats);
-    for (long query = 0; query < tile.count; query++) kernels_.merge_spans(pass, tile, query, end_span - first_span, sums);
+    for (long query = 0; query < tile.count; query++)
+      kernels_.merge_spans(pass, tile, query, end_span - first_span, sums);
   });
 }
 

@@ -21,7 +21,8 @@ long prepared_bytes(const Product& product) {
 long scratch_floats(const std::vector<Product>& products) {
   long floats = 0;
   for (const Product& product : products)
-    floats = std::max({floats, 2 * product.matrix->groups * GROUP, 2 * product.matrix->panel_bytes / long(sizeof(float))});
+    floats =
+        std::max({floats, 2 * product.matrix->groups * GROUP, 2 * product.matrix->panel_bytes / long(sizeof(float))});
   return ceil_div(floats, CACHE_LINE) * CACHE_LINE;
 }
 
@@ -76,7 +77,8 @@ Work Pass::divide_into_blocks(std::vector<Product>& products) {
 }
 
 const Pass::Block& Pass::block_of(long item) const {
-  return std::partition_point(blocks_.begin() + 1, blocks_.end(), [=](const Block& b) { return b.first_item <= item; })[-1];
+  return std::partition_point(blocks_.begin() + 1, blocks_.end(),
+                              [=](const Block& b) { return b.first_item <= item; })[-1];
 }
 
 // One job prepares the rows, and a second multiplies them.
@@ -98,10 +100,12 @@ void Pass::multiply_shared_inputs(std::vector<Product>& products, Work work, con
   auto prepare = [&](long item, int thread) {
     kernels_.prepare(*product_rows_[item].first, product_rows_[item].second, scratch(thread));
   };
-  workspace_.pool.run({rows, floats * PREPARING_WORK}, prepare, upcoming(products.size() == 1 ? products[0].matrix : nullptr));
+  workspace_.pool.run({rows, floats * PREPARING_WORK}, prepare,
+                      upcoming(products.size() == 1 ? products[0].matrix : nullptr));
   auto multiply_panel = [this, scratch](long item, int thread) {
     const Block& block = block_of(item);
-    kernels_.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile, (char*)scratch(thread));
+    kernels_.multiply(*block.product, item - block.first_item, block.first_tile, block.end_tile,
+                      (char*)scratch(thread));
   };
   workspace_.pool.run(work, multiply_panel, upcoming(next));
 }
@@ -109,7 +113,8 @@ void Pass::multiply_shared_inputs(std::vector<Product>& products, Work work, con
 // One job, in which a thread prepares a product's rows when it comes to its first panel of that product.
 void Pass::multiply_own_inputs(const std::vector<Product>& products, Work work, const Matrix* next) {
   long bytes = 0, rows = 0;
-  for (const Product& product : products) bytes = std::max(bytes, prepared_bytes(product)), rows = std::max(rows, product.rows);
+  for (const Product& product : products)
+    bytes = std::max(bytes, prepared_bytes(product)), rows = std::max(rows, product.rows);
   const long prepared_at = scratch_floats(products), scales_at = prepared_at + bytes / long(sizeof(float));
   auto scratch = workspace_.thread_scratch(scales_at + rows);
   const long first_serial = workspace_.products_begun;

@@ -129,7 +129,8 @@ void Pass::run(const step::Convolve& step) {
                           [&](long number) -> const float* { return at(step.x, sequence.first + number); }};
     for (long row = sequence.first; row < sequence.end; row++) {
       uint64_t guesses = batch_.masks[row];
-      if (guesses) std::copy_n(at(step.x, row) + first, count, states.record(step.layer, own, own_bit(guesses)) + first);
+      if (guesses)
+        std::copy_n(at(step.x, row) + first, count, states.record(step.layer, own, own_bit(guesses)) + first);
       long number = std::min(row - sequence.first, text - 1);
       float* out = at(step.out, row) + first;
       for (long place = kind.width - 1; place >= 0; place--) {  // from its own input back
@@ -177,9 +178,12 @@ void Pass::run(const step::Recur& step) {
     }
     float *committed = states.state(step.layer, slots.own) + head * size, *guessed = scratch(thread);
     float *text_record = guessed + size, *query = text_record + layout.record_floats();
-    auto record = [&](long guess) { return states.record(step.layer, slots.own, guess) + head * layout.record_floats(); };
+    auto record = [&](long guess) {
+      return states.record(step.layer, slots.own, guess) + head * layout.record_floats();
+    };
     auto recur = [&](long row, const float* from, float* to, float* new_record) {
-      float sum = at(step.step, row)[head] + step.step_bias[head], softplus = sum > 20 ? sum : std::log1p(std::exp(sum));
+      float sum = at(step.step, row)[head] + step.step_bias[head],
+            softplus = sum > 20 ? sum : std::log1p(std::exp(sum));
       // A decay too small to matter would fill the state with subnormal numbers, which are slow.
       float rate = std::exp(step.log_rate[head]) * softplus, decay = rate > 60 ? 0 : std::exp(-rate);
       DeltaInput input{at(step.queries, row) + key, at(step.keys, row) + key, at(step.values, row) + value,

@@ -8,7 +8,12 @@
 namespace forerun {
 
 Pass::Pass(const Kernels& kernels, Workspace& workspace, float* buffers, const Batch& batch, const State& state)
-    : kernels_(kernels), workspace_(workspace), turn_(workspace.mutex), buffers_(buffers), batch_(batch), state_(state) {
+    : kernels_(kernels),
+      workspace_(workspace),
+      turn_(workspace.mutex),
+      buffers_(buffers),
+      batch_(batch),
+      state_(state) {
   require(!batch.sequences || (batch.starts[0] == 0 && batch.starts[batch.sequences] == batch.rows &&
                                std::is_sorted(batch.starts, batch.starts + batch.sequences + 1)),
           "The batch's starts must rise from 0 to its number of rows.");
@@ -19,10 +24,11 @@ void Pass::run(const step::Embed& step) {
   const int64_t* indices = step.by_position ? batch_.positions : batch_.tokens;
   for (long row = 0; row < batch_.rows; row++)
     require(indices[row] >= 0 && indices[row] < step.whole, "A token id or a position is outside its table.");
-  share({batch_.rows, batch_.rows * unpacking_work(step.table)}, [&](long row, int) {
-    long own = indices[row] - step.first;
-    if (own >= 0 && own < step.table.outputs) step.table.unpack(own, at(step.out, row));
-    else std::fill_n(at(step.out, row), step.out.width, 0.f);
+  const long slices = ceil_div(workspace_.pool.threads(), batch_.rows);
+  share({batch_.rows * slices, batch_.rows * unpacking_work(step.table)}, [&](long item, int) {
+    const long row = item / slices, own = indices[row] - step.first;
+    if (own >= 0 && own < step.table.outputs) step.table.unpack(own, at(step.out, row), item % slices, slices);
+    else if (item % slices == 0) std::fill_n(at(step.out, row), step.out.width, 0.f);
   });
 }
 

@@ -39,7 +39,7 @@ class WithoutGil {
 struct OwnedPages : Pages {
   using Bytes = Array<uint8_t, 5>;
   OwnedPages(Bytes key_bytes, Bytes value_bytes, Storage type) : arrays(key_bytes, value_bytes) {
-    require(type != Storage::int4, "The cache holds float32, float16, bfloat16 or int8.");
+    require(type <= Storage::int8, "The cache holds float32, float16, bfloat16 or int8.");
     const long size = type == Storage::float32 ? 4 : type == Storage::int8 ? 1 : 2;
     const long head_dim = long(key_bytes.shape(3)) - (type == Storage::int8 ? PAGE_SCALES_BYTES / PAGE_SLOTS : 0);
     for (size_t axis = 0; axis < 3; axis++)
@@ -257,6 +257,7 @@ NB_MODULE(_core, module) {
       .value("float16", Storage::float16)
       .value("bfloat16", Storage::bfloat16)
       .value("int8", Storage::int8)
+      .value("int5", Storage::int5)
       .value("int4", Storage::int4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)

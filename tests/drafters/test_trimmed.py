@@ -13,6 +13,18 @@ from tests.tiny import write_tiny_model
 VOCABULARY, KEPT = 30_000, 12_288
 
 
+@pytest.fixture(autouse=True)
+def small_layers_are_trimmed(monkeypatch):
+    monkeypatch.setattr("forerun.drafters.trimmed._LEAST_SAVED_BYTES", 0)
+
+
+def test_an_output_layer_that_is_quick_to_read_stays_whole(wordy, monkeypatch):
+    model = load_runner(wordy).model
+    assert worth_trimming(model)
+    monkeypatch.undo()
+    assert not worth_trimming(model)
+
+
 @pytest.fixture(scope="module")
 def wordy(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("wordy"), vocab_size=VOCABULARY)

@@ -87,6 +87,7 @@ def in_language(first):
 
 def test_guesses_from_a_drafters_trimmed_vocabulary(wordy, monkeypatch):
     monkeypatch.setattr(trimmed, "_FIRST_COUNT", 16)
+    monkeypatch.setattr(trimmed, "_LEAST_SAVED_BYTES", 0)
     drafting = {"model": str(wordy), "shape": [1, 1], "quantization": "none"}
     with two_keys(LLM(wordy, speculative_config=drafting, device="cpu")) as server:
         assert_only_the_same_scope_notices(server, [in_language(20_000), in_language(25_000)])

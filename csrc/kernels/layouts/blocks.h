@@ -29,8 +29,9 @@ INLINE bool has_minimums(const Format& format) { return format.offset == Offset:
 
 // The unit's vectors for one strip.
 INLINE void load_integers(const char* unit, long strip, Bits (&pairs)[GROUP_PAIRS]) {
+  const char* half = unit + strip * INTEGERS_BYTES / 2;
   repeat<GROUP_PAIRS>([&](auto pair) INLINED {
-    pairs[pair.value] = unit_vector<INTEGER_BITS, in_reading_order(INTEGER_BITS, pair.value)>(unit + strip * INTEGERS_BYTES / 2);
+    pairs[pair.value] = unit_vector<INTEGER_BITS, in_reading_order(INTEGER_BITS, pair.value)>(half);
   });
 }
 
@@ -59,7 +60,8 @@ void write_integers(const Matrix& matrix, PanelSource& source, long first_group,
     source.write_group_bytes(&QuantizedRow::group_scales, (first_group + group) * GROUP, scales);
     source.write_group_bytes(&QuantizedRow::group_minimums, (first_group + group) * GROUP, minimums);
     for (long strip = 0; strip < 2; strip++) {
-      const Bits scale = (Bits)widen_bytes(scales + strip * LANES), minimum = (Bits)widen_bytes(minimums + strip * LANES);
+      const Bits scale = (Bits)widen_bytes(scales + strip * LANES);
+      const Bits minimum = (Bits)widen_bytes(minimums + strip * LANES);
       source.fits &= !any((scale | minimum) >> INTEGER_BITS != 0);
       unit[in_reading_order(INTEGER_BITS, strip * GROUP_PAIRS + group / 2)] |= (scale | minimum << 8) << group % 2 * 16;
     }
@@ -148,7 +150,8 @@ template <long ROWS, long WIDTH> INLINE void add_to_totals(ScaledSums (&totals)[
   IntegerScale held[WIDTH];
   UNROLLED for (long strip = 0; strip < WIDTH; strip++) held[strip] = scales[strip], settle(held[strip]);
   spill_if_crowded(totals);
-  each_sum<ROWS, WIDTH>([&](long row, long strip) INLINED { add_scaled(totals[row][strip], sums[row][strip], held[strip]); });
+  each_sum<ROWS, WIDTH>(
+      [&](long row, long strip) INLINED { add_scaled(totals[row][strip], sums[row][strip], held[strip]); });
   spill_if_crowded(totals);
 }
 
@@ -168,7 +171,8 @@ INLINE const char* sweep_with_minimums(const Matrix& matrix, const char* header,
     Bits pairs[GROUP_PAIRS];
     load_integers(unit, first_strip + strip, pairs);
     UNROLLED for (long pair = 0; pair < GROUP_PAIRS; pair++) {
-      scales[2 * pair][strip] = byte_as_scale<0>(pairs[pair]), scales[2 * pair + 1][strip] = byte_as_scale<2>(pairs[pair]);
+      scales[2 * pair][strip] = byte_as_scale<0>(pairs[pair]);
+      scales[2 * pair + 1][strip] = byte_as_scale<2>(pairs[pair]);
       minimums[pair][strip] = (Shorts)((UnsignedShorts)pairs[pair] >> 8);
     }
   }
@@ -200,7 +204,8 @@ INLINE const char* sweep_with_minimums(const Matrix& matrix, const char* header,
     }
     const Floats input_scale = (Floats)broadcast(&inputs[row].scale);
     UNROLLED for (long strip = 0; strip < WIDTH; strip++) {
-      const Floats sum = mul_add(to_floats(offsets[strip]), minimum[strip], to_floats(totals[row][strip]) * scale[strip]);
+      const Floats sum =
+          mul_add(to_floats(offsets[strip]), minimum[strip], to_floats(totals[row][strip]) * scale[strip]);
       add_to(out[row][first_strip + strip], sum, input_scale);
     }
   }
@@ -224,8 +229,9 @@ INLINE const char* sweep_centred(const Matrix& matrix, const char* header, long 
     do {
       repeat<RUNS>([&](auto run) INLINED {
         ByteSums sums[ROWS][WIDTH];
-        sum_bytes<C, run.value * RUN, RUN>(matrix, codes, plane, x, ahead, sums,
-                                           [](const Input& own) INLINED { return own.corrections + decltype(run)::value; });
+        sum_bytes<C, run.value * RUN, RUN>(matrix, codes, plane, x, ahead, sums, [](const Input& own) INLINED {
+          return own.corrections + decltype(run)::value;
+        });
         IntegerScale scales[WIDTH];
         UNROLLED for (long strip = 0; strip < WIDTH; strip++) {
           const Ints scale = widen_bytes(weights + (2 * run.value + first_strip + strip) * LANES);
@@ -238,7 +244,8 @@ INLINE const char* sweep_centred(const Matrix& matrix, const char* header, long 
   }
 
   Floats scale[WIDTH];
-  UNROLLED for (long strip = 0; strip < WIDTH; strip++) scale[strip] = load_scales(scale_type, header, first_strip + strip);
+  UNROLLED for (long strip = 0; strip < WIDTH; strip++)
+      scale[strip] = load_scales(scale_type, header, first_strip + strip);
   spill_if_crowded(totals), inputs = opaque(inputs);
   UNROLLED for (long row = 0; row < ROWS; row++) {
     const Floats input_scale = (Floats)broadcast(&inputs[row].scale);

@@ -30,7 +30,8 @@ template <long ROWS, long WIDTH, class Body> INLINE void each_sum(Body body) {
 
 // Calls body(codes, rows, weights) with the Codes and the tile's height as types, and the copy of the panel to read.
 // A layout has codes of 4 bits, with a table or without, of 5 bits, and of WIDEST bits.
-template <long WIDEST, class Body> INLINE void with_codes(const Format& format, const Panel& panel, long rows, Body body) {
+template <long WIDEST, class Body>
+INLINE void with_codes(const Format& format, const Panel& panel, long rows, Body body) {
   with_count(rows, [&](auto count) INLINED {
     auto with_copy = [&](auto expanded, const char* weights) INLINED {
       if (format.has_table) body(Codes<4, true, expanded.value>{}, count, weights);

@@ -11,43 +11,53 @@ namespace {
 
 constexpr long UNIT_VECTORS = 8;
 
-// The top two bits of three bytes, side by side in the low six, and mixed with some of the other bits.
-INLINE Bits overlaid(Bits a, Bits b, Bits c) { return ((a >> 2 ^ b) >> 2 ^ c) >> 2; }
+// The first BITS vectors of a unit, its holders, lie in the low bits of their own bytes. Each other vector is made of
+// pieces from the spare bits above those: the holders are shifted, joined by exclusive or, and masked once. The
+// holders' own codes then fall among the pieces, which `write_unit` foresees.
+struct CodePiece {
+  long holder, shift;
+  uint32_t spare_bits;  // those of the holder's bytes that belong to this vector; 0 if there is no such piece
+};
 
-// The first BITS vectors of a unit lie in the low bits of their own bytes. The bits above those form one stream, from
-// which the other vectors are cut.
-template <long BITS, long INDEX, long DONE = 0> INLINE Bits unit_vector(const char* unit) {
-  if constexpr (BITS == 8) {
-    return load<Bits>(unit + INDEX * VECTOR_BYTES);
-  } else if constexpr (INDEX < BITS) {
-    return masked<EACH_BYTE*((1 << BITS) - 1)>(load<Bits>(unit + INDEX * VECTOR_BYTES));
-  } else if constexpr (BITS == 6) {
-    // This takes one register and one mask. The holders' own codes fall among the pieces, which `write_unit` foresees.
-    const char* holders = unit + (INDEX - BITS) * 3 * VECTOR_BYTES;
-    return masked<EACH_BYTE * 63>(
-        overlaid(load<Bits>(holders), load<Bits>(holders + VECTOR_BYTES), load<Bits>(holders + 2 * VECTOR_BYTES)));
-  } else {
-    constexpr long PLACE = (INDEX - BITS) * BITS + DONE, HOLDER = PLACE / (8 - BITS), BIT = BITS + PLACE % (8 - BITS);
-    constexpr long COUNT = 8 - BIT < BITS - DONE ? 8 - BIT : BITS - DONE;
-    constexpr uint32_t MASK = EACH_BYTE * (((1 << COUNT) - 1) << DONE);
-    Bits piece = masked<MASK>(load<Bits>(unit + HOLDER * VECTOR_BYTES) >> (BIT - DONE));
-    if constexpr (DONE + COUNT == BITS) return piece;
-    else return piece | unit_vector<BITS, INDEX, DONE + COUNT>(unit);
-  }
+// The pieces of vector `index` come in the order of falling shifts.
+constexpr CodePiece piece_of(long bits, long index, long piece) {
+  constexpr CodePiece OF_FIVE_BITS[3][3] = {{{0, 5, 0xe0}, {3, 2, 0x60}, {}},
+                                            {{1, 5, 0xe0}, {4, 2, 0x60}, {}},
+                                            {{2, 5, 0xe0}, {3, 4, 0x80}, {4, 3, 0x80}}};
+  const long extra = index - bits;
+  if (piece >= (bits == 4 ? 1 : 3)) return {};
+  if (bits == 4) return {extra, 4, 0xf0};
+  return bits == 5 ? OF_FIVE_BITS[extra][piece] : CodePiece{3 * extra + piece, 6 - 2 * piece, 0xc0};
 }
 
-// Overwrites `vectors`.
-template <long BITS> INLINE void write_unit(Bits* vectors, char* unit) {
-  if constexpr (BITS == 6)
-    for (long i = 0; i < 2; i++) vectors[6 + i] ^= overlaid(vectors[3 * i], vectors[3 * i + 1], vectors[3 * i + 2]);
-  UNROLLED for (long holder = 0; holder < BITS; holder++) {
-    Bits bytes = vectors[holder] & EACH_BYTE * ((1u << BITS) - 1);
-    UNROLLED for (long bit = BITS; bit < 8; bit++) {
-      long place = holder * (8 - BITS) + bit - BITS;
-      bytes |= (vectors[BITS + place / BITS] >> place % BITS & EACH_BYTE) << bit;
+// One register is enough: each piece is shifted as far as the next, joined with it, and so on.
+template <long BITS, long INDEX, long PIECE = 0> INLINE Bits join_pieces(const char* unit, Bits earlier = Bits{}) {
+  constexpr CodePiece OWN = piece_of(BITS, INDEX, PIECE), NEXT = piece_of(BITS, INDEX, PIECE + 1);
+  const Bits joined = (earlier ^ load<Bits>(unit + OWN.holder * VECTOR_BYTES)) >> (OWN.shift - NEXT.shift);
+  if constexpr (NEXT.spare_bits) return join_pieces<BITS, INDEX, PIECE + 1>(unit, joined);
+  else return joined;
+}
+
+template <long BITS, long INDEX> INLINE Bits unit_vector(const char* unit) {
+  constexpr uint32_t MASK = EACH_BYTE * ((1 << BITS) - 1);
+  if constexpr (BITS == 8) return load<Bits>(unit + INDEX * VECTOR_BYTES);
+  else if constexpr (INDEX < BITS) return masked<MASK>(load<Bits>(unit + INDEX * VECTOR_BYTES));
+  else return masked<MASK>(join_pieces<BITS, INDEX>(unit));
+}
+
+template <long BITS> INLINE void write_unit(const Bits* vectors, char* unit) {
+  repeat<UNIT_VECTORS>([&](auto index) INLINED {
+    if constexpr (index.value < BITS) {
+      store(unit + index.value * VECTOR_BYTES, vectors[index.value] & EACH_BYTE * ((1u << BITS) - 1));
+    } else {
+      const Bits wrong = vectors[index.value] ^ unit_vector<BITS, index.value>(unit);
+      UNROLLED for (long i = 0; i < 3; i++) {
+        const CodePiece piece = piece_of(BITS, index.value, i);
+        char* holder = unit + piece.holder * VECTOR_BYTES;
+        store(holder, load<Bits>(holder) | (wrong << piece.shift & EACH_BYTE * piece.spare_bits));
+      }
     }
-    store(unit + holder * VECTOR_BYTES, bytes);
-  }
+  });
 }
 
 // The vectors of a unit, in an order in which those that share their bytes follow one another.

@@ -53,7 +53,8 @@ void pack(const Matrix& matrix, PanelSource& source, char* to) {
   for (long group = 0; group < matrix.groups; group++, to += matrix.group_bytes) {
     GroupColumns columns;
     source.read_columns(group, columns);
-    with_float_storage(matrix.format.scale_type, [&](auto type) { source.fits &= write_group<type.value>(columns, to); });
+    with_float_storage(matrix.format.scale_type,
+                       [&](auto type) { source.fits &= write_group<type.value>(columns, to); });
   }
 }
 
@@ -80,7 +81,8 @@ float prepare_float32(const Matrix& matrix, const float* x, char* tile, long row
 }
 
 float prepare(const Matrix& matrix, const float* x, char* tile, long row, long rows) {
-  if (!DOTS_BFLOAT16 || matrix.format.scale_type != Storage::bfloat16) return prepare_float32(matrix, x, tile, row, rows);
+  if (!DOTS_BFLOAT16 || matrix.format.scale_type != Storage::bfloat16)
+    return prepare_float32(matrix, x, tile, row, rows);
   static_assert(!DOTS_BFLOAT16 || LANES == 2 * RUN);
   for (long k = 0; k < matrix.groups * GROUP; k += LANES)
     store_as<Storage::bfloat16>(tile + 2 * (k * rows + row * LANES), load<Floats>(x + k));

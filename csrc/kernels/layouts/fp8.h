@@ -80,14 +80,15 @@ NOINLINE void multiply_tile(const Matrix& matrix, const char* weights, const flo
     } while (weights != end);
     UNROLLED for (long strip = 0; strip < 2; strip++) {
       const Floats scale = load_scales(matrix.format.scale_type, scales, strip) * BIAS_FACTOR;
-      UNROLLED for (long row = 0; row < ROWS; row++) out[row][strip] = mul_add(sums[row][strip], scale, out[row][strip]);
+      UNROLLED for (long row = 0; row < ROWS; row++)
+          out[row][strip] = mul_add(sums[row][strip], scale, out[row][strip]);
     }
   }
 }
 
 void multiply(const Matrix& matrix, const Panel& panel, const char* tile, long rows, Prefetcher ahead, RowSums* out) {
-  with_count<TILE_ROWS>(rows,
-                        [&](auto count) { multiply_tile<count.value>(matrix, panel.packed, (const float*)tile, ahead, out); });
+  with_count<TILE_ROWS>(
+      rows, [&](auto count) { multiply_tile<count.value>(matrix, panel.packed, (const float*)tile, ahead, out); });
 }
 
 constexpr Layout LAYOUT{holds, lay_out, pack, unpack, floats::prepare_float32, multiply};

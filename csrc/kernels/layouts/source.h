@@ -1,5 +1,5 @@
 // Reads the rows of one panel from a checkpoint's matrix, and turns them so that each output has a lane. Floats that
-// are packed as INT8_FORMAT or INT4_FORMAT are rounded on the way.
+// are packed as INT8_FORMAT, INT5_FORMAT or INT4_FORMAT are rounded on the way.
 #pragma once
 #include "scales.h"
 
@@ -80,7 +80,8 @@ class PanelSource {
       char padded[GROUP];
       const char* from = group_of<1>(quantized_[row].codes, group, padded);
       char* to = (char*)codes_.steps[row / LANES] + row % LANES * 4;
-      UNROLLED for (long step = 0; step < STEPS; step++) store(to + step * VECTOR_BYTES, load<uint32_t>(from + 4 * step));
+      UNROLLED for (long step = 0; step < STEPS; step++)
+          store(to + step * VECTOR_BYTES, load<uint32_t>(from + 4 * step));
     }
     return codes_;
   }
@@ -122,6 +123,7 @@ class PanelSource {
   // Writes the group's scales and keeps its codes.
   void round(long group, char* scales) {
     const bool wide = format_.bits == 8;
+    const float lowest = wide ? -127 : float(-format_.zero), highest = float(format_.zero - 1);
     GroupColumns floats;
     read_columns(group, floats);
     for (long strip = 0; strip < 2; strip++) {
@@ -132,14 +134,14 @@ class PanelSource {
         zero_or_nan = (Floats)((Bits)zero_or_nan | (Bits)(columns[k] - columns[k]));
       }
       // The largest weight stays exact. A least-squares scale leaves less error, but a model 4% higher in perplexity.
-      const Halves rounded = to_half(wide ? magnitude(extreme) / 127 : extreme / -8);
+      const Halves rounded = to_half(wide ? magnitude(extreme) / 127 : extreme / lowest);
       store(scales + strip * sizeof(Halves), rounded);
       const Floats scale = from_half(rounded), inverse = magnitude(scale) > 1e-30f ? 1 / scale : Floats{};
       require_finite(scale + zero_or_nan);
       for (long step = 0; step < STEPS; step++) {
         Bits word = {};
         UNROLLED for (int i = 0; i < 4; i++) {
-          const Floats level = clamp(columns[4 * step + i] * inverse, wide ? -127 : -8, wide ? 127 : 7);
+          const Floats level = clamp(columns[4 * step + i] * inverse, lowest, highest);
           word |= (Bits)(nearest_ints(level) + format_.zero) << 8 * i;
         }
         codes_.steps[strip][step] = word;

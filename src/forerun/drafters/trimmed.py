@@ -20,7 +20,8 @@ from forerun.runtime.model import Model
 from forerun.scope import PerScope, Scope
 from forerun.speculation.tree import Token
 
-_LEAST_SAVING = 0.3  # of the bytes that a pass reads
+_LEAST_SAVING = 0.15  # of the bytes that a pass reads; below this, the rare tokens that it cannot guess cost as much
+_LEAST_SAVED_BYTES = 40e6  # reading these takes about as long as putting a trimmed layer's logits together
 _MISSES_PER_SAVING = 0.2  # drafting is about a fifth of a step, and each token in a hundred that is missed costs 1%
 _MISS_MEMORY = 0.98
 _OWN_TOKENS = 256
@@ -65,8 +66,9 @@ def saving(model: Model) -> float:
 
 
 def worth_trimming(model: Model) -> bool:
-    """Below that saving, the rare tokens that it cannot guess cost as much. A GPU's graphs hold the whole layer."""
-    return model.ops.device.type == "cpu" and saving(model) >= _LEAST_SAVING
+    """A GPU's graphs hold the whole layer."""
+    least = max(_LEAST_SAVING, _LEAST_SAVED_BYTES / model.pass_bytes)
+    return model.ops.device.type == "cpu" and saving(model) >= least
 
 
 class TrimmedOutput:

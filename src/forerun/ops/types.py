@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Storage = Literal["float32", "float16", "bfloat16", "int8", "int4"]
+Storage = Literal["float32", "float16", "bfloat16", "int8", "int5", "int4"]
+"""Only the C++ core has int5, which it gives to draft models."""
 
 Activation = Literal["none", "gelu_tanh", "swiglu", "geglu", "clamped_swiglu"]
 """The last three take a gate g and an up projection u. They give silu(g) * u, gelu_tanh(g) * u, and

@@ -27,9 +27,10 @@ _BYTES: dict[Storage, float] = {
     "float16": 2,
     "bfloat16": 2,
     "int8": 1 + _SCALE_BYTES,
+    "int5": 0.625 + _SCALE_BYTES,
     "int4": 0.5 + _SCALE_BYTES,
 }
-_BITS: dict[Storage, int] = {"int8": 8, "int4": 4}
+_BITS: dict[Storage, int] = {"int8": 8, "int5": 5, "int4": 4}
 _MOST_RANKS = 128  # that a refusal suggests
 
 

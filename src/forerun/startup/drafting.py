@@ -186,10 +186,10 @@ def _open_model(checkpoint: Checkpoint, config: EngineConfig, budget: Budget) ->
     spec = read_spec(checkpoint).on_backend(budget.backend)
     check_split(name, spec, settings.draft_tensor_parallel_size, "speculative_draft_tensor_parallel_size")
     dtype = config.dtype_for(spec.dtype)
-    storages: dict[str, Storage] = {"none": dtype, "int4": "int4"}
-    draft = DraftModel(
-        checkpoint, spec, dtype, storages.get(settings.quantization, "int8"), config.cache_dtype_for(dtype)
-    )
+    # Five bits guess as well as eight, within a percentage point. Four miss five more tokens in a hundred.
+    auto: Storage = "int5" if budget.backend == "cpu" else "int8"
+    storages: dict[str, Storage] = {"auto": auto, "none": dtype, "int8": "int8", "int4": "int4"}
+    draft = DraftModel(checkpoint, spec, dtype, storages[settings.quantization], config.cache_dtype_for(dtype))
     if shortfall := budget.shortfall(draft.footprint):
         raise ModelError(
             f"There is no room for the draft model {name}: with it the engine {shortfall}. "

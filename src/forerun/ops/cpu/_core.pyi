@@ -29,7 +29,8 @@ class Storage(enum.Enum):
     float16 = 1
     bfloat16 = 2
     int8 = 3
-    int4 = 4
+    int5 = 4
+    int4 = 5
 
 class Activation(enum.Enum):
     none = 0
