@@ -8,7 +8,7 @@ from forerun.config.speculation import DRAFT_MODEL_SETTINGS
 from forerun.drafters.model import ModelDrafter
 from forerun.drafters.ranking import Ranking
 from forerun.drafters.siblings import open_sibling, sibling_of
-from forerun.drafters.spec import DrafterSpec, Host, LoadModel, NoDrafter, Setup
+from forerun.drafters.spec import DrafterSpec, Host, LoadModel, NoDrafter, Setup, storage_for
 from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import ModelError
@@ -28,6 +28,7 @@ class DraftModelSpec(DrafterSpec):
         config = setup.config
         self.model = model = read_spec(source).on_backend(setup.ops.packed_bytes)
         super().__init__(setup, source, config.dtype_for(model.dtype))
+        self.storage = storage_for(config, self.dtype, auto=setup.ops.draft_model_storage)
         self._ranks = config.speculation.draft_tensor_parallel_size
         check_split(source.name, model, self._ranks, "speculative_draft_tensor_parallel_size")
         self._target_vocab_size = setup.target.vocab_size

@@ -98,7 +98,7 @@ class DrafterSpec(ABC):
     def load(self, host: Host) -> Drafter: ...
 
 
-def storage_for(config: EngineConfig, dtype: Storage) -> Storage:
+def storage_for(config: EngineConfig, dtype: Storage, auto: Storage = "int8") -> Storage:
     """How a drafter's matrices are kept. Rounding them costs a few guesses and cannot change the text."""
     quantization = config.speculation.quantization
-    return dtype if quantization == "none" else "int8" if quantization == "auto" else quantization
+    return dtype if quantization == "none" else auto if quantization == "auto" else quantization

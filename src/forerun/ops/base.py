@@ -78,6 +78,8 @@ class Ops(ABC):
     """Kernels. A row's result does not depend on which other rows are there, bit for bit (the reference excepted)."""
 
     name: str
+    draft_model_storage: Storage = "int8"
+    """What a draft model is rounded to by default."""
     device: torch.device
     graphs: Graphs | None = None
     """Every `Replay` goes through these. Set them before any cache is made."""

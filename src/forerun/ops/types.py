@@ -12,7 +12,8 @@ from torch import Tensor
 
 from forerun.ops.transfer import HOST, upload
 
-Storage = Literal["float32", "float16", "bfloat16", "int8", "int4"]
+Storage = Literal["float32", "float16", "bfloat16", "int8", "int5", "int4"]
+"""Only the C++ core has int5, which it gives to draft models."""
 
 Activation = Literal["none", "gelu_tanh", "swiglu", "geglu", "clamped_swiglu"]
 """The last three take a gate g and an up projection u. They give silu(g) * u, gelu_tanh(g) * u, and
@@ -26,6 +27,7 @@ WEIGHT_BYTES: dict[Storage, float] = {
     "float16": 2,
     "bfloat16": 2,
     "int8": 1 + 2 / QUANTIZATION_GROUP,
+    "int5": 0.625 + 2 / QUANTIZATION_GROUP,
     "int4": 0.5 + 2 / QUANTIZATION_GROUP,
 }
 """For each weight, with its share of a float16 scale."""

@@ -21,7 +21,7 @@ from forerun.ops.state import KeyValues, Recurrent
 from forerun.ops.types import HEAD_SCALE_BYTES, QUANTIZATION_GROUP, WEIGHT_BYTES, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS
 
-_BITS: dict[Storage, int] = {"int8": 8, "int4": 4}
+_BITS: dict[Storage, int] = {"int8": 8, "int5": 5, "int4": 4}
 _MOST_RANKS = 128  # that a refusal suggests
 
 

@@ -57,6 +57,8 @@ class CpuOps(MappingOps):
     """`isa` defaults to FORERUN_ISA, and `threads` to FORERUN_NUM_THREADS; else each is the fastest here."""
 
     name = "cpu"
+    # Five bits guess as well as eight, within a percentage point. Four miss five more tokens in a hundred.
+    draft_model_storage = "int5"
 
     def __init__(self, isa: str | None = None, threads: int | None = None) -> None:
         supported = _core.instruction_sets()
