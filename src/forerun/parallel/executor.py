@@ -9,8 +9,8 @@ import torch
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError
+from forerun.parallel.asynchronous.process import DraftingProcess
 from forerun.parallel.child import Child
-from forerun.parallel.drafting import DraftingProcess
 from forerun.parallel.leader import LeadingModel
 from forerun.parallel.loader import ParallelLoader
 from forerun.parallel.local import LocalRanks

@@ -8,7 +8,7 @@ from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
-from forerun.parallel.ahead import AsyncDrafter
+from forerun.parallel.asynchronous.drafter import AsyncDrafter
 from forerun.parallel.child import Child
 from forerun.parallel.follower import LoadRequest
 from forerun.parallel.leader import load_on_ranks

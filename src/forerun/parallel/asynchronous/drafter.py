@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from forerun.drafters.foresight import Expectation, Found, Report, after
+from forerun.parallel.asynchronous.speculation_cache import Expectation, Found, Report, after
 from forerun.parallel.child import Child
 from forerun.parallel.remote import Lost
 from forerun.speculation.candidates import Candidates, Tips
@@ -42,7 +42,7 @@ def first_expectation(shape: tuple[int, ...] | None) -> Expectation:
 
 
 class AsyncDrafter(Drafter, Observer):
-    """Answers from what `Foresight` has sent, and waits for it on a miss. If its process dies it guesses no more."""
+    """Answers from what `SpeculationCache` has sent, and waits for it on a miss. If its process dies it guesses no more."""
 
     def __init__(self, child: Child, shape: tuple[int, ...] | None) -> None:
         """`child` is a `DraftingProcess` that is loading. `shape` is that of every tree, if it is fixed."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from forerun.drafters.foresight import Expectation, Foresight, after, outcomes
+from forerun.parallel.asynchronous.speculation_cache import Expectation, SpeculationCache, after, outcomes
 from forerun.runtime.cost import PassCost
 from forerun.speculation.candidates import Candidate, Candidates
 from forerun.speculation.drafter import Drafter
@@ -33,13 +33,13 @@ class Counter(Drafter):
 
 def run_ahead(deadline, keeps_subtree=True, **settings):
     drafter, expected = Counter(), Expectation((1, 1), prunes=False)
-    foresight = Foresight(drafter, expected, pytest.fail, lambda: drafter.now, keeps_subtree)
-    foresight.admit(sequence_of([0], **settings))
-    foresight.expect({0: CHAIN}, expected, deadline)
+    cache = SpeculationCache(drafter, expected, pytest.fail, lambda: drafter.now, keeps_subtree)
+    cache.admit(sequence_of([0], **settings))
+    cache.expect({0: CHAIN}, expected, deadline)
     found = {}
-    while (reports := foresight.advance()) and drafter.now <= deadline:
+    while (reports := cache.advance()) and drafter.now <= deadline:
         found |= reports[0].found
-    return foresight, drafter, found
+    return cache, drafter, found
 
 
 def test_outcomes_are_the_candidates_that_the_tree_lacks():
@@ -50,12 +50,12 @@ def test_outcomes_are_the_candidates_that_the_tree_lacks():
 
 
 def test_with_time_to_spare_every_outcome_has_its_whole_draft():
-    foresight, drafter, found = run_ahead(deadline=100)
+    cache, drafter, found = run_ahead(deadline=100)
     for outcome in [(1, 2, 3), (10,), (1, 11), (1, 2, 12)]:
         assert set(after(found, outcome)) == {(), (outcome[-1] + 1,)}
     spent = drafter.now
-    foresight.extend(0, [1, 11])
-    assert foresight.answer({0: [(), (12,)]}) == []
+    cache.extend(0, [1, 11])
+    assert cache.answer({0: [(), (12,)]}) == []
     assert drafter.now == spent
 
 
@@ -65,10 +65,10 @@ def test_short_of_time_it_finishes_the_likeliest_drafts_rather_than_begin_all():
 
 
 def test_a_miss_is_drafted_just_in_time():
-    foresight, _, _ = run_ahead(deadline=100)
-    foresight.extend(0, [1, 77])
-    assert foresight.advance() == []
-    (report,) = foresight.answer({0: [()]})
+    cache, _, _ = run_ahead(deadline=100)
+    cache.extend(0, [1, 77])
+    assert cache.advance() == []
+    (report,) = cache.answer({0: [()]})
     assert (report.length, report.found[()][0].token) == (3, 78)
 
 
@@ -83,37 +83,37 @@ def test_nothing_is_drafted_past_the_end_of_the_text(settings):
 def test_a_long_read_is_announced_before_it_begins(unread, warnings):
     drafter, warned = Counter(), []
     drafter.unread = unread
-    foresight = Foresight(drafter, Expectation((1,), prunes=False), lambda: warned.append(drafter.now))
-    foresight.admit(sequence_of([0] * (unread + 1)))
-    assert foresight.advance()
+    cache = SpeculationCache(drafter, Expectation((1,), prunes=False), lambda: warned.append(drafter.now))
+    cache.admit(sequence_of([0] * (unread + 1)))
+    assert cache.advance()
     assert warned == warnings
 
 
 @pytest.mark.parametrize(("keeps_subtree", "charged"), [(False, [3, 4]), (True, [1, 4])])
 def test_a_pass_is_charged_for_the_ancestors_that_it_reads_again(monkeypatch, keeps_subtree, charged):
-    foresight, drafter, _ = run_ahead(100, keeps_subtree)
+    cache, drafter, _ = run_ahead(100, keeps_subtree)
     rows = []
     monkeypatch.setattr(drafter.cost, "observe", lambda load, seconds: rows.append(load[0][0]))
-    foresight.extend(0, [1, 2, 3])
-    foresight.expect({0: {(): 1.0, (4,): 0.8, (4, 5): 0.64}}, Expectation((1,), prunes=False), None)
-    grown = [len(foresight.advance()[0].found) for _ in range(2)]
+    cache.extend(0, [1, 2, 3])
+    cache.expect({0: {(): 1.0, (4,): 0.8, (4, 5): 0.64}}, Expectation((1,), prunes=False), None)
+    grown = [len(cache.advance()[0].found) for _ in range(2)]
     assert (grown, rows) == ([1, 4], charged)
 
 
 def test_a_drafter_that_cannot_guess_says_so_once():
-    foresight, drafter, _ = run_ahead(deadline=0)
+    cache, drafter, _ = run_ahead(deadline=0)
     drafter.able = False
-    foresight.expect({0: {(): 1.0, (5,): 0.5}}, Expectation((1,), prunes=True), None)
-    assert [report.found for report in foresight.advance()] == [None]
-    assert foresight.advance() == []
+    cache.expect({0: {(): 1.0, (5,): 0.5}}, Expectation((1,), prunes=True), None)
+    assert [report.found for report in cache.advance()] == [None]
+    assert cache.advance() == []
 
 
 def test_it_begins_no_more_drafts_than_the_drafters_tree_can_finish():
     drafter, expected = Counter(), Expectation((1,) * 25, prunes=False)
-    foresight = Foresight(drafter, expected, pytest.fail, lambda: drafter.now)
-    foresight.admit(sequence_of([0], max_tokens=100))
-    foresight.expect({0: CHAIN}, expected, 1000)
+    cache = SpeculationCache(drafter, expected, pytest.fail, lambda: drafter.now)
+    cache.admit(sequence_of([0], max_tokens=100))
+    cache.expect({0: CHAIN}, expected, 1000)
     found = {}
-    while reports := foresight.advance():
+    while reports := cache.advance():
         found |= reports[0].found
     assert [len(after(found, outcome)) for outcome in [(1, 2, 3), (10,), (1, 2, 12), (1, 11)]] == [25, 25, 0, 0]

@@ -9,9 +9,9 @@ from typing import Any
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
-from forerun.drafters.foresight import Foresight, Report
 from forerun.drafters.model_spec import DraftModelSpec
-from forerun.parallel.ahead import first_expectation
+from forerun.parallel.asynchronous.drafter import first_expectation
+from forerun.parallel.asynchronous.speculation_cache import Report, SpeculationCache
 from forerun.parallel.placement import Placement
 from forerun.runtime.cost import PassCost
 from forerun.sampling.grammar import GrammarCompiler
@@ -40,7 +40,7 @@ class DraftingProcess:
         drafter = spec.load_alone(self._tokenizer, sizes, self._loader.load_draft_model)
         expected = first_expectation(shape)
         safe, recurrent = guarded(drafter, vocab_size), spec.model.state_bytes > 0
-        self._foresight = Foresight(safe, expected, lambda: self._report(None), keeps_subtree=not recurrent)
+        self._cache = SpeculationCache(safe, expected, lambda: self._report(None), keeps_subtree=not recurrent)
         self._grammars = GrammarCompiler(self._tokenizer, vocab_size)
         return drafter.name, drafter.cost
 
@@ -49,7 +49,7 @@ class DraftingProcess:
         inbox: SimpleQueue[list[tuple[Any, ...]]] = SimpleQueue()
         threading.Thread(target=self._read, args=(inbox,), daemon=True).start()
         while True:
-            reports = self._foresight.advance() if inbox.empty() else []
+            reports = self._cache.advance() if inbox.empty() else []
             if not reports:
                 reports = [report for message in inbox.get() for report in self._obey(*message)]
             if reports:
@@ -69,7 +69,7 @@ class DraftingProcess:
     def _obey(self, method: str, *arguments: Any) -> list[Report]:
         if method == "admit":
             arguments = (self._mirror(*arguments),)
-        return getattr(self._foresight, method)(*arguments) or []
+        return getattr(self._cache, method)(*arguments) or []
 
     def _mirror(self, admission: Admission) -> SequenceState:
         """With the target's noise, penalties and grammar, it foresees sampled tokens as it does greedy ones."""

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.drafters.foresight import Report
-from forerun.parallel.ahead import AsyncDrafter
+from forerun.parallel.asynchronous.drafter import AsyncDrafter
+from forerun.parallel.asynchronous.speculation_cache import Report
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner
 from forerun.speculation.candidates import Candidate
@@ -98,7 +98,7 @@ def test_drafts_are_ready_before_they_are_asked_for(llm, plain, slow_target, ind
 def test_a_stopped_drafter_is_not_waited_for_and_is_used_again_once_it_wakes(llm, plain, monkeypatch, prediction):
     process = drafting_process()
     with monkeypatch.context() as patch:
-        patch.setattr("forerun.parallel.ahead._PATIENCE", 1)
+        patch.setattr("forerun.parallel.asynchronous.drafter._PATIENCE", 1)
         process.suspend()
         try:
             llm.generate("the", dataclasses.replace(PARAMS[0], prediction=prediction))

@@ -100,7 +100,7 @@ def _with_room(wishes: Sequence[_Wish]) -> Iterator[_Wish]:
             yield wish
 
 
-class Foresight:
+class SpeculationCache:
     """Runs a drafter one pass at a time, so that news from the target can come between any two."""
 
     def __init__(
