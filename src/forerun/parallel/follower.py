@@ -19,8 +19,8 @@ from forerun.ops.types import Batch, HostBatch, Storage
 from forerun.parallel.placement import Placement, divide_machine
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.loader import load_parameters
+from forerun.runtime.model import KvSharingLayers, LayersPass
 from forerun.runtime.rank_model import RankModel
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
 from forerun.step import CacheSizes, StateSlots
@@ -51,7 +51,7 @@ class LoadRequest(NamedTuple):
 class Follower:
     def __init__(self) -> None:
         self._models: list[tuple[RankModel, Cache]] = []
-        self._guests: dict[int, GuestPass] = {}
+        self._attached: dict[int, LayersPass] = {}
 
     def choose_placement(self, index: int, ranks: int, threads: int | None) -> Placement:
         """On a machine that rank 0 cannot see, as one of its `ranks`."""
@@ -78,9 +78,9 @@ class Follower:
         self._models.append((model, Cache(self._ops, spec, request.sizes, request.cache_dtype)))
         return model.nbytes, model.pass_bytes
 
-    def host(self, index: int, guest: Guest) -> None:
-        here = replace(guest, checkpoint=_on_this_machine(guest.checkpoint))
-        self._guests[index] = here.load(self._models[index][0])
+    def attach(self, index: int, layers: KvSharingLayers) -> None:
+        here = replace(layers, checkpoint=_on_this_machine(layers.checkpoint))
+        self._attached[index] = here.load(self._models[index][0])
 
     def follow(self) -> None:
         """Until rank 0 announces None."""
@@ -101,9 +101,9 @@ class Follower:
                     model.run_layers(x, batch, state, range(first, end))
                 case ["first", columns, is_scratch, layers]:
                     model.run_first(self._batch(columns), cache.scratch if is_scratch else cache.state, layers)
-                case ["guest", columns, is_scratch, width]:
+                case ["attached", columns, is_scratch, width]:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
-                    self._guests[index](self._receive(batch.rows, width), batch, state)
+                    self._attached[index](self._receive(batch.rows, width), batch, state)
                 case ["logits", rows]:
                     model.logits(self._receive(rows, model.spec.hidden_size))
 

@@ -17,7 +17,7 @@ from forerun.parallel.follower import LoadRequest
 from forerun.parallel.ranks import Ranks
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
-from forerun.runtime.guest import Guest, GuestPass
+from forerun.runtime.model import KvSharingLayers, LayersPass
 from forerun.runtime.rank_model import RankModel
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, read_spec
@@ -66,11 +66,11 @@ class LeadingModel(RankModel):
             self._group.broadcast(x.contiguous())
             return super().logits(x)
 
-    def host(self, guest: Guest) -> GuestPass:
-        own = self._ranks.host(self._index, guest, partial(guest.load, self))
+    def attach(self, layers: KvSharingLayers) -> LayersPass:
+        own = self._ranks.attach(self._index, layers, partial(layers.load, self))
 
         def run(x: Tensor, batch: Batch, state: State) -> Tensor:
-            with self.leading("guest", *self._described(batch, state), x.shape[1]):
+            with self.leading("attached", *self._described(batch, state), x.shape[1]):
                 self._group.broadcast(x.contiguous())
                 return own(x, batch, state)
 

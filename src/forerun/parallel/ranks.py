@@ -17,7 +17,7 @@ from forerun.ops.platform import Memory
 from forerun.parallel.follower import LoadRequest, Rendezvous
 from forerun.parallel.placement import Placement
 from forerun.parallel.remote import Lost, Remote
-from forerun.runtime.guest import Guest
+from forerun.runtime.model import KvSharingLayers
 
 _T = TypeVar("_T")
 _START_AGAIN = "The model cannot run without it; start the engine again."
@@ -76,9 +76,9 @@ class Ranks(ABC):
         self.models += 1
         return loaded
 
-    def host(self, model: int, guest: Guest, own_part: Callable[[], _T]) -> _T:
-        """The same for a guest of the model with this number."""
-        return self._between_passes("host", (model, guest), own_part)[1]
+    def attach(self, model: int, layers: KvSharingLayers, own_part: Callable[[], _T]) -> _T:
+        """The same for layers that share the KV cache of the model with this number."""
+        return self._between_passes("attach", (model, layers), own_part)[1]
 
     @contextmanager
     def leading(self, message: Any) -> Iterator[None]:

@@ -1,17 +1,20 @@
 """A loaded model of any family."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.base import AddUp, Ops
 from forerun.ops.operations import Map, Product
 from forerun.ops.parameters import Parameters
 from forerun.ops.replay import Replay, Replayed, Taps
 from forerun.ops.state import State
 from forerun.ops.types import Batch, Linear
-from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.spec import ModelSpec
 
 
@@ -23,6 +26,24 @@ class OutputNorm(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None
+
+
+LayersPass = Callable[[Tensor, Batch, State], Tensor]
+"""From the hidden states before some layers to those after them."""
+
+
+@dataclass(frozen=True)
+class KvSharingLayers(ABC):
+    """Another checkpoint's layers that attend to a model's KV cache, and so are split among the ranks as that is.
+
+    It is plain data, so that it can cross to their processes.
+    """
+
+    checkpoint: Checkpoint
+
+    @abstractmethod
+    def load(self, model: "Model") -> LayersPass:
+        """The part that goes with this rank's part of the model."""
 
 
 class Model:
@@ -80,8 +101,8 @@ class Model:
         """The same for the first layers."""
         return self._body.run_layers(None, batch, state, range(layers)).clone()
 
-    def host(self, guest: Guest) -> GuestPass:
-        return guest.load(self)
+    def attach(self, layers: KvSharingLayers) -> LayersPass:
+        return layers.load(self)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._head.run([x]).output

@@ -2,12 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.tensors import TensorSource
 from forerun.config.model_fields import Fields
 from forerun.drafters.published.target import Target
@@ -15,11 +14,7 @@ from forerun.errors import ModelError
 from forerun.families.llama import Llama
 from forerun.ops.program import Program
 from forerun.ops.recording import Storage, Value, Weights
-from forerun.runtime.guest import Guest
-from forerun.runtime.spec import Storages
-
-if TYPE_CHECKING:
-    from forerun.drafters.published.tapped import TappedDrafter
+from forerun.speculation.drafter import Drafter
 
 _Layers = TypeVar("_Layers", bound=Llama)
 
@@ -35,8 +30,10 @@ class Published(ABC):
     """What vLLM's `method` may be for it."""
     architectures: ClassVar[tuple[str, ...]] = ()
     speculators_types: ClassVar[tuple[str, ...]] = ()
-    drafter: ClassVar[type["TappedDrafter"]]
-    """What runs its programs, and says which it needs."""
+    drafter: ClassVar[type[Drafter]]
+    """The `TappedDrafter` that runs its programs, and says which it needs."""
+    self_loaded: ClassVar[tuple[str, ...]] = ()
+    """Programs that are counted and checked with the others, but that its drafter loads for itself."""
     unused: ClassVar[tuple[str, ...]] = ()
     """Regular expressions for tensors that its checkpoints may hold and its programs do not read."""
 
@@ -74,13 +71,6 @@ class Published(ABC):
     @abstractmethod
     def record(self, tensors: TensorSource) -> dict[str, Program]:
         """Its programs. `tensors` says which of the optional ones there are, and gives those that are no weights."""
-
-    def check_split(self, ranks: int) -> None:  # noqa: B027
-        """Refuse a number of the target's ranks that it cannot run beside."""
-
-    def guest(self, source: Checkpoint, storages: Storages) -> Guest | None:
-        """What stands in for the program `body`, if that attends to the target's own keys and values."""
-        return None
 
     def working_floats(self, sequences: int) -> int:
         """The most that it keeps within a step, beyond the buffers of a pass."""

@@ -3,11 +3,12 @@
 from collections.abc import Container, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from forerun.drafters.published.base import Published
 from forerun.drafters.published.network import TIMED_PAGES
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.ops.state import State
@@ -16,9 +17,6 @@ from forerun.speculation.candidates import Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
 from forerun.step import PAGE_SLOTS
-
-if TYPE_CHECKING:
-    from forerun.drafters.published.dflash import DFlash
 
 _MOST_KEPT_ROWS = 1024
 
@@ -53,7 +51,7 @@ class BlockwiseDrafter(TappedDrafter):
     If there is a `bias`, it is added to them for each node, by that node's token.
     """
 
-    kind: "DFlash"
+    kind: "BlockLayout"
     shifted = False
     timed_rows = (1, 2)
 
@@ -109,3 +107,10 @@ class BlockwiseDrafter(TappedDrafter):
 
     def _timed_pass(self, rows: int) -> Tensor:
         return self._run([self._block(range(TIMED_PAGES), 0, 0)] * rows, self._network.scratch)
+
+
+class BlockLayout(Published):
+    """A published drafter that guesses a block at a time."""
+
+    drafter = BlockwiseDrafter
+    shape: Shape

@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from forerun.checkpoints.tensors import TensorSource
 from forerun.config.model_fields import Fields
-from forerun.drafters.published.base import Published
-from forerun.drafters.published.blockwise import BlockwiseDrafter, Shape, kept_rows
+from forerun.drafters.published.blockwise import BlockLayout, Shape, kept_rows
 from forerun.drafters.published.layers import BlockLayers, Qwen3BlockLayers
 from forerun.families.layer_types import SLIDING
 from forerun.ops.program import Program
@@ -14,12 +13,11 @@ from forerun.ops.recording import Value, Weights, record
 from forerun.step import MAX_GUESSES
 
 
-class DFlash(Published):
+class DFlash(BlockLayout):
     name, title = "dflash", "DFlash drafter"
     methods: ClassVar[tuple[str, ...]] = ("dflash",)
     architectures = ("DFlashDraftModel",)
     speculators_types: ClassVar[tuple[str, ...]] = ("dflash",)
-    drafter = BlockwiseDrafter
     unused: ClassVar[tuple[str, ...]] = ("^d2t$", "^t2d$", "^verifier_")
     family: ClassVar[type[BlockLayers]] = Qwen3BlockLayers
     layers: BlockLayers

@@ -25,9 +25,8 @@ from forerun.ops.spans import CannotSplit
 from forerun.ops.state import KeyValues, State
 from forerun.ops.types import Batch
 from forerun.runtime.batch import Guess, Segment
-from forerun.runtime.guest import Guest, GuestPass
 from forerun.runtime.loader import pack_parameters
-from forerun.runtime.model import Model
+from forerun.runtime.model import KvSharingLayers, LayersPass, Model
 from forerun.runtime.spec import ModelSpec, Storages
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
@@ -56,8 +55,7 @@ class AssistantDrafter(StepwiseDrafter):
         network, target = self._network, self._network.target.model
         batch = network.batch(segments)  # its rows stand at the last key, which is one position too early
         x = network.run("enter", torch.cat([target.rows(target.embeddings, batch.tokens), features], dim=1))
-        assert network.guest
-        return network.guest(x, batch.replace(positions=batch.positions + 1), state)
+        return self._layers(x, batch.replace(positions=batch.positions + 1), state)
 
     def _head(self, states: Tensor) -> Tensor:
         logits = super()._head(states)
@@ -73,23 +71,29 @@ class AssistantDrafter(StepwiseDrafter):
         return self._head(self._attend([Segment([0], 0, [0] * rows)], features, self._network.target.cache.scratch))
 
     @cached_property
+    def _layers(self) -> LayersPass:
+        design = self._network.design
+        assert design.source
+        return self._network.target.model.attach(_Layers(design.source, self.kind.target.checkpoint, design.storages))
+
+    @cached_property
     def _clusters(self) -> Tensor:
         assert self.kind.clusters is not None
         return self.kind.clusters.to(self._network.ops.device)
 
 
 @dataclass(frozen=True)
-class _Layers(Guest):
+class _Layers(KvSharingLayers):
     target: Checkpoint
     storages: Storages
 
-    def load(self, host: Model) -> GuestPass:
+    def load(self, model: Model) -> LayersPass:
         config = Fields(self.checkpoint.config, self.checkpoint.config_origin)
-        kind = Gemma4Assistant(self.checkpoint.name, config, Target(self.target, host.spec.part(0, 1)))
-        program, caches = kind.record_body(host.spec), kind.caches_in(host.spec).values()
+        kind = Gemma4Assistant(self.checkpoint.name, config, Target(self.target, model.spec.part(0, 1)))
+        program, caches = kind.record_body(model.spec), kind.caches_in(model.spec).values()
         tensors = open_tensors(self.checkpoint, getattr(torch, self.storages.router))
-        parameters = pack_parameters(program.parameters, tensors, host.ops, self.storages)
-        replay = Replay(host.ops, program, parameters, host.add_up)
+        parameters = pack_parameters(program.parameters, tensors, model.ops, self.storages)
+        replay = Replay(model.ops, program, parameters, model.add_up)
 
         def run(x: Tensor, batch: Batch, state: State) -> Tensor:
             return replay.run(
@@ -103,6 +107,7 @@ class Gemma4Assistant(Published):
     name, title, methods = "assistant", "Gemma 4 assistant", ("mtp",)
     architectures = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
     drafter = AssistantDrafter
+    self_loaded = ("body",)
     unused = (r"^masked_embedding\.", r"^lm_head\.", r"^embed_tokens\.")
     layers: Gemma4
     clusters: Tensor | None = None
@@ -133,13 +138,15 @@ class Gemma4Assistant(Published):
             self.kept_clusters = config.size("centroid_intermediate_top_k", 32, most=self.cluster_count)
             if spec.vocab_size % self.cluster_count:
                 raise config.invalid("num_centroids", f"a divisor of vocab_size ({spec.vocab_size})")
+        if self.target.ranks > 1:
+            self._check_split(self.target.ranks)
 
     def caches_in(self, part: ModelSpec) -> dict[int, Stored]:
         """By the last of its own layers of each type, what that type attends to in a rank's part of the target."""
         attends = [each for each in part.body.operations if isinstance(each, Attend)]
         return {own: Stored(attends[read].kind, attends[read].layer) for own, read in self._read_layers.items()}
 
-    def check_split(self, ranks: int) -> None:
+    def _check_split(self, ranks: int) -> None:
         try:
             self.record_body(self.target.spec.part(0, ranks))
         except CannotSplit as error:
@@ -147,9 +154,6 @@ class Gemma4Assistant(Published):
                 f"tensor_parallel_size is {ranks}, which does not divide {error} of {self.source}. The assistant reads "
                 "the target's cache, and must be split like it. Use fewer ranks, or another drafter."
             ) from None
-
-    def guest(self, source: Checkpoint, storages: Storages) -> Guest:
-        return _Layers(source, self.target.checkpoint, storages)
 
     def record(self, tensors: TensorSource) -> dict[str, Program]:
         spec, width = self.target.spec, self.layers.hidden_size

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.readers import open_tensors
 from forerun.checkpoints.tensors import TensorSource
 from forerun.drafters.published.base import Published
@@ -16,7 +17,6 @@ from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
 from forerun.ops.types import Batch, Storage
 from forerun.runtime.batch import Segment, build_batch
-from forerun.runtime.guest import Guest
 from forerun.runtime.loader import pack_parameters
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
@@ -30,11 +30,16 @@ class Design:
     """Before the weights are packed. It refuses a tensor that is missing or has another shape."""
 
     def __init__(
-        self, kind: Published, tensors: TensorSource, storages: Storages, targets: Storages, guest: Guest | None = None
+        self,
+        kind: Published,
+        tensors: TensorSource,
+        storages: Storages,
+        targets: Storages,
+        source: Checkpoint | None = None,
     ) -> None:
         """`storages` are the drafter's, and `targets` the target's."""
-        self.kind, self._tensors, self._storages, self._targets = kind, tensors, storages, targets
-        self.guest = guest
+        self.kind, self._tensors, self.storages, self._targets = kind, tensors, storages, targets
+        self.source = source
         self.programs = kind.record(tensors)
         body = self.programs["body"]
         if "keys" not in self.programs and body.state:
@@ -52,7 +57,7 @@ class Design:
         """Beside a target that is `split` among ranks, it needs whole copies of the tables that it borrows."""
         own = {each.contents: each for each in self._own if isinstance(each, Matrix)}.values()
         copied = {each.tied_to or each for each in self._borrowed if split and isinstance(each, Matrix)}
-        sizes = (matrix_bytes(each.size, self._storages.of_matrix(each)) for each in own)
+        sizes = (matrix_bytes(each.size, self.storages.of_matrix(each)) for each in own)
         return sum(sizes) + sum(matrix_bytes(each.size, self._targets.table) for each in copied)
 
     def page_bytes(self, dtype: Storage) -> int:
@@ -60,9 +65,9 @@ class Design:
         return matrix_bytes(PAGE_SLOTS * floats, dtype)
 
     def load(self, target: Model) -> Parameters:
-        """A guest's weights are not among these."""
-        named = [each for each in self._own if not (self.guest and each in self.programs["body"].parameters)]
-        own, lent = pack_parameters(named, self._tensors, target.ops, self._storages), self._lent(target)
+        left_out = {each for name in self.kind.self_loaded for each in self.programs[name].parameters}
+        named = [each for each in self._own if each not in left_out]
+        own, lent = pack_parameters(named, self._tensors, target.ops, self.storages), self._lent(target)
         return Parameters({**own.matrices, **lent.matrices}, {**own.vectors, **lent.vectors})
 
     def _lent(self, model: Model) -> Parameters:
@@ -86,13 +91,13 @@ class Network:
     def __init__(self, design: Design, target: Runner, dtype: Storage) -> None:
         self.ops = ops = target.model.ops
         self.programs: Mapping[str, Program] = design.programs
+        self.design = design
         self.target = target
         self.pages = target.cache.sizes.pages
         self.state = self._new_state(design, self.pages, dtype)
         self.scratch = self._new_state(design, TIMED_PAGES, dtype)
         parameters = design.load(target.model)
-        self.guest = target.model.host(design.guest) if design.guest else None
-        own = {name: program for name, program in design.programs.items() if name != "body" or not design.guest}
+        own = {name: program for name, program in design.programs.items() if name not in design.kind.self_loaded}
         self._replays = {name: Replay(ops, program, parameters) for name, program in own.items()}
 
     def batch(self, segments: Sequence[Segment]) -> Batch:

@@ -9,6 +9,7 @@ from forerun.checkpoints.readers import open_tensors
 from forerun.config.model_fields import Fields
 from forerun.drafters.published import LAYOUTS, Published, layout_of
 from forerun.drafters.published.network import Design, Network
+from forerun.drafters.published.tapped import TappedDrafter
 from forerun.drafters.published.target import Target
 from forerun.drafters.published.text import QUEUED_ROWS
 from forerun.drafters.ranking import Ranking
@@ -27,25 +28,27 @@ class PublishedSpec(DrafterSpec):
     own_settings = ("method",)
 
     def __init__(self, setup: Setup, source: Checkpoint, layout: type[Published] | None = None) -> None:
-        config, target = setup.config, Target(setup.checkpoint, setup.target)
+        config = setup.config
+        target = Target(setup.checkpoint, setup.target, config.tensor_parallel_size)
         layout = layout or _named_layout(setup, source)
         assert layout
         kind = layout(source.name, _fields(source), target)
-        kind.check_split(config.tensor_parallel_size)
+        assert issubclass(kind.drafter, TappedDrafter)
+        self._drafter = kind.drafter
         super().__init__(setup, source, config.dtype_for(kind.dtype))
         self._cache_dtype = cache_dtype = config.dtype_for(target.spec.dtype)
         tensors, own = open_tensors(source, getattr(torch, self.dtype)), Storages.of(self.dtype, self.storage)
         targets = Storages.of(cache_dtype, config.quantization)
-        self.design = design = Design(kind, tensors, own, targets, kind.guest(source, own))
+        self.design = design = Design(kind, tensors, own, targets, source)
         if source.name != target.checkpoint.name:
             tensors.check_all_used(kind.unused)
         self.title, self.taps, self.programs = kind.title, kind.taps, list(design.programs.values())
 
         queues = (config.max_num_seqs * QUEUED_ROWS + _COPIES * config.max_num_batched_tokens) * kind.tapped_width
         working = _FLOAT_BYTES * (queues + kind.working_floats(config.max_num_seqs))
-        has_borders = design.caches and kind.drafter.shifted
+        has_borders = design.caches and self._drafter.shifted
         border = _FLOAT_BYTES * design.programs["features"].output.width if has_borders else 0
-        weights = design.weight_bytes(split=config.tensor_parallel_size > 1)
+        weights = design.weight_bytes(split=target.ranks > 1)
         self.footprint = Footprint(weights + working, design.page_bytes(cache_dtype) + border)
 
     @classmethod
@@ -67,7 +70,7 @@ class PublishedSpec(DrafterSpec):
     def load(self, host: Host) -> Drafter:
         kind, network = self.design.kind, Network(self.design, host.runner, self._cache_dtype)
         ranking = Ranking(network.ops, self.width, self.rejection)
-        return kind.drafter(kind, network, ranking, self.max_length, self.config.enable_prefix_caching)
+        return self._drafter(kind, network, ranking, self.max_length, self.config.enable_prefix_caching)
 
 
 def _named_layout(setup: Setup, source: Checkpoint) -> type[Published] | None:

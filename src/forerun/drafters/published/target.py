@@ -9,9 +9,11 @@ from forerun.runtime.spec import ModelSpec
 
 
 class Target:
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, ranks: int = 1) -> None:
         self.checkpoint = checkpoint
         self.spec = spec
+        self.ranks = ranks
+        """How many processes it is split among."""
         self.family = family = spec.definition
         self.embedding_factor = family.rounded_root(spec.hidden_size) if isinstance(family, Gemma3) else 1.0
         """What its embedding module, as transformers has it, multiplies the rows of its table by."""
