@@ -1,6 +1,5 @@
 """A draft model's output layer, cut down to the commonest tokens and those of the text."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.drafters.head.model import head_spec
-from forerun.drafters.head.network import capped, unit_scale
-from forerun.ops.types import Linear
+from forerun.drafters.shortlist import Shortlist, capped, shortlist_size
 from forerun.runtime.model import Model
 from forerun.scope import PerScope, Scope
 from forerun.speculation.tree import Token
@@ -23,18 +20,21 @@ from forerun.speculation.tree import Token
 _LEAST_SAVING = 0.15  # of the bytes that a pass reads; below this, the rare tokens that it cannot guess cost as much
 _LEAST_SAVED_BYTES = 40e6  # reading these takes about as long as putting a trimmed layer's logits together
 _MISSES_PER_SAVING = 0.2  # drafting is about a fifth of a step, and each token in a hundred that is missed costs 1%
-_MISS_MEMORY = 0.98
-_OWN_TOKENS = 256
+_MISS_MEMORY = 0.98  # the share of misses is a mean over about fifty tokens
+_OWN_TOKENS = 256  # of a text's latest that the shortlist lacks; each is a row that is multiplied unpacked
+_EPS = 1e-6
+_FADING = 0.8  # of the counts at each new choice, so that the shortlist follows a change of subject
 _FIRST_COUNT, _RECOUNT = 1024, 32768  # tokens written, before the first new choice and at most between two
 _COUNTED_SCOPES = 32  # each with 4 bytes for a token of the vocabulary
 _SHORTLISTS = 4  # each a copy of an eighth to a quarter of the output layer
 
 
-@dataclass(frozen=True, eq=False)
-class _Shortlist:
-    tokens: Tensor
-    holds: NDArray[np.bool_]
-    matrix: Linear
+class _Shortlist(Shortlist):
+    def __init__(self, model: Model, counts: NDArray[np.float32]) -> None:
+        """Of the tokens with the highest counts, and of the lowest ids among equals."""
+        tokens = np.sort(np.argsort(-counts, kind="stable")[: shortlist_size(len(counts))])
+        super().__init__(model, torch.from_numpy(tokens), model.output.storage)
+        self.holds = np.isin(np.arange(len(counts)), tokens)
 
 
 class _Tally:
@@ -62,7 +62,8 @@ class Usage:
 
 def saving(model: Model) -> float:
     """The share of a pass's bytes that trimming spares."""
-    return model.output.nbytes * (1 - head_spec(model.spec).vocabulary / model.spec.vocab_size) / model.pass_bytes
+    tokens = model.spec.vocab_size
+    return model.output.nbytes * (1 - shortlist_size(tokens) / tokens) / model.pass_bytes
 
 
 def worth_trimming(model: Model) -> bool:
@@ -81,7 +82,7 @@ class TrimmedOutput:
         self._most_misses = _MISSES_PER_SAVING * saving(model)
         self._tallies = PerScope(partial(_Tally, model.spec.vocab_size), _COUNTED_SCOPES)
         self._chosen: LRUCache[Scope, _Shortlist] = LRUCache(_SHORTLISTS)
-        self._first = self._choose(np.zeros(model.spec.vocab_size, np.float32))
+        self._first = _Shortlist(self._model, np.zeros(model.spec.vocab_size, np.float32))
 
     def begin(self, text: Sequence[Token], scope: Scope) -> Usage:
         return Usage(scope, dict.fromkeys(text))
@@ -108,16 +109,14 @@ class TrimmedOutput:
         """From the states after the last layer: so many rows for each text. Other tokens get -inf."""
         model, norm = self._model, self._norm
         if norm.bias is None:
-            features = unit_scale(hidden) * norm.weight
+            features = functional.rms_norm(hidden, hidden.shape[1:], norm.weight, _EPS)
         else:
             features = functional.layer_norm(hidden, hidden.shape[1:], norm.weight, norm.bias)
-        logits = features.new_full((len(features), model.spec.vocab_size), -math.inf)
-        end = 0
-        for shortlist, run in groupby(usages, key=lambda each: self._shortlist(each[0])):
-            start, end = end, end + sum(count for _, count in run)
-            if end > start:
-                listed = model.ops.linear(features[start:end], shortlist.matrix)
-                logits[start:end].index_copy_(1, shortlist.tokens, capped(listed, model.logit_cap))
+        runs = groupby(usages, key=lambda each: self._shortlist(each[0]))
+        sizes = [(shortlist, sum(count for _, count in run)) for shortlist, run in runs]
+        pieces = features.split([size for _, size in sizes])
+        parts = [shortlist.logits(x) for (shortlist, size), x in zip(sizes, pieces, strict=True) if size]
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts)
         counts = [count for _, count in usages]
         for (usage, _), x, out in zip(usages, features.split(counts), logits.split(counts), strict=True):
             tokens, rows = self._own(usage)
@@ -138,8 +137,8 @@ class TrimmedOutput:
         tally.written += written
         if tally.written >= tally.next_choice:
             tally.next_choice += min(tally.written, _RECOUNT)
-            self._chosen[scope] = self._choose(tally.counts)
-            tally.counts *= 0.8
+            self._chosen[scope] = _Shortlist(self._model, tally.counts)
+            tally.counts *= _FADING
 
     def _own(self, usage: Usage) -> tuple[Tensor, Tensor]:
         shortlist = self._shortlist(usage)
@@ -148,11 +147,3 @@ class TrimmedOutput:
             tokens = torch.from_numpy(seen[~shortlist.holds[seen]][-_OWN_TOKENS:])
             usage.shortlist, usage.own = shortlist, (tokens, self._model.rows(self._model.output, tokens))
         return usage.own
-
-    def _choose(self, counts: NDArray[np.float32]) -> _Shortlist:
-        model, size = self._model, head_spec(self._model.spec).vocabulary
-        tokens = torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
-        holds = np.zeros(len(counts), np.bool_)
-        holds[tokens.numpy()] = True
-        rows = torch.cat([model.rows(model.output, piece).half() for piece in tokens.split(1024)])
-        return _Shortlist(tokens, holds, model.ops.pack([rows], model.output.storage))

@@ -1,8 +1,8 @@
 """Runs passes of a model over its cache."""
 
 import math
-import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle, islice, pairwise
 from statistics import fmean
 from typing import NamedTuple
@@ -17,13 +17,13 @@ from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.runtime.cache import SCRATCH_PAGES, Cache
 from forerun.runtime.cost import KeyCost, PassCost
 from forerun.runtime.model import Model
+from forerun.runtime.timing import time_pass, time_passes
 from forerun.step import PAGE_SLOTS, StateSlots
 
 _FEW_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)  # where rows stop being free, so these are timed most
 _TIMED_ROWS = (*_FEW_ROWS * 3, 14, 16, 24, 32) * 2
 _MEASURED_BYTES = 24 << 20  # of weights in one timing: enough to drown the cost of the call
 _WHOLE_PASS_ROWS = (1, 2, 4, 8, 16, 32, 64, 96, 128)  # the graphs' buckets
-_WHOLE_PASS_ROUNDS = 3  # the first may capture a graph
 
 
 def filler(pages: Sequence[int], rows: int) -> Segment:
@@ -100,15 +100,12 @@ class Runner:
 
     def _time_passes(self) -> dict[int, float]:
         """Where work is queued, launches overlap with it, so only a whole pass shows what one costs."""
-        model, platform = self.model, self.model.ops.platform
-        seconds = dict.fromkeys(_WHOLE_PASS_ROWS, math.inf)
-        for rows in _WHOLE_PASS_ROWS * _WHOLE_PASS_ROUNDS:
-            segments = self.sample(rows)
-            platform.synchronize()
-            began = time.perf_counter()
-            model.logits(model.run(build_batch(segments, model.ops.device), self.cache.scratch).output)
-            platform.synchronize()
-            seconds[rows] = min(seconds[rows], time.perf_counter() - began)
+        model = self.model
+
+        def run(rows: int) -> None:
+            model.logits(model.run(build_batch(self.sample(rows), model.ops.device), self.cache.scratch).output)
+
+        seconds = time_passes(model.ops, run, _WHOLE_PASS_ROWS)
         # Rows are free up to the end of their bucket, and the first past it pays for the whole of the next.
         return {fewer + 1: seconds[more] for fewer, more in pairwise(_WHOLE_PASS_ROWS[:-1])} | seconds
 
@@ -123,9 +120,8 @@ class Runner:
             first = turn * count % (spec.layers - count + 1)  # other layers each time, so that they come from memory
             layers = range(first, first + count)
             x = hidden[:, first].roll(-turn, 0)[:rows]
-            began = time.perf_counter()
-            model.run_layers(x, batch, self.cache.scratch, layers)
-            timings[rows].append((time.perf_counter() - began) * pass_bytes / model.layer_bytes(layers))
+            seconds = time_pass(model.ops, partial(model.run_layers, x, batch, self.cache.scratch, layers))
+            timings[rows].append(seconds * pass_bytes / model.layer_bytes(layers))
         # The faster half: the slower holds interruptions, and the fastest alone is luck.
         return {rows: fmean(sorted(times)[: len(times) // 2]) for rows, times in timings.items()}
 

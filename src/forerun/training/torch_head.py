@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.drafters.head.folder import VOCABULARY, Head
-from forerun.drafters.head.network import Network, Nodes, Prediction, capped
+from forerun.drafters.head.network import Network, Nodes, Prediction
+from forerun.drafters.shortlist import capped
 from forerun.training.differentiable import DifferentiableOps
 from forerun.training.frozen_target import FrozenTarget, Pause, never_pause
 from forerun.training.split import JUDGED_TOKENS

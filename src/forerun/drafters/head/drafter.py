@@ -1,7 +1,5 @@
 """Guesses with a head."""
 
-import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +13,7 @@ from forerun.drafters.ranking import Ranking
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner, Start
+from forerun.runtime.timing import time_passes
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
@@ -22,7 +21,6 @@ from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 
 _MEASURED_ROWS = (1, 2, 4, 8, 16)
-_ROUNDS = 3
 
 
 class HeadDrafter(Drafter, Observer):
@@ -89,12 +87,11 @@ class HeadDrafter(Drafter, Observer):
 def level_cost(model: HeadModel, early: EarlyExit | None) -> PassCost:
     """Times one call of the head, with the target's first layers if it reads them."""
     spec, ops = model.spec, model.target.ops
-    seconds = dict.fromkeys(_MEASURED_ROWS, math.inf)
-    for rows in _MEASURED_ROWS * _ROUNDS:
+
+    def run(rows: int) -> None:
         hidden = torch.ones(rows, len(spec.taps), spec.hidden_size, device=ops.device)
         depths, texts = np.zeros(rows, np.int64), np.zeros((rows, 64), np.int64)
-        began = time.perf_counter()
         exits = early.runner.run_first(early.runner.sample(rows), early.layers, scratch=True) if early else None
         ops.choose(model.logits(hidden, depths, texts, exits), [Draw()] * rows)
-        seconds[rows] = min(seconds[rows], time.perf_counter() - began)
-    return PassCost(seconds)
+
+    return PassCost(time_passes(ops, run, _MEASURED_ROWS))

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from forerun.drafters.head.continuations import CONTINUATIONS, Texts, find_continuations, without_padding
 from forerun.drafters.head.folder import VOCABULARY, Head
-from forerun.drafters.head.network import HeadSpec, Network, Nodes, capped, deepest_exit
+from forerun.drafters.head.network import HeadSpec, Network, Nodes, deepest_exit
+from forerun.drafters.shortlist import Shortlist, capped, shortlist_size
 from forerun.errors import InputError
 from forerun.ops.transfer import upload
 from forerun.ops.types import Storage
 from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec, matrix_bytes
-
-_ROWS_AT_ONCE = 1024  # of the output layer, as it is copied: bounds the peak of memory
 
 
 def head_spec(target: ModelSpec, exit_layer: int = 0) -> HeadSpec:
@@ -30,7 +29,7 @@ def head_spec(target: ModelSpec, exit_layer: int = 0) -> HeadSpec:
         taps=tuple(sorted({max(2 * target.layers // 3, 1), target.layers})),
         width=min(target.hidden_size, max(512, target.hidden_size // 4)),
         blocks=2,
-        vocabulary=min(target.vocab_size, max(12288, target.vocab_size // 8)),
+        vocabulary=shortlist_size(target.vocab_size),
         exit_layer=exit_layer,
     )
 
@@ -46,13 +45,8 @@ class HeadModel:
     def __init__(self, head: Head, target: Model, storage: Storage) -> None:
         self.spec = spec = head.spec
         self.target = target
-        ops = target.ops
-        self._network = Network(spec, head.tensors, ops, storage)
-        self._vocabulary = head.tensors[VOCABULARY].to(ops.device, torch.int64, copy=True)
-        rows = torch.empty(spec.vocabulary, spec.hidden_size, dtype=torch.float16)
-        for part, tokens in zip(rows.split(_ROWS_AT_ONCE), self._vocabulary.split(_ROWS_AT_ONCE), strict=True):
-            part.copy_(target.rows(target.output, tokens))
-        self._output = ops.pack([rows], storage)
+        self._network = Network(spec, head.tensors, target.ops, storage)
+        self._shortlist = Shortlist(target, head.tensors[VOCABULARY], storage)
 
     def logits(self, hidden: Tensor, depths: NDArray[np.int64], texts: Texts, exits: Tensor | None = None) -> Tensor:
         """Of the token after each text, whose last `depth + 1` tokens the target had not read when it gave `hidden`.
@@ -67,8 +61,7 @@ class HeadModel:
         token, best = target.rows(target.embeddings, torch.cat([tokens[:, -1], continuations[:, 0]])).split(len(texts))
         feature, bonuses = self._network.predict(Nodes(hidden, depth[:, 0], token, best, kinds[:, 0], exits))
 
-        logits = feature.new_full((len(texts), target.spec.vocab_size), -math.inf)
-        logits.index_copy_(1, self._vocabulary, capped(ops.linear(feature, self._output), target.logit_cap))
+        logits = self._shortlist.logits(feature)
         logits.scatter_(1, tokens, logits.gather(1, tokens) + bonuses[:, 1:2])  # once, however often a token occurs
         if found.kinds.any():
             rows, places = upload(np.array(found.kinds.nonzero()), ops.device)

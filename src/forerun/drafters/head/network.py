@@ -186,11 +186,6 @@ def deepest_exit(target: ModelSpec) -> int:
     return 0 if target.state_bytes else target.layers // 2
 
 
-def capped(logits: Tensor, cap: float | None) -> Tensor:
-    """What a target with this `logit_cap` makes of the products of a feature with its output layer."""
-    return logits if cap is None else cap * torch.tanh(logits / cap)
-
-
 def unit_scale(x: Tensor) -> Tensor:
     """Scaled to a mean square of 1."""
     return functional.rms_norm(x, x.shape[-1:], eps=_EPS)

@@ -1,8 +1,6 @@
 """What all published drafters do alike: follow the text, rank their logits, and notice if they are never right."""
 
 import logging
-import math
-import time
 from abc import abstractmethod
 from typing import ClassVar
 
@@ -12,8 +10,10 @@ from forerun.drafters.published.base import Published
 from forerun.drafters.published.network import Network
 from forerun.drafters.published.text import TappedText
 from forerun.drafters.ranking import Ranking
+from forerun.drafters.shortlist import widened
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
+from forerun.runtime.timing import time_passes
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observation, Observer
@@ -22,7 +22,6 @@ from forerun.speculation.tree import Token
 
 logger = logging.getLogger(__name__)
 
-_ROUNDS = 2
 _TRIALS = 48  # first guesses before a drafter is judged
 _HARDLY_EVER = 0.08
 _HOT = 1.2  # temperature above which even the right drafter may miss that often
@@ -108,13 +107,12 @@ class TappedDrafter(Drafter, Observer):
     def _widened(self, logits: Tensor) -> Tensor:
         if self._vocabulary is None:
             return logits
-        whole = logits.new_full((len(logits), self.kind.target.spec.vocab_size), -math.inf)
-        return whole.index_copy_(1, self._vocabulary, logits)
+        return widened(logits, self._vocabulary, self.kind.target.spec.vocab_size)
 
     def _measure(self) -> PassCost:
-        seconds = dict.fromkeys(self.timed_rows, math.inf)
-        for rows in self.timed_rows * _ROUNDS:
-            began = time.perf_counter()
-            self._network.ops.choose(self._widened(self._timed_pass(rows)[:rows]), [Draw()] * rows)
-            seconds[rows] = min(seconds[rows], time.perf_counter() - began)
-        return PassCost(seconds)
+        ops = self._network.ops
+
+        def run(rows: int) -> None:
+            ops.choose(self._widened(self._timed_pass(rows)[:rows]), [Draw()] * rows)
+
+        return PassCost(time_passes(ops, run, self.timed_rows))

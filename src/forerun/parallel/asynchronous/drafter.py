@@ -42,7 +42,7 @@ def first_expectation(shape: tuple[int, ...] | None) -> Expectation:
 
 
 class AsyncDrafter(Drafter, Observer):
-    """Answers from what `SpeculationCache` has sent, and waits for it on a miss. If its process dies it guesses no more."""
+    """Answers from the drafting process's reports, and waits for one on a miss. If that dies, it guesses no more."""
 
     def __init__(self, child: Child, shape: tuple[int, ...] | None) -> None:
         """`child` is a `DraftingProcess` that is loading. `shape` is that of every tree, if it is fixed."""
