@@ -16,6 +16,7 @@ KINDS: list[type[DrafterSpec]] = [
     HeadDrafterSpec,
     DraftModelSpec,  # last, since it claims any checkpoint
 ]
+"""What `speculative_model` can name, by a keyword or by a checkpoint."""
 
 AUTO: list[type[DrafterSpec]] = [PublishedSpec, DraftModelSpec, HeadDrafterSpec, RecentSpec]
 """Best first. "auto" takes the first that it finds and has room for, and each later one that `joins_others`."""
