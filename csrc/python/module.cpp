@@ -226,19 +226,23 @@ void move(const Core& core, const OwnedPages& pages, const std::vector<long>& so
   core.move(pages, sources, destinations);
 }
 
-auto choose(const Core& core, const ConstRows& logits,
-            const std::vector<std::tuple<double, long, double, double, uint64_t>>& fields, long count) {
-  require(logits.shape(0) == fields.size(), "Each row of logits needs one draw.");
+void choose(const Core& core, const ConstRows& logits,
+            const std::vector<std::tuple<double, long, double, double, uint64_t>>& fields,
+            const Array<int64_t, 2>& tokens, const Array<float, 2>& scores) {
+  const size_t rows = fields.size(), count = tokens.shape(1);
+  require(logits.shape(0) == rows, "Each row of logits needs one draw.");
+  require(tokens.shape(0) == rows && scores.shape(0) == rows && scores.shape(1) == count,
+          "The tokens and the scores need one shape, with a row for each draw.");
   WithoutGil released;
   std::vector<Draw> draws;
   for (const auto& [temperature, top_k, top_p, min_p, key] : fields)
     draws.push_back({temperature, top_k, top_p, min_p, key});
-  std::vector<std::vector<std::pair<int32_t, float>>> rows;
-  for (const auto& best : core.choose(logits.data(), long(logits.shape(1)), draws, count)) {
-    rows.emplace_back();
-    for (const Choice& choice : best) rows.back().emplace_back(choice.token, choice.score);
-  }
-  return rows;
+  const auto best = core.choose(logits.data(), long(logits.shape(1)), draws, long(count));
+  for (size_t row = 0; row < rows; row++)
+    for (size_t rank = 0; rank < count; rank++) {
+      tokens(row, rank) = rank < best[row].size() ? best[row][rank].token : -1;
+      scores(row, rank) = rank < best[row].size() ? best[row][rank].score : -INFINITY;
+    }
 }
 
 }  // namespace
@@ -305,6 +309,6 @@ NB_MODULE(_core, module) {
       .def("move", forerun::move, "pages"_a, "sources"_a, "destinations"_a)
       .def("place", &Core::place, "program"_a, nb::call_guard<WithoutGil>())
       .def("record_jobs", record_jobs, "body"_a)
-      .def("choose", choose, "logits"_a.noconvert(), "draws"_a, "count"_a);
+      .def("choose", choose, "logits"_a.noconvert(), "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert());
   define_program(module);
 }

@@ -27,8 +27,8 @@ DRAWS = [
 ]
 
 
-def tokens(rows):
-    return [[token for token, _ in row] for row in rows]
+def tokens(choices):
+    return [[token for token in row if token != -1] for row in choices.tokens.tolist()]
 
 
 def kept_by_definition(logits, draw):
@@ -103,7 +103,7 @@ def test_choices_match_the_references(ops, vocabulary, count):
     draws = [draw._replace(key=noise_key(5, 0, row)) for row, draw in enumerate(DRAWS)]
     ours, theirs = ops.choose(logits.to(ops.device), draws, count), reference.choose(logits, draws, count)
     assert tokens(ours) == tokens(theirs)
-    np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), rtol=0, atol=2e-5)
+    np.testing.assert_allclose(ours.scores[:, :vocabulary], theirs.scores[:, :vocabulary], rtol=0, atol=2e-5)
 
 
 def test_ties_go_to_the_lower_id(ops):
@@ -116,4 +116,4 @@ def test_ties_go_to_the_lower_id(ops):
 def test_a_broken_or_fully_masked_row_gives_no_choice(ops, draw):
     logits = torch.randn(4, 37)
     logits[0, 36], logits[1, 5], logits[2] = math.nan, math.inf, -math.inf
-    assert [len(row) for row in ops.choose(logits.to(ops.device), [draw] * 4)] == [0, 0, 0, 1]
+    assert [len(row) for row in tokens(ops.choose(logits.to(ops.device), [draw] * 4))] == [0, 0, 0, 1]

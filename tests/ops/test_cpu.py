@@ -256,4 +256,4 @@ def test_strided_and_empty_rows_work():
     weights, x = ops.pack([torch.randn(64, 64)], "float32"), torch.randn(3, 128)[:, ::2]
     assert torch.equal(ops.linear(x, weights), ops.linear(x.contiguous(), weights))
     assert ops.linear(torch.zeros(0, 64), weights).shape == (0, 64)
-    assert ops.choose(torch.zeros(0, 64), []) == []
+    assert ops.choose(torch.zeros(0, 64), []).tokens.shape == (0, 1)

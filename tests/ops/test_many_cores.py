@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -146,4 +147,4 @@ def test_one_row_of_logits_is_sampled_by_many_threads_with_one_result(draw):
     logits, ops = 3 * torch.randn(1, 128256, generator=torch.Generator().manual_seed(0)), CpuOps(threads=16)
     jobs, _ = ops.record_jobs(lambda: ops.choose(logits, [draw], 5))
     assert jobs[0].items >= 16 and jobs[0].threads == 16
-    assert ops.choose(logits, [draw], 5) == CpuOps(threads=1).choose(logits, [draw], 5)
+    np.testing.assert_equal(ops.choose(logits, [draw], 5), CpuOps(threads=1).choose(logits, [draw], 5))

@@ -3,18 +3,20 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from forerun.ops import Ops
-from forerun.ops.types import Draw
+from forerun.ops.types import NO_TOKEN, Draw
 from forerun.sampling.adjustments import Adjustments
-from forerun.speculation.candidates import Candidate, Candidates, Tips
+from forerun.speculation.candidates import Candidates, Tips
 from forerun.speculation.rejection import distribution
-from forerun.speculation.sequence import Proposal, SequenceState
-from forerun.speculation.tree import Path
+from forerun.speculation.sequence import Proposal
 
 _SPREAD = 0.7  # how far a target's logits stray from its drafter's; calibration refines it
-_new_tuple = tuple.__new__
+_UNLISTED = 0.02  # odds against the best token that the target prefers one that is not listed, however clear the lead
+# Under the rejection rule, a first draw is taken with about this probability, plus this times the drafter's own.
+_ACCEPTED, _ACCEPTED_IF_SURE = 0.45, 0.5
 
 
 @dataclass(frozen=True)
@@ -40,38 +42,32 @@ class Ranking:
             adjustments.add(sampler, len(draws), paths)
             draws += [sampler.draw(path, f"draft {path}") for path in paths] if self.rejection else sampler.draws(paths)
         adjustments.apply(logits)
-        rows = [(sequence, path) for sequence, paths in tips.items() for path in paths] if self.rejection else []
-        grown = []
-        for row, best in enumerate(self.ops.choose(logits, draws, max(self.rivals, self.width))):
-            if not best:
-                # The drafter may lack every token that is allowed here. NaN is a fault, which the guard is told of.
-                grown.append([Candidate(0, math.nan)] if logits[row].isnan().any() else [])
-            elif self.rejection and draws[row].temperature > 0:
-                proposal = Proposal(distribution(logits[row], draws[row]), [token for token, _ in best[: self.width]])
-                grown.append(_proposed(*rows[row], proposal))
-            else:
-                grown.append(self._by_margin(best))
-        return Candidates.from_rows(grown)
-
-    def _by_margin(self, best: list[tuple[int, float]]) -> list[Candidate]:
-        most, weights = best[0][1], []
-        total = 0.02  # however clear the lead, the target may prefer a token that is not here
-        for rank, (token, score) in enumerate(best):
-            weight = math.exp((score - most) / _SPREAD)
-            total += weight
-            if rank < self.width:
-                weights.append((token, weight))
-        # Candidate's own constructor is interpreted even where this module is compiled.
-        return [_new_tuple(Candidate, (token, weight / total, rank)) for rank, (token, weight) in enumerate(weights)]
+        tokens, scores = self.ops.choose(logits, draws, max(self.rivals, self.width))
+        # The drafter may lack every token that is allowed at a tip.
+        empty = [row for row, best in enumerate(tokens[:, 0].tolist()) if best == NO_TOKEN]
+        if empty:
+            scores[empty, 0] = 0
+        weights = np.exp(np.subtract(scores, scores[:, :1], dtype=np.float64) / _SPREAD)
+        confidences = weights[:, : self.width] / np.add.reduce(weights, 1, keepdims=True, initial=_UNLISTED)
+        for row in empty:  # NaN is a fault, which the guard is told of
+            confidences[row] = math.nan if logits[row].isnan().any() else 0
+        candidates = Candidates(tokens[:, : self.width], confidences)
+        return _with_proposals(candidates, logits, draws, tips) if self.rejection else candidates
 
 
-def _proposed(sequence: SequenceState, path: Path, proposal: Proposal) -> list[Candidate]:
-    sequence.proposals[path] = proposal
-    candidates = []
-    left = 1.0
-    for rank, token in enumerate(proposal.tokens):
-        # Each draw gets its turn only if those before it were rejected. Negative kinds keep these apart from greedy's.
-        confidence = left * (0.45 + 0.5 * float(proposal.probabilities[token])) / (1 + rank)
-        candidates.append(Candidate(token, confidence, -1 - rank))
-        left -= confidence
-    return candidates
+def _with_proposals(candidates: Candidates, logits: Tensor, draws: list[Draw], tips: Tips) -> Candidates:
+    """Above temperature 0 the candidates are random draws, which the rejection rule must be told of."""
+    tokens, confidences, _ = candidates
+    kinds = np.indices(tokens.shape)[1]
+    nodes = [(sequence, path) for sequence, paths in tips.items() for path in paths]
+    for row, ((sequence, path), draw) in enumerate(zip(nodes, draws, strict=True)):
+        drawn = [token for token in tokens[row].tolist() if token != NO_TOKEN]
+        if draw.temperature == 0 or not drawn:
+            continue
+        proposal = sequence.proposals[path] = Proposal(distribution(logits[row], draw), drawn)
+        kinds[row] = -1 - kinds[row]  # calibrated apart from greedy candidates
+        left = 1.0  # a draw gets its turn only if those before it were rejected
+        for rank, token in enumerate(drawn):
+            confidences[row, rank] = left * (_ACCEPTED + _ACCEPTED_IF_SURE * proposal.probabilities[token]) / (1 + rank)
+            left -= confidences[row, rank]
+    return Candidates(tokens, confidences, kinds)

@@ -19,7 +19,7 @@ from forerun.ops.parameters import Parameters
 from forerun.ops.platform import Platform
 from forerun.ops.program import Program
 from forerun.ops.state import KeyValues, Recurrent, State
-from forerun.ops.types import WEIGHT_BYTES, Activation, Batch, Draw, Linear, LinearStack, Pages, States, Storage
+from forerun.ops.types import WEIGHT_BYTES, Activation, Batch, Choices, Draw, Linear, LinearStack, Pages, States, Storage
 from forerun.step import StateSlots
 
 
@@ -170,11 +170,11 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> list[list[tuple[int, float]]]:
-        """For each row, the `count` best (token, logit + temperature * noise) that pass its filters, best first.
+    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> Choices:
+        """For each row, the `count` best tokens that pass its filters.
 
         The first is an exact sample. Ties go to the lower id, and a logit of -inf is never chosen. A row that holds
-        NaN or +inf gives an empty list.
+        NaN or +inf gives only padding.
         """
 
 

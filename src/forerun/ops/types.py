@@ -190,3 +190,15 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     key: int = 0
     """64 bits that select the noise; see `ops.noise`."""
+
+
+NO_TOKEN = -1
+
+
+class Choices(NamedTuple):
+    """The best tokens of some rows of logits, as [rows, count] arrays on the host. Each row's best comes first."""
+
+    tokens: NDArray[np.int64]
+    """A row that has fewer is padded with `NO_TOKEN`."""
+    scores: NDArray[np.float32]
+    """Logit + temperature * noise, or -inf for padding."""

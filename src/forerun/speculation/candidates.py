@@ -6,14 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.ops.types import NO_TOKEN
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path, Token
 
 Tips = Mapping[SequenceState, Sequence[Path]]
 """The nodes to guess after. A node comes after its ancestors, in the same call or an earlier one of the step."""
-
-NO_TOKEN = -1
-"""Pads the row of a node that has fewer candidates than others."""
 
 
 class Candidate(NamedTuple):
@@ -28,6 +26,7 @@ class Candidates(NamedTuple):
     """The tokens that may follow each tip, best first. Every array is [tips, k], with the tips in the order asked."""
 
     tokens: NDArray[np.int64]
+    """A row that has fewer is padded with `NO_TOKEN`."""
     confidences: NDArray[np.float64]
     """The drafter's own estimate that the target writes each token. A row sums to less than 1; padding has 0."""
     kinds: NDArray[np.int64] | None = None

@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from forerun.speculation.candidates import NO_CANDIDATES, NO_TOKEN, Candidates, Tips
+from forerun.ops.types import NO_TOKEN
+from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observer
 from forerun.speculation.sequence import SequenceState

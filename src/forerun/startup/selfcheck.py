@@ -146,8 +146,7 @@ class _Trial:
         logits = _random("logits", len(draws), 2560) * 100
         logits[-1, -1] = math.nan
         ours, theirs = (
-            [[token for token, _ in row] for row in ops.choose(logits.to(ops.device), draws, 3)]
-            for ops in (self._ops, self._reference)
+            ops.choose(logits.to(ops.device), draws, 3).tokens.tolist() for ops in (self._ops, self._reference)
         )
         if ours != theirs:
             raise _Mismatch(f"it chose {ours}, where the reference chose {theirs}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from forerun.errors import GenerationError
-from forerun.ops.types import Draw
+from forerun.ops.types import NO_TOKEN, Draw
 from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
 from forerun.sampling.adjustments import Adjustments
@@ -73,7 +73,7 @@ def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[Sequen
                 result.error = str(error)
             draws += sampler.draws(paths)
     adjustments.apply(processed)
-    samples = runner.model.ops.choose(processed, draws) if draws else []
+    samples = runner.model.ops.choose(processed, draws).tokens[:, 0].tolist() if draws else []
 
     first = 0
     for part, result in zip(parts, results, strict=True):
@@ -90,7 +90,7 @@ def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[Sequen
 def _walk(
     draft: Draft,
     first: int,
-    samples: Sequence[list[tuple[int, float]]],
+    samples: Sequence[Token],
     raw: Tensor,
     processed: Tensor,
     result: SequenceResult,
@@ -103,13 +103,13 @@ def _walk(
     alternatives = sequence.admission.params.logprobs
 
     def sample(node: NodeId) -> Token:
-        if not samples[first + node]:
+        if samples[first + node] == NO_TOKEN:
             raise GenerationError(_ALL_MASKED if processed[first + node].isneginf().all() else NOT_FINITE)
         if proposal := sequence.proposals.get(tree.paths[node]):
             # The sampler has advanced along the path by now, so the node is its root.
             target = distribution(processed[first + node], sequence.sampler.draw(()))
             return sample_by_rejection(target, proposal, sequence.sampler.key((), "rejection"))
-        return samples[first + node][0][0]
+        return samples[first + node]
 
     path = []
     result.logprobs = None if alternatives is None else []

@@ -134,8 +134,8 @@ def test_choices_are_merged_across_stretches_of_the_vocabulary(triton_ops):
     logits[2, 4100] = torch.nan
     draws = [Draw(), Draw(1.5, top_p=0.9, key=noise_key(1, 2, 3)), Draw()]
     ours, theirs = triton_ops.choose(logits.to(triton_ops.device), draws, 12), reference.choose(logits, draws, 12)
-    assert [[token for token, _ in row] for row in ours] == [[token for token, _ in row] for row in theirs]
-    assert [token for token, _ in ours[0][:3]] == [7, 2048, 4199]
+    assert ours.tokens.tolist() == theirs.tokens.tolist()
+    assert ours.tokens[0, :3].tolist() == [7, 2048, 4199]
 
 
 def untouched(device, *shape, dtype=torch.float16):

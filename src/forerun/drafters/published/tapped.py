@@ -11,7 +11,7 @@ from forerun.drafters.published.network import Network
 from forerun.drafters.published.text import TappedText
 from forerun.drafters.ranking import Ranking
 from forerun.drafters.shortlist import widened
-from forerun.ops.types import Draw
+from forerun.ops.types import NO_TOKEN, Draw
 from forerun.runtime.cost import PassCost
 from forerun.runtime.timing import time_passes
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
@@ -71,9 +71,9 @@ class TappedDrafter(Drafter, Observer):
             return NO_CANDIDATES.for_tips({}, tips)
         candidates = self._ranking.candidates(logits, answered)
         nodes = [(sequence, path) for sequence, paths in answered.items() for path in paths]
-        for (sequence, path), best in zip(nodes, candidates.tokens[:, :1].tolist(), strict=True):
-            if best and not path and sequence.admission.params.temperature <= _HOT:
-                self._first_guesses[sequence] = best[0]
+        for (sequence, path), best in zip(nodes, candidates.tokens[:, 0].tolist(), strict=True):
+            if best != NO_TOKEN and not path and sequence.admission.params.temperature <= _HOT:
+                self._first_guesses[sequence] = best
         return candidates.for_tips(answered, tips)
 
     @abstractmethod

@@ -183,5 +183,9 @@ class Core:
         """Moves each matrix to the NUMA nodes of the threads that will read it."""
     def record_jobs(self, body: Callable[[], object]) -> tuple[list[tuple[int, int, int, float]], int]: ...
     def choose(
-        self, logits: _Floats, draws: Sequence[tuple[float, int, float, float, int]], count: int
-    ) -> list[list[tuple[int, float]]]: ...
+        self,
+        logits: _Floats,
+        draws: Sequence[tuple[float, int, float, float, int]],
+        tokens: NDArray[np.int64],
+        scores: _Floats,
+    ) -> None: ...

@@ -24,7 +24,7 @@ from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrent
 from forerun.ops.transfer import upload
-from forerun.ops.types import BAND, Activation, Draw, Linear, Pages, States, Storage, step_inputs
+from forerun.ops.types import BAND, Activation, Choices, Draw, Linear, Pages, States, Storage, step_inputs
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 
@@ -108,8 +108,8 @@ class CudaOps(Ops):
             else:
                 advance_recurrence(kind, states, guesses, slots.own, slots.save, save_after)
 
-    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> list[list[tuple[int, float]]]:
+    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> Choices:
         if not draws:
-            return []
+            return Choices(np.empty((0, count), np.int64), np.empty((0, count), np.float32))
         with current(self.device):
             return read_choices(best_choices(logits, draws, count))

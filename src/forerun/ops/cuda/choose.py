@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.ops.cuda.filters import floors
 from forerun.ops.transfer import upload
-from forerun.ops.types import Draw
+from forerun.ops.types import NO_TOKEN, Choices, Draw
 
 _ELEMENTS = 2048  # for one program
 
@@ -87,14 +87,11 @@ def best_choices(logits: Tensor, draws: Sequence[Draw], count: int) -> Tensor:
     return out.topk(count).values
 
 
-def read_choices(choices: Tensor) -> list[list[tuple[int, float]]]:
+def read_choices(choices: Tensor) -> Choices:
     """The one copy to the host that sampling makes."""
     packed = choices.cpu().numpy()
     ordered = (packed >> 32).astype(np.int32)
     scores = np.copysign(np.abs(ordered).view(np.float32), ordered)
     tokens = _LAST_TOKEN.value - (packed & _LAST_TOKEN.value)
-    counts = np.where(packed[:, 0] == _BROKEN.value, 0, (packed != _NOTHING.value).sum(1))
-    return [
-        list(zip(row_tokens[:count], row_scores[:count], strict=True))
-        for row_tokens, row_scores, count in zip(tokens.tolist(), scores.tolist(), counts.tolist(), strict=True)
-    ]
+    found = (packed != _NOTHING.value) & (packed[:, :1] != _BROKEN.value)
+    return Choices(np.where(found, tokens, NO_TOKEN), np.where(found, scores, np.float32(-np.inf)))

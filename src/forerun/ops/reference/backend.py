@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from forerun.ops.reference import matrix, recurrent
 from forerun.ops.reference.choose import choose
 from forerun.ops.reference.frame import ReferenceFrame
 from forerun.ops.state import KeyValues, Recurrent
-from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Draw, Linear, Pages, States, Storage
+from forerun.ops.types import HEAD_SCALE_BYTES, NO_TOKEN, Activation, Choices, Draw, Linear, Pages, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 
@@ -60,5 +61,9 @@ class ReferenceOps(Ops):
     def advance(self, kind: Recurrent, states: States, slots: StateSlots, end: int, path: Sequence[int]) -> None:
         recurrent.advance(kind, states, slots, end, path)
 
-    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> list[list[tuple[int, float]]]:
-        return [choose(row, draw, count) for row, draw in zip(logits.cpu(), draws, strict=True)]
+    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> Choices:
+        tokens, scores = np.full((len(draws), count), NO_TOKEN), np.full((len(draws), count), -np.inf, np.float32)
+        for row, (own, draw) in enumerate(zip(logits.cpu(), draws, strict=True)):
+            for rank, choice in enumerate(choose(own, draw, count)):
+                tokens[row, rank], scores[row, rank] = choice
+        return Choices(tokens, scores)
