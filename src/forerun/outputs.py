@@ -24,6 +24,11 @@ PositionLogprobs = dict[int, Logprob]
 """By token id: the token that stands at a position first, then the likeliest alternatives, best first."""
 
 
+def _empty_counter() -> Counter[Any]:
+    """`Counter()` takes ten times as long, and a step makes five for each request."""
+    return Counter.__new__(Counter)
+
+
 @dataclass(slots=True)
 class SpeculationStats:
     """How guessing went. `+`, `+=` and `sum` add up those of steps or requests."""
@@ -36,12 +41,12 @@ class SpeculationStats:
     """Passes of the target that wrote tokens, the first token's included."""
     speculative_passes: int = 0
     """Those of them that checked a guess."""
-    drafted_by_depth: Counter[int] = field(default_factory=Counter)
+    drafted_by_depth: Counter[int] = field(default_factory=_empty_counter)
     """Depths count from 1."""
-    accepted_by_depth: Counter[int] = field(default_factory=Counter)
-    drafted_by_drafter: Counter[str] = field(default_factory=Counter)
-    accepted_by_drafter: Counter[str] = field(default_factory=Counter)
-    backoffs: Counter[str] = field(default_factory=Counter)
+    accepted_by_depth: Counter[int] = field(default_factory=_empty_counter)
+    drafted_by_drafter: Counter[str] = field(default_factory=_empty_counter)
+    accepted_by_drafter: Counter[str] = field(default_factory=_empty_counter)
+    backoffs: Counter[str] = field(default_factory=_empty_counter)
     """Passes that checked no guess, by reason."""
     async_hits: int = 0
     """With `speculative_async`, passes that had a draft without waiting for it."""

@@ -79,7 +79,7 @@ class Admission:
         return Admission, tuple(getattr(self, each.name) if each.compare else None for each in fields(self))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     """Tokens `start` to `start + count` of a sequence, whose keys the cache lacks.
 

@@ -44,7 +44,7 @@ def write(model, context, draw):
         model.run(context.read(23))
     chain = tuple(draw.randrange(50) for _ in range(draw.randrange(6)))
     for depth in range(len(chain) + 1):
-        model.run(context.reach([chain[:depth]], 1000)[0])
+        model.run(context.rows_for([chain[:depth]], 1000)[0])
     tokens = [*chain[: draw.randrange(6)], 50]
     model.text += tokens
     context.extend(tokens)

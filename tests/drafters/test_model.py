@@ -95,7 +95,7 @@ def test_text_reaches_another_tokenizer_as_that_would_cut_it(tiny_target, tmp_pa
     text = "the quick " + "日本語" * 12 + " brown zebra jumps to these"
     *written, one, two = ours.encode(text)
     settled = [token for each in written for token in reader.settle([each])]
-    assert [*settled, *reader.rest((one, two))] == theirs.encode(text)
+    assert [*settled, *reader.rest([(one, two)])[0]] == theirs.encode(text)
 
 
 @pytest.mark.weights

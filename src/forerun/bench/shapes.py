@@ -23,7 +23,7 @@ from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
 from forerun.errors import GenerationError, InputError
 from forerun.outputs import Update
-from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.batch import Segment, TreeSlots
 from forerun.runtime.runner import Runner
 from forerun.startup import load_worker
 from forerun.step import StateSlots, pages_for
@@ -104,12 +104,12 @@ def _passes(runner: Runner, context: int) -> tuple[float, float]:
     tokens = cycle(range(runner.model.spec.vocab_size))
     text = _text(runner, list(islice(tokens, context)), room=TREE_NODES)
     runner.run([text], [])
-    ancestries = [0]  # of a binary tree, whose root is text
+    paths: list[tuple[int, ...]] = [()]  # of a binary tree, whose root is text
     for node in range(1, TREE_NODES):
-        ancestries.append(ancestries[(node - 1) // 2] | 1 << node - 1)
+        paths.append((*paths[(node - 1) // 2], node))
 
     def seconds(nodes: int) -> float:
-        guesses = [Guess(next(tokens), ancestry) for ancestry in ancestries[1:nodes]]
+        guesses = [(next(tokens), mask) for _, mask in TreeSlots().place(paths[1:nodes])]
         segment = text._replace(start=context, text=[next(tokens)], guesses=guesses)
         began = time.perf_counter()
         runner.run([segment], range(segment.rows)).logits[0, 0].item()  # reading a logit waits for the device

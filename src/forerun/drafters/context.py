@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.paging import Allocation, Pools
-from forerun.runtime.batch import Segment
+from forerun.runtime.batch import Segment, TreeSlots
 from forerun.runtime.cache import Cache
 from forerun.scope import Scope
 from forerun.speculation.tree import Path, Token
@@ -20,8 +20,7 @@ class DraftContext:
         self._allocation = Allocation(pools, text, scope)
         self._allocation.open()
         self._cached = self._allocation.computed  # Ahead of the allocation by the rows that were last handed out.
-        self._ancestries: dict[Path, int] = {}
-        self._slots = 0
+        self._slots = TreeSlots()
         self._root_is_kept = False
         """The last token had a row as a guess. It counts as unread, but is read again only for its logits."""
 
@@ -49,69 +48,56 @@ class DraftContext:
         self._cached += count
         return segment
 
-    def reach(self, paths: Sequence[Path], positions: int) -> tuple[Segment, list[int | None]]:
+    def rows_for(self, paths: Sequence[Path], positions: int) -> tuple[Segment, list[int | None]]:
         """The rows that the caller must run to predict after each path, and for each path the one that does so.
 
         A path gets None if it lies past the model's `positions` or the tree's slots are used up.
         """
-        guesses: list[tuple[Token, int]] = []
-        if self._root_is_kept and () not in paths:
-            segment = self._segment(0, guesses=guesses)._replace(start=len(self.text))
-        else:
-            segment = self._segment(self.unread, guesses=guesses)
-            self._cached, self._root_is_kept = len(self.text), False
-        first, ancestries, deepest = len(segment.text), self._ancestries, positions - len(self.text)
-        rows: dict[Path, int] = {(): first - 1} if first else {}
+        length, slots = len(self.text), self._slots
+        unread = 0 if self._root_is_kept and () not in paths else length - self._cached
+        rows: dict[Path, int] = {(): unread - 1} if unread else {}
+        new: list[Path] = []
         for path in paths:
-            if path in rows or not 0 < len(path) <= deepest:
+            if path in rows or not 0 < len(path) <= positions - length:
                 continue
-            nodes = [path]  # and the ancestors that have no slot
-            while len(nodes[-1]) > 1 and (parent := nodes[-1][:-1]) not in ancestries:
-                nodes.append(parent)
-            while nodes and self._slots < MAX_GUESSES:
-                node = nodes.pop()
-                ancestries[node] = ancestry = ancestries.get(node[:-1], 0) | 1 << self._slots
-                self._slots += 1
-                rows[node] = first + len(guesses)
-                guesses.append((node[-1], ancestry))
-        return segment, [rows.get(path) for path in paths]
+            missing = [path]  # and its ancestors that have no slot
+            while (parent := missing[-1][:-1]) not in slots.masks and parent not in rows:
+                missing.append(parent)
+            while missing and slots.used + len(new) < MAX_GUESSES:
+                rows[missing[-1]] = unread + len(new)
+                new.append(missing.pop())
+        segment = self._segment(unread, guesses=slots.place(new))
+        if unread:
+            self._cached, self._root_is_kept = length, False
+        elif self._root_is_kept:
+            segment = segment._replace(start=length)
+        return segment, list(map(rows.get, paths))
 
     def extend(self, tokens: Sequence[Token]) -> None:
         """Add to the text. Keep the guesses that it bears out and those that follow from it, and forget the others."""
-        written = tuple(tokens)
+        written, slots = tuple(tokens), self._slots
         self._cached += self._root_is_kept and bool(written)
         # A recurrent state cannot go back for the root's logits, so it never takes in the last token.
-        self._root_is_kept = written in self._ancestries and not self._recurrent
-        kept = 0
-        while kept < len(written) - 1 and written[: kept + 1] in self._ancestries:
-            kept += 1
-        subtree = self._subtree(written) if self._root_is_kept else {}
-        if ancestry := self._ancestries.get(written[: kept + self._root_is_kept]):
-            path = [slot for slot in range(self._slots) if ancestry >> slot & 1]
-            self._cache.commit(self._segment(0, kept), [*path, *subtree.values()])
+        self._root_is_kept = bool(written) and written in slots.masks and not self._recurrent
+        kept = max(len(written) - 1, 0)
+        while written[:kept] not in slots.masks:
+            kept -= 1
+        below = slots.below(written) if self._root_is_kept else []
+        if path := slots.along(written[: kept + self._root_is_kept]):
+            self._cache.commit(self._segment(0, kept), [*path, *map(slots.slot, below)])
             self._cached += kept
         self.text += tokens
-        self._ancestries.clear()
-        for slot, node in enumerate(subtree):
-            self._ancestries[node] = self._ancestries.get(node[:-1], 0) | 1 << slot
-        self._slots = len(subtree)
+        self._slots = TreeSlots()
+        self._slots.place([node[len(written) :] for node in below])
         self._allocation.advance(self._cached)
 
     def close(self) -> None:
         self._allocation.close()
-
-    def _subtree(self, root: Path) -> dict[Path, int]:
-        """The slots of the guesses below a node, ascending, by their paths from it."""
-        slots = {root: self._ancestries[root].bit_length() - 1}
-        for node, ancestry in sorted(self._ancestries.items(), key=lambda item: item[1]):
-            if node[:-1] in slots:
-                slots[node] = ancestry.bit_length() - 1
-        return {node[len(root) :]: slot for node, slot in slots.items() if node != root}
 
     def _segment(self, count: int, accepted: int = 0, guesses: Sequence[tuple[Token, int]] = ()) -> Segment:
         """For running the next `count` tokens, or for committing `accepted` guesses."""
         start, allocation = self._cached, self._allocation
         allocation.advance(start)
         pages, window_pages = allocation.tables(len(self.text) + MAX_GUESSES)
-        state = allocation.state_slots(count, accepted)
+        state = allocation.state_slots(count, accepted) if self._recurrent else None
         return Segment(pages, start, self.text[start : start + count], guesses, window_pages, state, allocation.is_long)

@@ -16,7 +16,6 @@ from forerun.runtime.runner import Runner
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import Path
 
 _CHUNK = 256  # tokens of a long text in one pass
 _OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
@@ -76,21 +75,19 @@ class ModelDrafter(Drafter):
     def grow(self, tips: Tips) -> Candidates:
         segments: list[Segment] = []
         outputs: list[int] = []
-        answered: dict[SequenceState, list[Path]] = {}
-        first_row = 0
+        answered, first_row, most_unread = dict(tips), 0, _CHUNK // len(tips) + 1
         for sequence, paths in tips.items():
             state = self._states[sequence]
-            while state.context.unread > _CHUNK // len(tips) + 1:
-                self._runner.run([state.context.read(min(state.context.unread - 1, _CHUNK))], [])
-            segment, rows = state.context.reach([state.reader.rest(path) for path in paths], self._positions)
+            context = state.context
+            while context.unread > most_unread:
+                self._runner.run([context.read(min(context.unread - 1, _CHUNK))], [])
+            segment, rows = context.rows_for(state.reader.rest(paths), self._positions)
+            outputs += [first_row + row for row in rows if row is not None]
+            if None in rows:
+                answered[sequence] = [path for path, row in zip(paths, rows, strict=True) if row is not None]
             if count := segment.rows:
                 segments.append(segment)
-            answered[sequence] = known = []
-            for place, row in enumerate(rows):
-                if row is not None:
-                    outputs.append(first_row + row)
-                    known.append(paths[place])
-            first_row += count
+                first_row += count
         if not segments:
             return NO_CANDIDATES.for_tips({}, tips)
         logits = self._vocabulary.to_target(self._logits(segments, outputs, answered))

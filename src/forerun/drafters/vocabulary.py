@@ -22,8 +22,8 @@ class Reader(Protocol):
     def settle(self, tokens: Sequence[Token]) -> Sequence[Token]:
         """Read on. Returns the draft tokens that no later text can change."""
 
-    def rest(self, path: Path) -> Path:
-        """The draft tokens after the settled ones, if `path` were written."""
+    def rest(self, paths: Sequence[Path]) -> Sequence[Path]:
+        """The draft tokens after the settled ones, for each path, if that path were written."""
 
 
 class Vocabulary(Protocol):
@@ -54,8 +54,8 @@ class SharedVocabulary:
     def settle(self, tokens: Sequence[Token]) -> Sequence[Token]:
         return [token if token < self._draft_size else 0 for token in tokens]
 
-    def rest(self, path: Path) -> Path:
-        return path if self._target_size <= self._draft_size else tuple(self.settle(path))
+    def rest(self, paths: Sequence[Path]) -> Sequence[Path]:
+        return paths if self._target_size <= self._draft_size else [tuple(self.settle(path)) for path in paths]
 
     def to_target(self, logits: Tensor) -> Tensor:
         missing = self._target_size - self._draft_size
@@ -111,8 +111,8 @@ class _TextReader:
         self._word = text[cut:]
         return self._vocabulary.encode(text[:cut]) if cut else []
 
-    def rest(self, path: Path) -> Path:
-        return tuple(self._vocabulary.encode(self._after(path)))
+    def rest(self, paths: Sequence[Path]) -> Sequence[Path]:
+        return [tuple(self._vocabulary.encode(self._after(path))) for path in paths]
 
     def _after(self, tokens: Sequence[Token]) -> bytes:
         return self._word + b"".join(map(self._vocabulary.target.token_bytes, tokens))

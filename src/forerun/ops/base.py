@@ -19,7 +19,18 @@ from forerun.ops.parameters import Parameters
 from forerun.ops.platform import Platform
 from forerun.ops.program import Program
 from forerun.ops.state import KeyValues, Recurrent, State
-from forerun.ops.types import WEIGHT_BYTES, Activation, Batch, Choices, Draw, Linear, LinearStack, Pages, States, Storage
+from forerun.ops.types import (
+    WEIGHT_BYTES,
+    Activation,
+    Batch,
+    Choices,
+    Draw,
+    Linear,
+    LinearStack,
+    Pages,
+    States,
+    Storage,
+)
 from forerun.step import StateSlots
 
 

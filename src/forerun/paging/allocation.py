@@ -105,13 +105,17 @@ class Allocation:
 
     def capacity(self, sharers: int = 1) -> int:
         """How many slots it could `cover` with its part of the free pages, were they split among `sharers`."""
-        if not self._states.available:
+        if self._pools.sizes.states and not self._states.available:
             return 0
-        return PAGE_SLOTS * min(len(table) + pool.free // sharers for pool, table in self._tables())
+        pages = len(self._pages) + self._pools.pages.free // sharers
+        if self._sliding:
+            pages = min(pages, len(self._window_pages) + self._pools.window_pages.free // sharers)
+        return PAGE_SLOTS * pages
 
     def cover(self, slots: int) -> None:
         """Take what a pass needs to write up to `slots`, which must be within its `capacity`."""
-        self._states.take_own()
+        if self._pools.sizes.states:
+            self._states.take_own()
         for pool, table in self._tables():
             if len(table) * PAGE_SLOTS < slots:
                 table += pool.allocate(pages_for(slots) - len(table))
@@ -130,7 +134,7 @@ class Allocation:
     def advance(self, computed: int) -> None:
         """Note that the cache now holds this many tokens. Publish what is complete; return what no row will read."""
         pools = self._pools
-        if pools.caching:
+        if pools.caching and computed // PAGE_SLOTS > self.computed // PAGE_SLOTS:
             for page in range(self.computed // PAGE_SLOTS, computed // PAGE_SLOTS):
                 for pool, table in self._tables():
                     pool.publish(self._digests[page], table[page])
@@ -139,7 +143,8 @@ class Allocation:
                 pools.window_pages.release([self._window_pages[page]])
                 self._window_pages[page] = 0
                 self._returned += 1
-        self._states.advance(computed)
+        if pools.sizes.states:
+            self._states.advance(computed)
         self.computed = computed
 
     def trim(self) -> None:
@@ -160,5 +165,5 @@ class Allocation:
         return max(len(self._tokens) - 1, 0) // PAGE_SLOTS
 
     def _tables(self) -> list[tuple[Pool, list[int]]]:
-        tables = [(self._pools.pages, self._pages), (self._pools.window_pages, self._window_pages)]
-        return tables if self._sliding else tables[:1]
+        whole = self._pools.pages, self._pages
+        return [whole, (self._pools.window_pages, self._window_pages)] if self._sliding else [whole]

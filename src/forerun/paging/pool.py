@@ -14,7 +14,7 @@ class Pool:
     def __init__(self, count: int, name: str = "pages", first: int = 0) -> None:
         self.count = count
         self._name = name
-        self._references: Counter[int] = Counter()
+        self._references: dict[int, int] = {}
         self._blank: list[int] = []
         self._untouched = iter(range(first, first + count))
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -28,7 +28,7 @@ class Pool:
     @property
     def free(self) -> int:
         """How many entries can be had, evictable cached ones included."""
-        return self.count - self.used
+        return self.count - len(self._references)
 
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._cached
@@ -47,7 +47,7 @@ class Pool:
         entries = [self._cached[digest] for digest in digests]
         for entry in entries:
             self._evictable.pop(entry, None)
-            self._references[entry] += 1
+            self._references[entry] = self._references.get(entry, 0) + 1
         return entries
 
     def release(self, entries: Sequence[int]) -> None:
@@ -87,10 +87,9 @@ class Pool:
     def check_no_leak(self, held: Iterable[int]) -> None:
         """Raise unless `held` names each entry exactly as often as it is referenced."""
         counts = Counter(held)
-        if counts != self._references:
-            raise RuntimeError(
-                f"The {self._name} have {self._references.total()} references, but sequences hold {counts.total()}."
-            )
+        if dict(counts) != self._references:
+            references = sum(self._references.values())
+            raise RuntimeError(f"The {self._name} have {references} references, but sequences hold {counts.total()}.")
 
     def _take(self) -> int:
         if self._blank:

@@ -43,11 +43,11 @@ class HeldStates:
 
     @property
     def available(self) -> bool:
-        """Whether it has a slot of its own, can take one, or needs none."""
-        return self._own >= 0 or self._pools.states.free > 0 or not self._pools.sizes.states
+        """Whether it has a slot of its own, or can take one."""
+        return self._own >= 0 or self._pools.states.free > 0
 
     def take_own(self) -> None:
-        if self._own < 0 and self._pools.sizes.states:
+        if self._own < 0:
             [self._own] = self._pools.states.allocate(1)
 
     def plan(self, start: int, end: int, spare: int) -> StateSlots:

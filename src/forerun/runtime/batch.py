@@ -1,7 +1,8 @@
 """Lays out the rows of a pass."""
 
+import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from forerun.ops.transfer import HOST
 from forerun.ops.types import LONG_TEXT, Batch, HostBatch
 from forerun.step import StateSlots
 
+_Path = tuple[int, ...]
 _NO_STATE = StateSlots(-1)
 
 
@@ -28,11 +30,11 @@ class TreeSlots:
     __slots__ = ("masks", "used")
 
     def __init__(self) -> None:
-        self.masks: dict[tuple[int, ...], int] = {(): 0}
+        self.masks: dict[_Path, int] = {(): 0}
         """Each guess's `Guess.ancestry`. The root is the text's last token, and has no slot."""
         self.used = 0
 
-    def place(self, paths: Sequence[tuple[int, ...]]) -> list[tuple[int, int]]:
+    def place(self, paths: Sequence[_Path]) -> list[tuple[int, int]]:
         """A segment's `guesses` for these paths. Each one's parent must have been placed before it."""
         masks, bit, guesses = self.masks, 1 << self.used, []
         for path in paths:
@@ -42,8 +44,21 @@ class TreeSlots:
         self.used += len(paths)
         return guesses
 
-    def slot(self, path: tuple[int, ...]) -> int:
+    def slot(self, path: _Path) -> int:
         return self.masks[path].bit_length() - 1
+
+    def along(self, path: _Path) -> list[int]:
+        """The slots of a guess's ancestors and its own."""
+        mask = self.masks[path]
+        return [slot for slot in range(mask.bit_length()) if mask >> slot & 1]
+
+    def below(self, root: _Path) -> list[_Path]:
+        """The guesses that descend from one, in the order of their slots, so with parents first."""
+        found = {root: None}
+        for path in sorted(self.masks, key=self.masks.__getitem__):
+            if path[:-1] in found:
+                found[path] = None
+        return list(found)[1:]
 
 
 class Segment(NamedTuple):
@@ -69,37 +84,13 @@ class Segment(NamedTuple):
         return len(self.text) + len(self.guesses)
 
 
-class Layout(NamedTuple):
-    """The fields of a batch on the host, end to end, so that one copy takes them to a device."""
-
-    numbers: NDArray[np.int64]
-    """Five fields with an entry for each row, the starts, the states, the page table, and any of sliding layers."""
-    sizes: list[int]
-
-
 def build_batch(segments: Sequence[Segment], device: torch.device = HOST) -> Batch:
-    numbers, sizes = lay_out(segments)
-    return HostBatch(_fields(numbers, sizes, len(segments)), device)
-
-
-def _fields(numbers: Any, sizes: list[int], sequences: int) -> list[Any]:
-    """Views of an array or a tensor, in the order of a batch's fields."""
-    views, first = [], 0
-    for size in sizes:
-        views.append(numbers[first : first + size])
-        first += size
-    states, *tables = [view.reshape(sequences, -1) for view in views[6:]]
-    return [*views[:6], tables[0], tables[-1], states]
-
-
-def lay_out(segments: Sequence[Segment]) -> Layout:
     fields: list[list[int]] = [[], [], [], [], [], [0], [], [], []]
-    tokens, positions, slots, prefixes, masks, starts, states, table, window_table = fields
+    tokens, positions, slots, prefixes, masks, starts, table, window_table, states = fields
     width = max([len(segment.pages) for segment in segments])
     sliding = any([segment.window_pages is not None for segment in segments])
-    for segment in segments:
-        pages, start, text, guesses = segment.pages, segment.start, segment.text, segment.guesses
-        end, offset = start + len(text), LONG_TEXT if segment.is_long else 0
+    for pages, start, text, guesses, window_pages, state, is_long in segments:
+        end, offset = start + len(text), LONG_TEXT if is_long else 0
         tokens += text
         for position in range(start, end):
             positions.append(offset + position)
@@ -113,16 +104,25 @@ def lay_out(segments: Sequence[Segment]) -> Layout:
             prefixes.append(end)
             masks.append(mask)
         starts.append(len(tokens))
-        states += segment.state or _NO_STATE
+        states += state or _NO_STATE
         table += pages
         table += [0] * (width - len(pages))
         if sliding:
-            window_pages = segment.sliding_pages[:width]
+            window_pages = (pages if window_pages is None else window_pages)[:width]
             window_table += window_pages
             window_table += [0] * (width - len(window_pages))
-    if not sliding:
-        fields.pop()
+    arrays = _as_arrays(fields)
+    pages_array = arrays[6].reshape(len(segments), width)
+    window_array = arrays[7].reshape(len(segments), width) if sliding else pages_array
+    return HostBatch([*arrays[:6], pages_array, window_array, arrays[8].reshape(len(segments), -1)], device)
+
+
+def _as_arrays(fields: list[list[int]]) -> list[NDArray[np.int64]]:
+    """Views of one buffer, which `struct` fills four times as fast as NumPy would."""
     numbers: list[int] = []
+    parts = []
     for field in fields:
+        parts.append(slice(len(numbers), len(numbers) + len(field)))
         numbers += field
-    return Layout(np.array(numbers, np.int64), [len(field) for field in fields])
+    whole = np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64)
+    return [whole[part] for part in parts]

@@ -30,6 +30,8 @@ class Sampler:
         self.counts = array("f", [0]) * len(self.seen)
         """How often each was written. The prompt's count 0: only the repetition penalty minds them."""
         self.places = {token: place for place, token in enumerate(self.seen)}
+        top_k = min(max(params.top_k, 0), 2**31 - 1)  # The core takes a machine integer.
+        self._filters = min(params.temperature, _HOTTEST), top_k, params.top_p, params.min_p
         self._draws: dict[int, Draw] = {}
         for token in admission.tokens[self._length :]:
             self.advance(token)
@@ -55,18 +57,14 @@ class Sampler:
         return noise_key(self.admission.seed, self.admission.sample_index, self._length + len(path), stream)
 
     def draw(self, path: Sequence[int], stream: str = "target") -> Draw:
-        params = self._params
-        if params.temperature == 0:
-            return _GREEDY
-        top_k = min(max(params.top_k, 0), 2**31 - 1)  # The core takes a machine integer.
-        return Draw(min(params.temperature, _HOTTEST), top_k, params.top_p, params.min_p, self.key(path, stream))
+        return Draw(*self._filters, self.key(path, stream)) if self._params.temperature else _GREEDY
 
     def draws(self, paths: Sequence[Sequence[int]]) -> list[Draw]:
         """The target's. All nodes at one position share theirs, in this step and the next."""
         if self._params.temperature == 0:
             return [_GREEDY] * len(paths)
-        known, length = self._draws, self._length
+        known, length, draws = self._draws, self._length, []
         for path in paths:
-            if length + len(path) not in known:
-                known[length + len(path)] = self.draw(path)
-        return [known[length + len(path)] for path in paths]
+            position = length + len(path)
+            draws.append(known.get(position) or known.setdefault(position, self.draw(path)))
+        return draws

@@ -47,7 +47,7 @@ class Candidates(NamedTuple):
 
     def for_tips(self, answered: Tips, tips: Tips) -> "Candidates":
         """These are the candidates after `answered`, a part of `tips`. Adds an empty row for each other tip."""
-        if len(self.tokens) == sum(map(len, tips.values())):
+        if answered is tips or len(self.tokens) == sum(map(len, tips.values())):
             return self
         rows = iter(self.rows())
         return self.from_rows(

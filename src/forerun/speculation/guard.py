@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.ops.types import NO_TOKEN
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
@@ -45,7 +47,7 @@ class _Guard:
 
     def grow(self, tips: Tips) -> Candidates:
         """Drops guesses that the target has no token for. A confidence that is no probability fails its sequence."""
-        served = {sequence: paths for sequence, paths in tips.items() if sequence not in self._abandoned}
+        served = {s: paths for s, paths in tips.items() if s not in self._abandoned} if self._abandoned else tips
         grown: Candidates | None = self._try(served, self._checked, served) if served else None
         return grown.for_tips(served, tips) if grown else NO_CANDIDATES.for_tips({}, tips)
 
@@ -54,13 +56,14 @@ class _Guard:
         self._abandoned.discard(sequence)
 
     def _checked(self, tips: Tips) -> Candidates:
-        tokens, confidences, kinds = self._inner.grow(tips)
+        grown: Candidates = self._inner.grow(tips)
+        tokens, confidences, kinds = grown
         if len(tokens) != sum(map(len, tips.values())) or tokens.shape != confidences.shape:
             raise ValueError("it left out a node")
+        if _within(tokens, NO_TOKEN, self._vocab_size - 1) and _within(confidences, 0, 1):
+            return grown
         is_probability = (confidences >= 0) & (confidences <= 1)
         sound = is_probability & (tokens >= NO_TOKEN) & (tokens < self._vocab_size)
-        if sound.all():
-            return Candidates(tokens, confidences, kinds)
         owners = [sequence for sequence, paths in tips.items() for _ in paths]
         if failed := {owners[row] for row in np.nonzero(~is_probability)[0]}:
             cause = "it gave NaN" if np.isnan(confidences).any() else "its confidence is not a probability"
@@ -85,6 +88,11 @@ class _Guard:
             logger.warning("The %s drafter failed (%s). Requests that it fails go on without it.", self.name, error)
 
 
+def _within(values: NDArray[Any], least: int, most: int) -> bool:
+    """NaN is not. On a small array `argmin` is several times quicker than `min`."""
+    return not values.size or (values.item(values.argmin()) >= least and values.item(values.argmax()) <= most)
+
+
 def _guarded_method(name: str) -> Callable[..., Any]:
     """A method whose first argument is a sequence is about that sequence, and is skipped once it has been failed."""
 
@@ -92,11 +100,14 @@ def _guarded_method(name: str) -> Callable[..., Any]:
         about = arguments[:1] if arguments and isinstance(arguments[0], SequenceState) else ()
         if about and about[0] in guard._abandoned:
             return None
-        return guard._try(about, getattr(guard._inner, name), *arguments)
+        try:
+            return getattr(guard._inner, name)(*arguments)
+        except Exception as error:
+            return guard._fail(about, error)
 
     return method
 
 
 for _name, _member in (vars(Drafter) | vars(Observer)).items():
-    if callable(_member) and not _name.startswith("_") and _name not in vars(_Guard):
-        setattr(_Guard, _name, _guarded_method(_name))
+    if not _name.startswith("_") and _name not in vars(_Guard):
+        setattr(_Guard, _name, _guarded_method(_name) if callable(_member) else property(attrgetter(f"_inner.{_name}")))

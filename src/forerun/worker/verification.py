@@ -130,18 +130,17 @@ def _walk(
 
 def _report(draft: Draft, path: list[NodeId], result: SequenceResult) -> None:
     tree = draft.tree
-    guesses = range(1, len(tree))
     result.counted = draft.counted
     result.sources = [tree.sources[node] for node in path[1:]]
     if path:
         result.sources.append(None)
-    result.guesses = [(tree.sources[node], len(tree.paths[node])) for node in guesses]
+    result.guesses = list(zip(tree.sources, map(len, tree.paths), strict=True))[1:]
     if draft.sequence.admission.trace:
         result.tree = [
             TracedNode(
                 tree.paths[node][-1], tree.parents[node] - 1, tree.sources[node], tree.probabilities[node], node in path
             )
-            for node in guesses
+            for node in range(1, len(tree))
         ]
 
 

@@ -1,22 +1,24 @@
 """The target's first layers, run on a tree's nodes while it grows. The pass that checks the tree goes on from there."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.batch import Segment, TreeSlots
 from forerun.runtime.runner import Runner, Start
 from forerun.speculation.draft import Draft
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
 
 
-class _Node(NamedTuple):
-    ancestry: int
-    """As a `Guess`'s, and so also where its keys lie."""
-    hidden: Tensor
+class _Tree(NamedTuple):
+    """The nodes of one sequence that have been read in this step."""
+
+    slots: TreeSlots
+    hidden: dict[Path, Tensor]
 
 
 class EarlyExit:
@@ -26,37 +28,31 @@ class EarlyExit:
         """The model has no recurrent state, since moving a guess's slot would make text of it."""
         self.runner = runner
         self.layers = layers
-        self._nodes: dict[SequenceState, dict[Path, _Node]] = {}
+        self._trees: defaultdict[SequenceState, _Tree] = defaultdict(lambda: _Tree(TreeSlots(), {}))
 
     def read(self, tips: Mapping[SequenceState, Sequence[Path]]) -> dict[SequenceState, dict[Path, Tensor]]:
         """The hidden states at these nodes, or at as many as have slots. Ancestors come first, or came earlier."""
         segments, placed = [], []
         for sequence, paths in tips.items():
-            masks = {path: node.ancestry for path, node in self._nodes.get(sequence, {}).items()}
-            new = []
-            for path in paths:
-                if path not in masks and len(masks) <= sequence.chunk.spare:
-                    masks[path] = masks[path[:-1]] | 1 << (len(masks) - 1) if path else 0
-                    new.append(path)
-            if new:
-                guesses = [Guess(path[-1], masks[path]) for path in new if path]
-                segments.append(_segment(sequence, () in new, guesses))
-                placed += [(sequence, path, masks[path]) for path in new]
+            slots, hidden = self._trees[sequence]
+            root: list[Path] = [()] if () in paths and () not in hidden else []
+            new = [path for path in paths if path not in slots.masks][: sequence.chunk.spare - slots.used]
+            if root or new:
+                segments.append(_segment(sequence, bool(root), slots.place(new)))
+                placed += [(hidden, path) for path in root + new]
         if segments:
-            states = self.runner.run_first(segments, self.layers)
-            for (sequence, path, ancestry), hidden in zip(placed, states, strict=True):
-                self._nodes.setdefault(sequence, {})[path] = _Node(ancestry, hidden)
-        return {
-            sequence: {path: self._nodes[sequence][path].hidden for path in paths if path in self._nodes[sequence]}
-            for sequence, paths in tips.items()
-        }
+            for (hidden, path), state in zip(placed, self.runner.run_first(segments, self.layers), strict=True):
+                hidden[path] = state
+        read = {sequence: self._trees[sequence].hidden for sequence in tips}
+        return {s: {path: read[s][path] for path in paths if path in read[s]} for s, paths in tips.items()}
 
     def finish(self, drafts: Sequence[Draft]) -> Start | None:
         """Run the rest of a pass's rows as far as the nodes that were read. None if the step has read no node."""
-        known, self._nodes = self._nodes, {}
+        known = dict(self._trees)
+        self._trees.clear()
         if not known:
             return None
-        done = [self._arrange(draft, known.get(draft.sequence, {})) for draft in drafts]
+        done = [self._arrange(draft, known[draft.sequence]) if draft.sequence in known else [] for draft in drafts]
         segments = [draft.segment() for draft in drafts]
         rest = [
             each._replace(start=each.start + 1, text=(), guesses=each.guesses[len(rows) - 1 :]) if rows else each
@@ -67,20 +63,17 @@ class EarlyExit:
             done = [[*rows, more] for rows, more in zip(done, states, strict=True)]
         return Start(self.layers, torch.cat([rows for each in done for rows in each]))
 
-    def _arrange(self, draft: Draft, known: Mapping[Path, _Node]) -> list[Tensor]:
+    def _arrange(self, draft: Draft, known: _Tree) -> list[Tensor]:
         """Puts the tree's nodes that have been read first, and moves their keys along. Returns their hidden states."""
-        if not known:
-            return []
         nodes = {path: node for node, path in enumerate(draft.tree.paths)}
-        kept = {path: node for path, node in known.items() if path in nodes}
-        read = [path for path in kept if path]
-        slots = [kept[path].ancestry.bit_length() - 1 for path in read]
-        self.runner.cache.commit(_segment(draft.sequence, True), slots)
-        draft.tree = draft.tree.pruned([nodes[path] for path in [*read, *(path for path in nodes if path not in kept)]])
-        return [node.hidden[None] for node in kept.values()]
+        kept = [path for path in known.hidden if path in nodes]  # the root is the first
+        self.runner.cache.commit(_segment(draft.sequence, True), [known.slots.slot(path) for path in kept[1:]])
+        unread = [path for path in draft.tree.paths[1:] if path not in known.hidden]
+        draft.tree = draft.tree.pruned([nodes[path] for path in kept[1:] + unread])
+        return [known.hidden[path][None] for path in kept]
 
 
-def _segment(sequence: SequenceState, with_root: bool, guesses: Sequence[Guess] = ()) -> Segment:
+def _segment(sequence: SequenceState, with_root: bool, guesses: Sequence[tuple[int, int]] = ()) -> Segment:
     chunk = sequence.chunk
     text = sequence.tokens[-1:] if with_root else []
     start = len(sequence.tokens) - len(text)

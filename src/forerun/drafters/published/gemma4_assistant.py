@@ -29,7 +29,6 @@ from forerun.runtime.loader import pack_parameters
 from forerun.runtime.model import KvSharingLayers, LayersPass, Model
 from forerun.runtime.spec import ModelSpec, Storages
 from forerun.speculation.sequence import SequenceState
-from forerun.speculation.tree import Path
 
 
 class AssistantDrafter(StepwiseDrafter):
@@ -41,7 +40,7 @@ class AssistantDrafter(StepwiseDrafter):
         _, features = self._text.take(sequences)
         return self._run([(sequence, sequence.tokens[-1]) for sequence in sequences], features)
 
-    def _run_guesses(self, nodes: Sequence[tuple[SequenceState, Path, Node]], parents: Tensor) -> Tensor:
+    def _run_guesses(self, nodes: Sequence[Node], parents: Tensor) -> Tensor:
         return self._run([(sequence, path[-1]) for sequence, path, _ in nodes], self._network.run("carry", parents))
 
     def _run(self, rows: Sequence[tuple[SequenceState, int]], features: Tensor) -> Tensor:

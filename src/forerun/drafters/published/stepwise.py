@@ -1,25 +1,28 @@
 """Drafts a level at a time, each node from its token and from the state that its parent ended with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from forerun.drafters.published.tapped import TappedDrafter
-from forerun.runtime.batch import Guess, Segment
+from forerun.runtime.batch import Segment, TreeSlots
 from forerun.speculation.candidates import Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
 from forerun.step import MAX_GUESSES, PAGE_SLOTS
 
+Node = tuple[SequenceState, Path, int]
+"""A guess that is to be run, with its `Guess.ancestry`."""
 
-@dataclass
-class Node:
-    ancestry: int
-    state: Tensor | None = None
+
+class _Tree(NamedTuple):
+    slots: TreeSlots
+    states: dict[Path, Tensor]
+    """What each node that has run ended with."""
 
 
 class StepwiseDrafter(TappedDrafter):
@@ -32,44 +35,42 @@ class StepwiseDrafter(TappedDrafter):
     timed_rows = (1, 2, 4, 8, 16)
 
     @cached_property
-    def _trees(self) -> dict[SequenceState, dict[Path, Node]]:
+    def _trees(self) -> dict[SequenceState, _Tree]:
         return {}
 
     def logits(self, tips: Tips) -> tuple[Tensor | None, Tips]:
         if new := [sequence for sequence in tips if sequence not in self._trees]:
             for sequence, state in zip(new, self._run_roots(new), strict=True):
-                self._trees[sequence] = {(): Node(0, state)}
+                self._trees[sequence] = _Tree(TreeSlots(), {(): state})
         while nodes := self._next_nodes(tips):
             parents = self._states([(sequence, path[:-1]) for sequence, path, _ in nodes])
-            for (_, _, node), state in zip(nodes, self._run_guesses(nodes, parents), strict=True):
-                node.state = state
-        answered = {s: [path for path in paths if path in self._trees[s]] for s, paths in tips.items()}
+            for (sequence, path, _), state in zip(nodes, self._run_guesses(nodes, parents), strict=True):
+                self._trees[sequence].states[path] = state
+        answered = {s: [path for path in paths if path in self._trees[s].states] for s, paths in tips.items()}
         rows = [(sequence, path) for sequence, paths in answered.items() for path in paths]
         return self._widened(self._head(self._states(rows))) if rows else None, answered
 
-    def _next_nodes(self, tips: Tips) -> list[tuple[SequenceState, Path, Node]]:
+    def _next_nodes(self, tips: Tips) -> list[Node]:
         """Give a slot to each tip whose parent has run. They lie in the pages that the target's tree was lent."""
         nodes = []
         for sequence, paths in tips.items():
-            tree = self._trees[sequence]
-            slots = min(len(sequence.chunk.pages) * PAGE_SLOTS - len(sequence.tokens) + 1, MAX_GUESSES)
-            for path in [path for path in paths if path not in tree and path[:-1] in tree][: slots + 1 - len(tree)]:
-                tree[path] = Node(tree[path[:-1]].ancestry | 1 << (len(tree) - 1))
-                nodes.append((sequence, path, tree[path]))
+            slots, states = self._trees[sequence]
+            room = min(len(sequence.chunk.pages) * PAGE_SLOTS - len(sequence.tokens) + 1, MAX_GUESSES) - slots.used
+            new = [path for path in paths if path not in states and path[:-1] in states][:room]
+            nodes += [(sequence, path, mask) for path, (_, mask) in zip(new, slots.place(new), strict=True)]
         return nodes
 
     def _states(self, rows: Sequence[tuple[SequenceState, Path]]) -> Tensor:
-        states = (self._trees[sequence][path].state for sequence, path in rows)
-        return torch.stack([state for state in states if state is not None])
+        return torch.stack([self._trees[sequence].states[path] for sequence, path in rows])
 
     def _run_roots(self, sequences: Sequence[SequenceState]) -> Tensor:
         segments, features = self._text.take(sequences)
         lasts = [end - 1 for end in accumulate(segment.rows for segment in segments)]
         return self._network.run("body", features, self._network.batch(segments))[lasts]
 
-    def _run_guesses(self, nodes: Sequence[tuple[SequenceState, Path, Node]], parents: Tensor) -> Tensor:
+    def _run_guesses(self, nodes: Sequence[Node], parents: Tensor) -> Tensor:
         segments = [
-            Segment(sequence.chunk.pages, len(sequence.tokens) - 1, [], [Guess(p[-1], n.ancestry) for _, p, n in own])
+            Segment(sequence.chunk.pages, len(sequence.tokens) - 1, [], [(path[-1], mask) for _, path, mask in own])
             for sequence, own in groupby(nodes, key=lambda each: each[0])
         ]
         # A copy, so that a node does not keep all the buffers of its pass alive.
