@@ -5,6 +5,7 @@ python benchmarks/host_time.py --against /path/to/another/environment/bin/python
 The whole engine runs, with a draft model and lookup. Each model's pass is a look-up in a table of logits, whose time
 is subtracted, as is that of the kernels that sample and move keys. The controller is told that passes cost what an 8B
 target's and a 1B drafter's should on an H100, so it grows the trees that it would grow there.
+Times are the CPU time of the engine's thread.
 """
 
 import argparse
@@ -32,7 +33,7 @@ DRAFT_SECONDS = {1: 0.8e-3, 32: 0.85e-3, 64: 0.9e-3, 128: 1.1e-3}
 class Bench:
     """An engine of whichever Forerun this interpreter has. Commit 597186b keeps the same classes in other modules."""
 
-    def __init__(self, folder: Path, profile: cProfile.Profile | None = None) -> None:
+    def __init__(self, folder: Path, shape: list[int] | None, profile: cProfile.Profile | None) -> None:
         import numpy as np
         import torch
 
@@ -101,6 +102,7 @@ class Bench:
         self._llm = LLM(
             write_tiny_model(folder / "target", **sizes),
             speculative_model=str(write_tiny_model(folder / "draft", num_hidden_layers=1, **sizes)),
+            speculative_config={"shape": shape} if shape else {},
             device="cpu",
             max_num_seqs=32,
             num_gpu_blocks_override=2048,
@@ -139,10 +141,10 @@ class Bench:
         return {**self.totals, "text": sum(map(sum, text))}
 
 
-def compare(pythons: dict[str, str], arguments: argparse.Namespace) -> None:
+def compare(commands: dict[str, list[str]], arguments: argparse.Namespace) -> None:
     """The sides take turns, on the same prompts. The first round only warms them up."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    sides = {name: subprocess.Popen([python, __file__, "--side"], **pipes) for name, python in pythons.items()}
+    sides = {name: subprocess.Popen([*command, "--side"], **pipes) for name, command in commands.items()}
     print("requests  side     ms a step (least to most)  guesses  draft passes  tokens  share of the other's time")
     for requests in arguments.requests:
         rounds: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
@@ -169,6 +171,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--against", metavar="PYTHON", help="the interpreter of an environment with another Forerun")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 32], choices=range(1, 33), metavar="N")
+    parser.add_argument("--shape", type=int, nargs="+", metavar="WIDTH", help="also time trees of this fixed shape")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--temperature", type=float, default=0.7)
     parser.add_argument("--profile", action="store_true", help="list the dearest functions instead")
@@ -176,11 +179,16 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ["FORERUN_NUM_THREADS"] = "1"  # as beside a GPU, no other thread spins while Python runs
     if not (arguments.side or arguments.profile):
-        compare({"this": sys.executable} | ({"other": arguments.against} if arguments.against else {}), arguments)
+        commands = {"this": [sys.executable, __file__]}
+        if arguments.shape:
+            commands["fixed"] = [*commands["this"], "--shape", *map(str, arguments.shape)]
+        if arguments.against:
+            commands["other"] = [arguments.against, __file__]
+        compare(commands, arguments)
         return
     with tempfile.TemporaryDirectory() as folder:
         profile = cProfile.Profile() if arguments.profile else None
-        bench = Bench(Path(folder), profile)
+        bench = Bench(Path(folder), arguments.shape, profile)
         for line in sys.stdin if arguments.side else ():
             print(json.dumps(bench.round(*json.loads(line))), flush=True)
         for requests in arguments.requests if profile else ():

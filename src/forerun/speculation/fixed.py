@@ -1,8 +1,9 @@
-"""Trees of one fixed shape, to compare the controller with."""
+"""Trees of one fixed shape, to compare the controller with, and for installs that lack it."""
 
 import sys
 from collections.abc import Sequence
 
+from forerun.ops.types import NO_TOKEN
 from forerun.runtime.cost import Load
 from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
@@ -19,22 +20,23 @@ class FixedShape(Policy):
 
     def draft(self, drafts: Sequence[Draft], load: Load, prefilling: bool) -> None:
         (drafter,) = self.drafters
-        levels = {d: [ROOT] for d in drafts if drafter.backlog(d.sequence, sys.maxsize) is not None}
+        # For each tree that still grows, the first node of its deepest level.
+        starts = {draft: ROOT for draft in drafts if drafter.backlog(draft.sequence, sys.maxsize) is not None}
         for depth, width in enumerate(self._shape):
-            levels = {d: nodes for d, nodes in levels.items() if len(d.tree) <= d.max_nodes}
-            levels = {d: nodes for d, nodes in levels.items() if nodes and depth < d.max_depth}
-            if not levels:
+            starts = {
+                d: first for d, first in starts.items() if first < len(d.tree) <= d.max_nodes and depth < d.max_depth
+            }
+            if not starts:
                 break
-            grown = iter(
-                drafter.grow({d.sequence: [d.tree.paths[n] for n in nodes] for d, nodes in levels.items()}).rows()
-            )
-            for draft, nodes in levels.items():
-                first = len(draft.tree)
-                for node in nodes:
-                    for token, confidence, _ in next(grown)[:width]:
-                        if len(draft.tree) <= draft.max_nodes:
-                            draft.tree.guess(node, token, confidence, drafter.name)
-                levels[draft] = list(range(first, len(draft.tree)))
+            grown = drafter.grow({draft.sequence: draft.tree.paths[first:] for draft, first in starts.items()})
+            rows = map(zip, grown.tokens.tolist(), grown.confidences.tolist())
+            for draft, first in starts.items():
+                tree = draft.tree
+                starts[draft] = end = len(tree)
+                for parent in range(first, end):
+                    room = min(width, draft.max_nodes + 1 - len(tree.paths))
+                    for token, confidence in [each for each in next(rows) if each[0] != NO_TOKEN][:room]:
+                        tree.guess(parent, token, confidence, drafter.name)
         for draft in drafts:
             if len(draft.tree) == 1:
                 draft.backoff = "the drafter had no guess"
