@@ -16,7 +16,7 @@ from forerun.config.model_fields import Fields
 from forerun.drafters.published.eagle3 import Eagle3
 from forerun.drafters.published.network import Design, Network
 from forerun.drafters.published.target import Target
-from forerun.drafters.ranking import Ranking
+from forerun.drafters.top_k import TopK
 from forerun.runtime.spec import Storages
 from forerun.speculation.fixed import FixedShape
 from forerun.startup import load_worker
@@ -43,7 +43,7 @@ def load():
         f"Weights read in a pass: {model.pass_bytes / 1e9:.2f} GB. Drafter: {design.weight_bytes(False) / 1e9:.2f} GB."
     )
     network = Network(design, worker.runner, kind.dtype)
-    return worker, kind.drafter(kind, network, Ranking(model.ops, 4), PAGES * 16, sharing=True)
+    return worker, kind.drafter(kind, network, TopK(model.ops, 4), PAGES * 16, sharing=True)
 
 
 def step(worker, drafter, shape, plan):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.drafters.context import DraftContext
-from forerun.drafters.ranking import Ranking
+from forerun.drafters.top_k import TopK
 from forerun.drafters.trimmed import TrimmedOutput, Usage
 from forerun.drafters.vocabulary import Reader, Vocabulary
 from forerun.paging import Pools
@@ -43,7 +43,7 @@ class ModelDrafter(Drafter):
         self,
         runner: Runner,
         vocabulary: Vocabulary,
-        ranking: Ranking,
+        top_k: TopK,
         max_length: int,
         share_prefix: bool,
         trimmed: TrimmedOutput | None = None,
@@ -54,7 +54,7 @@ class ModelDrafter(Drafter):
         self._positions = runner.model.spec.context
         self._pools = Pools(runner.cache.sizes, share_prefix, runner.model.spec.short_context)
         self._vocabulary = vocabulary
-        self._ranking = ranking
+        self._top_k = top_k
         self._trimmed = trimmed
         self._max_length = max_length
         self._states: dict[SequenceState, _State] = {}
@@ -91,7 +91,7 @@ class ModelDrafter(Drafter):
         if not segments:
             return NO_CANDIDATES.for_tips({}, tips)
         logits = self._vocabulary.to_target(self._logits(segments, outputs, answered))
-        return self._ranking.candidates(logits, answered).for_tips(answered, tips)
+        return self._top_k.candidates(logits, answered).for_tips(answered, tips)
 
     def release(self, sequence: SequenceState) -> None:
         if state := self._states.pop(sequence, None):

@@ -6,9 +6,9 @@ from typing import Self
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config.speculation import DRAFT_MODEL_SETTINGS
 from forerun.drafters.model import ModelDrafter
-from forerun.drafters.ranking import Ranking
 from forerun.drafters.siblings import open_sibling, sibling_of
 from forerun.drafters.spec import DrafterSpec, Host, LoadModel, NoDrafter, Setup, storage_for
+from forerun.drafters.top_k import TopK
 from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import ModelError
@@ -64,8 +64,8 @@ class DraftModelSpec(DrafterSpec):
             vocabulary = TextVocabulary(target_tokenizer, theirs, tokenizer, ours)
         sharing = self.config.enable_prefix_caching
         trimmed = TrimmedOutput(runner.model, sharing) if self._ranks == 1 and worth_trimming(runner.model) else None
-        ranking = Ranking(runner.model.ops, self.width, self.rejection)
-        return ModelDrafter(runner, vocabulary, ranking, self.max_length, sharing, trimmed)
+        top_k = TopK(runner.model.ops, self.width, self.rejection)
+        return ModelDrafter(runner, vocabulary, top_k, self.max_length, sharing, trimmed)
 
     def cache_sizes(self, budgeted: CacheSizes) -> CacheSizes:
         """The target's pages and those of one more tree."""

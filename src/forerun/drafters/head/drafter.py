@@ -9,7 +9,7 @@ from torch import Tensor
 from forerun.drafters.head.continuations import PADDING, WINDOW
 from forerun.drafters.head.early_exit import EarlyExit
 from forerun.drafters.head.model import HeadModel
-from forerun.drafters.ranking import Ranking
+from forerun.drafters.top_k import TopK
 from forerun.ops.types import Draw
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner, Start
@@ -30,15 +30,13 @@ class HeadDrafter(Drafter, Observer):
 
     name = "head"
 
-    def __init__(
-        self, model: HeadModel, target: Runner, ranking: Ranking, max_length: int, trained: bool = True
-    ) -> None:
+    def __init__(self, model: HeadModel, target: Runner, top_k: TopK, max_length: int, trained: bool = True) -> None:
         """It rests once a sequence holds `max_length` tokens. A head that is not `trained` is only timed."""
         self.taps = model.spec.taps
         self.early_exit = EarlyExit(target, model.spec.exit_layer) if model.spec.exit_layer else None
         self._model = model
         self._trained = trained
-        self._ranking = ranking
+        self._top_k = top_k
         self._max_length = max_length
         self._hidden: dict[SequenceState, Tensor] = {}
         self.cost = level_cost(model, self.early_exit)
@@ -81,7 +79,7 @@ class HeadDrafter(Drafter, Observer):
         padded = np.full((len(texts), max(map(len, texts))), PADDING)
         for row, text in zip(padded, texts, strict=True):
             row[-len(text) :] = text
-        return self._ranking.candidates(self._model.logits(torch.stack(hidden), depths, padded, exits), tips)
+        return self._top_k.candidates(self._model.logits(torch.stack(hidden), depths, padded, exits), tips)
 
 
 def level_cost(model: HeadModel, early: EarlyExit | None) -> PassCost:

@@ -11,8 +11,8 @@ from forerun.config.speculation import SELF
 from forerun.drafters.head.drafter import HeadDrafter
 from forerun.drafters.head.folder import VOCABULARY, Head, cached_head, is_head, read_head
 from forerun.drafters.head.model import HeadModel, head_bytes, head_spec
-from forerun.drafters.ranking import Ranking
 from forerun.drafters.spec import DrafterSpec, Host, NoDrafter, Setup
+from forerun.drafters.top_k import TopK
 from forerun.errors import InputError
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
@@ -58,9 +58,9 @@ class HeadDrafterSpec(DrafterSpec):
 
     def load(self, host: Host) -> HeadDrafter:
         target = host.runner.model
-        ranking = Ranking(target.ops, self.width, self.rejection, _RIVALS)
+        top_k = TopK(target.ops, self.width, self.rejection, _RIVALS)
         model = HeadModel(self._head, target, self.storage)
-        return HeadDrafter(model, host.runner, ranking, self.max_length, trained=self.source is not None)
+        return HeadDrafter(model, host.runner, top_k, self.max_length, trained=self.source is not None)
 
 
 def _blank(target: ModelSpec, exit_layer: int) -> Head:

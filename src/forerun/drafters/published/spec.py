@@ -12,8 +12,8 @@ from forerun.drafters.published.network import Design, Network
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.drafters.published.target import Target
 from forerun.drafters.published.text import QUEUED_ROWS
-from forerun.drafters.ranking import Ranking
 from forerun.drafters.spec import DrafterSpec, Host, NoDrafter, Setup
+from forerun.drafters.top_k import TopK
 from forerun.errors import InputError, ModelError
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import Storages
@@ -69,8 +69,8 @@ class PublishedSpec(DrafterSpec):
 
     def load(self, host: Host) -> Drafter:
         kind, network = self.design.kind, Network(self.design, host.runner, self._cache_dtype)
-        ranking = Ranking(network.ops, self.width, self.rejection)
-        return self._drafter(kind, network, ranking, self.max_length, self.config.enable_prefix_caching)
+        top_k = TopK(network.ops, self.width, self.rejection)
+        return self._drafter(kind, network, top_k, self.max_length, self.config.enable_prefix_caching)
 
 
 def _named_layout(setup: Setup, source: Checkpoint) -> type[Published] | None:

@@ -9,8 +9,8 @@ from torch import Tensor
 from forerun.drafters.published.base import Published
 from forerun.drafters.published.network import Network
 from forerun.drafters.published.text import TappedText
-from forerun.drafters.ranking import Ranking
 from forerun.drafters.shortlist import widened
+from forerun.drafters.top_k import TopK
 from forerun.ops.types import NO_TOKEN, Draw
 from forerun.runtime.cost import PassCost
 from forerun.runtime.timing import time_passes
@@ -34,11 +34,11 @@ class TappedDrafter(Drafter, Observer):
     """Whether the states at a position go with the token after it."""
     timed_rows: ClassVar[tuple[int, ...]]
 
-    def __init__(self, kind: Published, network: Network, ranking: Ranking, max_length: int, sharing: bool) -> None:
+    def __init__(self, kind: Published, network: Network, top_k: TopK, max_length: int, sharing: bool) -> None:
         """It rests once a sequence holds `max_length` tokens. `sharing` says that the prefix cache is on."""
         self.kind, self.name, self.taps = kind, kind.name, kind.taps
         self._network = network
-        self._ranking = ranking
+        self._top_k = top_k
         self._max_length = max_length
         self._text = TappedText(network, self.shifted, sharing)
         self._serves_all = sharing and self._text.has_keys
@@ -69,7 +69,7 @@ class TappedDrafter(Drafter, Observer):
         logits, answered = self.logits(tips)
         if logits is None:
             return NO_CANDIDATES.for_tips({}, tips)
-        candidates = self._ranking.candidates(logits, answered)
+        candidates = self._top_k.candidates(logits, answered)
         nodes = [(sequence, path) for sequence, paths in answered.items() for path in paths]
         for (sequence, path), best in zip(nodes, candidates.tokens[:, 0].tolist(), strict=True):
             if best != NO_TOKEN and not path and sequence.admission.params.temperature <= _HOT:

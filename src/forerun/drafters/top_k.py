@@ -1,4 +1,4 @@
-"""From a drafter's logits to candidates."""
+"""From a drafter's logits to its top-k candidates."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _ACCEPTED, _ACCEPTED_IF_SURE = 0.45, 0.5
 
 
 @dataclass(frozen=True)
-class Ranking:
+class TopK:
     """Chooses as the target will: with its penalties, its filters and its noise.
 
     Sharing the noise is what makes the two agree above temperature 0 (Gumbel coupling). Under the rejection rule the
