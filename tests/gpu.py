@@ -16,8 +16,8 @@ if not HAS_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the other tests expect the device "auto" to be the CPU
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
-# The interpreter takes milliseconds for each program, and a GPU a second to compile each case. So the slowest
-# contract tests run only the cases whose ids match these, unless FORERUN_TEST_ALL is set.
+# The interpreter takes milliseconds for each program. So under it, the slowest contract tests run only the cases whose
+# ids match these, unless FORERUN_TEST_ALL is set. A GPU runs them all.
 _SAMPLED = {
     "test_attention_matches_the_reference": r"grouped-dtype[12]|(queries|-window)-dtype0|^window-dtype1",
     "test_prefill_chunks_and_decoding_give_the_same_bits": r"short-window-dtype0|grouped-dtype2",
@@ -36,16 +36,16 @@ _SAMPLED = {
     "test_a_recurrent_node_has_the_bits_of_text_before_and_after_its_commit": r"^(convolution|delta)",
     "test_a_state_that_is_saved_in_a_text_or_in_a_commit_goes_on_with_the_same_bits": r"^(convolution|delta)",
     "test_rows_that_see_their_whole_block_do_so_whatever_their_positions": r"100",
-    "test_logits_match_on_the_cuda_back_end": r"^$",
+    "test_logits_match_on_the_cuda_back_end": r"eagle3",
     "test_choices_match_the_references": r"-(1|13|1000)$",
 }
 
 
 def _wanted(item):
     case = getattr(item, "callspec", None)
-    if case is None:
+    if case is None or HAS_GPU:
         return True
-    if not HAS_GPU and any("bfloat16" in str(value) for value in case.params.values()):
+    if any("bfloat16" in str(value) for value in case.params.values()):
         return False  # the interpreter has no bfloat16
     pattern = "" if os.environ.get("FORERUN_TEST_ALL") else _SAMPLED.get(item.originalname, "")
     return bool(re.search(pattern, case.id.removeprefix("cuda-")))
@@ -53,15 +53,12 @@ def _wanted(item):
 
 def pytest_collection_modifyitems(config, items):
     has_triton = importlib.util.find_spec("triton") is not None
-    left_out = set()
+    left_out = {item for item in items if has_triton and item.get_closest_marker("triton") and not _wanted(item)}
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: make gpu-check"))
-        elif item.get_closest_marker("triton"):
-            if not has_triton:
-                item.add_marker(pytest.mark.skip(reason="needs Triton: install forerun[cuda]"))
-            elif not _wanted(item):
-                left_out.add(item)
+        elif item.get_closest_marker("triton") and not has_triton:
+            item.add_marker(pytest.mark.skip(reason="needs Triton: install forerun[cuda]"))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -29,6 +29,13 @@ class RandomTensors(TensorSource):
         return [random_tensor(part.name, part.shape, self.dtype, self.device) for part in parts]
 
 
+class BlankTensors(TensorSource):
+    """Zeros that take no memory, whatever their shape."""
+
+    def read(self, parts: Sequence[Part]) -> list[Tensor]:
+        return [torch.zeros((), dtype=torch.float16).expand(part.shape) for part in parts]
+
+
 def random_blocks(
     form: BlockFormat, outputs: int, inputs: int, generator: torch.Generator | None = None
 ) -> QuantizedMatrix:

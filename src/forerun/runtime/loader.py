@@ -1,13 +1,14 @@
 """Gives a program's parameters their weights, holding one matrix of the checkpoint at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from forerun.checkpoints.cache.weights import Packed, WeightCache
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.checkpoints.dummy import RandomTensors
+from forerun.checkpoints.dummy import BlankTensors, RandomTensors
 from forerun.checkpoints.readers import open_tensors
 from forerun.checkpoints.tensors import TensorSource
 from forerun.errors import ModelError
@@ -54,6 +55,20 @@ def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages:
 def stand_in(spec: ModelSpec, ops: Ops, storages: Storages, device: torch.device) -> Model:
     """A model that needs no files and little memory: matrices of one shape share weights, drawn on `device`."""
     return Model(spec, ops, _SharingPacker(RandomTensors(getattr(torch, spec.dtype), device), ops, storages).load(spec))
+
+
+def blank_stand_in(spec: ModelSpec, ops: Ops, storages: Storages) -> Model:
+    """One that allocates what the real model's passes do, but only for token 0 at position 0.
+
+    Its weights are zeros that take no memory until they are packed, and a table that is only looked up has one row.
+    """
+    packer = _SharingPacker(BlankTensors(), ops, storages)
+    multiplied = {matrix for program in (spec.body, spec.head) for matrix, _ in program.multiplied()}
+    matrices = {}
+    for matrix in _matrices_of(spec):
+        first_row = replace(matrix, parts=(replace(matrix.parts[0], rows=(range(1),)),))
+        matrices[matrix] = packer._matrix(matrix if matrix in multiplied else first_row)
+    return Model(spec, ops, Parameters(matrices, packer.vectors(spec)))
 
 
 def _matrices_of(spec: ModelSpec) -> list[Matrix]:

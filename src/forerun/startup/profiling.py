@@ -9,7 +9,7 @@ from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.types import Draw, Storage
 from forerun.runtime.cache import Cache
-from forerun.runtime.loader import stand_in
+from forerun.runtime.loader import blank_stand_in
 from forerun.runtime.runner import Runner, filler
 from forerun.runtime.spec import ModelSpec, Storages
 from forerun.step import MAX_GUESSES, SCORED_PROMPT_ROWS, CacheSizes, pages_for
@@ -48,7 +48,7 @@ def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Stora
 
 def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage, scored: int) -> int:
     eager = ops.with_graphs(None)
-    model = stand_in(spec, eager, Storages.of(dtype, config.quantization), ops.device)
+    model = blank_stand_in(spec, eager, Storages.of(dtype, config.quantization))
     runner = Runner(model, Cache(eager, spec, CacheSizes(1, spec.window, 1), config.cache_dtype_for(dtype)))
     pages = [0] * _most_pages(config, spec)  # attention's buffers grow with the page table
 

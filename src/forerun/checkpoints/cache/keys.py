@@ -5,14 +5,13 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import forerun
 from forerun.checkpoints.cache.file import VERSION
 
 _SHAPING_CODE = ("checkpoints/**/*.py", "ops/*.py", "ops/cpu/*.py", "runtime/*.py", "text/*.py")
 
 
 def _code_digest() -> str:
-    package = Path(forerun.__file__).parent
+    package = Path(__file__).parents[2]
     paths = sorted(path for pattern in _SHAPING_CODE for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 

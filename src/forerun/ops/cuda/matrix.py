@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from forerun.ops.quantize import to_blocks
 from forerun.ops.types import BAND, Activation, Linear, Storage, is_gated, step_inputs
 
 logger = logging.getLogger(__name__)
+
+_WEIGHTS_AT_ONCE = 1 << 23  # packing them takes about 100 MB, well within the slack that the memory budget leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,20 +66,50 @@ def pack(
     rows, inputs, gated = sum(map(len, parts)), parts[0].shape[1], is_gated(activation)
     if any(isinstance(part, QuantizedMatrix) and part.is_damaged for part in parts):
         raise ModelError(DAMAGED)
-    alternating = torch.arange(rows, device=device).view(2, -1).T.flatten() if gated else slice(None)
     whole = all(alike(parts[0], part) for part in parts[1:])
-
-    def piece(run: Sequence[MatrixPart]) -> Piece:
-        joined = concatenated(run, device)[alternating if whole else slice(None)]
-        if isinstance(joined, Tensor):
-            joined = to_blocks(joined, storage) if storage in ("int8", "int4") else joined.to(operand_type(storage))
-        return lay_out(joined, step_inputs(storage))
-
-    pieces = tuple(map(piece, [parts] if whole else runs(parts, rows // 2 if gated else 0)))
+    alike_runs = [parts] if whole else runs(parts, rows // 2 if gated else 0)
+    pieces = tuple(_pack_by_bands(run, storage, gated and whole, device) for run in alike_runs)
     if bias is not None:
-        bias = functional.pad(bias.to(device, torch.float32, copy=True)[alternating], (0, -rows % BAND))
+        bias = bias.to(device, torch.float32, copy=True)
+        bias = functional.pad(bias[_alternating(rows, device)] if gated else bias, (0, -rows % BAND))
     nbytes = sum(piece.nbytes for piece in pieces)
     return Matrix(inputs, rows // 2 if gated else rows, activation, storage, nbytes, pieces, bias)
+
+
+def _pack_by_bands(parts: Sequence[MatrixPart], storage: Storage, alternate: bool, device: torch.device) -> Piece:
+    """Packing makes several copies of its rows, so only a few bands are on the device unpacked at any time."""
+    rows, fields = sum(map(len, parts)), None
+    at_once = max(_WEIGHTS_AT_ONCE // (BAND * parts[0].shape[1]), 1) * BAND
+    for start in range(0, rows, at_once):
+        stop = min(start + at_once, rows)
+        if alternate:
+            gates, ups = (_rows(parts, half + start // 2, half + stop // 2) for half in (0, rows // 2))
+            some = concatenated(gates + ups, device)[_alternating(stop - start, device)]
+        else:
+            some = concatenated(_rows(parts, start, stop), device)
+        if isinstance(some, Tensor):
+            some = to_blocks(some, storage) if storage in ("int8", "int4") else some.to(operand_type(storage))
+        piece = lay_out(some, step_inputs(storage))
+        fields = fields or Fields._make(
+            None if each is None else each.new_empty(-(-rows // BAND), *each.shape[1:]) for each in piece.fields
+        )
+        for whole, bands in zip(fields, piece.fields, strict=True):
+            if whole is not None and bands is not None:
+                whole[start // BAND :][: len(bands)] = bands
+    assert fields
+    return replace(piece, rows=rows, fields=fields)
+
+
+def _rows(parts: Sequence[MatrixPart], start: int, stop: int) -> list[MatrixPart]:
+    """These rows of the parts, taken end to end."""
+    firsts = accumulate(map(len, parts), initial=0)
+    slices = (part[max(start - first, 0) : max(stop - first, 0)] for part, first in zip(parts, firsts, strict=False))
+    return [each for each in slices if len(each)]
+
+
+def _alternating(rows: int, device: torch.device) -> Tensor:
+    """The order that takes a row from each half in turn."""
+    return torch.arange(rows, device=device).view(2, -1).T.flatten()
 
 
 def stack(experts: Sequence[Matrix]) -> Matrix:
