@@ -9,8 +9,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from torch import distributed
 
-from forerun.collectives import CONNECTING
 from forerun.errors import GenerationError, InputError
+from forerun.parallel.collectives import CONNECTING
 from forerun.parallel.follower import Follower, Rendezvous
 from forerun.parallel.lifeline import SILENCE, Lifeline, listen
 from forerun.parallel.placement import Placement, divide_machine

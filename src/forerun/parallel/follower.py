@@ -8,7 +8,6 @@ import torch
 from torch import distributed
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.collectives import CONNECTING, Group, SharedMemory
 from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.parameters import Parameters
@@ -16,12 +15,13 @@ from forerun.ops.platform import Memory
 from forerun.ops.replay import Taps
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch, HostBatch, Storage
+from forerun.parallel.collectives import CONNECTING, Group, SharedMemory
 from forerun.parallel.placement import Placement, divide_machine
+from forerun.parallel.rank_model import RankModel
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
 from forerun.runtime.loader import load_parameters
 from forerun.runtime.model import KvSharingLayers, LayersPass
-from forerun.runtime.rank_model import RankModel
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
 from forerun.step import CacheSizes, StateSlots
 

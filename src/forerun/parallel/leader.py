@@ -14,11 +14,11 @@ from forerun.ops.replay import Replayed, Taps
 from forerun.ops.state import State
 from forerun.ops.types import Batch, Linear
 from forerun.parallel.follower import LoadRequest
+from forerun.parallel.rank_model import RankModel
 from forerun.parallel.ranks import Ranks
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import Cache
 from forerun.runtime.model import KvSharingLayers, LayersPass
-from forerun.runtime.rank_model import RankModel
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, read_spec
 from forerun.startup.profiling import graph_limits

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 from torch import distributed
 
-from forerun.collectives import SharedMemory
 from forerun.ops import Ops
 from forerun.parallel.child import Child
+from forerun.parallel.collectives import SharedMemory
 from forerun.parallel.follower import Follower, Rendezvous
 from forerun.parallel.placement import Placement
 from forerun.parallel.ranks import Ranks

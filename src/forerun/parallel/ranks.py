@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from forerun.collectives import Group, SharedMemory
 from forerun.errors import ForerunError, GenerationError, InputError
 from forerun.ops import Ops
 from forerun.ops.platform import Memory
+from forerun.parallel.collectives import Group, SharedMemory
 from forerun.parallel.follower import LoadRequest, Rendezvous
 from forerun.parallel.placement import Placement
 from forerun.parallel.remote import Lost, Remote

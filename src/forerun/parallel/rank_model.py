@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.collectives import Group
 from forerun.ops.base import Ops
 from forerun.ops.parameters import Parameters
 from forerun.ops.spans import Rank
 from forerun.ops.types import Linear
+from forerun.parallel.collectives import Group
 from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from forerun.collectives.shared_memory import SharedMemory, SharedMemorySum
+from forerun.parallel.collectives.shared_memory import SharedMemory, SharedMemorySum
 
 CONNECTING = timedelta(minutes=2)
 _FOREVER = timedelta(days=3650)  # a follower waits inside an exchange for as long as the engine is idle

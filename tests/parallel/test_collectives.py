@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributed
 
-from forerun.collectives import Group, SharedMemory
+from forerun.parallel.collectives import Group, SharedMemory
 
 SIZE = 3
 
