@@ -202,15 +202,18 @@ def attend(
     sizes = (kv_heads, group, window, splits, operation.scale * _LOG2_E.value, dim, _side(dim))
     far_queries, far_keys = _far_tile(operation, keys.dtype)
     wide = far_keys < FAR_BLOCK
+    # The widest heads that get the full tile would fill all 255 registers of sm_80, so they read half a block at once.
+    is_tight = _side(dim) * keys.itemsize == _NARROW_BYTES
+    read_keys = far_keys // 2 if is_tight else far_keys
     if splits:
         # How many tiles there are is known only on the device, so a few lanes take turns at them.
         _attend_far[kv_heads, splits, min(triton.cdiv(rows, 4), _MOST_LANES)](
             *tensors,
             *(reach.lasts, batch.starts, reach.table),
             *(reach.sequences, reach.boundaries, tiles.leaders, tiles.number, table_width, tiles.rows),
-            *(*sizes, far_queries, far_keys, FAR_BLOCK // far_keys),
+            *(*sizes, far_queries, read_keys, FAR_BLOCK // read_keys),
             num_warps=8 if wide else 4,
-            num_stages=2 if wide else 3,
+            num_stages=2 if wide or is_tight else 3,
             enable_fp_fusion=False,
         )
     _attend_near[rows, kv_heads](
