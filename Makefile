@@ -16,14 +16,16 @@ WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 export PROMPT
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test weights-check test-versions test-lowest test-newest wheel-check kernels-check gpu-check lint setup clean
+.PHONY: demo test test-all weights-check test-versions test-lowest test-newest wheel-check kernels-check gpu-check lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
 demo: $(INSTALLED)
 	$(BIN)/forerun generate $(MODEL) "$$PROMPT" --speculative-model $(DRAFTER) --temperature 0 --max-tokens 160 --compare
 
-test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+# The quick tests: no Triton interpreter, no ranks, no downloads and none marked slow. test-all adds those.
+test: SELECTION := -m "not (triton or ranks or weights or slow)"
+test test-all: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECTION) $(PYTEST_ARGS)
 
 # Tests the wheel in two new environments: at the lower bounds of pyproject.toml, and at the newest releases.
 test-versions: test-lowest test-newest

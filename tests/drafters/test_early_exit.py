@@ -70,7 +70,7 @@ def pruning(monkeypatch):
         {},
         {"max_num_batched_tokens": 16, "max_num_seqs": 3, "num_gpu_blocks_override": 9},
         {"kv_cache_dtype": "int8"},
-        {"tensor_parallel_size": 2},
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.ranks),
     ],
     ids=["alone", "beside prompts and short of pages", "int8 cache", "ranks"],
 )

@@ -98,6 +98,7 @@ def test_it_rests_past_speculative_max_model_len(tiny_target, head):
     assert long.speculation.drafted == 0 < short.speculation.drafted
 
 
+@pytest.mark.ranks
 def test_it_works_beside_a_target_that_is_split_among_ranks(tiny_target, head):
     params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
     with LLM(tiny_target, speculative_model=head, speculative_config=TREES, tensor_parallel_size=2) as llm:

@@ -25,7 +25,7 @@ from tests.families.cases import CONFIGS
 from tests.oracle import TEXT, assert_close, run_pass
 from tests.tiny import write_perturbed_copy
 
-BACK_ENDS = ["reference", "cpu", "two ranks"]
+BACK_ENDS = ["reference", "cpu", pytest.param("two ranks", marks=pytest.mark.ranks)]
 CUDA = pytest.param("cuda", marks=pytest.mark.triton)
 PATHS = [(10,), (11,), (10, 12), (11, 13), (10, 14), (11, 13, 15)]
 PROMPTS = [TEXT[:30], TEXT[39:70]]

@@ -90,6 +90,7 @@ def test_a_draft_model_takes_the_factors_of_its_texts_length(phi):
     assert stats.accepted == stats.drafted > 30
 
 
+@pytest.mark.ranks
 def test_two_ranks_cross_the_border_alike(phi):
     with LLM(phi.folder, speculative_model=None, tensor_parallel_size=2) as llm:
         for output in llm.generate(PROMPTS[:3], SEEDED):

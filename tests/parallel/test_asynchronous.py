@@ -15,6 +15,8 @@ from forerun.runtime.runner import Runner
 from forerun.speculation.candidates import Candidate
 from tests.scripted import sequence_of
 
+pytestmark = pytest.mark.ranks
+
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "boolean"}}, "required": ["answer"]}
 PROMPTS = ["the and of", "it is not what you have", "go by " * 40]
 PARAMS = [

@@ -16,6 +16,8 @@ import pytest
 
 from forerun import LLM, GenerationError, InputError, SamplingParams
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture(scope="module")
 def cluster():

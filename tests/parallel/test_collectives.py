@@ -9,6 +9,8 @@ from torch import distributed
 
 from forerun.parallel.collectives import Group, SharedMemory
 
+pytestmark = pytest.mark.ranks
+
 SIZE = 3
 
 

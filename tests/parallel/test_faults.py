@@ -17,6 +17,8 @@ from forerun.parallel.placement import Placement
 from forerun.parallel.ranks import Ranks
 from tests.tiny import write_tiny_model
 
+pytestmark = pytest.mark.ranks
+
 
 def children(name):
     return [child for child in psutil.Process().children() if name in child.cmdline()]

@@ -27,6 +27,8 @@ from tests.observers import assert_each_got_its_rows, trees_and_readers, two_rea
 from tests.oracle import load_oracle
 from tests.tiny import FAMILIES, write_tiny_model
 
+pytestmark = pytest.mark.ranks
+
 OPS = create_ops(threads=1)
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "boolean"}}, "required": ["answer"]}
 PROMPTS = ["the and of to the and of to the and", "it is not what you have", "go by " * 40]

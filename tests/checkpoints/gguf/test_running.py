@@ -66,6 +66,7 @@ def test_file_needs_no_suffix_and_gives_its_sampling_defaults(tiny_target, tmp_p
     assert Checkpoint.open(path).generation_config == {"temperature": 0.7}
 
 
+@pytest.mark.ranks
 def test_text_is_the_same_on_two_ranks_and_with_a_file_as_the_drafter(tiny_drafter, q5_1, rounded, tmp_path):
     drafter = write_gguf(tmp_path / "drafter.gguf", tiny_drafter, Type.Q4_0)
     settings = {"speculative_model": str(drafter), "num_speculative_tokens": 2, "tensor_parallel_size": 2}

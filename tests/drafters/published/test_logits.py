@@ -93,6 +93,7 @@ def test_quantized_drafter_beside_a_quantized_target_stays_close(cases, name):
 
 
 @pytest.mark.parametrize("name", ["mtp-qwen3_5", "assistant"])
+@pytest.mark.ranks
 def test_logits_match_beside_a_target_that_is_split_among_ranks(cases, name):
     """The module borrows both of the target's tables, and the assistant its cache."""
     assert_recorded(draft_logits(cases(name), busy=True, tensor_parallel_size=2), cases(name))
