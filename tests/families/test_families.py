@@ -116,7 +116,15 @@ def test_each_node_of_a_tree_and_the_text_after_its_commit_match_transformers(ca
     assert_close(run_pass(runner, Segment(table, 16, [20]))[0], case.logits((*text, 11, 13, 15, 20))[-1])
 
 
-@pytest.mark.parametrize(("backend", "drafter"), [*((each, "model") for each in BACK_ENDS), ("cpu", "lookup")])
+@pytest.mark.parametrize(
+    ("backend", "drafter"),
+    [
+        ("reference", "model"),
+        ("cpu", "model"),
+        ("cpu", "lookup"),
+        pytest.param("two ranks", "model", marks=pytest.mark.ranks),
+    ],
+)
 def test_speculation_preemption_and_a_cached_prefix_change_no_text(case, new_llm, drafter, tmp_path):
     model = "[ngram]" if drafter == "lookup" else str(write_perturbed_copy(case.folder, tmp_path, noise=0.02))
     params = [SEEDED, replace(SEEDED, logit_bias={5: 100, 6: 100})]  # lookup can foresee a text of two tokens
