@@ -9,6 +9,7 @@ import torch
 from typer import Typer
 
 from forerun import LLM, EngineArgs, SamplingParams
+from forerun.bench.lineup import Lineup
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.cli.flags import settings_as_flags
 from forerun.compat.vllm import engine_config
@@ -261,6 +262,19 @@ def test_a_head_gets_its_hidden_states_from_graphs(tiny_target, tmp_path, preten
         (output,) = llm.generate([[3, 4, 5]], SamplingParams(max_tokens=8, ignore_eos=True))
     assert output.speculation.drafted_by_drafter["head"]
     assert sum(graph < warmed_up for graph in pretend_gpu.replayed) >= run.call_count > 0
+
+
+def test_a_benchmarks_later_drafter_runs_the_shared_target_on_graphs_too(tiny_target, tmp_path, pretend_gpu):
+    head = {"model": str(write_random_head(tmp_path, tiny_target)), "shape": [2, 1]}
+    with Lineup() as lineup, mock.patch.object(Replay, "_launch", autospec=True, side_effect=Replay._launch) as launch:
+        for name, drafter in {"lookup": {"model": "[ngram]", "shape": [1]}, "head": head}.items():
+            sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
+            lineup.add(name, EngineConfig(model=str(tiny_target), speculative_config=drafter, **sizes))
+        launch.reset_mock()
+        pretend_gpu.replayed.clear()
+        lineup.modes["head"].llm.generate([[3, 4, 5]], SamplingParams(max_tokens=12, ignore_eos=True))
+    tapped = [call.args[2] for call in launch.call_args_list if call.args[1]]
+    assert pretend_gpu.replayed and tapped and all(rows is None for rows in tapped)  # an eager pass names its rows
 
 
 def test_the_cache_gets_what_the_weights_the_trees_and_the_graphs_leave(tiny_target, pretend_gpu, monkeypatch):

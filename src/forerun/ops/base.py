@@ -101,8 +101,6 @@ class Ops(ABC):
     needs_self_check = False
     """Whether its kernels are compiled for the device in hand, and so must be tried there before they are trusted."""
     has_int8_cache = True
-    draft_model_storage: Storage = "int8"
-    """How a draft model's weights are kept by default."""
     fast_prefill = False
     """Whether even a step full of prompt tokens is too short to hold up other requests' streams."""
 

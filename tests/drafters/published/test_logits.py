@@ -12,6 +12,7 @@ from forerun.drafters.published.stepwise import StepwiseDrafter
 from forerun.drafters.published.text import QUEUED_ROWS, TappedText
 from tests.drafters.published.cases import FORCED, PROMPT, TEXT, names
 from tests.drafters.published.probe import PARAMS, draft_logits, probed
+from tests.graphs import Replays, give_graphs
 
 EACH_KIND = ["eagle3-original", "mtp-qwen3_5", "dflash-sliding", "dspark-speculators", "assistant"]
 
@@ -28,6 +29,17 @@ def test_logits_match_the_authors_after_trees_with_accepted_and_rejected_guesses
 @pytest.mark.parametrize("name", [*EACH_KIND, "dflash-speculators"])
 def test_logits_match_on_the_reference_back_end(cases, name):
     assert_recorded(draft_logits(cases(name), busy=True, backend="reference"), cases(name))
+
+
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_a_drafters_own_passes_go_through_graphs_and_its_logits_still_match(cases, name, monkeypatch):
+    replays = Replays()
+    give_graphs(monkeypatch.setattr, replays)
+    with probed(cases(name), busy=True) as (llm, found):
+        targets = replays.graphs  # captured at start-up
+        llm.generate([PROMPT], PARAMS)
+    assert_recorded(*found, cases(name))
+    assert max(replays.replayed) >= targets
 
 
 @pytest.mark.triton

@@ -61,6 +61,7 @@ class LongText:
         (1210, torch.float16, 200, DIM),
         (315, torch.float16, None, DIM),
         (315, torch.bfloat16, None, DIM),
+        (188, torch.float16, None, 128),
         (188, torch.float16, 150, 512),
     ],
     ids=str,
