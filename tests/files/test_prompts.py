@@ -137,6 +137,9 @@ def test_a_markdown_fence_around_the_file_is_no_row(tmp_path, name, rows):
         '<meta charset="cp1252"> é',
         "GIF89a?",
         "1+1=",
+        "👩\u200d👩\u200d👧\u200d👦",
+        "a\u200b\u200b\ue000",
+        "créé été",
     ],
 )
 def test_utf_8_is_never_taken_for_another_encoding(read, caplog, text):
@@ -148,6 +151,8 @@ def test_utf_8_is_never_taken_for_another_encoding(read, caplog, text):
     "line",
     [
         "Почему небо голубое?".encode("cp1251"),
+        "Translate 東京 please".encode("shift_jis"),
+        "Translate 东京 please".encode("gbk"),
         "空はなぜ青いのですか".encode("shift_jis"),
         "하늘은 왜 파란가요".encode("cp949"),
         "למה השמיים כחולים".encode("cp1255"),
@@ -178,10 +183,41 @@ def test_a_table_in_another_scripts_code_page_is_refused_until_its_encoding_is_n
 
 
 @pytest.mark.parametrize("repeats", [1, 500])
-@pytest.mark.parametrize("text", ["Wie groß ist Österreich?", "She didn\u2019t stay", "¿Qué día es?", "Почему?"])
+@pytest.mark.parametrize(
+    "text", ["Wie groß ist Österreich?", "She didn\u2019t stay", "¿Qué día es?", "Почему?", "Müller"]
+)
 def test_utf_8_with_one_stray_byte_is_refused_with_its_line(read, text, repeats):
     with pytest.raises(InputError, match=f"line {repeats + 1}: This is not UTF-8"):
         read("a.txt", f"{text}\n".encode() * repeats + b"caf\xe9 noir\n")
+
+
+@pytest.mark.parametrize("place", [0, 333, 777, 1000])
+@pytest.mark.parametrize(
+    "row",
+    [
+        "Сломался через неделю".encode("cp1251"),
+        "这个水壶很好用".encode("gbk"),
+        "Schön, she didn\u2019t".encode() + b" \xa35",
+    ],
+)
+def test_one_foreign_or_damaged_row_among_many_is_refused_wherever_it_is(read, row, place):
+    rows = [b"%d;The kettle works well and boils fast" % number for number in range(1000)]
+    rows.insert(place, b"x;" + row)
+    with pytest.raises(InputError, match=f"line {place + 2}: This is not UTF-8"):
+        read("a.csv", b"\n".join([b"id;prompt", *rows]))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Le fichier a été créé à Noël.", "Il a déjà été vérifié.", "Où est l'élève qui l'a rédigé?"],
+        ["Bake at 180°C for 20 min.", "Add ½ cup of sugar.", "It cost £5, not 7 €.", "The café has 45 m²."],
+    ],
+    ids=["accents", "symbols"],
+)
+def test_a_text_that_is_dense_with_accents_or_symbols_is_read(read, lines, encoding):
+    assert [row.request["prompt"] for row in read("a.txt", "\n".join(lines).encode(encoding))] == lines
 
 
 def test_an_encoding_that_does_not_fit_is_refused_with_the_line(read):
