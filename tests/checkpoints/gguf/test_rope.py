@@ -43,11 +43,18 @@ def test_ollamas_gemma_3_has_the_bases_that_it_states():
     assert bases == pytest.approx([1e3, 1e6], rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
+def test_the_first_files_of_some_architectures_need_no_base(name):
+    short = {"context_length": 4096}
+    assert converted(name, short | {"rope.freq_base": None}) == converted(name, short | {"rope.freq_base": 10_000.0})
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "named"),
     [
         ("gemma3", {"rope.freq_base": None}, "lacks gemma3.rope.freq_base"),
         ("qwen3", {"rope.freq_base": None}, "lacks qwen3.rope.freq_base"),
+        ("phi3", {"rope.freq_base": None, "context_length": 131_072}, "lacks phi3.rope.freq_base"),
         ("gemma3", OLLAMAS | UNSCALED | {"context_length": 131_072}, "lacks gemma3.rope.scaling.factor"),
         ("llama", {"rope.freq_base": None, "rope.full.freq_base": 5e5}, "rope.full.freq_base"),
         ("qwen2", {"rope.scaling.alpha": 1000.0}, "rope.scaling.alpha"),

@@ -20,6 +20,7 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 _MOST_LAYERS = 1024
 _GEMMA3_27B_LAYERS = 62
 _GEMMA3_SCALED_CONTEXT = 131_072
+_PHI3_UNSCALED_CONTEXT = 4096
 _OLLAMAS_KEYS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
 _ROPE_SETTING = re.compile(r"rope\..*(freq_base|theta|scal)")
 _KNOWN_ROPE_SETTING = re.compile(
@@ -173,8 +174,9 @@ def _rope(file: _File) -> _Config:
 
 
 def _rope_base(file: _File) -> float:
-    """Only Llama's first configs, and so their files, leave the base to the architecture. GPT-2 turns nothing."""
-    if file.keys.get("rope.freq_base") is None and file.architecture not in ("llama", "gpt2"):
+    """Only the first files of Llama and of Phi-3 leave the base to the architecture. GPT-2 turns nothing."""
+    is_short_phi3 = file.architecture == "phi3" and file.keys.integer("context_length") <= _PHI3_UNSCALED_CONTEXT
+    if file.keys.get("rope.freq_base") is None and not (is_short_phi3 or file.architecture in ("llama", "gpt2")):
         raise _lacks_rope_setting(file, "rope.freq_base")
     return file.keys.number("rope.freq_base", 10_000)
 
