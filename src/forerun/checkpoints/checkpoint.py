@@ -100,12 +100,6 @@ class Checkpoint:
         return f"the config that {self.name} gives" if self.gguf else f"the {CONFIG} of {self.source.name}"
 
     @property
-    def suppressed_tokens(self) -> tuple[int, ...]:
-        """Those that the model's makers say it must never write."""
-        fields = Fields(self.generation_config, f"the generation config of {self.name}")
-        return tuple(sorted(set(fields.integers("suppress_tokens", []))))
-
-    @property
     def is_local(self) -> bool:
         """Whether it was named by a path."""
         return not (self.adapter.source if self.adapter else self.source).on_hub

@@ -49,6 +49,7 @@ class Engine:
             logger.warning("The weights are random (load_format 'dummy'): the text is noise, and speculation is off.")
         if checkpoint.gguf and config.load_format == "safetensors":
             raise InputError(f"load_format is 'safetensors', but {config.model} is GGUF. Leave load_format out.")
+        from forerun.checkpoints.generation_config import suppressed_tokens
         from forerun.runtime.spec import read_spec
 
         spec = read_spec(checkpoint)
@@ -59,7 +60,8 @@ class Engine:
         self.tokenizer = checkpoint.load_tokenizer(template)
         ends = {*checkpoint.eos_tokens, self.tokenizer.eos_token}
         self.eos_tokens = frozenset(token for token in ends if token is not None and 0 <= token < spec.vocab_size)
-        self._suppressed = tuple(token for token in checkpoint.suppressed_tokens if 0 <= token < spec.vocab_size)
+        suppressed = suppressed_tokens(checkpoint.name, self.generation_config, self.eos_tokens)
+        self._suppressed = tuple(token for token in suppressed if 0 <= token < spec.vocab_size)
 
         from forerun.startup.gpu import with_card_defaults
 
