@@ -151,7 +151,7 @@ def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_name(served, choice
 )
 def test_a_tools_field_of_the_wrong_type_is_refused_by_name(served, fields, choice):
     [name], arguments = fields, {"tools": [tool("look", **fields)], "tool_choice": choice}
-    with pytest.raises(InputError, match=rf"The {name} of tools\[0\] must be"):
+    with pytest.raises(InputError, match=rf"tools\[0\]\.function\.{name}: "):
         served.llm.chat(ASK, **arguments)
     assert served.call(CHAT, BODIES[CHAT] | arguments)[1]["error"]["param"] == f"tools.0.function.{name}"
 

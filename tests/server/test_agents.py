@@ -1,9 +1,12 @@
 """Requests in the shapes that coding agents send."""
 
 import json
+from base64 import b64encode
 
 import pytest
 from anthropic.types import Message
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from forerun.server import dialects
 from tests.chat.families import QWEN3
@@ -157,7 +160,7 @@ def test_a_hosted_tool_is_dropped_unless_it_is_forced(served, caplog, path, host
     [
         (CHAT, {"type": "image_url", "image_url": {"url": "data:image/png;base64,UElDVFVSRQ=="}}),
         (RESPONSES, {"type": "input_image", "image_url": "data:image/png;base64,UElDVFVSRQ=="}),
-        (RESPONSES, {"type": "input_file", "file_data": "UElDVFVSRQ=="}),
+        (RESPONSES, {"type": "input_file", "file_data": b64encode(b"%PDF-1.7").decode()}),
         (MESSAGES, PICTURE),
         (MESSAGES, PDF),
         (MESSAGES, {"type": "tool_reference", "tool_name": "run"}),
@@ -180,6 +183,61 @@ def test_what_is_not_text_in_a_tools_result_becomes_a_note_in_its_place(served, 
 def test_a_document_in_plain_text_is_read_in_a_message_and_in_a_result(served, block):
     assert "Birds\nA heron.\nWhich?" in prompt_for(served, MESSAGES, messages=[say("user", [block, text("Which?")])])
     assert "Birds\nA heron." in prompt_for(served, MESSAGES, **after_a_call(MESSAGES, [block]))
+
+
+def file_part(path, data, prefix="data:application/octet-stream;base64,"):
+    file = {"filename": "birds.csv", "file_data": prefix + b64encode(data).decode()}
+    return {"type": "file", "file": file} if path == CHAT else {"type": "input_file", **file}
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_file_is_read_in_a_message_and_in_a_result(served, path, encoding):
+    data, [field] = "Un héron.".encode(encoding), BODIES[path]
+    asking = say("user", [file_part(path, data), text("Which?")])
+    assert "birds.csv\nUn héron.\nWhich?" in prompt_for(served, path, **{field: [asking]})
+    assert "birds.csv\nUn héron." in prompt_for(served, path, **after_a_call(path, [file_part(path, data, "")]))
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+@pytest.mark.parametrize("data", [b"%PDF-1.7\n", b"\x89PNG\r\n", b"PK\x03\x04\0\0\0\0", "Un héron".encode("cp1252")])
+def test_a_users_file_that_is_not_unicode_text_is_refused(served, path, data):
+    [field] = BODIES[path]
+    status, answer = served.call(path, {field: [say("user", [file_part(path, data)])]})
+    assert status == 400 and "must be Unicode text" in answer["error"]["message"]
+
+
+def test_a_hosted_tools_calls_in_a_history_become_notes(served):
+    search = {"type": "web_search_call", "id": "ws_1", "action": {"type": "search", "query": "heron"}}
+    prompt = prompt_for(served, RESPONSES, input=[*ASK, search, say("assistant", "It wades."), *ASK])
+    assert "web_search_call of a hosted tool was left out.]\nIt wades." in prompt
+    using = {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "heron"}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "1", "content": [{"encrypted_content": "c2VjcmV0"}]}
+    prompt = prompt_for(served, MESSAGES, messages=[*ASK, say("assistant", [using, found, text("It wades.")]), *ASK])
+    assert "web_search_tool_result of a hosted tool was left out.]\nIt wades." in prompt and "c2VjcmV0" not in prompt
+
+
+def test_a_custom_tool_is_called_with_its_text_and_the_loop_goes_on(served):
+    patch, grammar = '*** Begin Patch\n+say("é")\n*** End Patch', {"syntax": "lark", "definition": "start: hunk+"}
+    body = {
+        "input": ASK,
+        "tools": [{"type": "custom", "name": "apply_patch", "format": {"type": "grammar", **grammar}}],
+    }
+    written = json.dumps({"name": "apply_patch", "arguments": {"input": patch}}, ensure_ascii=False)
+    served.worker.text = f"<tool_call>\n{written}\n</tool_call>"
+    events = list(map(TypeAdapter(ResponseStreamEvent).validate_python, streamed(served, RESPONSES, body)))
+    response = events[-1].response
+    [calling] = response.output
+    assert (calling.type, calling.name, calling.input) == ("custom_tool_call", "apply_patch", patch)
+    assert "".join(each.delta for each in events if each.type.endswith(".delta")) == patch
+    assert "start: hunk+" in last_prompt(served)
+
+    result = {"type": "custom_tool_call_output", "call_id": calling.call_id, "output": "Patched."}
+    resent = prompt_for(served, RESPONSES, **body | {"input": [*ASK, calling.model_dump(), result]})
+    assert written in resent and "Patched." in resent
+    assert prompt_for(served, RESPONSES, **body | {"input": [result]}, previous_response_id=response.id) == resent
+    prompt_for(served, RESPONSES, **body, tool_choice={"type": "custom", "name": "apply_patch"})
+    assert "apply_patch" in json.dumps(served.worker.admitted[-1].params.json_schema)
 
 
 def test_a_users_pdf_is_refused(served):

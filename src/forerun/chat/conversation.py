@@ -3,9 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass
-from typing import Any, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from forerun.config.validation import checked
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from forerun.chat.attachments import left_out, not_text, text_of_file
+from forerun.config.validation import fault_in
 from forerun.errors import InputError
 
 Json = dict[str, Any]
@@ -19,7 +22,6 @@ _TEXT_PARTS = ("text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MEDIA_FIELDS = ("audio", "images")
-_TOOL_FIELDS = {"description": str | None, "parameters": dict[str, Any] | None, "strict": bool | None}
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,15 @@ class Tool:
     strict: bool = False
     """Its arguments must fit its schema, also where the model is free not to call it."""
 
+    @classmethod
+    def of(
+        cls, name: str, description: str | None, parameters: Json | None, strict: bool | None, /, **others: Any
+    ) -> Self:
+        """With one order of keys, whichever protocol or client wrote the tool, since templates show it as JSON."""
+        fields = {"name": name, "description": description, "parameters": parameters, **others}
+        shown = {key: value for key, value in fields.items() if value is not None}
+        return cls({"type": "function", "function": shown}, bool(strict))
+
     @property
     def function(self) -> Json:
         function: Json = self.definition.get("function", self.definition)
@@ -92,8 +103,9 @@ class Conversation:
             raise InputError('A conversation is a list of one or more messages: [{"role": "user", "content": "Hi"}].')
         if tools and not isinstance(tools, list | tuple):
             raise InputError("tools must be a list.")
+        placed = ((message, f"messages[{place}]") for place, message in enumerate(messages))
         return cls(
-            [_message(message, f"messages[{place}]") for place, message in enumerate(messages)],
+            [_validated(ChatMessage, message, where).read(where) for message, where in placed],
             [read_tool(tool, f"tools[{place}]") for place, tool in enumerate(tools or ())],
             **options,
         )
@@ -112,14 +124,6 @@ def read_arguments(given: Any) -> Json | str:
     return dict(value or {}) if isinstance(value, Mapping | None) else str(given)
 
 
-def left_out(kind: str) -> str:
-    """What the model reads in place of a part of a tool's result that is not text.
-
-    An agent cannot take such a result out of its history, so a refusal would end its conversation for good.
-    """
-    return f"[A part of the type {kind[:40]} was left out, since this model reads only text.]"
-
-
 def as_mapping(given: Any) -> Any:
     """The fields of a dataclass, or of a pydantic model such as the `openai` package's. Anything else as it is."""
     if isinstance(given, dict):
@@ -129,63 +133,134 @@ def as_mapping(given: Any) -> Any:
     return given.model_dump(exclude_none=True) if hasattr(given, "model_dump") else given
 
 
-def _message(given: Any, where: str) -> Message:
-    given = as_mapping(given)
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        raise InputError(f'{where} must be a dictionary such as {{"role": "user", "content": "Hi"}}.')
-    others = {name: value for name, value in given.items() if value is not None}
-    role = others.pop("role")
-    if media := [name for name in _MEDIA_FIELDS if others.get(name)]:
-        raise InputError(f"{where} has {media[0]}, but Forerun reads only text. Remove it.")
-    calls = others.pop("tool_calls", [])
-    if not isinstance(calls, list | tuple):
-        raise InputError(f"The tool_calls of {where} must be a list.")
-    if "function_call" in others:
-        calls = [*calls, others.pop("function_call")]
-    texts, thoughts = _content(others.pop("content", [] if calls or role == "assistant" else None), role, where)
-    if role == "assistant" and isinstance(others.get("refusal"), str):
-        texts = [text for text in (*texts, others.pop("refusal")) if text]
-    # Clients that serve several protocols send the same thoughts under several names.
-    thoughts += [others.pop(name) for name in _REASONING_FIELDS if isinstance(others.get(name), str)]
-    reasoning = "\n".join(dict.fromkeys(thoughts)) if thoughts else None
-    role = "system" if role == "developer" else role
-    return Message(role, "\n".join(texts), [_call(call, where) for call in calls], reasoning, others)
+class _Object(BaseModel):
+    """An object of OpenAI's chat format. None means the same as leaving a field out, and a tuple is a list."""
+
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+    EXAMPLE: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_dictionary(cls, given: Any) -> Json:
+        if not isinstance(given := as_mapping(given), Mapping):
+            raise ValueError(f"It must be a dictionary such as {cls.EXAMPLE}")
+        fields = {name: value for name, value in given.items() if value is not None}
+        return fields | {name: list(value) for name, value in fields.items() if isinstance(value, tuple)}
 
 
-def _content(content: Any, role: str, where: str) -> tuple[list[str], list[str]]:
-    """The texts and the thoughts in a message's content."""
+class _ContentPart(_Object):
+    EXAMPLE = '{"type": "text", "text": "Hi"}'
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    thinking: "_Content | None" = None
+    reasoning: "_Content | None" = None
+    file: Json | None = None
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        if self.type in _TEXT_PARTS and self.words is None:
+            raise ValueError(f"A {self.type} part needs its text")
+        return self
+
+    @property
+    def words(self) -> Any:
+        """They are in the field that the type names, or else in `text`."""
+        return self.text if (own := getattr(self, self.type)) is None else own
+
+
+_Content = str | Annotated[list[_ContentPart], Field(fail_fast=True)]
+
+
+class _FunctionCall(_Object):
+    EXAMPLE = '{"name": "add", "arguments": {}}'
+
+    name: str
+    arguments: Any = None
+
+
+class _ToolCall(_Object):
+    EXAMPLE = '{"function": {"name": "add", "arguments": {}}}'
+
+    id: str | int | None = None
+    function: _FunctionCall
+
+
+def _wrapped(call: Any) -> Any:
+    """Hugging Face's templates also take a call's function alone."""
+    return {"function": call, **call} if isinstance(call := as_mapping(call), Mapping) else call
+
+
+class ChatMessage(_Object):
+    """A message of OpenAI's chat format, as the server's body and `LLM.chat` both check it."""
+
+    EXAMPLE = '{"role": "user", "content": "Hi"}'
+
+    role: str
+    content: _Content | None = None
+    tool_calls: Annotated[list[Annotated[_ToolCall, BeforeValidator(_wrapped)]], Field(fail_fast=True)] = []
+    function_call: _FunctionCall | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and not (self.role == "assistant" or self.tool_calls or self.function_call):
+            raise ValueError(f"A {self.role[:40]} message needs content")
+        return self
+
+    def read(self, where: str) -> Message:
+        """`where` names the message in a refusal of what is not text."""
+        others = {name: value for name, value in self if name not in ChatMessage.model_fields and value is not None}
+        if media := [name for name in _MEDIA_FIELDS if others.get(name)]:
+            raise InputError(f"{where} has {media[0]}, but Forerun reads only text. Remove it.")
+        texts, thoughts = _texts_and_thoughts([] if self.content is None else self.content, self.role, where)
+        if self.role == "assistant" and isinstance(others.get("refusal"), str):
+            texts = [text for text in (*texts, others.pop("refusal")) if text]
+        # Clients that serve several protocols send the same thoughts under several names.
+        thoughts += [others.pop(name) for name in _REASONING_FIELDS if isinstance(others.get(name), str)]
+        reasoning = "\n".join(dict.fromkeys(thoughts)) if thoughts else None
+        calls = [Call(each.name, read_arguments(each.arguments), identity) for each, identity in self.functions()]
+        return Message("system" if self.role == "developer" else self.role, "\n".join(texts), calls, reasoning, others)
+
+    def functions(self) -> list[tuple[_FunctionCall, str | None]]:
+        """What it calls, each with the call's id."""
+        listed = [(call.function, None if call.id is None else str(call.id)) for call in self.tool_calls]
+        return [*listed, (self.function_call, None)] if self.function_call else listed
+
+
+def _texts_and_thoughts(content: _Content, role: str, where: str) -> tuple[list[str], list[str]]:
     if isinstance(content, str):
         return [content], []
-    malformed = InputError(f"The content of {where} must be text, or a list of text parts.")
-    if not isinstance(content, list | tuple):
-        raise malformed
     texts, thoughts = [], []
-    for part in map(as_mapping, content):
-        if not isinstance(part, Mapping) or not isinstance(kind := part.get("type"), str):
-            raise malformed
-        words = part.get(kind, part.get("text"))
-        if kind in _TEXT_PARTS:
-            if not isinstance(words, str):
-                raise malformed
-            texts.append(words)
-        elif role == "tool" and kind not in _REASONING_PARTS:
-            texts.append(left_out(kind))
-        elif kind not in _REASONING_PARTS:
-            raise InputError(f"{where} has a part of the type {kind[:40]!r}, but Forerun reads only text. Remove it.")
-        elif role != "assistant":
-            raise InputError(f"{where} has a {kind} part, which only an assistant's message can have.")
-        elif words is not None:  # Redacted thoughts have no words that a model could read.
-            thoughts += _content(words, "", where)[0]
+    for part in content:
+        if part.type in _TEXT_PARTS:
+            texts.append(part.words)
+        elif part.type in _REASONING_PARTS:
+            if role != "assistant":
+                raise InputError(f"{where} has a {part.type} part, which only an assistant's message can have.")
+            if part.type != "redacted_thinking" and part.words is not None:  # No model could read redacted ones.
+                thoughts += _texts_and_thoughts(part.words, "", where)[0]
+        elif (text := text_of_file(part.file)) is not None:
+            texts.append(text)
+        elif role == "tool":
+            texts.append(left_out(part.type))
+        else:
+            raise InputError(f"{where} has a part of {not_text(part.type)}")
     return texts, thoughts
 
 
-def _call(given: Any, where: str) -> Call:
-    given = as_mapping(given)
-    function = as_mapping(given.get("function", given)) if isinstance(given, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f'Each call in {where} must be like {{"function": {{"name": "add", "arguments": {{}}}}}}.')
-    identity = None if given.get("id") is None else str(given["id"])
-    return Call(function["name"], read_arguments(function.get("arguments")), identity)
+class Function(_Object):
+    """What a tool of OpenAI's chat format describes."""
+
+    EXAMPLE = '{"name": "add", "parameters": {"type": "object"}}'
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def read(self) -> Tool:
+        return Tool.of(self.name, self.description, self.parameters, self.strict, **self.model_extra or {})
 
 
 def read_tool(given: Any, where: str) -> Tool:
@@ -196,14 +271,18 @@ def read_tool(given: Any, where: str) -> Tool:
             given = get_json_schema(given)
         except Exception as error:  # Its exceptions have no common base.
             raise InputError(f"{where} is a function that cannot be described: {error}") from error
-    given = as_mapping(given)
-    function = given.get("function", given) if isinstance(given, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f'{where} must be like {{"type": "function", "function": {{"name": "add"}}}}.')
-    for name, kind in _TOOL_FIELDS.items():
-        checked(f"The {name} of {where}", function.get(name), kind)
-    # One order of keys, whichever protocol or client wrote the tool, since templates show it as JSON.
-    ordered = dict.fromkeys(("name", "description", "parameters")) | dict(function)
-    shown = {name: value for name, value in ordered.items() if name != "strict" and value is not None}
-    definition = {"type": "function", "function": shown} if "function" in given else shown
-    return Tool(definition, function.get("strict") is True)
+    match as_mapping(given):
+        case {"function": function}:
+            return _validated(Function, function, f"{where}.function").read()
+    tool = _validated(Function, given, where).read()
+    return Tool(tool.function, tool.strict)
+
+
+_Kind = TypeVar("_Kind", bound=_Object)
+
+
+def _validated(kind: type[_Kind], given: Any, where: str) -> _Kind:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        raise InputError("{}: {}.".format(*fault_in(error, where))) from None

@@ -133,5 +133,6 @@ GUIDED = {"guided_choice": "choice", "guided_grammar": "grammar", "guided_regex"
 HOSTED_TOOLS = (
     *("code_interpreter", "file_search", "image_generation", "mcp", "programmatic_tool_calling", "video_read"),
     *("advisor", "code_execution", "tool_search", "web_fetch", "web_search"),
+    *("bash_code_execution", "server_tool_use", "text_editor_code_execution"),
 )
-"""How the types of the tools begin that OpenAI and Anthropic run on their own servers. A version may follow."""
+"""The tools that OpenAI and Anthropic host: how their types begin, and their calls' and results'."""

@@ -107,6 +107,15 @@ def checked(name: str, value: Any, kind: Any, **bounds: float) -> Any:
         raise _wrong_value(name, field, error.errors()) from None
 
 
+def fault_in(error: ValidationError, where: str) -> tuple[str, str]:
+    """For nested data whose own path is `where`: the path of the first field that is wrong, and what is wrong."""
+    faults = error.errors(include_url=False)
+    # Of the alternatives of a union, the one that got furthest is likeliest the one that was meant.
+    fault = max((each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]), key=lambda each: len(each["loc"]))
+    steps = [str(step) for step in fault["loc"] if "[" not in str(step) and step not in ("str", "int")]
+    return ".".join(filter(None, (where, *steps))), fault["msg"].removeprefix("Value error, ")
+
+
 @functools.cache
 def _adapter(kind: Any, **bounds: Any) -> tuple[TypeAdapter[Any], FieldInfo]:
     bounded: Any = Annotated[kind, Field(**bounds)]

@@ -13,6 +13,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
 
+from forerun.config.validation import fault_in
 from forerun.server import limits
 from forerun.server.errors import ApiError
 
@@ -113,14 +114,5 @@ def validated(kind: type[_Model], given: Any, where: str = "") -> _Model:
 
 
 def _refusal(error: ValidationError, where: str) -> ApiError:
-    problems = error.errors(include_url=False)
-    # Of the alternatives of a union, the one that got furthest is likeliest the one that was meant.
-    problem = max((each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]), key=lambda e: len(e["loc"]))
-    path = ".".join(
-        str(part)
-        for part in (where, *problem["loc"])
-        if part != "" and "[" not in str(part) and part not in ("str", "int")
-    )
-    if not path:
-        return ApiError(400, _NOT_AN_OBJECT)
-    return ApiError(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}.", param=path)
+    path, fault = fault_in(error, where)
+    return ApiError(400, f"{path}: {fault}.", param=path) if path else ApiError(400, _NOT_AN_OBJECT)

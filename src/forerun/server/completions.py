@@ -1,49 +1,26 @@
 """The bodies of OpenAI's chat completions and completions, and of vLLM's routes for tokens."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
-from forerun.chat.conversation import Conversation
+from forerun.chat.conversation import ChatMessage, Conversation, Function
 from forerun.chat.request import read_tool_choice
 from forerun.server import limits
 from forerun.server.dialects import without_hosted
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Body, Count, GenerationRequest, Json, Part, TokenIds, ToolName, without_nones
-from forerun.server.translation import ChatBody, Objects, check_arguments
+from forerun.server.translation import ChatBody, check_arguments
 
 
-class _FunctionCall(Part):
-    name: str
-    arguments: str | Json = "{}"
-
-
-class _ToolCall(Part):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _FunctionCall
-
-
-class _Message(Part):
+class _Message(ChatMessage):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Objects | None = None
-    """`forerun.chat` reads the parts, and refuses those that are not text."""
     name: str | None = None
-    tool_calls: Annotated[list[_ToolCall], Field(fail_fast=True)] = Field(default_factory=list)
     tool_call_id: str | None = None
 
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"A {self.role} message needs content")
-        return self
 
-
-class _Function(Part):
+class _Function(Function):
     name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
 
 
 class _Tool(Part):
@@ -76,9 +53,9 @@ class ChatCompletionRequest(ChatBody, ChoicesRequest):
         return super().omits_thoughts or not self.include_reasoning
 
     def to_conversation(self) -> Conversation:
-        check_arguments(call.function.arguments for message in self.messages for call in message.tool_calls)
-        read = Conversation.read(self.messages, self.tools)
-        return self._conversation(read.messages, read.tools)
+        check_arguments(function.arguments for message in self.messages for function, _ in message.functions())
+        messages = [message.read(f"messages[{place}]") for place, message in enumerate(self.messages)]
+        return self._conversation(messages, [tool.function.read() for tool in self.tools])
 
     def turn_options(self) -> Json:
         return super().turn_options() | read_tool_choice(self.tool_choice)

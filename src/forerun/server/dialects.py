@@ -82,7 +82,7 @@ def notice_unknown(names: Iterable[str]) -> None:
 
 
 def is_hosted(tool: Any) -> bool:
-    """Whether a vendor would run this tool on its own servers."""
+    """Whether this is a tool that a vendor would run on its own servers, or a call or a result of one."""
     return isinstance(tool, dict) and isinstance(tool.get("type"), str) and tool["type"].startswith(HOSTED_TOOLS)
 
 

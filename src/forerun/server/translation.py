@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, Field, model_validator
 
-from forerun.chat.conversation import Call, Conversation, Message, Tool, left_out, read_tool
+from forerun.chat.attachments import FILE_PARTS, left_out, not_text, text_of_file
+from forerun.chat.conversation import Call, Conversation, Message, Tool
 from forerun.chat.thoughts import Effort
 from forerun.errors import PromptTooLongError
 from forerun.server import limits
@@ -100,7 +101,7 @@ def of_its_type(given: Json, kinds: Mapping[str, type[_Kind]], where: str, defau
 
 
 def text_in(content: str | list[Json], where: str, kinds: tuple[str, ...] = ("text",), is_result: bool = False) -> str:
-    """Parts are joined with newlines. An image or a file is refused, or in a tool's result replaced with a note."""
+    """Parts are joined with newlines. One that is not text is refused, or in a tool's result replaced with a note."""
     if isinstance(content, str):
         return content
     texts = []
@@ -108,6 +109,8 @@ def text_in(content: str | list[Json], where: str, kinds: tuple[str, ...] = ("te
         if (kind := part.get("type")) in kinds:
             words = {"type": "text", "text": part.get("refusal" if kind == "refusal" else "text")}
             texts.append(validated(TextPart, words, f"{where}.{place}").text)
+        elif kind in FILE_PARTS and (text := text_of_file(part)) is not None:
+            texts.append(text)
         else:
             texts.append(in_place_of(kind, f"{where}.{place}", is_result))
     return "\n".join(texts)
@@ -117,8 +120,7 @@ def in_place_of(kind: Any, where: str, is_result: bool) -> str:
     """The note for a part that is not text. Outside a tool's result, the part is refused."""
     if is_result and isinstance(kind, str):
         return left_out(kind)
-    message = f"{where} has the type {str(kind)[:60]!r}, but Forerun reads only text. Remove it."
-    raise ApiError(400, message, param=where, code="unsupported_value")
+    raise ApiError(400, f"{where} has {not_text(kind)}", param=where, code="unsupported_value")
 
 
 def check_arguments(arguments: Iterable[Any]) -> None:
@@ -131,9 +133,12 @@ def check_arguments(arguments: Iterable[Any]) -> None:
         )
 
 
-def function(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Tool:
-    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
-    return read_tool({"function": fields}, "tools")
+def hosted_call_note(kind: str) -> str:
+    """What the model reads in place of a hosted tool's call or result, in a conversation that a vendor's model began.
+
+    Their content is often encrypted, and the assistant's own text says what it found.
+    """
+    return f"[The {kind[:40]} of a hosted tool was left out.]"
 
 
 def assistant_message(texts: list[str], thoughts: list[str], calls: list[Call]) -> Message:

@@ -6,9 +6,18 @@ from pydantic import Field, model_validator
 
 from forerun.chat.conversation import Call, Message
 from forerun.server.bodies import validated
+from forerun.server.dialects import is_hosted
 from forerun.server.messages.signatures import thoughts_in
 from forerun.server.protocol import Json, Part
-from forerun.server.translation import Objects, assistant_message, in_place_of, of_its_type, result_message, text_in
+from forerun.server.translation import (
+    Objects,
+    assistant_message,
+    hosted_call_note,
+    in_place_of,
+    of_its_type,
+    result_message,
+    text_in,
+)
 
 
 class Turn(Part):
@@ -93,6 +102,9 @@ def messages_of(turn: Turn, where: str) -> list[Message]:
     """The results in a user's turn come first, each as a message of its own."""
     texts, thoughts, calls, results = [], [], [], []
     for place, each in enumerate(_as_blocks(turn.content)):
+        if turn.role == "assistant" and is_hosted(each):
+            texts.append(hosted_call_note(each["type"]))
+            continue
         match block := of_its_type(each, _BLOCKS[turn.role], here := f"{where}.content.{place}"):
             case _Text() | _Document() | _SearchResult():
                 texts.append(block.read(here, is_result=False))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from forerun.chat.conversation import Conversation, Message
+from forerun.chat.conversation import Conversation, Message, Tool
 from forerun.chat.request import only_call_of
 from forerun.chat.thoughts import Effort
 from forerun.server import limits
@@ -17,7 +17,6 @@ from forerun.server.translation import (
     OneAnswerBody,
     Tools,
     agreed,
-    function,
     of_its_type,
     text_in,
 )
@@ -76,7 +75,7 @@ class CountTokensRequest(OneAnswerBody):
         is_prefilled = turns[-1].role == "assistant" and not turns[-1].calls
         if is_prefilled and not turns[-1].text and len(turns) > 1:
             turns, is_prefilled = turns[:-1], False
-        functions = [function(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools]
+        functions = [Tool.of(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools]
         return self._conversation(system + turns, functions, is_prefilled)
 
     def turn_options(self) -> Json:

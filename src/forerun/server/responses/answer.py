@@ -9,6 +9,7 @@ from forerun.server.blocks import Block, BlockAnswer
 from forerun.server.errors import ApiError
 from forerun.server.job import Job
 from forerun.server.protocol import Json
+from forerun.server.responses.custom_tools import input_in
 from forerun.server.responses.request import Exchange
 from forerun.server.responses.store import ResponseStore, item_id
 
@@ -88,11 +89,14 @@ class ResponseAnswer(BlockAnswer):
         ]
 
     def _grown(self, block: Block, text: str) -> list[Json]:
-        return [self._text_event(block, "delta", delta=text)]
+        return [] if self._is_custom(block) else [self._text_event(block, "delta", delta=text)]
 
     def _ended(self, block: Block) -> list[Json]:
         item = self._item(block)
-        if isinstance(block.first, CallStart):
+        if self._is_custom(block):  # Its input is known only once the arguments around it are whole.
+            text = item["input"]
+            events = [self._text_event(block, "delta", delta=text), self._text_event(block, "done", input=text)]
+        elif isinstance(block.first, CallStart):
             events = [self._text_event(block, "done", arguments=block.text, name=item["name"])]
         else:
             events = [
@@ -105,13 +109,18 @@ class ResponseAnswer(BlockAnswer):
         item = {"id": self._item_id(block), "status": "incomplete" if block.is_cut else "completed"}
         match block.first:
             case CallStart(name, identity):
-                named = self._exchange.functions.get(name, {"name": name})
-                return item | {"type": "function_call", "call_id": identity, **named, "arguments": block.text}
+                item |= {"call_id": identity, **self._exchange.functions.get(name, {"name": name})}
+                if self._is_custom(block):
+                    return item | {"type": "custom_tool_call", "input": input_in(block.text)}
+                return item | {"type": "function_call", "arguments": block.text}
             case Reasoning():
                 thoughts = {"type": "reasoning_text", "text": block.text}
                 return item | {"type": "reasoning", "summary": [], "content": [thoughts]}
         text = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
         return item | {"type": "message", "role": "assistant", "content": [text]}
+
+    def _is_custom(self, block: Block) -> bool:
+        return isinstance(block.first, CallStart) and block.first.name in self._exchange.custom_tools
 
     def _item_id(self, block: Block) -> str:
         return item_id({CallStart: "fc", Reasoning: "rs"}.get(type(block.first), "msg"), self._id, block.index)
@@ -122,7 +131,8 @@ class ResponseAnswer(BlockAnswer):
 
     def _text_event(self, block: Block, stage: str, **fields: str) -> Json:
         if isinstance(block.first, CallStart):
-            return self._event(f"function_call_arguments.{stage}", **self._place(block), **fields)
+            kind = "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"
+            return self._event(f"{kind}.{stage}", **self._place(block), **fields)
         if isinstance(block.first, Reasoning):
             return self._event(f"reasoning_text.{stage}", **self._place(block), **fields)
         return self._event(f"output_text.{stage}", **self._place(block), **fields, logprobs=[])

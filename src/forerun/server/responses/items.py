@@ -9,10 +9,19 @@ from pydantic import Field
 
 from forerun.chat.conversation import Call, Message, read_arguments
 from forerun.server import limits
+from forerun.server.dialects import is_hosted
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Json, Part
+from forerun.server.responses.custom_tools import arguments_for
 from forerun.server.responses.store import ResponseStore
-from forerun.server.translation import Objects, assistant_message, of_its_type, result_message, text_in
+from forerun.server.translation import (
+    Objects,
+    assistant_message,
+    hosted_call_note,
+    of_its_type,
+    result_message,
+    text_in,
+)
 
 _TEXT_KINDS = ("input_text", "output_text", "text", "refusal")
 
@@ -34,6 +43,10 @@ class _Call(Part):
     arguments: str = "{}"
 
 
+class _CustomCall(_Call):
+    input: str
+
+
 class _Result(Part):
     call_id: str
     output: str | Objects
@@ -48,6 +61,8 @@ _KINDS: dict[str, type[Part]] = {
     "reasoning": _Reasoning,
     "function_call": _Call,
     "function_call_output": _Result,
+    "custom_tool_call": _CustomCall,
+    "custom_tool_call_output": _Result,
     "item_reference": _Reference,
 }
 
@@ -72,8 +87,8 @@ def messages_of(items: Iterable[Json], store: ResponseStore) -> Iterator[Message
                     kinds = ("reasoning_text", "summary_text", "text")
                     thoughts.append(text_in(item.content or item.summary, f"{where}.content", kinds))
                 case _Call():
-                    name = full_name(item.namespace, item.name)
-                    calls.append(Call(name, read_arguments(item.arguments), item.call_id))
+                    arguments = arguments_for(item.input) if isinstance(item, _CustomCall) else item.arguments
+                    calls.append(Call(full_name(item.namespace, item.name), read_arguments(arguments), item.call_id))
                 case _Result():
                     text = text_in(item.output, f"{where}.output", _TEXT_KINDS, is_result=True)
                     yield result_message(item.call_id, text)
@@ -93,6 +108,9 @@ def _checked(items: Iterable[Json], store: ResponseStore) -> Iterator[tuple[Part
     room = limits.MAX_BODY_BYTES
     for place, given in enumerate(items):
         where = f"input.{place}"
+        if is_hosted(given):
+            yield _Message(role="assistant", content=hosted_call_note(given["type"])), where
+            continue
         item = of_its_type(given, _KINDS, where, "item_reference" if given.keys() <= {"id", "type"} else "message")
         if isinstance(item, _Reference):
             stored = store.item(item.id, where)

@@ -7,16 +7,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from forerun.chat.conversation import Conversation, Message
+from forerun.chat.conversation import Conversation, Message, Tool
 from forerun.chat.request import only_call_of
 from forerun.chat.thoughts import Effort
 from forerun.server import limits
 from forerun.server.dialects import unsupported, without_hosted
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Json, Options, Part, ToolName, Whole
+from forerun.server.responses.custom_tools import CustomTool
 from forerun.server.responses.items import deserialized, full_name, messages_of, serialized
 from forerun.server.responses.store import ResponseStore
-from forerun.server.translation import Objects, OneAnswerBody, Tools, agreed, check_arguments, function, of_its_type
+from forerun.server.translation import Objects, OneAnswerBody, Tools, agreed, check_arguments, of_its_type
 
 _Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
@@ -63,8 +64,10 @@ class _Reasoning(Options):
     """None is written."""
 
 
-_TOOLS: dict[str, type[Part]] = {"function": _Function, "namespace": _Namespace}
-_CHOICES: dict[str, type[Part]] = {"function": _Named, "allowed_tools": _Allowed}
+_CALLABLE: dict[str, type[_Function | CustomTool]] = {"function": _Function, "custom": CustomTool}
+_TOOLS: dict[str, type[Part]] = {**_CALLABLE, "namespace": _Namespace}
+_NAMED = dict.fromkeys(_CALLABLE, _Named)
+_CHOICES: dict[str, type[Part]] = {**_NAMED, "allowed_tools": _Allowed}
 _FORMATS: dict[str, type[Part]] = {"text": Part, "json_object": Part, "json_schema": _Schema}
 
 
@@ -79,6 +82,8 @@ class Exchange:
     """The settings that a response repeats."""
     functions: dict[str, Json]
     """By the name that the model uses, a function's `name` and `namespace`."""
+    custom_tools: frozenset[str]
+    """The names that the model uses for them."""
 
 
 class ResponsesRequest(OneAnswerBody):
@@ -116,14 +121,16 @@ class ResponsesRequest(OneAnswerBody):
         history = self._history(store)
         system = [Message("system", self.instructions)] if self.instructions else []
         functions = {full_name(space, each.name): (space, each) for space, each in self._functions()}
+        custom = frozenset(name for name, (_, each) in functions.items() if isinstance(each, CustomTool))
         tools = [
-            function(name, each.description, each.parameters, each.strict) for name, (_, each) in functions.items()
+            Tool.of(name, each.description, each.parameters, isinstance(each, _Function) and each.strict)
+            for name, (_, each) in functions.items()
         ]
         echo = self.model_dump(include=_ECHOED | {"tools", "tool_choice", "truncation"})
         echo |= {"text": {"format": self.text.format}, "reasoning": {"effort": self.reasoning.effort, "summary": None}}
         names = {name: {"name": each.name, "namespace": space} for name, (space, each) in functions.items() if space}
         stored = serialized(history) if self.store else None
-        return Exchange(self._conversation(system + history, tools), stored, echo, names)
+        return Exchange(self._conversation(system + history, tools), stored, echo, names, custom)
 
     def turn_options(self) -> Json:
         return super().turn_options() | self._choice()
@@ -141,15 +148,15 @@ class ResponsesRequest(OneAnswerBody):
             raise ApiError(400, "input is empty. Give a text, or a list of items.", param="input")
         return history
 
-    def _functions(self) -> Iterator[tuple[str | None, _Function]]:
+    def _functions(self) -> Iterator[tuple[str | None, _Function | CustomTool]]:
         """Each with its namespace, whose description goes with its first."""
         for place, given in without_hosted(self.tools):
             tool = of_its_type(given, _TOOLS, where := f"tools.{place}")
-            if isinstance(tool, _Function):
+            if isinstance(tool, _Function | CustomTool):
                 yield None, tool
             elif isinstance(tool, _Namespace):
                 for inner, each in enumerate(tool.tools):
-                    member = of_its_type(each, {"function": _Function}, f"{where}.tools.{inner}")
+                    member = of_its_type(each, _CALLABLE, f"{where}.tools.{inner}")
                     if tool.description and not inner:
                         member.description = f"{tool.description}\n{member.description or ''}"
                     yield tool.name, member
@@ -162,9 +169,7 @@ class ResponsesRequest(OneAnswerBody):
         if isinstance(choice, _Named):
             return only_call_of(full_name(choice.namespace, choice.name))
         assert isinstance(choice, _Allowed)
-        listed = [
-            of_its_type(each, {"function": _Named}, "tool_choice.tools") for _, each in without_hosted(choice.tools)
-        ]
+        listed = [of_its_type(each, _NAMED, "tool_choice.tools") for _, each in without_hosted(choice.tools)]
         return {"tool_choice": choice.mode, "allowed_tools": [full_name(each.namespace, each.name) for each in listed]}
 
     def _effort(self) -> Effort | None:
