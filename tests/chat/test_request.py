@@ -91,6 +91,7 @@ def test_a_temperature_that_the_user_set_for_all_requests_holds_under_a_choice()
         ({"reasoning_effort": "high"}, OPEN_BLOCK),
         ({"thinking_token_budget": 9}, OPEN_BLOCK),
         ({"chat_template_kwargs": {"enable_thinking": True}}, OPEN_BLOCK),
+        ({"chat_template_kwargs": {"reasoning_effort": "high"}}, OPEN_BLOCK),
     ],
 )
 @pytest.mark.parametrize("constraint", [{"json": SCHEMA}, {"choice": LABELS}])

@@ -69,12 +69,19 @@ def test_unless_thoughts_are_asked_for_a_schemas_text_is_all_json_and_outside_an
     assert output.prompt.count("<think>") == output.prompt.count("</think>")
 
 
-def test_a_model_with_tools_cannot_end_its_turn_inside_its_thoughts(llm):
+def test_a_model_cannot_end_its_turn_inside_its_thoughts(llm):
     params = steered(llm, {"<|im_end|>": 100, "</think>": 90}, max_tokens=5)
     options = {"chat_template": FAMILIES["qwen3.5"].source, "reasoning_effort": "high"}
-    assert llm.chat(ASK, params, **options)[0].outputs[0].text == ""
-    [sample] = llm.chat(ASK, params, tools=[PAINT], **options)[0].outputs
-    assert (sample.text, sample.finish_reason) == ("</think>", "stop")
+    for tools in None, [PAINT]:
+        [sample] = llm.chat(ASK, params, tools=tools, **options)[0].outputs
+        assert (sample.text, sample.finish_reason) == ("</think>", "stop")
+
+
+def test_a_requests_own_stop_token_may_end_its_thoughts(llm):
+    closer = llm.engine.tokenizer.added_token_ids["</think>"]
+    params = steered(llm, {"</think>": 100}, max_tokens=5, stop_token_ids=[closer])
+    [sample] = llm.chat(ASK, params, chat_template=FAMILIES["qwen3.5"].source, reasoning_effort="high")[0].outputs
+    assert (list(sample.token_ids), sample.finish_reason) == ([closer], "stop")
 
 
 def test_an_effort_reaches_the_template_or_becomes_a_budget(llm):

@@ -14,6 +14,7 @@ from typing import Any
 from forerun.chat.capabilities import Render
 from forerun.chat.conversation import Call, Conversation, Message, Tool, as_mapping
 from forerun.chat.formats import CALL, END_CALL
+from forerun.chat.markers import PlainMarkers
 from forerun.errors import InputError
 from forerun.text.literal import LiteralEncoder
 from forerun.text.tokenizer import Tokenizer
@@ -47,7 +48,10 @@ class ControlTokens:
         reserved |= tags.intersection(_TAG.findall(sample)) - named
         frames = (named | tags.intersection(_TAG.findall(sample_with_tools))) - reserved
         self._controls = {spelling for spelling in reserved | frames if spelling.strip()}
-        self.encoder = LiteralEncoder(tokenizer, [tokenizer.added_token_ids[each] for each in self._controls])
+        self._encoder = LiteralEncoder(tokenizer, [tokenizer.added_token_ids[each] for each in self._controls])
+        self._markers = PlainMarkers(tokenizer, sample)
+        tags |= self._markers.spellings
+        self._controls |= self._markers.spellings
 
         # A system message may teach the frames, and an assistant's turn has those that the model wrote.
         self._kept = {"system": _any_of(frames), "assistant": _any_of({*frames, *_MODELS_OWN})}
@@ -58,7 +62,7 @@ class ControlTokens:
         self._insides = insides - _TEMPLATES_WORDS - {""}
 
     def render(self, conversation: Conversation, render: Render) -> tuple[str, str]:
-        """The prompt, and a copy that spells only the control tokens that count, as `encoder` takes them."""
+        """The prompt, and a copy that spells only the control tokens that count, as `encode` takes them."""
         stand_ins = _StandIns(conversation)
         try:
             masked = render(_edited(conversation, lambda text, whose: self._masked(text, whose, stand_ins)))
@@ -72,6 +76,9 @@ class ControlTokens:
         # No field spells one, so the template may see the real brackets, in case it looks for a tag in a message.
         plain = render(conversation)
         return (plain, plain) if plain != text and self._spelled(plain) == written else (text, masked)
+
+    def encode(self, text: str, masked: str, add_special_tokens: bool) -> list[int]:
+        return self._markers.spelled_out(self._encoder.encode(text, masked, add_special_tokens), text, masked)
 
     def _masked(self, text: str, whose: str, stand_ins: "_StandIns") -> str:
         if whose != "variable" and (word := text.strip()) in self._insides:

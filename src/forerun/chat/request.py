@@ -98,7 +98,8 @@ class ChatRequest:
         if options.think_first is not None:
             return options.think_first
         switched_on = variables.get("enable_thinking") is True or variables.get("thinking") is True
-        return switched_on or options.reasoning_effort is not None or options.thinking_token_budget is not None
+        effort = options.reasoning_effort or variables.get("reasoning_effort")
+        return switched_on or effort not in (None, "none") or options.thinking_token_budget is not None
 
 
 def only_call_of(name: str) -> dict[str, Any]:

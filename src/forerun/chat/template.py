@@ -150,7 +150,7 @@ class ChatTemplate:
             if self._controls is None:
                 text = render(conversation)
                 return Prompt(text, text, lambda text, _, special: self.tokenizer.encode(text, special))
-            return Prompt(*self._controls.render(conversation, render), self._controls.encoder.encode)
+            return Prompt(*self._controls.render(conversation, render), self._controls.encode)
         except RecursionError:
             raise InputError("A message or a tool nests too deeply. Flatten it.") from None
 

@@ -46,8 +46,9 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     held = params.constraint is not None
 
     prompt, thinking = opened(template, template.render(conversation), request, held)
-    if thinking and tools and not style.format.answer_head:
-        # An agent can do nothing with a turn that ends inside its thoughts. Only gpt-oss makes calls there.
+    chooses_its_end = params.ignore_eos or params.stop_token_ids
+    if thinking and (tools or (style.known and not chooses_its_end)) and not style.format.answer_head:
+        # A turn that ends inside its thoughts has no answer. Only gpt-oss makes calls there.
         thinking = replace(thinking, must_close=True)
     strict = not held and any(tool.strict for tool in tools)
     triggers = _triggers(template, tools) if strict else ()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from forerun.ops.transfer import upload
 from forerun.sampling.sampler import Sampler
+from forerun.sampling.stages import StagedGrammar
 
 Paths = Sequence[Sequence[int]]
 
@@ -54,6 +55,8 @@ class Adjustments:
                 allowed = grammar.allowed_after(path) if path else grammar.allowed()
                 if allowed is not None:  # else any token may come, or the path breaks the grammar and is never reached
                     self._masks[row] = np.packbits(allowed, bitorder="little")
+                elif isinstance(grammar, StagedGrammar) and not grammar.may_end_after(path):
+                    self._stops += [(row, token) for token in sampler.admission.stop_tokens]
 
     def apply(self, logits: Tensor) -> None:
         """In place, and in this order."""

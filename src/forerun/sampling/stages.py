@@ -35,7 +35,7 @@ class _Place:
 
 
 class StagedGrammar:
-    """It has the methods of a `Grammar`, but gives no mask where any token may come.
+    """It has the methods of a `Grammar`, but gives no mask where any token may come, or any but a stop token.
 
     A place depends on the tokens before it alone, so a guess is judged exactly as the written token would be.
     """
@@ -72,16 +72,14 @@ class StagedGrammar:
             return np.arange(self._vocab_size) == place.forced[0]
         if place.grammar is not None:
             return place.grammar.allowed_after(place.within) if place.within else place.grammar.allowed()
-        if self._thinking is None:
-            return None
-        if self._grammar is None:
-            if place.stage != "thinking" or not self._thinking.must_close:
-                return None
-        elif place.stage == "opening":
+        if self._thinking and self._grammar and place.stage == "opening":
             return self._grammar.allowed() | (np.arange(self._vocab_size) == self._thinking.opening[0])
-        mask = np.ones(self._vocab_size, dtype=np.bool_)  # The text may not end here.
-        mask[[token for token in self._stop_tokens if token < self._vocab_size]] = False
-        return mask
+        return None
+
+    def may_end_after(self, path: Sequence[int]) -> bool:
+        """Whether a stop token may come. To ban those few needs no mask, which would slow every token of thoughts."""
+        must_close = self._thinking is not None and (self._thinking.must_close or self._grammar is not None)
+        return not must_close or self._after(tuple(path)).stage != "thinking"
 
     def forced(self, path: Sequence[int]) -> list[int]:
         place = self._after(tuple(path))
