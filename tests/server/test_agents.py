@@ -240,6 +240,15 @@ def test_a_custom_tool_is_called_with_its_text_and_the_loop_goes_on(served):
     assert "apply_patch" in json.dumps(served.worker.admitted[-1].params.json_schema)
 
 
+def test_codexs_request_for_a_model_that_it_knows_is_taken(served, caplog):
+    tools = [{"type": "namespace", "name": "functions", "tools": [{"type": "custom", "name": "exec"}]}]
+    item = {"type": "additional_tools", "role": "developer", "tools": tools}
+    prompt = prompt_for(served, RESPONSES, input=[item, *ASK], text={"verbosity": "low"})
+    assert "functions.exec" in prompt and prompt == prompt_for(served, RESPONSES, tools=tools)
+    assert prompt_for(served, CHAT, verbosity="low") == prompt_for(served, CHAT)
+    assert caplog.text.count("verbosity low") == 1
+
+
 def test_a_users_pdf_is_refused(served):
     status, answer = served.call(MESSAGES, BODIES[MESSAGES] | {"messages": [say("user", [PDF])]})
     assert status == 400 and "messages.0.content.0 has the type 'PDF document'" in answer["error"]["message"]

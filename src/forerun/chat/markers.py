@@ -36,5 +36,6 @@ class PlainMarkers:
             if token in self._tokenizer.added_tokens or imitated.isdisjoint(range(start, start + len(piece))):
                 yield token
             else:
-                yield from (each.id for letter in backend.id_to_token(token) for each in backend.model.tokenize(letter))
+                letters = backend.id_to_token(token) or ""
+                yield from (each.id for letter in letters for each in backend.model.tokenize(letter))
             start += len(piece)

@@ -81,6 +81,13 @@ def notice_unknown(names: Iterable[str]) -> None:
         _notice_once("Requests have the field %s, which this server does not know and ignores.", name)
 
 
+def notice_verbosity(verbosity: str) -> str:
+    """Agents send this hint on style to any model whose name they know."""
+    if verbosity != "medium":
+        _notice_once("Requests ask for the verbosity %s, which only OpenAI's models know. It has no effect.", verbosity)
+    return verbosity
+
+
 def is_hosted(tool: Any) -> bool:
     """Whether this is a tool that a vendor would run on its own servers, or a call or a result of one."""
     return isinstance(tool, dict) and isinstance(tool.get("type"), str) and tool["type"].startswith(HOSTED_TOOLS)

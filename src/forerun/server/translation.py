@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, model_validator
 
 from forerun.chat.attachments import FILE_PARTS, left_out, not_text, text_of_file
 from forerun.chat.conversation import Call, Conversation, Message, Tool
@@ -11,12 +11,13 @@ from forerun.chat.thoughts import Effort
 from forerun.errors import PromptTooLongError
 from forerun.server import limits
 from forerun.server.bodies import validated
-from forerun.server.dialects import unsupported
+from forerun.server.dialects import notice_verbosity, unsupported
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Count, GenerationRequest, Json, Options, Part, TextPart, TokenLimit
 
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 Tools = Annotated[Objects, Field(max_length=limits.MAX_TOOLS)]
+Verbosity = Annotated[Literal["low", "medium", "high"], AfterValidator(notice_verbosity)]
 
 _Kind = TypeVar("_Kind", bound=Part)
 _Value = TypeVar("_Value")
@@ -40,6 +41,7 @@ class ChatBody(GenerationRequest):
     chat_template_kwargs: Json = Field(default_factory=dict)
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
     thinking: Thinking | None = None
     thinking_token_budget: TokenLimit = Field(
         -1, validation_alias=AliasChoices("thinking_token_budget", "reasoning_budget")

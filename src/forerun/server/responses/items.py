@@ -23,6 +23,8 @@ from forerun.server.translation import (
     text_in,
 )
 
+ADDITIONAL_TOOLS = "additional_tools"
+"""The type of an item that holds tools, and no message."""
 _TEXT_KINDS = ("input_text", "output_text", "text", "refusal")
 
 
@@ -108,6 +110,8 @@ def _checked(items: Iterable[Json], store: ResponseStore) -> Iterator[tuple[Part
     room = limits.MAX_BODY_BYTES
     for place, given in enumerate(items):
         where = f"input.{place}"
+        if given.get("type") == ADDITIONAL_TOOLS:
+            continue
         if is_hosted(given):
             yield _Message(role="assistant", content=hosted_call_note(given["type"])), where
             continue

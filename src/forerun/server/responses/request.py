@@ -11,13 +11,14 @@ from forerun.chat.conversation import Conversation, Message, Tool
 from forerun.chat.request import only_call_of
 from forerun.chat.thoughts import Effort
 from forerun.server import limits
+from forerun.server.bodies import validated
 from forerun.server.dialects import unsupported, without_hosted
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Json, Options, Part, ToolName, Whole
 from forerun.server.responses.custom_tools import CustomTool
-from forerun.server.responses.items import deserialized, full_name, messages_of, serialized
+from forerun.server.responses.items import ADDITIONAL_TOOLS, deserialized, full_name, messages_of, serialized
 from forerun.server.responses.store import ResponseStore
-from forerun.server.translation import Objects, OneAnswerBody, Tools, agreed, check_arguments, of_its_type
+from forerun.server.translation import Objects, OneAnswerBody, Tools, Verbosity, agreed, check_arguments, of_its_type
 
 _Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
@@ -39,6 +40,10 @@ class _Namespace(Part):
     tools: Tools
 
 
+class _AdditionalTools(Part):
+    tools: Tools
+
+
 class _Named(Part):
     name: ToolName
     namespace: str | None = None
@@ -55,7 +60,7 @@ class _Schema(Part):
 
 class _Text(Options):
     format: Json = Field(default_factory=lambda: {"type": "text"})
-    verbosity: str | None = None
+    verbosity: Verbosity = "medium"
 
 
 class _Reasoning(Options):
@@ -113,8 +118,6 @@ class ResponsesRequest(OneAnswerBody):
             raise unsupported("truncation")
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "Only /v1/chat/completions gives logprobs. Leave them out of include.", param="include")
-        if self.text.verbosity not in (None, "medium"):
-            raise unsupported("verbosity")
         return self
 
     def exchange(self, store: ResponseStore) -> Exchange:
@@ -148,10 +151,18 @@ class ResponsesRequest(OneAnswerBody):
             raise ApiError(400, "input is empty. Give a text, or a list of items.", param="input")
         return history
 
+    def _tools(self) -> Iterator[tuple[str, Json]]:
+        """Those of the field and those among the items, each with its path."""
+        lists = {"tools": self.tools}
+        for place, item in enumerate(() if isinstance(self.input, str) else self.input):
+            if item.get("type") == ADDITIONAL_TOOLS:
+                lists[f"input.{place}.tools"] = validated(_AdditionalTools, item, f"input.{place}").tools
+        return ((f"{path}.{place}", tool) for path, tools in lists.items() for place, tool in without_hosted(tools))
+
     def _functions(self) -> Iterator[tuple[str | None, _Function | CustomTool]]:
         """Each with its namespace, whose description goes with its first."""
-        for place, given in without_hosted(self.tools):
-            tool = of_its_type(given, _TOOLS, where := f"tools.{place}")
+        for where, given in self._tools():
+            tool = of_its_type(given, _TOOLS, where)
             if isinstance(tool, _Function | CustomTool):
                 yield None, tool
             elif isinstance(tool, _Namespace):
