@@ -176,6 +176,7 @@ def test_what_is_not_text_in_a_tools_result_becomes_a_note_in_its_place(served, 
     "block",
     [
         NOTE,
+        NOTE | {"source": {"type": "base64", "media_type": "text/csv", "data": b64encode(b"A heron.").decode()}},
         NOTE | {"source": {"type": "content", "content": [text("A heron.")]}},
         {"type": "search_result", "title": "Birds", "source": "", "content": [text("A heron.")]},
     ],
@@ -183,6 +184,15 @@ def test_what_is_not_text_in_a_tools_result_becomes_a_note_in_its_place(served, 
 def test_a_document_in_plain_text_is_read_in_a_message_and_in_a_result(served, block):
     assert "Birds\nA heron.\nWhich?" in prompt_for(served, MESSAGES, messages=[say("user", [block, text("Which?")])])
     assert "Birds\nA heron." in prompt_for(served, MESSAGES, **after_a_call(MESSAGES, [block]))
+
+
+def test_a_chats_result_may_be_null_or_have_ollamas_images_or_the_parts_of_a_response(served):
+    def prompt(content, **fields):
+        *earlier, result = after_a_call(CHAT, content)["messages"]
+        return prompt_for(served, CHAT, messages=[*earlier, result | fields])
+
+    assert prompt(None) == prompt("") and prompt([text("Done", "input_text")]) == prompt("Done")
+    assert "Done\n[A part of the type images was left out" in prompt("Done", images=["UElDVFVSRQ=="])
 
 
 def file_part(path, data, prefix="data:application/octet-stream;base64,"):

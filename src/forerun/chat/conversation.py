@@ -18,7 +18,7 @@ _NOT_VARIABLES = frozenset(
     {"self", "messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
     | {"tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask"}
 )
-_TEXT_PARTS = ("text", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MEDIA_FIELDS = ("audio", "images")
@@ -167,7 +167,7 @@ class _ContentPart(_Object):
     @property
     def words(self) -> Any:
         """They are in the field that the type names, or else in `text`."""
-        return self.text if (own := getattr(self, self.type)) is None else own
+        return self.text if (own := getattr(self, self.type, None)) is None else own
 
 
 _Content = str | Annotated[list[_ContentPart], Field(fail_fast=True)]
@@ -204,16 +204,19 @@ class ChatMessage(_Object):
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        if self.content is None and not (self.role == "assistant" or self.tool_calls or self.function_call):
+        if self.content is None and not (self.role in ("assistant", "tool") or self.tool_calls or self.function_call):
             raise ValueError(f"A {self.role[:40]} message needs content")
         return self
 
     def read(self, where: str) -> Message:
         """`where` names the message in a refusal of what is not text."""
         others = {name: value for name, value in self if name not in ChatMessage.model_fields and value is not None}
-        if media := [name for name in _MEDIA_FIELDS if others.get(name)]:
-            raise InputError(f"{where} has {media[0]}, but Forerun reads only text. Remove it.")
         texts, thoughts = _texts_and_thoughts([] if self.content is None else self.content, self.role, where)
+        for media in filter(others.get, _MEDIA_FIELDS):
+            if self.role != "tool":
+                raise InputError(f"{where} has {media}, but Forerun reads only text. Remove it.")
+            texts.append(left_out(media))
+            del others[media]
         if self.role == "assistant" and isinstance(others.get("refusal"), str):
             texts = [text for text in (*texts, others.pop("refusal")) if text]
         # Clients that serve several protocols send the same thoughts under several names.
@@ -238,7 +241,7 @@ def _texts_and_thoughts(content: _Content, role: str, where: str) -> tuple[list[
         elif part.type in _REASONING_PARTS:
             if role != "assistant":
                 raise InputError(f"{where} has a {part.type} part, which only an assistant's message can have.")
-            if part.type != "redacted_thinking" and part.words is not None:  # No model could read redacted ones.
+            if part.type != "redacted_thinking" and part.words is not None:  # No model reads redacted ones.
                 thoughts += _texts_and_thoughts(part.words, "", where)[0]
         elif (text := text_of_file(part.file)) is not None:
             texts.append(text)

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from forerun.chat.attachments import text_of_file
 from forerun.chat.conversation import Call, Message
 from forerun.server.bodies import validated
 from forerun.server.dialects import is_hosted
@@ -51,6 +52,7 @@ class _Text(Part):
 
 class _Source(Part):
     type: str
+    media_type: str = ""
     data: str = ""
     content: str | Objects = ""
 
@@ -71,6 +73,8 @@ class _Document(Part):
             text = self.source.data
         elif self.source.type == "content":
             text = text_in(self.source.content, f"{where}.source.content", is_result=is_result)
+        elif self.source.media_type.startswith("text/"):
+            text = text_of_file({"file_data": self.source.data}) or in_place_of("document", where, is_result)
         else:
             text = in_place_of("PDF document", where, is_result)
         return "\n".join(filter(None, (self.title, self.context, text)))
