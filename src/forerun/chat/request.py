@@ -31,7 +31,7 @@ class TurnOptions(Settings):
     think_first: bool | None = None
     """Whether thoughts may precede an answer or a call that a grammar holds. By default, if they are asked for."""
     thinks_unasked: bool = True
-    """False turns the template's thinking off unless the request sets an effort or a budget."""
+    """False turns the template's thinking off unless the request asks for thoughts."""
     default_variables: dict[str, Any] = field(default_factory=dict)
     """Template variables that the effort and the conversation's own variables override."""
     streamed: bool = False
@@ -94,9 +94,11 @@ class ChatRequest:
     @property
     def thinks_first(self) -> bool:
         """Whether the model may think before an answer or a call that a grammar holds."""
+        return self.asks_for_thoughts if self.options.think_first is None else self.options.think_first
+
+    @property
+    def asks_for_thoughts(self) -> bool:
         options, variables = self.options, self.conversation.variables
-        if options.think_first is not None:
-            return options.think_first
         switched_on = variables.get("enable_thinking") is True or variables.get("thinking") is True
         effort = options.reasoning_effort or variables.get("reasoning_effort")
         return switched_on or effort not in (None, "none") or options.thinking_token_budget is not None

@@ -102,8 +102,8 @@ def _tag_tokens(template: ChatTemplate, expected: Expected) -> dict[int, str]:
 
 def _variables(style: ThoughtStyle, request: ChatRequest) -> Json:
     options, defaults = request.options, request.options.default_variables
-    is_asked = options.reasoning_effort is not None or options.thinking_token_budget is not None
-    if not (options.thinks_unasked or is_asked) and not (off := style.variables("none")).keys() & defaults.keys():
+    may_think = options.thinks_unasked or request.asks_for_thoughts
+    if not may_think and not (off := style.variables("none")).keys() & defaults.keys():
         defaults = defaults | off
     return defaults | style.variables(options.reasoning_effort) | request.conversation.variables
 
