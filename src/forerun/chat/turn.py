@@ -46,8 +46,9 @@ def next_turn(template: ChatTemplate, request: ChatRequest) -> Turn:
     held = params.constraint is not None
 
     prompt, thinking = opened(template, template.render(conversation), request, held)
-    if thinking and tools and not style.format.answer_head:
-        # An agent can do nothing with a turn that ends inside its thoughts. Only gpt-oss makes calls there.
+    chooses_its_end = params.ignore_eos or params.stop_token_ids
+    if thinking and (tools or (style.known and not chooses_its_end)) and not style.format.answer_head:
+        # A turn that ends inside its thoughts has no answer. Only gpt-oss makes calls there.
         thinking = replace(thinking, must_close=True)
     strict = not held and any(tool.strict for tool in tools)
     triggers = _triggers(template, tools) if strict else ()
@@ -101,8 +102,8 @@ def _tag_tokens(template: ChatTemplate, expected: Expected) -> dict[int, str]:
 
 def _variables(style: ThoughtStyle, request: ChatRequest) -> Json:
     options, defaults = request.options, request.options.default_variables
-    is_asked = options.reasoning_effort is not None or options.thinking_token_budget is not None
-    if not (options.thinks_unasked or is_asked) and not (off := style.variables("none")).keys() & defaults.keys():
+    may_think = options.thinks_unasked or request.asks_for_thoughts
+    if not may_think and not (off := style.variables("none")).keys() & defaults.keys():
         defaults = defaults | off
     return defaults | style.variables(options.reasoning_effort) | request.conversation.variables
 
