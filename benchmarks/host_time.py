@@ -38,7 +38,6 @@ class Bench:
         import torch
 
         from forerun import LLM
-        from forerun.engine.loop import Loop
         from forerun.ops.cpu import CpuOps
         from forerun.worker import Worker
 
@@ -80,6 +79,10 @@ class Bench:
         observe = PassCost.observe
         PassCost.observe = lambda cost, load, seconds: observe(cost, load, cost.seconds(load))
 
+        try:
+            from forerun.engine.thread import EngineThread as Loop
+        except ModuleNotFoundError:
+            from forerun.engine.loop import Loop
         run, step, last = Worker.run, Loop._step, []
 
         def noting(worker: Any, plan: Any) -> Any:

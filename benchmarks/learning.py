@@ -68,7 +68,7 @@ def cost(arguments: argparse.Namespace, scratch: Path) -> None:
     questions = [Question(row.conversation(), params, False) for row in read_workload(arguments.input, 1)]
     note_busy(True)  # holds learning, as a request would
     with LLM(arguments.model, learn=True) as llm:
-        mode, worker = EngineMode(llm), llm.engine._loop._executor.worker
+        mode, worker = EngineMode(llm), llm.engine._thread._core._executor
 
         def held(question: Question) -> Reply:
             note_busy(True)
@@ -96,8 +96,7 @@ def cost(arguments: argparse.Namespace, scratch: Path) -> None:
             else:
                 pairs.append((held(question), learning(question))[::-1])
         print(llm.engine.stats().learning)
-        llm.engine._loop._idle.stop()
-        print(f"Learning added at most {max(memory) - memory[0]:.2f} GB, and {resident() - memory[0]:.2f} at its end.")
+        print(f"Learning added at most {max(memory) - memory[0]:.2f} GB.")
     delays = sorted(1000 * ((ours.first - ours.asked) - (base.first - base.asked)) for ours, base in pairs)
     print(f"Of {len(pairs)} first tokens, the median was {statistics.median(delays):.0f} ms later.")
     print(f"The least delay, which is noise, was {delays[0]:.0f} ms, and the most {delays[-1]:.0f} ms.")

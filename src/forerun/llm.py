@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from numbers import Number
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tqdm import tqdm
 
@@ -19,14 +19,19 @@ from forerun.chat.template import ChatTemplate
 from forerun.chat.turn import Turn, next_turn
 from forerun.compat.engine_args import EngineArgs
 from forerun.compat.vllm import engine_config, require_plain_request
-from forerun.config import SamplingParams
+from forerun.config import EngineConfig, SamplingParams
 from forerun.config.sampling import defaults_in
-from forerun.engine import Engine, Request
+from forerun.engine import Engine, Executor, Request
+from forerun.engine.idle import IdleTask
 from forerun.errors import GenerationError, InputError
 from forerun.logs import show_notices
 from forerun.outputs import RequestOutput, Update
 from forerun.scope import NO_SCOPE
 from forerun.text.prompts import Prompt, encode_prompt
+from forerun.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from forerun.checkpoints.checkpoint import Checkpoint
 
 logger = logging.getLogger("forerun.llm")
 
@@ -59,7 +64,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         show_notices()
-        self._adopt(Engine(engine_config(model=model, **arguments)))
+        self._adopt(start_engine(engine_config(model=model, **arguments)))
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -76,14 +81,6 @@ class LLM:
         self.engine = engine
         self._request_ids = itertools.count()
         self._users_tokenizer: Any = None
-        if engine.info.learning_bytes:
-            from forerun.training.learner import Learner
-
-            try:
-                engine.run_when_idle(partial(Learner, engine.config, engine.tokenizer))
-            except BaseException:
-                engine.close()
-                raise
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -220,7 +217,7 @@ class LLM:
                 unfinished -= update.finish_reason is not None
                 yield update
         finally:
-            request.abort()
+            self.engine.abort(request)
 
     def _run(
         self,
@@ -255,10 +252,23 @@ class LLM:
             _wait(finished, len(outputs), show_progress=bool(use_tqdm) and len(outputs) > 1)
         except BaseException:  # Ctrl-C, above all.
             for request in requests:
-                request.abort()
+                self.engine.abort(request)
             raise
         _report_failures(outputs)
         return outputs
+
+
+def start_engine(config: EngineConfig) -> Engine:
+    """An engine that learns while it is idle, if the settings say so."""
+    return Engine(config, create_learner=_create_learner)
+
+
+def _create_learner(config: EngineConfig, tokenizer: Tokenizer, checkpoint: "Checkpoint", worker: Executor) -> IdleTask:
+    from forerun.training.learner import Learner
+    from forerun.worker import Worker
+
+    assert isinstance(worker, Worker)  # The settings allow learning only in one process.
+    return Learner(config, tokenizer, checkpoint, worker)
 
 
 def _as_batch(prompts: Any) -> list[Any]:

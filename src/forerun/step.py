@@ -1,7 +1,7 @@
 """The plan and the result of a step: plain data that can cross a process."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from forerun.config import SamplingParams
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
@@ -74,6 +74,15 @@ class Admission:
     ngram_table: Any = field(default=None, compare=False)
     """Lookup's `NgramTable` of the prediction and the prompt, made there too."""
 
+    def finish_reason(self, token: int, length: int) -> Literal["stop", "length"] | None:
+        """Why the sequence ends with a token that it has written, which brings it to this length. None if it goes on.
+
+        The worker asks this to stop accepting guesses. The engine core asks it, and looks for stop strings too.
+        """
+        if token in self.stop_tokens:
+            return "stop"
+        return "length" if length >= self.max_length else None
+
     def __reduce__(self) -> tuple[Any, ...]:
         """What was made in advance stays in this process. Another makes its own, if it needs it."""
         return Admission, tuple(getattr(self, each.name) if each.compare else None for each in fields(self))
@@ -108,7 +117,7 @@ class StepPlan:
     admitted: list[Admission] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
     stopped: list[int] = field(default_factory=list)
-    """Those of `released` that a stop string ended. The worker cannot tell them from aborted or preempted ones."""
+    """Those of `released` that ended with "stop". The worker cannot tell a stop string from an abort by itself."""
 
 
 @dataclass(frozen=True, slots=True)

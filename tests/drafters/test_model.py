@@ -13,6 +13,7 @@ from forerun.runtime.runner import Runner
 from forerun.scope import Scope
 from forerun.startup import load_worker
 from forerun.text.tokenizer import Tokenizer
+from tests.engines import worker_of
 from tests.scripted import sequence_of
 from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
 
@@ -111,7 +112,7 @@ def test_gpt2_foresees_smollm_through_text():
 def test_a_draft_model_finds_a_cached_prefix_only_within_its_scope(tiny_target, tiny_drafter):
     """Each admission is pickled, as for the asynchronous drafter's process."""
     with LLM(tiny_target, speculative_config={"model": str(tiny_drafter), "shape": [1]}) as llm:
-        drafter = llm.engine._loop._executor.worker.policy.drafters[0]
+        drafter = worker_of(llm).policy.drafters[0]
 
         def unread(salt):
             sequence = sequence_of(range(20, 120))

@@ -70,7 +70,7 @@ def new_llm(case, backend, new_loader, monkeypatch):
     def start(config, checkpoint, tokenizer):
         return load_worker(config, checkpoint, tokenizer, new_loader(config))
 
-    monkeypatch.setattr("forerun.llm.Engine", lambda config: Engine(config, start))
+    monkeypatch.setattr("forerun.llm.Engine", lambda config, **_: Engine(config, start))
     settings = {"tensor_parallel_size": 2 if backend == "two ranks" else 1, "enforce_eager": True}
     return lambda pages, **drafting: LLM(
         case.folder, num_gpu_blocks_override=pages, speculative_config=drafting, **settings

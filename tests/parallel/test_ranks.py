@@ -65,7 +65,7 @@ def llm_on(ranks, folder, monkeypatch, **arguments):
     def start(config, checkpoint, tokenizer):
         return load_worker(config, checkpoint, tokenizer, ParallelLoader(config, OPS, ranks))
 
-    monkeypatch.setattr("forerun.llm.Engine", lambda config: Engine(config, start))
+    monkeypatch.setattr("forerun.llm.Engine", lambda config, **_: Engine(config, start))
     return LLM(folder, tensor_parallel_size=len(ranks.addresses), num_gpu_blocks_override=64, **arguments)
 
 

@@ -45,6 +45,9 @@ def waits(*arrivals, answer=1):
                 result.tokens.append(0)
                 firsts.setdefault(chunk.sequence_id, now - arrived)
         scheduler.update(StepResult(results))
+        for chunk in chunks:
+            if chunk.start + chunk.count + 1 == len(arrivals[chunk.sequence_id][1]) + answer:
+                scheduler.remove(chunk.sequence_id)
     return [firsts[number] for number in range(len(arrivals))]
 
 

@@ -38,13 +38,18 @@ class Simulation:
         plan = self.scheduler.schedule()
         result = self.executor.run(plan)
         stopped = []
-        for outcome in result.sequences:
+        for chunk, outcome in zip(plan.chunks, result.sequences, strict=True):
             written = self.written[outcome.sequence_id]
             end = self.stop_strings.get(outcome.sequence_id)
             if end is not None and len(written) + len(outcome.tokens) >= end:
                 del outcome.tokens[end - len(written) :]
                 stopped.append(outcome.sequence_id)
             written += outcome.tokens
+            admission = self.admissions[outcome.sequence_id]
+            only_scored = chunk.start + chunk.count == admission.max_length
+            ended = written and admission.finish_reason(written[-1], admission.prompt_length + len(written))
+            if ended or only_scored or outcome.error:
+                stopped.append(outcome.sequence_id)
         self.scheduler.update(result)
         for number in stopped:
             self.scheduler.remove(number)

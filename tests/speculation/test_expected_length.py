@@ -6,6 +6,7 @@ from queue import SimpleQueue
 import pytest
 
 from forerun import LLM, SamplingParams
+from tests.engines import worker_of
 from tests.scripted import sequence_of
 
 LONG = SamplingParams(temperature=0, max_tokens=48, ignore_eos=True)
@@ -18,7 +19,7 @@ def lengths(tiny_target):
     def run(requests, **arguments):
         with LLM(tiny_target, speculative_model="[ngram]", **arguments) as llm:
             llm.generate([[5, 6]], LONG)
-            known = llm.engine._loop._executor.worker.policy._lengths
+            known = worker_of(llm).policy._lengths
             before = known.expected(sequence_of([5, 6]))
             requests(llm)
             llm.generate([[5, 6]], LONG)  # by whose end the worker has heard how the others ended
@@ -31,7 +32,7 @@ def test_an_aborted_request_does_not_change_the_expected_length(lengths):
     def abort(llm):
         updates = SimpleQueue()
         params = dataclasses.replace(LONG, stop="never written")
-        request = llm.engine.prepare([5, 6], params, lambda update: (request.abort(), updates.put(update)))
+        request = llm.engine.prepare([5, 6], params, lambda update: (llm.engine.abort(request), updates.put(update)))
         llm.engine.start([request])
         assert [updates.get(timeout=60).finish_reason for _ in range(2)] == [None, "abort"]
 

@@ -17,7 +17,6 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
 from forerun.drafters.head.model import head_spec
-from forerun.engine.idle import IdleThread
 from forerun.errors import InputError
 from forerun.runtime.batch import Segment
 from forerun.scope import Scope
@@ -25,11 +24,12 @@ from forerun.server.metrics import Metrics
 from forerun.step import StateSlots
 from forerun.training import early_stopping, fit, online
 from forerun.training.dataset import Dataset
-from forerun.training.pausing import PausingModel
+from forerun.training.pausing import IdleClock, PausingModel
 from forerun.training.recorder import Recorder, text_bytes
 from forerun.training.requests import RequestExamples
 from forerun.training.token_table import TokenTable
 from forerun.training.trainable_head import TrainableHead
+from tests.engines import worker_of
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, write_exact_model
 from tests.observers import PARAMS, PROMPTS, trees_and_readers
@@ -166,7 +166,7 @@ def test_recorded_rows_are_the_targets_and_the_oldest_go_when_memory_is_full(cas
     folder.mkdir()
     requests = RequestExamples(spec, text_bytes(spec, 300, 0), folder, identity)
     with LLM(target, speculative_model=None) as plain, llm_with(trees_and_readers(plain), target) as llm:
-        llm.engine._loop._executor.observers.append(requests.recorder)
+        worker_of(llm).observers.append(requests.recorder)
         for _ in range(6):
             llm.reset_prefix_cache()
             llm.generate(PROMPTS, PARAMS)
@@ -228,8 +228,8 @@ def test_a_failure_or_a_worse_fit_leaves_the_last_head_in_use(released_run, capl
 
 
 def test_learning_stands_still_while_a_request_runs_and_stops_with_the_engine(tiny_target, monkeypatch):
-    resumed, pause = [], IdleThread.pause
-    monkeypatch.setattr(IdleThread, "pause", lambda *arguments: pause(*arguments) or resumed.append(None))
+    resumed, pause = [], IdleClock.pause
+    monkeypatch.setattr(IdleClock, "pause", lambda *arguments: pause(*arguments) or resumed.append(None))
     counts, ended = [], threading.Event()
 
     def on_update(update):
@@ -244,7 +244,7 @@ def test_learning_stands_still_while_a_request_runs_and_stops_with_the_engine(ti
         ended.wait()
         assert len(counts) == 40 and counts[-1] - counts[0] <= 1
         wait_for(lambda: len(resumed) > counts[-1] + 20)
-    assert "forerun-idle" not in [thread.name for thread in threading.enumerate()]
+    assert not stats(llm).active
 
 
 @pytest.mark.parametrize("family", ["gemma4-experts", "qwen3_5"])

@@ -10,6 +10,7 @@ import pytest
 from forerun import LLM, SamplingParams
 from forerun.runtime.runner import Runner
 from forerun.speculation.candidates import Candidate, Candidates
+from tests.engines import worker_of
 from tests.scripted import Answers, RandomTrees, ScriptedDrafter, SteadyCost, fixed, guessing_pays, llm_with
 from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
 from tests.worker.mutants import keeping_one_wrong_guess
@@ -254,7 +255,7 @@ def test_a_request_can_turn_speculation_off(tiny_target, tiny_drafter):
 def test_measuring_the_machine_between_steps_harms_no_text(plain, tiny_target, tiny_drafter):
     params = [SamplingParams(seed=1, max_tokens=6, ignore_eos=True)]
     llm = LLM(tiny_target, speculative_model=str(tiny_drafter))
-    controller = llm.engine._loop._executor.worker.policy
+    controller = worker_of(llm).policy
     measure = controller._measure = mock.Mock(wraps=controller._measure)
     controller._bare, controller._decoding_seconds = True, 1e6  # as if no guess had paid for days
     assert_as_plain(llm, [PROMPT], params, plain.generate([PROMPT], params))

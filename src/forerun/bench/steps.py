@@ -7,7 +7,6 @@ from forerun.step import StepPlan, StepResult
 
 if TYPE_CHECKING:
     from forerun.engine.executor import Executor
-    from forerun.worker import Worker
 
 
 class Step(NamedTuple):
@@ -30,10 +29,6 @@ class Recorder:
         self.info = executor.info
         self._executor = executor
         self._steps: list[Step] = []
-
-    @property
-    def worker(self) -> "Worker":
-        return self._executor.worker
 
     def take(self) -> list[Step]:
         """The steps since the last call. The engine must be idle."""

@@ -15,10 +15,9 @@ def load(config: EngineConfig, raw: bool = True) -> "LLM":
 
     Unless prompts are `raw` anyway, the user is told if the model has no chat template.
     """
-    from forerun.engine import Engine
-    from forerun.llm import LLM
+    from forerun.llm import LLM, start_engine
 
-    llm = LLM.around(Engine(config))
+    llm = LLM.around(start_engine(config))
     if not raw and not llm.engine.tokenizer.has_chat_template:
         notice("This model has no chat template, so it continues each prompt as raw text.", style="yellow")
     return llm

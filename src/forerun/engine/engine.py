@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.sampling import checked_copy
+from forerun.engine.core import EngineCore, EngineStats
 from forerun.engine.executor import Executor, start_executor
-from forerun.engine.idle import IdleTask
+from forerun.engine.idle import IdleTask, note_request
 from forerun.engine.limits import Limits
-from forerun.engine.loop import EngineStats, Loop
 from forerun.engine.preparation import Preparer
 from forerun.engine.request import Request
+from forerun.engine.thread import EngineThread
 from forerun.errors import InputError
 from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
@@ -24,11 +26,10 @@ from forerun.sampling.stages import continue_after
 from forerun.scope import NO_SCOPE, Scope
 from forerun.step import Admission
 from forerun.structural_tags import StructuralTags
-from forerun.text.tokenizer import read_chat_template
+from forerun.text.tokenizer import Tokenizer, read_chat_template
 
 if TYPE_CHECKING:
     from forerun.checkpoints.checkpoint import Checkpoint
-    from forerun.worker import Worker
 
 logger = logging.getLogger("forerun.engine")
 
@@ -39,7 +40,13 @@ class Engine:
     It stops at `close`, when nothing refers to it any more, or when Python exits.
     """
 
-    def __init__(self, config: EngineConfig, start_executor: Callable[..., Executor] = start_executor) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        start_executor: Callable[[EngineConfig, "Checkpoint", Tokenizer], Executor] = start_executor,
+        create_learner: Callable[[EngineConfig, Tokenizer, "Checkpoint", Executor], IdleTask] | None = None,
+    ) -> None:
+        """`create_learner` is called, before any request, if the worker has set memory aside for learning."""
         # Cheapest first, imports too, so that an error comes as early as it can be known.
         template = None if config.chat_template is None else read_chat_template(config.chat_template)
         from forerun.checkpoints.speculators import open_target
@@ -54,7 +61,6 @@ class Engine:
 
         spec = read_spec(checkpoint)
         config.context_for(spec.context)  # for its refusal
-        self._checkpoint = checkpoint
         self.generation_config: dict[str, Any] = checkpoint.generation_config
         self.vocab_size: int = spec.vocab_size
         self.tokenizer = checkpoint.load_tokenizer(template)
@@ -76,13 +82,24 @@ class Engine:
         self.preparer = Preparer(self.tokenizer, spec.vocab_size, self.grammars, lookup)
         self._seeds = random.Random(config.seed)
         self._sequence_ids = itertools.count()
-        self._loop = Loop(config, executor, self.tokenizer, self.eos_tokens)
-        weakref.finalize(self, self._loop.stop)
+        try:
+            learner = None
+            if create_learner and self.info.learning_bytes:
+                learner = create_learner(config, self.tokenizer, checkpoint, executor)
+        except BaseException:
+            executor.close()
+            raise
+        self._thread = EngineThread(EngineCore(config, executor, self.tokenizer, self.eos_tokens), learner)
+        weakref.finalize(self, _stop_unused, self._thread)
 
     @property
     def failure(self) -> str | None:
         """Why the engine died, if it did. Its open requests have then ended with "error", and it takes no more."""
-        return self._loop.failure
+        return self._thread.failure
+
+    def expect_request(self) -> None:
+        """Say that one has arrived, before it is parsed or tokenized, so that learning already gives way to that."""
+        note_request()
 
     def submit(
         self,
@@ -110,6 +127,7 @@ class Engine:
 
         All the work that grows with a request, other than the model's, is done here, on the caller's thread.
         """
+        self.expect_request()
         params = checked_copy(params)
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)
@@ -145,23 +163,28 @@ class Engine:
             )
             for index in range(params.n)
         ]
-        return Request(admissions, on_update, self._loop.abort)
+        return Request(admissions, on_update)
 
     def start(self, requests: Sequence[Request]) -> None:
         """The second half: queue prepared requests, each once, together and in order."""
-        self._loop.add(list(requests))
+        self._thread.add(list(requests))
 
-    def run_when_idle(self, create: Callable[["Checkpoint", "Worker"], IdleTask]) -> None:
-        """Start a task that gives way to requests, and stops with the engine. It must not refer to the engine."""
-        self._loop.run_when_idle(partial(create, self._checkpoint))
+    def abort(self, request: Request) -> None:
+        """Within a step, its unfinished samples end with "abort". It does nothing to one that has not been started."""
+        self._thread.abort(request)
 
     def stats(self) -> EngineStats:
-        return self._loop.stats()
+        return self._thread.stats()
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached prefix, the drafter's too. It waits for the step that is under way."""
-        self._loop.reset_prefix_cache()
+        self._thread.reset_prefix_cache()
 
     def close(self) -> None:
         """End open requests with "abort" and free the models."""
-        self._loop.stop()
+        self._thread.stop(wait=True)
+
+
+def _stop_unused(thread: EngineThread) -> None:
+    """Any thread may collect an engine as garbage, even a background thread for which the learner will then wait."""
+    thread.stop(wait=not threading.current_thread().daemon)

@@ -8,7 +8,6 @@ from forerun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from forerun.checkpoints.checkpoint import Checkpoint
-    from forerun.worker import Worker
 
 
 class Executor(Protocol):
@@ -16,10 +15,6 @@ class Executor(Protocol):
 
     @property
     def info(self) -> WorkerInfo: ...
-
-    @property
-    def worker(self) -> "Worker":
-        """The one in this process."""
 
     def run(self, plan: StepPlan) -> StepResult:
         """One sequence's fault is that sequence's `error`. An exception ends the engine."""
@@ -33,14 +28,9 @@ class Executor(Protocol):
 def start_executor(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer) -> Executor:
     """The executor that the settings call for."""
     if config.in_process:
-        return start_in_process(config, checkpoint, tokenizer)
+        from forerun.startup import load_worker
+
+        return load_worker(config, checkpoint, tokenizer)  # A worker is its own executor.
     from forerun.parallel import ParallelExecutor
 
     return ParallelExecutor(config, checkpoint, tokenizer)
-
-
-def start_in_process(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer) -> Executor:
-    """Load the models into this process, where a worker is its own executor."""
-    from forerun.startup import load_worker
-
-    return load_worker(config, checkpoint, tokenizer)

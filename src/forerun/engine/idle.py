@@ -1,22 +1,36 @@
-"""Work that uses the machine only while no request does."""
+"""Work, such as learning, that uses the machine only while no request does."""
 
 import threading
 import time
 from dataclasses import dataclass
 from typing import Protocol
 
-_GRACE = 0.05  # seconds after a request's end, in which its client may well send the next
+_GRACE = 0.05
+"""Seconds for which idle work holds back after any sign of a request. In that time a request that has arrived is
+tokenized and queued, and a client that has had its answer may well send the next."""
 
 # For all the engines of a process, since they share its cores.
 _busy: set[threading.Thread] = set()
-_last_busy = 0.0
+_last_sign = 0.0
+
+
+def note_request() -> None:
+    """Hold idle work back for a moment, so that whoever is preparing a request has the cores and the interpreter."""
+    global _last_sign
+    _last_sign = time.monotonic()
 
 
 def note_busy(busy: bool) -> None:
-    """An engine's thread begins or ends its work on requests."""
-    global _last_busy
-    _last_busy = time.monotonic()
+    """The calling thread begins or ends its steps. Idle work holds back all that time."""
+    note_request()
     (_busy.add if busy else _busy.discard)(threading.current_thread())
+
+
+def seconds_until_idle() -> float:
+    """How long idle work must hold back before it asks again. Not above zero if it may run now."""
+    if any(thread.is_alive() for thread in _busy.copy()):  # A thread that was busy at a fork never says that it ended.
+        return _GRACE
+    return _last_sign + _GRACE - time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -36,41 +50,15 @@ class Stopped(BaseException):
     """The engine is closing. Like Ctrl-C, it is no failure of the task's."""
 
 
+class Pause(Protocol):
+    def __call__(self, seconds: float = 0.0) -> None:
+        """Serve requests for at least this long, and until none is left. Raises `Stopped` once the task must return."""
+
+
 class IdleTask(Protocol):
+    """It runs on the engine's thread, so between its pauses it may change the worker, and needs no lock."""
+
     stats: LearningStats
 
-    def run(self, idle: "IdleThread") -> None:
-        """It must call `idle.pause` every few hundredths of a second: a request may have to wait that long.
-
-        That call raises `Stopped` once the task must return.
-        """
-
-
-class IdleThread(threading.Thread):
-    def __init__(self, task: IdleTask) -> None:
-        super().__init__(name="forerun-idle", daemon=True)
-        self.task = task
-        self._stopping = threading.Event()
-        self._paused_seconds = 0.0
-
-    def run(self) -> None:
-        self.task.run(self)
-
-    def pause(self, seconds: float = 0.0) -> None:
-        """Wait at least this long, and then for as long as any request runs."""
-        began = time.monotonic()
-        while not self._stopping.wait(seconds):
-            # A thread that was busy at a fork never says that it has ended.
-            if time.monotonic() > _last_busy + _GRACE and not any(thread.is_alive() for thread in _busy.copy()):
-                self._paused_seconds += time.monotonic() - began
-                return
-            seconds = _GRACE
-        raise Stopped
-
-    def clock(self) -> float:
-        """Seconds, which stand still in a pause."""
-        return time.monotonic() - self._paused_seconds
-
-    def stop(self) -> None:
-        self._stopping.set()
-        self.join()
+    def run(self, pause: Pause) -> None:
+        """Called once. It must `pause` every few hundredths of a second, since a request waits until it does."""

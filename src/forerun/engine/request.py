@@ -1,9 +1,8 @@
-"""A request that has passed its checks."""
+"""The handle by which a client adds a request, hears of it and aborts it."""
 
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from forerun.outputs import Update
 from forerun.step import Admission
@@ -11,38 +10,40 @@ from forerun.step import Admission
 logger = logging.getLogger("forerun.engine")
 
 
-@dataclass(eq=False)
 class Request:
-    """The handle that `Engine.submit` returns."""
+    """Once it is added to an engine, it always ends: each of its samples gets an update with a `finish_reason`.
 
-    admissions: list[Admission]
-    """One for each sample."""
-    _on_update: Callable[[Update], None] | None
-    _on_abort: Callable[["Request"], None]
-    _ended: set[int] = field(default_factory=set, init=False)
-    """The samples whose last update the callback has taken."""
+    That holds after an abort, a fault of the request's own, and the engine's failure or closing.
+    """
 
-    def abort(self) -> None:
-        """From any thread, any number of times. Within a step, its unfinished samples end with "abort"."""
-        self._on_abort(self)
+    def __init__(self, admissions: list[Admission], on_update: Callable[[Update], None]) -> None:
+        """There is an admission for each sample. `on_update` runs between two steps, so it must be quick."""
+        self.admissions = admissions
+        self._on_update = on_update
+        self._unfinished = set(range(len(admissions)))
 
-    def deliver(self, update: Update) -> None:
-        """Call back. If the callback raises, the request's work stops and each open sample ends with "error"."""
-        if (on_update := self._on_update) is None:
-            return
+    def deliver(self, update: Update) -> bool:
+        """Call back. If the callback raises, the request ends with "error", and this returns False."""
+        if update.index not in self._unfinished:
+            return True
         try:
-            on_update(update)
+            self._on_update(update)
+        except KeyboardInterrupt:
+            raise
         except BaseException as error:  # Even SystemExit, which would end the thread that all requests share.
             logger.exception("A request failed because its callback raised.")
-            self._on_update = None
-            self.abort()
-            cause = f"The answer could not be read: {type(error).__name__}: {error}"
-            # This sample first: the callback may have noted its end, and must not see the request end twice.
-            done = {*self._ended, update.index}
-            others = [index for index in range(len(self.admissions)) if index not in done]
-            for index in (update.index, *others):
-                with suppress(BaseException):
-                    on_update(Update(index, finish_reason="error", error=cause))
-        else:
-            if update.finish_reason is not None:
-                self._ended.add(update.index)
+            self.fail(f"The answer could not be read: {type(error).__name__}: {error}", first=update.index)
+            return False
+        if update.finish_reason is not None:
+            self._unfinished.discard(update.index)
+        return True
+
+    def fail(self, cause: str, first: int = 0) -> None:
+        """End each unfinished sample with "error".
+
+        Sample `first` goes first: a callback that noted its end and then raised must not see the request end twice.
+        """
+        unfinished, self._unfinished = self._unfinished, set()
+        for index in sorted(unfinished, key=lambda index: (index != first, index)):
+            with suppress(BaseException):
+                self._on_update(Update(index, finish_reason="error", error=cause))

@@ -15,6 +15,7 @@ class Sample:
     """One of a request's `n` samples. It reads token by token, so that how passes group them changes nothing."""
 
     def __init__(self, request: Request, admission: Admission, tokenizer: Tokenizer, eos: frozenset[int]) -> None:
+        self.id = admission.sequence_id
         self.request = request
         self._admission = admission
         self._params = params = admission.params
@@ -75,7 +76,8 @@ class Sample:
 
     def _read_token(self, token: int, update: Update) -> None:
         self._written += 1
-        is_stop = token in self._admission.stop_tokens
+        reason = self._admission.finish_reason(token, self._admission.prompt_length + self._written)
+        is_stop = reason == "stop"
         piece = "" if is_stop and not self._params.include_stop_str_in_output else self._detokenizer.add(token)
         special = "" if piece else self._tokenizer.added_tokens.get(token, "")
         text, stop = self._stops.add(piece, special, may_stop=self._written > self._params.min_tokens)
@@ -84,10 +86,8 @@ class Sample:
         update.text += text
         if stop is not None:
             update.finish_reason, update.stop_reason = "stop", stop
-        elif is_stop:
-            update.finish_reason, update.stop_reason = "stop", None if token in self._eos else token
-        elif self._admission.prompt_length + self._written >= self._admission.max_length:
-            update.finish_reason = "length"
+        elif reason is not None:
+            update.finish_reason, update.stop_reason = reason, token if is_stop and token not in self._eos else None
 
     def _collect_prompt_logprobs(self, first: int, entries: list[TokenLogprobs]) -> None:
         known = self._prompt_logprobs

@@ -85,6 +85,8 @@ def simulate(replica: Replica, speculate: bool, arrivals: list[Arrival]) -> Outc
             if sequence.tokens:
                 firsts.setdefault(sequence.sequence_id, now)
                 lasts[sequence.sequence_id] = now
+                if worker.has_finished(sequence.sequence_id):
+                    scheduler.remove(sequence.sequence_id)
 
     numbered, seconds = list(enumerate(arrivals)), now - arrivals[0].time
     first_token = Latency.of([firsts[number] - arrival.time for number, arrival in numbered])
@@ -122,6 +124,9 @@ class _Worker:
         self._admissions: dict[int, Admission] = {}
         self._lengths: dict[int, int] = {}
         self._draw = random.Random(0)
+
+    def has_finished(self, number: int) -> bool:
+        return self._admissions[number].finish_reason(0, self._lengths[number]) is not None
 
     def run(self, plan: StepPlan) -> tuple[StepResult, float]:
         for admission in plan.admitted:

@@ -15,7 +15,8 @@ _LOOKUP_TOKENS = 1 << 15
 class Scheduler:
     """Pages go to the first that came, and `PrefillPolicy` shares a step's tokens among those that have pages.
 
-    Each `schedule` is followed by its `update`; other calls come between steps.
+    Each `schedule` is followed by its `update`; other calls come between steps. It never ends a sequence itself:
+    before the next `schedule`, its caller must `remove` those that have finished or failed.
     """
 
     def __init__(self, config: EngineConfig, info: WorkerInfo, streaming: bool = True) -> None:
@@ -56,18 +57,14 @@ class Scheduler:
             raise ValueError(f"{admission.max_length} tokens do not fit {self.pools.pages.count} pages.")
         self._waiting[admission.sequence_id] = Sequence(admission, self.pools)
 
-    def remove(self, sequence_id: int) -> None:
-        """End a sequence, unless it has ended. `update` does so itself at a stop token, `max_length` or an error."""
+    def remove(self, sequence_id: int, stopped: bool = False) -> None:
+        """End a sequence, unless it has ended. `stopped` tells the worker that it came to a stop token or string."""
         self._waiting.pop(sequence_id, None)
-        if sequence_id in self._running:
-            self._evict(self._running[sequence_id])
+        if sequence := self._running.get(sequence_id):
+            self._evict(sequence)
+            if stopped:
+                self._stopped.append(sequence_id)
         self._short_of_pages = None
-
-    def stop(self, sequence_id: int) -> None:
-        """End a sequence whose answer is complete. If it still runs, a stop string ended it."""
-        if sequence_id in self._running:
-            self._stopped.append(sequence_id)
-        self.remove(sequence_id)
 
     def cached_tokens(self, sequence_id: int) -> int:
         """How much of a running sequence's prompt came from the prefix cache."""
@@ -90,11 +87,10 @@ class Scheduler:
         for chunk, outcome in zip(self._chunks, result.sequences, strict=True):
             sequence = self._running[chunk.sequence_id]
             sequence.tokens += outcome.tokens
-            if outcome.error is None:  # Otherwise its keys may be what was wrong, and must not be cached.
-                sequence.allocation.advance(len(sequence.tokens) - 1 if outcome.tokens else chunk.start + chunk.count)
-            if outcome.error is not None or sequence.finished:
-                self.remove(sequence.id)
-            elif sequence.allocation.is_stale:
+            if outcome.error is not None:  # Its keys may be what was wrong, and must not be cached.
+                continue
+            sequence.allocation.advance(len(sequence.tokens) - 1 if outcome.tokens else chunk.start + chunk.count)
+            if sequence.allocation.is_stale:
                 self._requeue(sequence)
                 self._short_of_pages = None
             elif chunk.spare:

@@ -48,13 +48,6 @@ class Sequence:
         return self.unread == 1 and self.has_written
 
     @property
-    def finished(self) -> bool:
-        full = len(self.tokens) >= self.admission.max_length
-        if self.has_written:
-            return full or self.tokens[-1] in self.admission.stop_tokens
-        return full and not self.unread
-
-    @property
     def needs_whole_prompt(self) -> bool:
         """Whether each row of its prompt must be computed, because their log-probabilities are still owed."""
         return self.admission.params.prompt_logprobs is not None and not self.has_written

@@ -42,6 +42,7 @@ class Generations:
         if self.engine.failure is not None:
             raise engine_stopped(self.engine.failure)
         self._require_room(samples)
+        self.engine.expect_request()
         generation = Generation(self, samples, on_close=self._open.discard)
         self._open.add(generation)
         return generation
@@ -55,6 +56,7 @@ class Generations:
             return work()
 
         self._require_room(1)
+        self.engine.expect_request()
         self._running += 1
         try:
             return await asyncio.wrap_future(self.threads.submit(unless_ended))
@@ -127,7 +129,7 @@ class Generation:
         requests, self._requests = self._requests, []
         if self.unfinished and requests:
             for request in requests:
-                request.abort()
+                self._owner.engine.abort(request)
             for meter in self._meters:
                 meter.finish("abort")
         self._on_close(self)

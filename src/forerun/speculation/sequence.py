@@ -27,7 +27,7 @@ class SequenceState:
     proposals: dict[Path, Proposal] = field(default_factory=dict)
     """This step's random draws, which only the rejection rule needs."""
     stopped: bool = False
-    """Whether the engine found a stop string in its text."""
+    """Whether the engine ended it at a stop token or a stop string."""
     chunk: Chunk = field(init=False, repr=False)
     """Its part in the latest pass, which says where its text lies in the target's cache. It is set before drafting."""
 
@@ -42,7 +42,7 @@ class SequenceState:
 
     @property
     def finished(self) -> bool:
-        return self.room <= 0 or (self.written > 0 and self.tokens[-1] in self.admission.stop_tokens)
+        return self.written > 0 and self.admission.finish_reason(self.tokens[-1], len(self.tokens)) is not None
 
     def append(self, token: Token) -> None:
         self.tokens.append(token)

@@ -141,6 +141,7 @@ class DataGenerator:
             if not (is_full or outcome.error or written != outcome.tokens):
                 continue
             del self._texts[chunk.sequence_id]
+            self._scheduler.remove(chunk.sequence_id)
             if len(text.parts) > 1 and len(text.tokens) < self._worker.info.max_model_len and not outcome.error:
                 del text.parts[0]
                 self._begin_part(text)

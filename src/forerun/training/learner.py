@@ -16,7 +16,7 @@ from forerun.drafters.head.drafter import HeadDrafter
 from forerun.drafters.head.folder import Head, heads_folder
 from forerun.drafters.head.model import HeadModel, head_spec
 from forerun.drafters.spec import storage_for
-from forerun.engine.idle import IdleThread, LearningStats, Stopped
+from forerun.engine.idle import LearningStats, Pause, Stopped
 from forerun.errors import ForerunError, InputError
 from forerun.speculation.guard import guarded
 from forerun.text.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ from forerun.training.folders import REQUESTS, check_folder, claim, is_disk_full
 from forerun.training.generator import DataGenerator, generator_beside
 from forerun.training.memory import divide, give_back
 from forerun.training.online import OnlineTrainer, general_folder
-from forerun.training.pausing import PausingModel
+from forerun.training.pausing import IdleClock, PausingModel
 from forerun.training.prompts import SyntheticPrompts
 from forerun.training.recorder import Recorder
 from forerun.training.requests import RequestExamples
@@ -65,11 +65,11 @@ class Learner:
             if self._from_requests:
                 worker.observers = [*worker.observers, guarded(requests.recorder, on_failure=requests.recorder.fail)]
 
-    def run(self, idle: IdleThread) -> None:
+    def run(self, pause: Pause) -> None:
         try:
             with self._claims:
                 if self._requests:
-                    self._learn(self._requests, idle)
+                    self._learn(self._requests, IdleClock(pause))
         except Stopped:
             pass
         except Exception as error:
@@ -81,7 +81,7 @@ class Learner:
             give_back()
             self.stats = replace(self.stats, active=False)
 
-    def _learn(self, requests: RequestExamples, idle: IdleThread) -> None:
+    def _learn(self, requests: RequestExamples, idle: IdleClock) -> None:
         idle.pause()
         self._claims.enter_context(claim(general_folder(self._checkpoint)))
         target = PausingModel(self._worker.runner.model, idle.pause)

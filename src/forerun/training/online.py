@@ -17,7 +17,6 @@ from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG
 from forerun.drafters.head.folder import Head, cached_head, heads_folder, read_head, write_head
 from forerun.drafters.head.network import HeadSpec
-from forerun.engine.idle import IdleThread
 from forerun.errors import ModelError
 from forerun.ops.cpu.threads import available_threads
 from forerun.ops.torch_threads import set_own_torch_threads
@@ -29,6 +28,7 @@ from forerun.training.folders import REQUESTS, ROUNDS, WORK, dataset_folder
 from forerun.training.frozen_target import FrozenTarget
 from forerun.training.generator import DataGenerator, teach
 from forerun.training.memory import Shares, give_back, row_bytes
+from forerun.training.pausing import IdleClock
 from forerun.training.requests import RequestExamples
 from forerun.training.split import Split, examples_of, held_out_of, split_of
 from forerun.training.torch_head import Acceptance, TorchHead
@@ -58,7 +58,7 @@ class OnlineTrainer:
         private_folder: Path | None,
         new_generator: Callable[[Dataset], DataGenerator],
         swap: Callable[[Head, Acceptance | None], None],
-        idle: IdleThread,
+        idle: IdleClock,
         threads: int | None = None,
     ) -> None:
         """It goes on from what is in the cache and in `private_folder`. The caller has claimed both."""

@@ -1,8 +1,11 @@
 """The target for passes that give way to requests."""
 
+import time
+
 import torch
 from torch import Tensor
 
+from forerun.engine import idle
 from forerun.ops.base import Frame
 from forerun.ops.replay import Replay
 from forerun.runtime.model import Model
@@ -12,6 +15,21 @@ _CPU_PRODUCT = 1.7e9  # multiplications between two pauses: a few hundredths of 
 _GPU_PRODUCT = 1e12
 _LEAST_ROWS = 8
 _MOST_LOGIT_ROWS = 32
+
+
+class IdleClock:
+    def __init__(self, pause: idle.Pause) -> None:
+        self._pause = pause
+        self._paused_seconds = 0.0
+
+    def pause(self, seconds: float = 0.0) -> None:
+        began = time.monotonic()
+        self._pause(seconds)
+        self._paused_seconds += time.monotonic() - began
+
+    def clock(self) -> float:
+        """Seconds, which stand still in a pause."""
+        return time.monotonic() - self._paused_seconds
 
 
 class PausingModel(Model):

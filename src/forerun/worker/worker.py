@@ -4,7 +4,6 @@ import time
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from forerun.collection import no_collection
 from forerun.errors import GenerationError
 from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
@@ -44,11 +43,6 @@ class Worker:
         self._refused: dict[int, str] = {}
 
     @property
-    def worker(self) -> "Worker":
-        """As its own executor."""
-        return self
-
-    @property
     def drafters(self) -> Sequence[Drafter]:
         return self.policy.drafters if self.policy else ()
 
@@ -60,9 +54,7 @@ class Worker:
         for admission in plan.admitted:
             self._admit(admission)
         chunks = [chunk for chunk in plan.chunks if chunk.sequence_id not in self._refused]
-        # A step's many small objects die with it. A collection would count them as old, and soon walk the heap.
-        with no_collection(alone=True):
-            result = self._step(chunks) if chunks else StepResult([])
+        result = self._step(chunks) if chunks else StepResult([])
         for place, chunk in enumerate(plan.chunks):
             if error := self._refused.get(chunk.sequence_id):
                 result.sequences.insert(place, SequenceResult(chunk.sequence_id, error=error))
