@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from forerun.config import SamplingParams
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
+from forerun.config.structural_tags import StructuralTags
 from forerun.scope import NO_SCOPE, Scope
-from forerun.structural_tags import StructuralTags
 
 PAGE_SLOTS = 16
 """Tokens in one page of the cache."""

@@ -8,7 +8,7 @@ from forerun.chat.request import ChatRequest
 from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.thoughts import EFFORT_BUDGETS, ThoughtStyle
 from forerun.config import SamplingParams
-from forerun.structural_tags import Begun, Thinking, ThoughtTags
+from forerun.config.structural_tags import Begun, Thinking, ThoughtTags
 from forerun.text.tokenizer import Tokenizer
 
 

@@ -15,9 +15,9 @@ from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.thoughts import ThoughtStyle
 from forerun.chat.tools import arguments_schema, call_schema
 from forerun.config import SamplingParams
+from forerun.config.structural_tags import StructuralTags, Trigger
 from forerun.config.structured import Constraint
 from forerun.errors import InputError
-from forerun.structural_tags import StructuralTags, Trigger
 
 _BARE_CALL = '{"name": "'
 _BEFORE_BARE_CALL = rb"\A\0(\s|;|" + END_CALL.encode() + b")*"

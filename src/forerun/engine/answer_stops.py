@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from forerun.structural_tags import ThoughtTags
+from forerun.config.structural_tags import ThoughtTags
 from forerun.text.stops import StopFinder
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import psutil
 
-from forerun.cgroups import MEMBERSHIP, MOUNT, Cgroup, own_cgroups
+from forerun.ops.cgroups import MEMBERSHIP, MOUNT, Cgroup, own_cgroups
 
 
 class _Accounts(NamedTuple):

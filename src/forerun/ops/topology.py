@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.cgroups import read_kernel_file
+from forerun.ops.cgroups import read_kernel_file
 
 DEVICES = Path("/sys/devices")
 _EFFICIENCY_CAPACITY = 0.7  # of the fastest core's; ARM's middle cores have about 0.85, and its little ones under 0.5

@@ -9,10 +9,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.config.structural_tags import Begun, StructuralTags, Tokens
 from forerun.errors import GenerationError, InputError
 from forerun.sampling.grammar import CompiledConstraint, Grammar, GrammarCompiler
 from forerun.step import Admission
-from forerun.structural_tags import Begun, StructuralTags, Tokens
 
 _TAIL = 512  # bytes, more than any cue looks back
 _START = b"\0"

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from forerun.chat.answer import AnswerReader
 from forerun.config import SamplingParams
+from forerun.config.structural_tags import StructuralTags
 from forerun.errors import InputError
 from forerun.outputs import Update
 from forerun.scope import Scope
 from forerun.server.errors import ApiError
-from forerun.structural_tags import StructuralTags
 
 if TYPE_CHECKING:
     from forerun.engine import Engine, Request

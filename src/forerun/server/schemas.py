@@ -3,11 +3,11 @@
 import json
 import math
 
+from forerun.config.structural_tags import StructuralTags
 from forerun.sampling.grammar import MAX_SCHEMA_BYTES, measure_schema
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.protocol import GenerationRequest, Json
-from forerun.structural_tags import StructuralTags
 
 
 def check_answer_schema(body: GenerationRequest, schema: Json) -> None:

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from forerun.cgroups import MEMBERSHIP, MOUNT, own_cgroups
 from forerun.errors import InputError
+from forerun.ops.cgroups import MEMBERSHIP, MOUNT, own_cgroups
 from forerun.ops.topology import allowed_cores
 from forerun.ops.torch_threads import set_own_torch_threads
 
