@@ -4,20 +4,26 @@ python benchmarks/learning.py idle MODEL --minutes 30 --input PROMPTS --per-task
     Leaves `forerun serve` alone, and then times the head that it has learnt against lookup and plain decoding.
 python benchmarks/learning.py cost MODEL --minutes 10
     Sends requests at random moments of learning, and each again while learning is held. Also follows memory.
+python benchmarks/learning.py wait MODEL --minutes 2
+    Sends 100 requests at random moments of learning, and times each from its arrival to the start of its first pass.
+    Also finds the longest stretch between two pauses, which is what a request could wait at the worst moment.
 python benchmarks/learning.py narrow MODEL --minutes 30 [--input PROMPTS]
     One engine gets 300 requests of one kind and another gets none. Both heads are timed on further requests.
     A file needs more than 300 prompts. Without one, the requests ask for notes as JSON.
 """
 
 import argparse
+import gc
 import json
 import os
 import random
 import statistics
+import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import extraction
 import psutil
@@ -34,9 +40,12 @@ from forerun.bench.tables import speeds
 from forerun.config import EngineConfig
 from forerun.engine.idle import note_busy
 from forerun.files import Row
+from forerun.runtime.runner import Runner
+from forerun.training.pausing import PausingModel, ServingPauser
 from forerun.training.recorder import Recorder
 
 NEW_REQUESTS = 20
+TRIALS = 100
 
 
 def idle(arguments: argparse.Namespace, scratch: Path) -> None:
@@ -105,6 +114,43 @@ def cost(arguments: argparse.Namespace, scratch: Path) -> None:
     print(f"Decoding was {statistics.geometric_mean(ratios):.3f} ± {margin:.3f} times as fast.")
 
 
+def wait(arguments: argparse.Namespace, scratch: Path) -> None:
+    starts: list[float] = []  # of the passes for requests
+    stretches: dict[str, tuple[float, float]] = {}  # the longest that ended at each line, by the clock and in CPU time
+    resumed, run, pause = (0.0, 0.0), Runner.run, ServingPauser.__call__
+
+    def timed_run(runner: Runner, *rest, **named):
+        if not isinstance(runner.model, PausingModel):
+            starts.append(time.monotonic())
+        return run(runner, *rest, **named)
+
+    def timed_pause(pauser: ServingPauser, seconds: float = 0.0) -> None:
+        nonlocal resumed
+        if resumed[0]:
+            caller = sys._getframe(1)
+            line = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
+            stretch = time.monotonic() - resumed[0], time.thread_time() - resumed[1]
+            stretches[line] = max(stretches.get(line, stretch), stretch)
+        pause(pauser, seconds)
+        resumed = time.monotonic(), time.thread_time()
+
+    waits, draw = [], random.Random(0)
+    with LLM(arguments.model, learn=True) as llm:
+        gc.freeze()  # as `forerun serve` does
+        with patch.object(Runner, "run", timed_run), patch.object(ServingPauser, "__call__", timed_pause):
+            for trial in range(TRIALS):
+                gap = draw.uniform(0.1, 1.9) * 60 * arguments.minutes / TRIALS
+                starts.clear()
+                arrival = time.monotonic() + gap  # a wait for the GIL on waking counts too
+                time.sleep(gap)
+                llm.generate(f"Question {trial}: why is the sky blue?", SamplingParams(max_tokens=1), use_tqdm=False)
+                waits.append(1000 * (starts[0] - arrival))
+        print(llm.engine.stats().learning)
+    print(f"Of {TRIALS} requests, the median waited {statistics.median(waits):.0f} ms, and the worst {max(waits):.0f}.")
+    for line, (seconds, cpu) in sorted(stretches.items(), key=lambda item: item[1], reverse=True)[:5]:
+        print(f"Up to {1000 * seconds:.0f} ms ({1000 * cpu:.0f} of CPU time) passed before the pause at {line}.")
+
+
 def compare(arguments: argparse.Namespace, drafters: dict[str, str], rows: list[Row]) -> None:
     params = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
     with Lineup() as lineup:
@@ -141,7 +187,7 @@ def follow_memory(samples: list[float]) -> None:
 
 
 def main() -> None:
-    experiments = {each.__name__: each for each in (idle, cost, narrow)}
+    experiments = {each.__name__: each for each in (idle, cost, wait, narrow)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("model")

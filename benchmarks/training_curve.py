@@ -35,7 +35,7 @@ def main() -> None:
 
     checkpoint, threads = Checkpoint.open(arguments.model), torch.get_num_threads()
     target = read_spec(checkpoint)
-    spec, frozen = head_spec(target), FrozenTarget.of(load_model(checkpoint, create_ops(), target.dtype, "int8"))
+    spec, frozen = head_spec(target), FrozenTarget(load_model(checkpoint, create_ops(), target.dtype, "int8"))
     torch.set_num_threads(threads)
     dataset = Dataset(dataset_folder(arguments.head), fingerprint(checkpoint), spec.taps)
     shards, totals = dataset.shards, list(itertools.accumulate(shard.tokens for shard in dataset.shards))

@@ -20,6 +20,7 @@ from forerun.runtime.spec import read_spec
 from forerun.training import offline
 from forerun.training.exits import Costs, choose_exit
 from forerun.training.torch_head import Acceptance
+from forerun.training.trainer import Fitted
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_random_head
 from tests.tiny import write_tiny_model
@@ -132,14 +133,15 @@ def test_deeper_exits_are_tried_while_they_pay(tmp_path, layer, tried, chosen):
     target = read_spec(Checkpoint.open(write_tiny_model(tmp_path, num_hidden_layers=16)))
     gains, fitted = {0: 0, 1: 0.02, 2: 0.04, 4: 0.041}, []
 
-    def acceptance(layers):
-        return Acceptance(0.6 + gains[layers], 0.8 + gains[layers], 0.5 + gains[layers], 4096)
+    def scored(head):
+        gain = gains[head.spec.exit_layer]
+        return Fitted(head, Acceptance(0.6 + gain, 0.8 + gain, 0.5 + gain, 4096), 0.0, 0, 0, 0.0)
 
     def fit(start):
         fitted.append(start.spec.exit_layer)
-        return start, acceptance(fitted[-1])
+        return scored(start)
 
-    best, _ = choose_exit(Head(head_spec(target), {}), acceptance(0), Costs(0.02, layer), target, fit)
+    best = choose_exit(scored(Head(head_spec(target), {})), Costs(0.02, layer), target, fit).head
     assert (fitted, best.spec.exit_layer) == (tried, chosen)
 
 

@@ -224,7 +224,7 @@ def test_the_feature_that_training_aims_at_gives_the_targets_logits_with_any_sca
     spec = dataclasses.replace(spec, vocabulary=len(vocabulary))
     hidden = runner.run([Segment([0], 0, text)], [], spec.taps, [4]).hidden
     tensors = {name: torch.zeros(shape) for name, shape in (spec.matrices | spec.vectors).items()}
-    tensors["feature.mean"] = FrozenTarget.of(runner.model).feature(unit_scale(hidden[:, -1]))[0]
+    tensors["feature.mean"] = FrozenTarget(runner.model).feature(unit_scale(hidden[:, -1]))[0]
     head = HeadModel(Head(spec, tensors | {VOCABULARY: torch.tensor(vocabulary)}), runner.model, "float32")
     logits = head.logits(hidden, np.array([0]), padded([text]))
     torch.testing.assert_close(logits[0], case.logits(tuple(text))[-1], atol=0.01, rtol=0)

@@ -1,4 +1,4 @@
-"""What the target teaches, against transformers, for each kind of layer."""
+"""The examples that the target generates, against transformers, for each kind of layer."""
 
 import itertools
 
@@ -41,7 +41,8 @@ def taught(generator, count):
     examples = []
     while sum(example.number < count for example in examples) < count:
         examples += generator.step()
-    assert generator.tokens == sum(len(example.hidden) for example in examples + generator.unfinished())
+    under_way = [text.example() for text in generator._texts.values() if text.scored]
+    assert generator.tokens == sum(len(example.hidden) for example in examples + under_way)
     return sorted(examples, key=lambda example: example.number)[:count]
 
 
@@ -50,7 +51,7 @@ def test_examples_hold_transformers_states_and_likeliest_tokens_even_after_preem
     case, prompts = cases(family), [[Piece([6], 60)], [Piece([7], 60)], *PROMPTS]
     roomy, tight = generator_of(case.folder, prompts), generator_of(case.folder, prompts, num_gpu_blocks_override=5)
     examples, preempted = taught(roomy, len(prompts)), taught(tight, len(prompts))
-    assert tight._scheduler.preemptions > 0
+    assert tight._core.stats().preemptions > 0
     assert [example.tokens for example in examples] == [example.tokens for example in preempted]
     for example in examples + preempted:
         rows = slice(-len(example.hidden), None)

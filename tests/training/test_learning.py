@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import queue
 import shutil
 import threading
 import time
@@ -24,7 +25,7 @@ from forerun.server.metrics import Metrics
 from forerun.step import StateSlots
 from forerun.training import early_stopping, fit, online
 from forerun.training.dataset import Dataset
-from forerun.training.pausing import IdleClock, PausingModel
+from forerun.training.pausing import NO_PAUSE, PausingModel, ServingPauser
 from forerun.training.recorder import Recorder, text_bytes
 from forerun.training.requests import RequestExamples
 from forerun.training.token_table import TokenTable
@@ -46,7 +47,7 @@ def cache(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "forerun")
     monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(early_stopping, "_LEAST_TOKENS", 2500)
-    monkeypatch.setattr(online.OnlineTrainer, "_most_own_tokens", 5000)
+    monkeypatch.setattr(online.OnlineTraining, "_most_own_tokens", 5000)
     monkeypatch.setattr(online, "_OWN_EPOCHS", 1)
     monkeypatch.setattr(online, "_WAIT", 0.01)
     return tmp_path / "cache" / "heads"
@@ -56,7 +57,7 @@ def cache(tmp_path, monkeypatch, caplog):
 def released_run(tmp_path, cache, monkeypatch):
     """A target, and the first release's folder for it in the cache. One more round is to come, and will gain."""
     monkeypatch.setattr(online, "_OWN_EPOCHS", 3)
-    monkeypatch.setattr(online.OnlineTrainer, "_most_own_tokens", 1500)
+    monkeypatch.setattr(online.OnlineTraining, "_most_own_tokens", 1500)
     target = write_exact_model(tmp_path / "target")
     folder = shutil.copytree(Path(__file__).with_name("run_v1"), cache / fingerprint(Checkpoint.open(target)))
     return target, folder
@@ -108,6 +109,7 @@ def assert_rows_are_the_targets(examples, target):
         torch.testing.assert_close(table.logprobs[row].float(), logits.topk(32).values, atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_idle_engine_learns_from_its_own_text_and_then_from_requests_which_stay_off_the_disk(
     tiny_target, cache, caplog, monkeypatch
 ):
@@ -136,10 +138,11 @@ def test_an_idle_engine_learns_from_its_own_text_and_then_from_requests_which_st
         assert stats(llm) is None and accepted(ask(llm, range(200, 210))) == pytest.approx(accepted(general), rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_named_folder_keeps_what_requests_taught_for_the_next_start(
     tiny_target, tmp_path, cache, caplog, monkeypatch
 ):
-    monkeypatch.setattr(online.OnlineTrainer, "_most_own_tokens", 0)
+    monkeypatch.setattr(online.OnlineTraining, "_most_own_tokens", 0)
     folder = tmp_path / "private"
     with learning(tiny_target, learn_dir=folder) as llm:
         with pytest.raises(InputError, match="an engine that learns"):
@@ -164,14 +167,15 @@ def test_recorded_rows_are_the_targets_and_the_oldest_go_when_memory_is_full(cas
     model, identity = load_runner(target).model, fingerprint(Checkpoint.open(target))
     spec, folder = head_spec(model.spec), tmp_path / "requests"
     folder.mkdir()
-    requests = RequestExamples(spec, text_bytes(spec, 300, 0), folder, identity)
+    requests = RequestExamples(spec, text_bytes(spec, 300, 0))
+    requests.keep_in(Dataset(folder, identity, spec.taps))
     with LLM(target, speculative_model=None) as plain, llm_with(trees_and_readers(plain), target) as llm:
         worker_of(llm).observers.append(requests.recorder)
         for _ in range(6):
             llm.reset_prefix_cache()
             llm.generate(PROMPTS, PARAMS)
     assert 200 < requests.recorder.waiting_rows <= 300
-    requests.score(model)
+    requests.score(model, NO_PAUSE)
     requests.save()
     assert 150 < requests.tokens <= 225 < requests.taken
     examples = requests_in(tmp_path, target)
@@ -185,9 +189,8 @@ def test_stored_requests_of_version_2_are_read(tmp_path):
     examples = requests_in(pinned, target)
     assert any(example.branches for example in examples)
     assert_rows_are_the_targets(examples, target)
-    assert early_stopping.EarlyStopping.read(pinned / "rounds.json") == early_stopping.EarlyStopping(
-        tokens=3000, stalls=1
-    )
+    rounds = early_stopping.EarlyStopping.read(pinned / "rounds.json")
+    assert (rounds.tokens, rounds.stalls) == (3000, 1)
 
 
 def test_it_goes_on_from_a_training_folder_of_version_1(released_run, cache, caplog):
@@ -228,8 +231,8 @@ def test_a_failure_or_a_worse_fit_leaves_the_last_head_in_use(released_run, capl
 
 
 def test_learning_stands_still_while_a_request_runs_and_stops_with_the_engine(tiny_target, monkeypatch):
-    resumed, pause = [], IdleClock.pause
-    monkeypatch.setattr(IdleClock, "pause", lambda *arguments: pause(*arguments) or resumed.append(None))
+    resumed, pause = [], ServingPauser.__call__
+    monkeypatch.setattr(ServingPauser, "__call__", lambda *arguments: pause(*arguments) or resumed.append(None))
     counts, ended = [], threading.Event()
 
     def on_update(update):
@@ -245,6 +248,42 @@ def test_learning_stands_still_while_a_request_runs_and_stops_with_the_engine(ti
         assert len(counts) == 40 and counts[-1] - counts[0] <= 1
         wait_for(lambda: len(resumed) > counts[-1] + 20)
     assert not stats(llm).active
+
+
+def test_requests_are_answered_while_learning_waits_for_the_disk(tiny_target, monkeypatch):
+    writing, answered, fsync = threading.Event(), threading.Event(), os.fsync
+
+    def slow(descriptor):
+        writing.set()
+        answered.wait(60)
+        writing.clear()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", slow)
+    with learning(tiny_target) as llm:
+        assert writing.wait(300)
+        (output,) = ask(llm, [0])
+        assert writing.is_set() and len(output.outputs[0].token_ids) == 40
+        answered.set()
+
+
+def test_a_request_is_served_inside_the_backward_pass_of_a_fit(released_run, monkeypatch):
+    target, _ = released_run
+    with LLM(target, speculative_model=None) as plain:
+        (expected,) = ask(plain, [0])
+    engines, tokens, in_backward, backward = queue.Queue(), [], [], torch.Tensor.backward
+
+    def interrupted(loss):
+        if not in_backward:
+            engines.get().submit([*SECRET, 20], GREEDY, lambda update: tokens.extend(update.token_ids))
+        backward(loss)
+        in_backward.append(len(tokens))
+
+    monkeypatch.setattr(torch.Tensor, "backward", interrupted)
+    with learning(target) as llm:
+        engines.put(llm.engine)
+        wait_for(lambda: stats(llm).swaps)
+    assert in_backward[0] == 40 and tokens == list(expected.outputs[0].token_ids)
 
 
 @pytest.mark.parametrize("family", ["gemma4-experts", "qwen3_5"])
@@ -323,6 +362,7 @@ def test_which_requests_are_recorded(tiny_target, monkeypatch, from_requests, sa
     assert bool(rows) == recorded
 
 
+@pytest.mark.slow
 def test_without_requests_to_await_learning_ends_with_the_models_own_text(tiny_target, caplog):
     with learning(tiny_target, learn_from_requests=False) as llm:
         wait_for(lambda: not stats(llm).active)

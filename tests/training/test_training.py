@@ -19,13 +19,14 @@ from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
-from forerun.drafters.head.folder import read_head
+from forerun.drafters.head.folder import Head, read_head
 from forerun.drafters.head.model import HeadModel, head_spec
 from forerun.errors import ForerunError, InputError
 from forerun.files.samples import Sample
+from forerun.ops.platform import HostPlatform
 from forerun.runtime.batch import Segment
 from forerun.text.tokenizer import Tokenizer
-from forerun.training import fit, split, trainable_head
+from forerun.training import fit, split
 from forerun.training.dataset import Dataset
 from forerun.training.folders import dataset_folder
 from forerun.training.frozen_target import FrozenTarget
@@ -160,7 +161,8 @@ def new_fit(tiny_target, tmp_path_factory):
     folder = train_head(tiny_target, tmp_path_factory.mktemp("taught"), tokens=6000, epochs=1)
     model = load_runner(tiny_target).model
     plan = split.split_of(dataset_in(folder, tiny_target))
-    return lambda path, seconds=1e9: fit.Fit(head_spec(model.spec), FrozenTarget.of(model), plan, 1, seconds, path)
+    spec = head_spec(model.spec)
+    return lambda path, seconds=1e9, start=spec: fit.Fit(start, FrozenTarget(model), plan, 1, seconds, path)
 
 
 def test_a_restored_fit_takes_the_step_that_the_saved_one_would_have(new_fit, tmp_path, monkeypatch):
@@ -171,6 +173,18 @@ def test_a_restored_fit_takes_the_step_that_the_saved_one_would_have(new_fit, tm
     next(saved.run())
     next(restored.run())
     assert restored.steps == 4
+    torch.testing.assert_close(restored.trainable.tensors, saved.trainable.tensors, atol=1e-6, rtol=0)
+
+
+def test_a_fit_that_began_from_a_head_in_memory_resumes_from_that_head_on_disk(new_fit, tmp_path, monkeypatch):
+    """A file lists its tensors in another order, and the optimizer's state is saved by number."""
+    monkeypatch.setattr(fit, "_SAVE_SECONDS", 0)
+    head = new_fit(None).trainable.head()
+    saved = new_fit(tmp_path / "state", start=head)
+    list(itertools.islice(saved.run(), 3))
+    restored = new_fit(tmp_path / "state", start=Head(head.spec, dict(sorted(head.tensors.items()))))
+    next(saved.run())
+    next(restored.run())
     torch.testing.assert_close(restored.trainable.tensors, saved.trainable.tensors, atol=1e-6, rtol=0)
 
 
@@ -289,5 +303,5 @@ def test_too_little_is_kept_for_the_same_target_and_one_run_at_a_time(tiny_targe
 
 
 def test_a_head_is_fitted_in_bfloat16_as_on_a_cpu_that_has_it(tiny_target, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainable_head, "_mixed_precision", lambda: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(HostPlatform, "autocast", lambda _: torch.autocast("cpu", torch.bfloat16))
     assert notes_of(train_head(tiny_target, tmp_path, tokens=6000, exit_layer=0))["held_out"]["first"] > 0.2

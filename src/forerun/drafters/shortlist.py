@@ -1,6 +1,7 @@
 """A trimmed vocabulary: a drafter scores only the likeliest tokens, since a whole output layer costs it too much."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,12 +21,16 @@ def shortlist_size(vocab_size: int) -> int:
 class Shortlist:
     """A copy of some tokens' rows of a model's output layer."""
 
-    def __init__(self, model: Model, tokens: Tensor, storage: Storage) -> None:
+    def __init__(
+        self, model: Model, tokens: Tensor, storage: Storage, pause: Callable[[], None] = lambda: None
+    ) -> None:
+        """`pause` is called between the steps of copying."""
         self._model = model
         self._tokens = tokens.to(model.ops.device, torch.int64, copy=True)
         rows = torch.empty(len(tokens), model.spec.hidden_size, dtype=torch.float16)
         for part, listed in zip(rows.split(_ROWS_AT_ONCE), self._tokens.split(_ROWS_AT_ONCE), strict=True):
             part.copy_(model.rows(model.output, listed))
+            pause()
         self._matrix = model.ops.pack([rows], storage)
 
     def logits(self, features: Tensor) -> Tensor:

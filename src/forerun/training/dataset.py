@@ -1,18 +1,17 @@
-"""What the target has taught so far, kept on disk in shards that are each written once."""
+"""The training data: texts that the target has scored, on disk in shards that are each written once."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
+from forerun.checkpoints.writing import write_tensors
 from forerun.errors import InputError
-from forerun.files.atomic import write_atomically
-from forerun.training.frozen_target import Pause, never_pause
+from forerun.training.pausing import NO_PAUSE, Pauser
 
 _VERSION = 1
 _BRANCHING_VERSION = 2  # of a shard with branches
@@ -20,10 +19,13 @@ SHARD_TOKENS = 2048
 
 
 class Example(NamedTuple):
-    """One text. The tensors have a row for each of its last tokens: an opening shared with another has none."""
+    """One text, with what the target computed at each token.
+
+    The tensors have rows only for the text's last tokens, since an opening that came from the prefix cache has none.
+    """
 
     number: int
-    """Its prompt's."""
+    """Identifies the prompt, so that none is used twice."""
     tokens: list[int]
     answer: int
     """Where the part that is like the target's own answers begins."""
@@ -43,6 +45,7 @@ class Example(NamedTuple):
 class Shard(NamedTuple):
     path: Path
     numbers: list[int]
+    """Of its examples."""
     tokens: int
     seconds: float
     """How long the target took over it."""
@@ -51,12 +54,12 @@ class Shard(NamedTuple):
 class Dataset:
     """Refuses a folder whose shards are damaged, or come from another target or another version."""
 
-    def __init__(self, folder: Path, target: str, taps: Sequence[int], pause: Pause = never_pause) -> None:
+    def __init__(self, folder: Path, target: str, taps: Sequence[int], pause: Pauser = NO_PAUSE) -> None:
         self.taps = tuple(taps)
         self._pause = pause
         self._folder = folder
         self._identities = [json.dumps({"version": each, "target": target}) for each in (_VERSION, _BRANCHING_VERSION)]
-        self.shards = [self._open(path) for path in sorted(folder.glob("shard-*.safetensors"))]
+        self.shards = pause.during(lambda: [self._open(path) for path in sorted(folder.glob("shard-*.safetensors"))])
 
     @property
     def tokens(self) -> int:
@@ -71,8 +74,20 @@ class Dataset:
         return {number for shard in self.shards for number in shard.numbers}
 
     def add(self, examples: Sequence[Example], seconds: float) -> None:
+        """Write a shard of examples that took the target this long."""
+        self.shards.append(self._pause.during(lambda: self._write(examples, seconds)))
+
+    def keep_latest(self, tokens: int) -> None:
+        """Delete the oldest shards, for as long as the others have this many tokens."""
+        while len(self.shards) > 1 and self.tokens - self.shards[0].tokens >= tokens:
+            self._pause.during(self.shards.pop(0).path.unlink)
+
+    def examples(self, shard: Shard) -> list[Example]:
+        return self._pause.during(lambda: self._read(shard))
+
+    def _write(self, examples: Sequence[Example], seconds: float) -> Shard:
         hidden = torch.cat([example.hidden for example in examples])
-        tensors = {f"hidden.{tap}": hidden[:, place].contiguous() for place, tap in enumerate(self.taps)}
+        tensors = {f"hidden.{tap}": hidden[:, place] for place, tap in enumerate(self.taps)}
         tensors["texts"] = torch.tensor([(x.number, len(x.tokens), len(x.hidden), x.answer) for x in examples])
         tensors["tokens"] = torch.tensor([token for example in examples for token in example.tokens], dtype=torch.int32)
         tensors["alternatives"] = torch.cat([example.alternatives for example in examples])
@@ -81,18 +96,12 @@ class Dataset:
             tensors["branches"] = torch.tensor(branches, dtype=torch.int32)
         place = int(self.shards[-1].path.stem.removeprefix("shard-")) + 1 if self.shards else 0
         path = self._folder / f"shard-{place:06}.safetensors"
-        write_atomically(path, save(tensors, {"identity": self._identities[bool(branches)], "seconds": str(seconds)}))
+        write_tensors(path, tensors, {"identity": self._identities[bool(branches)], "seconds": str(seconds)})
         if not self._folder.stat().st_mode & 0o077:  # so that a copy of a private shard is private too
             path.chmod(0o600)
-        self.shards.append(self._open(path))
+        return self._open(path)
 
-    def keep_latest(self, tokens: int) -> None:
-        """Delete the oldest shards, for as long as the others have this many tokens."""
-        while len(self.shards) > 1 and self.tokens - self.shards[0].tokens >= tokens:
-            self.shards.pop(0).path.unlink()
-
-    def examples(self, shard: Shard) -> Iterator[Example]:
-        self._pause()
+    def _read(self, shard: Shard) -> list[Example]:
         with safe_open(shard.path, "pt") as file:
             numbers, lengths, rows, answers = file.get_tensor("texts").T.tolist()
             texts = [text.tolist() for text in file.get_tensor("tokens").split(lengths)]
@@ -101,7 +110,7 @@ class Dataset:
             branches: list[list[tuple[int, int]]] = [[] for _ in numbers]
             for place, row, token in file.get_tensor("branches").tolist() if "branches" in file.keys() else ():  # noqa: SIM118
                 branches[place].append((row, token))
-        return map(Example, numbers, texts, answers, *(column.split(rows) for column in columns), branches)
+        return list(map(Example, numbers, texts, answers, *(column.split(rows) for column in columns), branches))
 
     def _open(self, path: Path) -> Shard:
         try:

@@ -1,4 +1,4 @@
-"""How far learning has come: when the next fit is due, and whether fits still help."""
+"""Early stopping for learning in rounds: when the next fit is due, and whether fits still help."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,11 +9,11 @@ from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
 
 _VERSION = 1
-_LEAST_TOKENS = 8192
+_LEAST_TOKENS = 8192  # new ones for a fit; fewer teach less than the fit costs
 _GROWTH = 0.5  # of the tokens that the last fit had, how many new ones the next waits for
-_LEAST_GAIN = 0.005
+_LEAST_GAIN = 0.005  # in a head's score; a fit that gains less has stalled
 _LEAST_JUDGED = 2000  # held-out tokens; with fewer, luck could hide a gain
-_PATIENCE = 2
+_PATIENCE = 2  # stalls in a row that end learning
 
 
 @dataclass
@@ -33,6 +33,7 @@ class EarlyStopping:
         return self.stalls >= _PATIENCE
 
     def record(self, gain: float, judged: int) -> None:
+        """Count a fit whose score rose by `gain` on this many held-out tokens."""
         if gain >= _LEAST_GAIN:
             self.stalls = 0
         elif judged >= _LEAST_JUDGED:

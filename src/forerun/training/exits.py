@@ -1,8 +1,6 @@
 """Whether a head should also read the target's first layers, and how many."""
 
 import logging
-import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,19 +11,24 @@ from forerun.drafters.head.drafter import level_cost
 from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.head.network import deepest_exit
+from forerun.ops.types import Storage
+from forerun.runtime.cache import Cache
+from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
+from forerun.runtime.timing import time_passes
+from forerun.step import CacheSizes
 from forerun.training.torch_head import Acceptance
+from forerun.training.trainer import Fitted
 
 logger = logging.getLogger("forerun.training")
 
 _MOST_GAIN = 0.1  # in acceptance; an exit that would not pay even with this much is not worth a fit
 _DEEPEST = 8  # levels of a tree
-_TIMINGS = 5
 
 
 class Costs(NamedTuple):
-    """As shares of a pass."""
+    """What a level of the head and one layer of the target take, as shares of a pass."""
 
     head: float
     layer: float
@@ -41,38 +44,36 @@ class Costs(NamedTuple):
         return best
 
 
-def measure_costs(head: Head, runner: Runner) -> Costs:
-    """For one request, on the device and in the format that `runner` has."""
-    model, (segment,) = runner.model, runner.sample(1)
-    seconds = math.inf
-    for _ in range(_TIMINGS):
-        began = time.perf_counter()
-        model.logits(runner.run_first([segment], model.spec.layers, scratch=True)).sum().item()
-        seconds = min(seconds, time.perf_counter() - began)
+def measure_costs(head: Head, model: Model, dtype: Storage) -> Costs:
+    """For one request, on the model's device and with a KV cache of `dtype`."""
+    runner = Runner(model, Cache(model.ops, model.spec, CacheSizes(0), dtype))
+
+    def run(rows: int) -> None:
+        model.logits(runner.run_first(runner.sample(rows), model.spec.layers, scratch=True))
+
+    seconds = time_passes(model.ops, run, [1])[1]
     level = level_cost(HeadModel(head, model, "int8"), None).rows(1)
     return Costs(level / seconds, model.layer_bytes() / model.pass_bytes / model.spec.layers)
 
 
-def choose_exit(
-    head: Head, acceptance: Acceptance, costs: Costs, target: ModelSpec, fit: Callable[[Head], tuple[Head, Acceptance]]
-) -> tuple[Head, Acceptance]:
+def choose_exit(plain: Fitted, costs: Costs, target: ModelSpec, fit: Callable[[Head], Fitted]) -> Fitted:
     """The head as it is, or fitted further with an exit. Ever deeper ones are tried for as long as they are faster."""
-    best, speed = (head, acceptance), costs.speed(acceptance, 0)
+    best, speed = plain, costs.speed(plain.acceptance, 0)
     for layers in _doubling(deepest_exit(target)):
-        if costs.speed(acceptance, layers, _MOST_GAIN) <= speed:
+        if costs.speed(plain.acceptance, layers, _MOST_GAIN) <= speed:
             logger.info("An exit after layer %d would cost more than it could gain.", layers)
             break
-        tried = fit(with_exit(head, layers))
-        expected = costs.speed(tried[1], layers)
-        logger.info("An exit after layer %d should give %.2f times the speed. %s", layers, expected / speed, tried[1])
-        if expected <= speed:
+        tried = fit(with_exit(plain.head, layers))
+        ratio = costs.speed(tried.acceptance, layers) / speed
+        logger.info("An exit after layer %d should give %.2f times the speed. %s", layers, ratio, tried.acceptance)
+        if ratio <= 1:
             break
-        best, speed = tried, expected
+        best, speed = tried, ratio * speed
     return best
 
 
 def with_exit(head: Head, layers: int) -> Head:
-    """A head that has none, given an exit to which it does not yet attend."""
+    """A head that has no exit, given one whose weights are zero."""
     spec = replace(head.spec, exit_layer=layers)
     blank = {name: torch.zeros(shape) for name, shape in (spec.matrices | spec.vectors).items()}
     return Head(spec, blank | dict(head.tensors))

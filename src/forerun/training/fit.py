@@ -1,24 +1,25 @@
-"""Fits a head to examples, in a way that a kill sets back by a minute at most."""
+"""Gradient descent on a head, with checkpoints so that a kill loses a minute at most."""
 
 import json
 import logging
 import math
-import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
+from forerun.checkpoints.writing import write_tensors
 from forerun.drafters.head.folder import Head
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import InputError, ModelError
-from forerun.files.atomic import write_atomically
+from forerun.ops.torch_threads import restoring_torch_threads
 from forerun.training.dataset import Example
 from forerun.training.first_layers import exit_states
-from forerun.training.frozen_target import FrozenTarget, Pause, never_pause
+from forerun.training.frozen_target import FrozenTarget
+from forerun.training.pausing import NO_PAUSE, Pauser
 from forerun.training.split import Split
 from forerun.training.token_table import TokenTable
 from forerun.training.torch_head import Acceptance
@@ -28,10 +29,12 @@ logger = logging.getLogger("forerun.training")
 
 _VERSION = 1
 _BATCH = 256
-_RATE = 2e-3
+_RATE = 2e-3  # the peak learning rate of the matrices
 _VECTOR_RATE = 1e-2
 _WEIGHT_DECAY = 0.1
 _WARM_UP_STEPS = 15
+_DECAY_SHARE = 0.7  # the last part of a fit, over which the learning rate falls to 0
+_MOST_GRADIENT_NORM = 1.0
 _DEEPER = 0.4  # the chance that an example lies one more level down a tree
 _SAVE_SECONDS = 60.0
 
@@ -41,7 +44,7 @@ class TooFewTokens(InputError):
 
 
 class Fit:
-    """Ends after `epochs` passes over the examples or after `seconds`, and lowers its rate toward the nearer end."""
+    """Ends after `epochs` passes over the examples or after `seconds`. Its learning rate falls toward that end."""
 
     def __init__(
         self,
@@ -51,12 +54,12 @@ class Fit:
         epochs: int,
         seconds: float,
         path: Path | None,
-        pause: Pause = never_pause,
+        pause: Pauser = NO_PAUSE,
     ) -> None:
         """It goes on from the state saved at `path`, if that was fitted to as many tokens, and else from `start`."""
         self._windows, self._pause = split.windows, pause
         spec = start if isinstance(start, HeadSpec) else start.spec
-        self._target, self._exit_layer = frozen.target, spec.exit_layer
+        self._target, self._exit_layer = frozen.model, spec.exit_layer
         self._loaded: dict[int, TokenTable | None] = {}
         first = self._read(0) if split.windows else None
         held_out = self._table(split.held_out) if split.held_out else None
@@ -69,11 +72,11 @@ class Fit:
         self._random = torch.Generator().manual_seed(0 if isinstance(start, HeadSpec) else split.tokens)
         self.trainable = TrainableHead(start, frozen, first, self._random, pause)
         learned = self.trainable.learned
-        groups = [
-            {"params": [learned[name] for name in spec.matrices], "peak": _RATE, "weight_decay": _WEIGHT_DECAY},
-            {"params": [x for name, x in learned.items() if name in spec.vectors], "peak": _VECTOR_RATE},
-        ]
-        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+        adam = partial(torch.optim.AdamW, betas=(0.9, 0.98), fused=True)
+        # Each matrix has an optimizer of its own, so that a step can pause between them.
+        self._optimizers = [(adam([learned[name]], weight_decay=_WEIGHT_DECAY), _RATE) for name in spec.matrices]
+        vectors = [x for name, x in learned.items() if name in spec.vectors]
+        self._optimizers.append((adam(vectors, weight_decay=0.0), _VECTOR_RATE))
         self._planned_steps = math.ceil(epochs * split.tokens / _BATCH)
         self._allowed_seconds = seconds
         self._path = path
@@ -84,22 +87,23 @@ class Fit:
         self.progress = 0.0
         """From 0 to 1."""
         self.seconds = 0.0
-        self._restore()
+        if path:
+            self._restore(path)
 
     def run(self) -> Iterator[None]:
         """Yields after each step."""
-        saved = time.monotonic()
-        batches = self._batches()
+        clock, batches = self._pause.clock, self._batches()
+        saved = clock()
         while self.progress < 1:
-            began = time.monotonic()
+            began = clock()
             self._step(*next(batches))
-            now = time.monotonic()
-            self.seconds += now - began
+            self.seconds += clock() - began
             self.progress = min(max(self.steps / self._planned_steps, self.seconds / self._allowed_seconds), 1.0)
-            if self.progress == 1 or now - saved >= _SAVE_SECONDS:
-                self._save()
-                saved = time.monotonic()
+            if self._path and (self.progress == 1 or clock() - saved >= _SAVE_SECONDS):
+                self._save(self._path)
+                saved = clock()
             yield
+        self._pause.during(self._loaded.clear)
 
     def acceptance(self) -> Acceptance:
         return self.trainable.acceptance(self.held_out)
@@ -108,17 +112,21 @@ class Fit:
         table = self._read(window)
         assert table
         self.steps += 1
-        for group in self._optimizer.param_groups:
-            group["lr"] = group["peak"] * min(self.steps / _WARM_UP_STEPS, 1) * min((1 - self.progress) / 0.7, 1)
         depths = torch.empty(len(rows)).geometric_(1 - _DEEPER, generator=self._random).long()
         loss = self.trainable.loss(table, rows, depths.minimum(table.earlier[rows]) - 1)
         if not loss.isfinite():
             raise ModelError("The fit has diverged. If the target overflows, use --dtype bfloat16.")
-        self._optimizer.zero_grad()
-        loss.backward()
         self._pause()
-        torch.nn.utils.clip_grad_norm_(self.trainable.learned.values(), 1.0)
-        self._optimizer.step()
+        with torch.autograd.set_multithreading_enabled(False):  # the hooks that pause must run on this thread
+            loss.backward()
+        self._pause()
+        torch.nn.utils.clip_grad_norm_(self.trainable.learned.values(), _MOST_GRADIENT_NORM)
+        share = min(self.steps / _WARM_UP_STEPS, 1) * min((1 - self.progress) / _DECAY_SHARE, 1)
+        for optimizer, peak in self._optimizers:
+            self._pause()
+            optimizer.param_groups[0]["lr"] = share * peak
+            optimizer.step()
+            optimizer.zero_grad()
 
     def _batches(self) -> Iterator[tuple[int, Tensor]]:
         while True:
@@ -133,37 +141,31 @@ class Fit:
     def _read(self, window: int) -> TokenTable | None:
         """One window is in memory at a time. None if all its examples are held out."""
         if window not in self._loaded:
-            self._loaded.clear()
+            self._pause.during(self._loaded.clear)  # freeing a gigabyte takes a while
             examples = self._windows[window]()
             self._loaded[window] = self._table(examples) if examples else None
         return self._loaded[window]
 
     def _table(self, examples: Sequence[Example]) -> TokenTable:
-        exits = exit_states(self._target, self._exit_layer, examples) if self._exit_layer else None
+        with restoring_torch_threads():  # a pass makes PyTorch serial
+            exits = exit_states(self._target, self._exit_layer, examples) if self._exit_layer else None
         return TokenTable(examples, self._pause, exits)
 
-    def _save(self) -> None:
-        if self._path is None:
-            return
-        self._pause()
-        tensors = self.trainable.tensors | {"random": self._random.get_state()}
-        for place, moments in self._optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer/{place}/{name}": moment for name, moment in moments.items()}
-        notes = {"identity": self._identity, "counters": json.dumps([self.steps, self.progress, self.seconds])}
-        write_atomically(self._path, save({name: x.detach().cpu().contiguous() for name, x in tensors.items()}, notes))
+    def _moments(self) -> dict[str, tuple[Tensor, dict[str, Tensor]]]:
+        """Each learned tensor and its optimizer's state, under the prefix that a checkpoint gives them."""
+        states = [(x, each.state[x]) for each, _ in self._optimizers for x in each.param_groups[0]["params"]]
+        return {f"optimizer/{place}/": pair for place, pair in enumerate(states)}
 
-    def _restore(self) -> None:
-        if self._path is None:
-            return
-        try:
-            with safe_open(self._path, "pt") as file:
-                notes = file.metadata() or {}
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except FileNotFoundError:
-            return
-        except SafetensorError:
-            logger.warning("%s is damaged, so fitting starts over. What the target scored is kept.", self._path)
-            return
+    def _save(self, path: Path) -> None:
+        tensors = self.trainable.tensors | {"random": self._random.get_state()}
+        for prefix, (_, state) in self._moments().items():
+            tensors |= {prefix + name: moment for name, moment in state.items()}
+        notes = {"identity": self._identity, "counters": json.dumps([self.steps, self.progress, self.seconds])}
+        on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
+        self._pause.during(lambda: write_tensors(path, on_host, notes))
+
+    def _restore(self, path: Path) -> None:
+        notes, tensors = self._pause.during(lambda: _read_checkpoint(path))
         if notes.get("identity") != self._identity:
             return
         steps, progress, seconds = json.loads(notes["counters"])
@@ -171,12 +173,24 @@ class Fit:
             logger.info("The last fit ran out of time and there is more now, so fitting starts over.")
             return
         self.steps, self.progress, self.seconds = steps, progress, seconds
-        self._random.set_state(tensors.pop("random"))
+        self._random.set_state(tensors["random"])
         for name, tensor in self.trainable.tensors.items():
-            tensor.detach().copy_(tensors.pop(name))
-        optimizer = self._optimizer.state_dict()
-        for key, moment in tensors.items():
-            _, place, name = key.split("/")
-            optimizer["state"].setdefault(int(place), {})[name] = moment
-        self._optimizer.load_state_dict(optimizer)
+            self._pause()
+            tensor.detach().copy_(tensors[name])
+        for prefix, (x, state) in self._moments().items():
+            # Some checkpoints number the vectors in another order. Their moments then begin anew.
+            if tensors[prefix + "exp_avg"].shape == x.shape:
+                state |= {name: tensors[prefix + name].to(x.device) for name in ("step", "exp_avg", "exp_avg_sq")}
         logger.info("Resuming the fit at %.0f%%.", 100 * self.progress)
+
+
+def _read_checkpoint(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """Its notes and its tensors, which are empty if it is missing or damaged."""
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError:
+        logger.warning("%s is damaged, so fitting starts over. What the target scored is kept.", path)
+    except FileNotFoundError:
+        pass
+    return {}, {}

@@ -1,8 +1,7 @@
-"""Runs many prompts at once through the engine's scheduler and worker, and records what a head learns from."""
+"""Generates training data: an engine core of its own runs many prompts at once, and an observer keeps each row."""
 
 import itertools
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,88 +9,96 @@ from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
-from forerun.drafters.head.model import head_spec
 from forerun.drafters.head.network import unit_scale
+from forerun.engine import EngineCore, Request
 from forerun.ops import create_ops
 from forerun.ops.types import Storage
+from forerun.outputs import Update
 from forerun.runtime.cache import Cache
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.sampling.grammar import GrammarCompiler
-from forerun.scheduler import Scheduler
 from forerun.speculation.observer import Observation, Observer
 from forerun.speculation.sequence import SequenceState
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
 from forerun.startup.selfcheck import checked
-from forerun.step import PAGE_SLOTS, Admission, CacheSizes, pages_for
+from forerun.step import PAGE_SLOTS, Admission, CacheSizes, WorkerInfo, pages_for
 from forerun.text.tokenizer import Tokenizer
-from forerun.training.dataset import SHARD_TOKENS, Dataset, Example
-from forerun.training.frozen_target import Pause, never_pause
+from forerun.training.dataset import Example
 from forerun.training.memory import Shares
-from forerun.training.pausing import PausingModel
+from forerun.training.pausing import NO_PAUSE, Pauser, PausingModel
 from forerun.training.prompts import Piece, Prompt
 from forerun.training.settings import TeacherQuantization
 from forerun.worker import Worker
 
-_ALTERNATIVES = 32  # of the target's distribution at each token, the likeliest that are kept
 TEXT_TOKENS = 1024
-_MIN_P = 0.03
-_IDLE_ROWS = 96  # in a pass beside a server, whose sampling cannot pause
+"""The longest text that is generated or read."""
+
+_ALTERNATIVES = 32  # of the target's distribution at each token, the likeliest that are kept
+_RANKED_LOGITS = 1 << 20  # between two pauses
+_MIN_P = 0.03  # keeps a sampled text from going astray
+_IDLE_LOGITS = 5_000_000  # in a pass beside a server, since sampling from them cannot pause
+_IDLE_ROWS = 96  # in such a pass: enough to use the arithmetic
 _USUAL_LENGTH = 384  # the tokens of cache for each text of a batch; of longer texts, fewer run at once
 
+Prompts = Iterator[tuple[int, Prompt]]
+"""Numbered, and endless."""
 
-def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+
+def likeliest(logits: Tensor, pause: Pauser) -> tuple[Tensor, Tensor]:
     """An example's `alternatives` and `logprobs`."""
-    best = logits.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1]))
-    return best.indices.int().cpu(), best.values.half().cpu()
+    best = []
+    for rows in logits.split(max(_RANKED_LOGITS // logits.shape[1], 1)):
+        pause()
+        best.append(rows.log_softmax(1).topk(min(_ALTERNATIVES, logits.shape[1])))
+    logprobs, tokens = map(torch.cat, zip(*best, strict=True))
+    return tokens.int().cpu(), logprobs.half().cpu()
 
 
 @dataclass
 class _Text:
-    """A prompt under way. Each of its parts is a sequence, whose prompt is all that came before."""
+    """An example under way. Each piece of its prompt is a request, which begins with all that came before."""
 
     number: int
-    parts: list[Piece]
-    """What is left of the prompt. The first part's given tokens are already in `tokens`."""
+    pieces: list[Piece]
+    """What is left of the prompt. The first piece's given tokens are already in `tokens`."""
     tokens: list[int] = field(default_factory=list)
     answer: int = 0
-    """Where the tokens that the current part writes begin."""
-    max_length: int = 0
-    """Where they end, at the latest."""
+    """Where the tokens that the target writes for the current piece begin."""
     rows: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    """For each pass: the hidden states, the likeliest tokens and their log-probabilities."""
     scored: range = range(0)
     """The positions that `rows` are for."""
 
     def example(self) -> Example:
         hidden, alternatives, logprobs = (torch.cat(rows)[: len(self.scored)] for rows in zip(*self.rows, strict=True))
         end = self.scored.stop
-        answer = end if len(self.parts) > 1 else self.answer if self.parts[0].written else 0
+        answer = end if len(self.pieces) > 1 else self.answer if self.pieces[0].written else 0
         return Example(self.number, self.tokens[:end], answer, hidden, alternatives, logprobs)
 
 
 class _Scorer(Observer):
-    """Keeps each row of a text once, although a later part or a preemption has some computed again."""
+    """Keeps each row of a text once, although a later piece or a preemption has some computed again."""
 
     wants_logits = True
 
-    def __init__(self, taps: Sequence[int], texts: dict[int, _Text], pause: Pause) -> None:
-        self._pause = pause
+    def __init__(self, taps: Sequence[int], texts: dict[int, _Text], pause: Pauser) -> None:
         self.taps = tuple(taps)
         self._texts = texts
+        self._pause = pause
 
     def first_wanted(self, sequence: SequenceState) -> int:
         return self._texts[sequence.admission.sequence_id].scored.stop
 
     def observe(self, sequence: SequenceState, seen: Observation) -> None:
-        start, hidden, logits = seen.start, seen.hidden, seen.logits
-        assert logits is not None
-        self._pause()
+        assert seen.logits is not None
+        rows = unit_scale(seen.hidden).half().cpu(), *likeliest(seen.logits, self._pause)
         text = self._texts[sequence.admission.sequence_id]
-        if start > text.scored.stop:  # the prefix cache gave the rest, so another text has all the rows up to here
-            text.scored, text.rows = range(start, start), []
-        text.rows.append((unit_scale(hidden).half().cpu(), *likeliest(logits)))
-        text.scored = range(text.scored.start, start + len(hidden))
+        if seen.start > text.scored.stop:  # the prefix cache gave the rest, so another text has the rows up to here
+            text.scored, text.rows = range(seen.start, seen.start), []
+        text.rows.append(rows)
+        text.scored = range(text.scored.start, seen.start + len(seen.hidden))
 
 
 class DataGenerator:
@@ -101,98 +108,75 @@ class DataGenerator:
         self,
         config: EngineConfig,
         worker: Worker,
-        prompts: Iterator[tuple[int, Prompt]],
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        prompts: Prompts,
         taps: Sequence[int],
-        stop_tokens: Collection[int],
-        pause: Pause = never_pause,
+        pause: Pauser = NO_PAUSE,
     ) -> None:
-        """The prompts are numbered, and endless."""
+        """The worker is the generator's own."""
         self.model = worker.runner.model
-        self._worker = worker
-        self._scheduler = Scheduler(config, worker.info, streaming=False)
-        self._batch = config.max_num_seqs
-        self._prompts = prompts
-        self._stop_tokens = frozenset(stop_tokens)
-        self._sequence_ids = itertools.count()
         self._texts: dict[int, _Text] = {}
-        self._finished_tokens = 0
         worker.observers.append(_Scorer(taps, self._texts, pause))
+        self._core = EngineCore(config, worker, tokenizer, streaming=False)
+        self._batch, self._longest = config.max_num_seqs, worker.info.max_model_len
+        self._prompts, self._pause = prompts, pause
+        ends = *checkpoint.eos_tokens, tokenizer.eos_token
+        self._stop_tokens = frozenset(token for token in ends if token is not None)
+        self._sequence_ids = itertools.count()
+        self._updates: list[tuple[int, Update]] = []
+        self._finished_tokens = 0
 
     @property
     def tokens(self) -> int:
-        """How many it has scored."""
+        """How many the target has scored."""
         return self._finished_tokens + sum(len(text.scored) for text in self._texts.values())
 
     def step(self) -> list[Example]:
         """One pass. Returns the texts that it finished."""
         while len(self._texts) < self._batch:
+            self._pause()
             number, prompt = next(self._prompts)
-            self._begin_part(_Text(number, list(prompt)))
-        plan = self._scheduler.schedule()
-        result = self._worker.run(plan)
-        self._scheduler.update(result)
+            self._begin_piece(_Text(number, list(prompt)))
+        self._updates.clear()
+        self._core.step()
 
         finished = []
-        for chunk, outcome in zip(plan.chunks, result.sequences, strict=True):
-            text = self._texts[chunk.sequence_id]
-            written = [token for token in outcome.tokens if token not in self._stop_tokens]
-            text.tokens += written
-            is_full = chunk.start + chunk.count + len(written) == text.max_length
-            if not (is_full or outcome.error or written != outcome.tokens):
+        for sequence_id, update in self._updates:
+            text = self._texts[sequence_id]
+            text.tokens += [token for token in update.token_ids if token not in self._stop_tokens]
+            if update.finish_reason is None:
                 continue
-            del self._texts[chunk.sequence_id]
-            self._scheduler.remove(chunk.sequence_id)
-            if len(text.parts) > 1 and len(text.tokens) < self._worker.info.max_model_len and not outcome.error:
-                del text.parts[0]
-                self._begin_part(text)
+            del self._texts[sequence_id]
+            if len(text.pieces) > 1 and len(text.tokens) < self._longest and not update.error:
+                del text.pieces[0]
+                self._begin_piece(text)
             else:
                 self._finished_tokens += len(text.scored)
                 finished.append(text.example())
         return finished
 
-    def unfinished(self) -> list[Example]:
-        """The texts under way, as far as they got."""
+    def close(self) -> list[Example]:
+        """Free the KV cache. Returns the texts under way, as far as they got."""
+        del self._core
         return [text.example() for text in self._texts.values() if text.scored]
 
-    def _begin_part(self, text: _Text) -> None:
-        part, longest = text.parts[0], self._worker.info.max_model_len
-        text.tokens = [*text.tokens, *part.given][:longest]
+    def _begin_piece(self, text: _Text) -> None:
+        piece, sequence_id, updates = text.pieces[0], next(self._sequence_ids), self._updates
+        text.tokens = [*text.tokens, *piece.given][: self._longest]
         text.answer = len(text.tokens)
-        text.max_length = min(text.answer + part.written, longest)
+        self._texts[sequence_id] = text
         admission = Admission(
-            sequence_id=next(self._sequence_ids),
+            sequence_id=sequence_id,
             tokens=list(text.tokens),
             prompt_length=text.answer,
-            max_length=text.max_length,
-            params=SamplingParams(temperature=part.temperature, min_p=_MIN_P),
+            max_length=min(text.answer + piece.written, self._longest),
+            params=SamplingParams(temperature=piece.temperature, min_p=_MIN_P),
             seed=text.number,
             sample_index=0,
             stop_tokens=self._stop_tokens,
         )
-        self._texts[admission.sequence_id] = text
-        self._scheduler.add(admission)
-
-
-def teach(
-    generator: DataGenerator,
-    dataset: Dataset,
-    is_enough: Callable[[int, float], bool],
-    clock: Callable[[], float] = time.monotonic,
-) -> None:
-    """Add examples to the dataset, until its tokens and the seconds that they took are enough."""
-    earlier_tokens, earlier_seconds = dataset.tokens, dataset.seconds
-    began = saved = clock()
-    examples: list[Example] = []
-    try:
-        while not is_enough(earlier_tokens + generator.tokens, earlier_seconds + clock() - began):
-            examples += generator.step()
-            if sum(len(example.hidden) for example in examples) >= SHARD_TOKENS:
-                full, examples, now = examples, [], clock()
-                dataset.add(full, now - saved)
-                saved = now
-    finally:  # Ctrl-C, too, keeps the texts that were being written.
-        if examples := examples + generator.unfinished():
-            dataset.add(examples, clock() - saved)
+        self._core.add(Request([admission], lambda update: updates.append((sequence_id, update))))
 
 
 class _SmallCacheLoader(ModelLoader):
@@ -213,11 +197,11 @@ def load_generator(
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
     quantization: TeacherQuantization,
-    prompts: Iterator[tuple[int, Prompt]],
+    prompts: Prompts,
     taps: Sequence[int],
     length: int,
 ) -> DataGenerator:
-    """For texts of up to `length` tokens. On a CPU integers are faster, and teach nearly the same."""
+    """Loads the target for texts of up to `length` tokens."""
     ops = create_ops(config.backend, config.device, config.threads)
     if quantization == "auto":
         config = replace(config, quantization=config.quantization or ops.platform.data_quantization)
@@ -231,31 +215,28 @@ def load_generator(
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         speculative_model=None,
-        enforce_eager=True,  # a pass with taps replays no graph
+        enforce_eager=True,  # its passes are too large to gain from graphs
     )
     loader = _SmallCacheLoader(config, checked(ops, config, read_spec(checkpoint)))
     worker = load_worker(config, checkpoint, tokenizer, loader)
-    return DataGenerator(config, worker, prompts, taps, _stop_tokens(checkpoint, tokenizer))
+    return DataGenerator(config, worker, checkpoint, tokenizer, prompts, taps)
 
 
 def generator_beside(
-    serving: Worker,
     model: PausingModel,
+    serving: WorkerInfo,
     shares: Shares,
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
-    prompts: Iterator[tuple[int, Prompt]],
+    prompts: Prompts,
+    taps: Sequence[int],
 ) -> DataGenerator:
-    """On a serving worker's weights. It has a cache of its own, so it neither sees nor evicts users' prefixes."""
-    rows = min(model.most_rows, _IDLE_ROWS)
+    """On a serving engine's weights. It has a KV cache of its own, so it neither sees nor evicts users' prefixes."""
+    spec = model.spec
+    rows = min(model.most_rows, _IDLE_ROWS, _IDLE_LOGITS // spec.vocab_size)
     config = EngineConfig(model=checkpoint.name, max_num_seqs=min(shares.texts, rows), max_num_batched_tokens=rows)
-    length = min(TEXT_TOKENS, model.spec.context, shares.cache.pages * PAGE_SLOTS)
-    runner = Runner(model, Cache(model.ops, model.spec, shares.cache, serving.runner.cache.dtype))
-    info = replace(serving.info, cache=shares.cache, max_model_len=length, drafters=())
-    worker = Worker(runner, None, 0, GrammarCompiler(tokenizer, model.spec.vocab_size), info)
-    taps = head_spec(model.spec).taps
-    return DataGenerator(config, worker, prompts, taps, _stop_tokens(checkpoint, tokenizer), model.pause)
-
-
-def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
-    return [token for token in (*checkpoint.eos_tokens, tokenizer.eos_token) if token is not None]
+    length = min(TEXT_TOKENS, spec.context, shares.cache.pages * PAGE_SLOTS)
+    runner = Runner(model, Cache(model.ops, spec, shares.cache, shares.dtype))
+    info = replace(serving, cache=shares.cache, max_model_len=length, drafters=())
+    worker = Worker(runner, None, 0, GrammarCompiler(tokenizer, spec.vocab_size), info)
+    return DataGenerator(config, worker, checkpoint, tokenizer, prompts, taps, model.pause)

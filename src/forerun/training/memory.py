@@ -6,34 +6,35 @@ import math
 from contextlib import suppress
 from typing import NamedTuple
 
-import torch
-
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ForerunError
+from forerun.ops.platform import Platform
 from forerun.ops.types import Storage
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
 from forerun.step import CacheSizes, pages_for
 from forerun.training.frozen_target import kept_rows
-from forerun.training.split import JUDGED_TOKENS
+from forerun.training.pausing import Pauser
+from forerun.training.split import VALIDATION_TOKENS
 
 _ROW_OVERHEAD = 900  # bytes of a row beside its hidden states: its likeliest tokens, and its entries in `TokenTable`
-_PARAMETER_BYTES = 52  # a weight, its gradient and moments, the copies that saving them makes, and three more heads
+_PARAMETER_BYTES = 52  # a weight, its gradient and moments, a checkpoint that is being read, and three more heads
 _STEP_ROWS = 24_000  # a step of fitting takes about as much as this many rows of a table in 16 bits
 _OVERHEAD = 160 << 20  # PyTorch's optimizer, autograd and kernels, and what the allocator wastes
 _LOGIT_ROWS = 1024  # of floats, for a pass's logits and the copies that scoring makes
 _REQUESTS_SHARE = 0.35  # of what a fit leaves
-_LEAST_ROWS = 16_000
+_LEAST_ROWS = 16_000  # of examples in memory: the first fits, of the target's text and of requests, need as many
 _TEXT_PAGES = pages_for(192)  # for a text under way, on average
 _LEAST_TEXTS, _MOST_TEXTS = 3, 32
 
 
 def row_bytes(spec: HeadSpec) -> int:
+    """The memory of one token of an example."""
     return 2 * (len(spec.taps) + bool(spec.exit_layer)) * spec.hidden_size + _ROW_OVERHEAD
 
 
 class Shares(NamedTuple):
-    """The text of requests has its share for good. Writing and fitting take turns, so each has all the rest."""
+    """Requests' examples keep their share for good. Generating and fitting take turns, so each has all the rest."""
 
     request_bytes: int
     window_tokens: int
@@ -41,13 +42,15 @@ class Shares(NamedTuple):
     texts: int
     """How many the target writes at once, in a cache of their own."""
     cache: CacheSizes
+    dtype: Storage
+    """Of that cache."""
 
 
 def divide(total: int, head: HeadSpec, target: ModelSpec, dtype: Storage) -> Shares:
-    """Refuses too little."""
+    """Share out `total` bytes, or refuse them with the least that would do."""
     parameters, row = sum(map(math.prod, head.matrices.values())), row_bytes(head)
     unpacked = 2 * head.hidden_size * (_STEP_ROWS + kept_rows(target) * (1 if target.output.tied_to else 2))
-    fitting = _OVERHEAD + _PARAMETER_BYTES * parameters + unpacked + 2 * JUDGED_TOKENS * row
+    fitting = _OVERHEAD + _PARAMETER_BYTES * parameters + unpacked + 2 * VALIDATION_TOKENS * row
     writing = _OVERHEAD + 8 * parameters + 4 * _LOGIT_ROWS * target.vocab_size
 
     def cache(texts: int) -> CacheSizes:
@@ -61,12 +64,13 @@ def divide(total: int, head: HeadSpec, target: ModelSpec, dtype: Storage) -> Sha
         for_writing = (writing + _LEAST_TEXTS * text - _REQUESTS_SHARE * fitting) / (1 - _REQUESTS_SHARE)
         least = math.ceil(max(fitting + _LEAST_ROWS * row, for_writing) / 1e8) / 10
         raise ForerunError(f"learn_memory_gb is {total / 1e9:g}, but this model needs at least {least:g}.")
-    return Shares(requests, (total - fitting - requests) // row, texts, cache(texts))
+    return Shares(requests, (total - fitting - requests) // row, texts, cache(texts), dtype)
 
 
-def give_back() -> None:
+def give_back(platform: Platform, pause: Pauser) -> None:
     """Return freed memory to the system, which neither glibc nor PyTorch does by itself."""
     gc.collect(1)
-    torch.cuda.empty_cache()
+    platform.release_memory()
     with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
+        trim = ctypes.CDLL(None).malloc_trim
+        pause.during(lambda: trim(0))

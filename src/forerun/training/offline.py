@@ -1,43 +1,38 @@
-"""`forerun train`, which is one round of learning with no requests: the target teaches, and a head is fitted."""
+"""`forerun train`, which runs the trainer for one round: the target generates data, and a new head is fitted."""
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import torch
 
 from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
-from forerun.drafters.head.folder import Head, heads_folder, write_head
+from forerun.drafters.head.folder import Head, heads_folder
 from forerun.drafters.head.model import head_spec
 from forerun.errors import ForerunError
-from forerun.runtime.cache import Cache
-from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
-from forerun.step import CacheSizes
 from forerun.training.dataset import Dataset
 from forerun.training.exits import choose_exit, measure_costs
 from forerun.training.fit import Fit
 from forerun.training.folders import ROUNDS, WORK, check_folder, claim, dataset_folder, is_disk_full
-from forerun.training.frozen_target import FrozenTarget
-from forerun.training.generator import TEXT_TOKENS, DataGenerator, load_generator, teach
+from forerun.training.generator import TEXT_TOKENS, load_generator
 from forerun.training.prompts import Prompt, SyntheticPrompts, is_users, user_prompts
 from forerun.training.settings import TrainingSettings
 from forerun.training.split import split_of
-from forerun.training.torch_head import Acceptance
+from forerun.training.trainer import Fitted, Trainer, fitting_threads
 
 logger = logging.getLogger("forerun.training")
 
 Progress = Callable[[str, float], None]
 """Hears what is being done, and the share of it that is."""
 
-_TEACHING_SHARE = 0.75  # of the time
-_SCORINGS = 4
-_TRIAL_EPOCHS = 2
+_GENERATING_SHARE = 0.75  # of the time
+_SCORINGS = 4  # how often a fit's acceptance is logged on its way
+_TRIAL_EPOCHS = 2  # for each exit that is tried
 _TRIAL_SHARE = 0.05  # of the time, the most that is added for each exit that is tried
 
 
@@ -57,54 +52,50 @@ def train(config: EngineConfig, settings: TrainingSettings, progress: Progress =
     with _explaining_a_full_disk(folder), claim(folder):
         # An earlier release kept the user's examples in the head's folder.
         has_users = any(map(is_users, Dataset(folder / WORK, identity, spec.taps).numbers))
-        examples = dataset_folder(folder, private=has_users or bool(settings.samples))
-        if examples != folder / WORK:
-            logger.info("The tokens of your data are kept in %s, which only you can read.", examples)
-        dataset = Dataset(examples, identity, spec.taps)
+        data = dataset_folder(folder, private=has_users or bool(settings.samples))
+        if data != folder / WORK:
+            logger.info("The tokens of your data are kept in %s, which only you can read.", data)
+        dataset = Dataset(data, identity, spec.taps)
         if dataset.shards:
-            logger.info("Resuming from the %s tokens in %s.", f"{dataset.tokens:,}", examples)
+            logger.info("Resuming from the %s tokens in %s.", f"{dataset.tokens:,}", data)
         known = dataset.numbers
-        threads = config.threads or torch.get_num_threads()
         prompts = (numbered for numbered in prompts if numbered[0] not in known)
-        generator = load_generator(
-            config, checkpoint, tokenizer, settings.teacher_quantization, prompts, spec.taps, length
-        )
-        _teach(generator, dataset, settings, progress)
-        runner = Runner(
-            generator.model, Cache(generator.model.ops, target, CacheSizes(0), config.dtype_for(target.dtype))
-        )
-        frozen = FrozenTarget.of(generator.model)
-        del generator
-        torch.set_num_threads(threads)  # the C++ core had taken them
+        quantization = settings.teacher_quantization
+        generator = load_generator(config, checkpoint, tokenizer, quantization, prompts, spec.taps, length)
+        trainer = Trainer(generator.model, checkpoint, dataset, fitting_threads(config))
+        allowed = 60 * settings.minutes
 
-        seconds = 60 * settings.minutes
-        seconds = max(seconds - dataset.seconds, (1 - _TEACHING_SHARE) * seconds)
-        split = split_of(dataset)
-        fit = Fit(spec, frozen, split, settings.epochs, seconds, examples / "fit.safetensors")
-        acceptance, head = _fit(fit, progress), fit.trainable.head()
-        notes = {"tokens": dataset.tokens, "steps": fit.steps, "seconds": round(dataset.seconds + fit.seconds)}
+        def is_enough(tokens: int, seconds: float) -> bool:
+            share = max(seconds / (allowed * _GENERATING_SHARE), tokens / (settings.tokens or math.inf))
+            progress(f"The target has scored {tokens:,} tokens", min(share, 1))
+            return share >= 1
+
+        trainer.generate(generator, is_enough)
+
+        split, left = split_of(dataset), max(allowed - dataset.seconds, (1 - _GENERATING_SHARE) * allowed)
+        fitted = trainer.fit(spec, split, settings.epochs, left, data / "fit.safetensors", watch=_reporter(progress))
+        logger.info("Fitted 100%%. %s", fitted.acceptance)
+        notes = {"steps": fitted.steps, "seconds": round(dataset.seconds + fitted.seconds)}
         (folder / WORK / ROUNDS).unlink(missing_ok=True)  # they were another head's
-        write_head(folder, head, checkpoint, notes | {"held_out": acceptance._asdict()})
-        del fit
+        trainer.save(folder, fitted, **notes)
 
-        def try_exit(start: Head) -> tuple[Head, Acceptance]:
-            trial = Fit(start, frozen, split, _TRIAL_EPOCHS, _TRIAL_SHARE * 60 * settings.minutes, None)
-            for _ in trial.run():
-                progress(f"Trying an exit after layer {start.spec.exit_layer}", trial.progress)
-            return trial.trainable.head(), trial.acceptance()
+        def try_exit(start: Head) -> Fitted:
+            doing = f"Trying an exit after layer {start.spec.exit_layer}"
+            seconds = _TRIAL_SHARE * allowed
+            return trainer.fit(start, split, _TRIAL_EPOCHS, seconds, watch=lambda fit: progress(doing, fit.progress))
 
         if settings.exit_layer is None:
-            best, acceptance = choose_exit(head, acceptance, measure_costs(head, runner), target, try_exit)
-            if best is not head:
-                write_head(folder, best, checkpoint, notes | {"held_out": acceptance._asdict()})
+            costs = measure_costs(fitted.head, trainer.target, config.dtype_for(target.dtype))
+            if (best := choose_exit(fitted, costs, target, try_exit)) is not fitted:
+                trainer.save(folder, best, **notes)
     return folder
 
 
-def _prompts(own: dict[int, Prompt], seeds: SyntheticPrompts) -> Iterator[tuple[int, Prompt]]:
+def _prompts(own: dict[int, Prompt], synthetic: SyntheticPrompts) -> Iterator[tuple[int, Prompt]]:
     yield from own.items()
     if own:
         logger.info("The data is used up, so the target goes on with requests of its own.")
-    yield from ((number, seeds(number)) for number in itertools.count())
+    yield from ((number, synthetic(number)) for number in itertools.count())
 
 
 @contextmanager
@@ -122,25 +113,14 @@ def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _teach(generator: DataGenerator, dataset: Dataset, settings: TrainingSettings, progress: Progress) -> None:
-    def is_enough(tokens: int, seconds: float) -> bool:
-        share = seconds / (60 * settings.minutes * _TEACHING_SHARE)
-        share = max(share, tokens / settings.tokens if settings.tokens else 0)
-        progress(f"The target has scored {tokens:,} tokens", min(share, 1))
-        return share >= 1
+def _reporter(progress: Progress) -> Callable[[Fit], None]:
+    """Shows a fit's progress, and logs its acceptance at the start of each of its `_SCORINGS` parts."""
+    scored = {_SCORINGS}  # the trainer scores the end
 
-    teach(generator, dataset, is_enough)
-
-
-def _fit(fit: Fit, progress: Progress) -> Acceptance:
-    def score() -> Acceptance:
-        acceptance = fit.acceptance()
-        logger.info("Fitted %3.0f%%. %s", 100 * fit.progress, acceptance)
-        return acceptance
-
-    acceptance, scored = score(), int(fit.progress * _SCORINGS)
-    for _ in fit.run():
+    def report(fit: Fit) -> None:
         progress("Fitting the head", fit.progress)
-        if int(fit.progress * _SCORINGS) > scored:
-            acceptance, scored = score(), int(fit.progress * _SCORINGS)
-    return acceptance
+        if (part := int(fit.progress * _SCORINGS)) not in scored:
+            scored.add(part)
+            logger.info("Fitted %3.0f%%. %s", 100 * fit.progress, fit.acceptance())
+
+    return report

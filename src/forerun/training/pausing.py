@@ -1,43 +1,85 @@
-"""The target for passes that give way to requests."""
+"""How training shares a thread with requests: it pauses often, and the engine serves inside those pauses."""
 
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from forerun.engine import idle
+from forerun.engine.idle import Pause, Stopped
 from forerun.ops.base import Frame
 from forerun.ops.replay import Replay
+from forerun.ops.torch_threads import restoring_torch_threads
 from forerun.runtime.model import Model
-from forerun.training.frozen_target import Pause
 
-_CPU_PRODUCT = 1.7e9  # multiplications between two pauses: a few hundredths of a second on two cores
-_GPU_PRODUCT = 1e12
-_LEAST_ROWS = 8
+_Result = TypeVar("_Result")
+
+_SLICE_SECONDS = 0.03  # what one operation between two pauses may take: a third of what a request may wait
+_POLL_SECONDS = 0.002  # between looks for a request, while another thread works
+_LEAST_ROWS = 8  # fewer would take as long, since the weights have to be read anyway
 _MOST_LOGIT_ROWS = 32
 
 
-class IdleClock:
-    def __init__(self, pause: idle.Pause) -> None:
-        self._pause = pause
-        self._paused_seconds = 0.0
+class Pauser:
+    """Training calls this every few hundredths of a second. This one does nothing, as suits `forerun train`."""
 
-    def pause(self, seconds: float = 0.0) -> None:
+    def __call__(self, seconds: float = 0.0) -> None:
+        """Returns after at least `seconds`, once no request needs the machine."""
+
+    def clock(self) -> float:
+        """Seconds, not counting those spent in pauses."""
+        return time.monotonic()
+
+    def during(self, work: Callable[[], _Result]) -> _Result:
+        """Do work that cannot pause, such as writing a file. It must not use the target or its back end."""
+        return work()
+
+
+NO_PAUSE = Pauser()
+
+
+class ServingPauser(Pauser):
+    """On an engine's thread. A call raises `Stopped` once the engine is closing."""
+
+    def __init__(self, serve: Pause) -> None:
+        self._serve = serve
+        self._paused_seconds = 0.0
+        self._is_stopped = False
+
+    def __call__(self, seconds: float = 0.0) -> None:
+        if self._is_stopped:
+            raise Stopped
         began = time.monotonic()
-        self._pause(seconds)
+        try:
+            with restoring_torch_threads():  # a pass makes PyTorch serial
+                self._serve(seconds)
+        except Stopped:
+            self._is_stopped = True
+            raise
         self._paused_seconds += time.monotonic() - began
 
     def clock(self) -> float:
-        """Seconds, which stand still in a pause."""
         return time.monotonic() - self._paused_seconds
+
+    def during(self, work: Callable[[], _Result]) -> _Result:
+        """Another thread does the work while this one serves. It is finished even if the engine closes."""
+        if self._is_stopped:  # Python may be exiting, and would start no thread
+            return work()
+        with ThreadPoolExecutor(1, "forerun-learning") as pool, suppress(Stopped):
+            future = pool.submit(work)
+            while wait([future], _POLL_SECONDS).not_done:
+                self()
+        return future.result()
 
 
 class PausingModel(Model):
     """Shares the weights of a model. It pauses before each operation, and a paused pass loses nothing."""
 
-    def __init__(self, model: Model, pause: Pause) -> None:
-        super().__init__(model.spec, model.ops, model.parameters)
-        self._body = _PausingReplay(model, pause)
+    def __init__(self, model: Model, pause: Pauser) -> None:
+        super().__init__(model.spec, model.ops.with_graphs(None), model.parameters)
+        self._body = _PausingReplay(self, pause)
         self.pause = pause
 
     @property
@@ -46,21 +88,21 @@ class PausingModel(Model):
         return self._rows_for(max(matrix.size * share for matrix, share in self.spec.body.multiplied()))
 
     def logits(self, x: Tensor) -> Tensor:
-        pieces = []
-        for piece in x.split(min(self._rows_for(self.spec.output.size), _MOST_LOGIT_ROWS)):
+        logits = x.new_empty(len(x), self.spec.vocab_size)
+        rows = min(self._rows_for(self.spec.output.size), _MOST_LOGIT_ROWS)
+        for start in range(0, len(x), rows):
             self.pause()
-            pieces.append(super().logits(piece))
-        logits = torch.cat(pieces)
+            logits[start : start + rows] = super().logits(x[start : start + rows])
         self.pause()
         return logits
 
     def _rows_for(self, weights: float) -> int:
-        return max(int((_CPU_PRODUCT if self.ops.device.type == "cpu" else _GPU_PRODUCT) / weights), _LEAST_ROWS)
+        return max(int(_SLICE_SECONDS * self.ops.platform.multiplications / weights), _LEAST_ROWS)
 
 
 class _PausingReplay(Replay):
-    def __init__(self, model: Model, pause: Pause) -> None:
-        super().__init__(model.ops.with_graphs(None), model.spec.body, model.parameters)
+    def __init__(self, model: Model, pause: Pauser) -> None:
+        super().__init__(model.ops, model.spec.body, model.parameters)
         self._pause = pause
 
     def _run(self, frame: Frame, first: int, end: int) -> None:

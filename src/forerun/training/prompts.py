@@ -1,4 +1,4 @@
-"""What the target reads and writes while it teaches: the user's data, or requests made up from `prompts.toml`."""
+"""The prompts that training data is generated from: the user's data, or synthetic ones from `prompts.toml`."""
 
 import hashlib
 import logging
@@ -17,8 +17,8 @@ from forerun.files.samples import Sample
 logger = logging.getLogger("forerun.training")
 
 _ANSWER_TOKENS = 160  # many short answers teach more than a few long ones
-_ANSWER_TEMPERATURE = 0.6
-_REQUEST_TEMPERATURE = 0.9
+_ANSWER_TEMPERATURE = 0.6  # answers vary, but stay near the greedy ones that a head must foresee
+_REQUEST_TEMPERATURE = 0.9  # for the words that the target adds to a request, where variety is the aim
 _MARK = "\ue000"  # stands for the user's words, to find what a chat template puts around them
 
 
@@ -31,10 +31,11 @@ class Piece(NamedTuple):
 
 
 Prompt = Sequence[Piece]
+"""Most have one piece. With two, the target first finishes the user's request, and then answers it."""
 
 
 def user_prompts(samples: Sequence[Sample], template: ChatTemplate, length: int) -> dict[int, Prompt]:
-    """Scripts of at most `length` tokens. Each is numbered by its hash, so a run resumes even if the file has grown.
+    """Prompts of at most `length` tokens. Each is numbered by its hash, so a run resumes even if the file has grown.
 
     The order is the hashes', so that a run which cannot read them all gets a fair sample.
     """
@@ -86,8 +87,8 @@ class SyntheticPrompts:
     """An endless, repeatable series of varied requests."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        seeds = tomllib.loads(resources.files(__package__).joinpath("prompts.toml").read_text("utf-8"))
-        self._requests, self._words = seeds["requests"], seeds["words"]
+        patterns = tomllib.loads(resources.files(__package__).joinpath("prompts.toml").read_text("utf-8"))
+        self._requests, self._words = patterns["requests"], patterns["words"]
         self._tokenizer = template.tokenizer
         self._before, self._after = "", "\n\n"
         if self._tokenizer.has_chat_template:

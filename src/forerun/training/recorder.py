@@ -1,6 +1,5 @@
 """Keeps the hidden states that requests compute anyway."""
 
-import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,8 +14,8 @@ from forerun.speculation.tree import Path, Token
 from forerun.training.memory import row_bytes
 
 _PROMPT_ROWS = 64  # from a prompt's end: a head guesses answers, and long prompts would crowd those out
-_TEXT_ROWS = 1024
-_CONTEXT = 2048  # tokens before the first row, which continuations come from
+_TEXT_ROWS = 1024  # from one request, so that no long answer fills the memory
+_CONTEXT = 2048  # tokens before the first row, in which n-gram continuations are found
 _TOKEN_BYTES = 48  # in a list, and again in an array
 
 
@@ -45,7 +44,7 @@ class Recording:
 
 
 class Recorder(Observer):
-    """The engine's thread fills it, and the learner's takes from it. When it is full, the oldest texts go."""
+    """Holds the texts of requests until the engine is idle. When it is full, the oldest texts go."""
 
     wants_rejected = True
 
@@ -61,14 +60,12 @@ class Recorder(Observer):
         self._open: dict[SequenceState, Recording] = {}
         self._waiting: deque[Recording] = deque()
         self._bytes = 0
-        self._lock = threading.Lock()
 
     def take(self) -> Recording | None:
         """The oldest of the texts that have ended. It raises once recording has failed."""
         if self._failure:
             raise ForerunError(self._failure)
-        with self._lock:
-            return self._pop() if self._waiting else None
+        return self._pop() if self._waiting else None
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
         admission = sequence.admission
@@ -105,29 +102,26 @@ class Recorder(Observer):
         if not (recording := self._open.pop(sequence, None)):
             return
         first, end = max(recording.start - _CONTEXT, 0), recording.start + recording.count
-        with self._lock:
-            if recording.count < 2 or end <= sequence.admission.prompt_length:
-                self._bytes -= text_bytes(self._spec, recording.rows, 0)
-                return
-            recording.tokens = sequence.tokens[first:end]
-            recording.answer = max(sequence.admission.prompt_length - first, 0)
-            self._bytes += text_bytes(self._spec, 0, len(recording.tokens))
-            self._waiting.append(recording)
-            self.waiting_rows += recording.rows
+        if recording.count < 2 or end <= sequence.admission.prompt_length:
+            self._bytes -= text_bytes(self._spec, recording.rows, 0)
+            return
+        recording.tokens = sequence.tokens[first:end]
+        recording.answer = max(sequence.admission.prompt_length - first, 0)
+        self._bytes += text_bytes(self._spec, 0, len(recording.tokens))
+        self._waiting.append(recording)
+        self.waiting_rows += recording.rows
 
     def fail(self, error: Exception) -> None:
         self._failure = f"A request could not be recorded: {type(error).__name__}: {error}"
         self._open.clear()
-        with self._lock:
-            self._waiting.clear()
+        self._waiting.clear()
 
     def _reserve(self, rows: int) -> bool:
         size = text_bytes(self._spec, rows, 0)
-        with self._lock:
-            while self._waiting and self._bytes + size > self.limit:
-                self._pop()
-            fits = self._bytes + size <= self.limit
-            self._bytes += size if fits else 0
+        while self._waiting and self._bytes + size > self.limit:
+            self._pop()
+        fits = self._bytes + size <= self.limit
+        self._bytes += size if fits else 0
         return fits
 
     def _pop(self) -> Recording:

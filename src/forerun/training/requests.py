@@ -1,9 +1,7 @@
 """The examples that came from users' requests."""
 
 import hashlib
-import itertools
 from collections import deque
-from pathlib import Path
 
 import torch
 
@@ -11,6 +9,7 @@ from forerun.drafters.head.network import HeadSpec
 from forerun.runtime.model import Model
 from forerun.training.dataset import SHARD_TOKENS, Dataset, Example
 from forerun.training.generator import likeliest
+from forerun.training.pausing import Pauser
 from forerun.training.recorder import Recorder, Recording, text_bytes
 
 _KEPT_SHARE = 0.75  # of the memory. The rest is for what comes in while a head is fitted to these.
@@ -19,9 +18,10 @@ _SCORED_ROWS = 32  # at once
 
 
 class RequestExamples:
-    """The latest that fit the memory. They reach the disk only if a folder is given, and are bounded there too."""
+    """The latest that fit the memory. They reach the disk only after `keep_in`, and are bounded there too."""
 
-    def __init__(self, spec: HeadSpec, limit: int, folder: Path | None, target: str, salted: bool = False) -> None:
+    def __init__(self, spec: HeadSpec, limit: int, salted: bool = False) -> None:
+        """`limit` is in bytes. Requests with a `cache_salt` are recorded only if `salted`."""
         self.recorder = Recorder(spec, limit, salted)
         self.taken = 0
         """Rows, since the start."""
@@ -29,23 +29,24 @@ class RequestExamples:
         self._limit = limit
         self._examples: deque[Example] = deque()
         self._bytes = 0
-        self._dataset = Dataset(folder, target, spec.taps) if folder else None
+        self._dataset: Dataset | None = None
         self._unsaved: list[Example] = []
 
     @property
     def tokens(self) -> int:
         return sum(len(example.hidden) for example in self._examples)
 
-    def restore(self) -> None:
-        """Read those that an earlier run left in the folder."""
-        if dataset := self._dataset:
-            for example in itertools.chain.from_iterable(map(dataset.examples, dataset.shards)):
-                self._keep(example._replace(hidden=example.hidden.clone()))
+    def keep_in(self, dataset: Dataset) -> None:
+        """Read the examples that an earlier run left in the dataset, and save new ones there."""
+        self._dataset = dataset
+        for shard in dataset.shards:
+            for example in dataset.examples(shard):
+                self._keep(example._replace(hidden=example.hidden.clone()))  # a view would keep the whole shard
 
-    def score(self, target: Model) -> None:
-        """Make examples of the texts that have been recorded."""
+    def score(self, target: Model, pause: Pauser) -> None:
+        """Make examples of the texts that have been recorded, by computing their logits."""
         while recording := self.recorder.take():
-            example = _example(recording, target)
+            example = _example(recording, target, pause)
             self._keep(example)
             self.taken += len(example.hidden)
             if self._dataset:
@@ -74,12 +75,12 @@ class RequestExamples:
         return text_bytes(self._spec, len(example.hidden), len(example.tokens))
 
 
-def _example(recording: Recording, target: Model) -> Example:
+def _example(recording: Recording, target: Model, pause: Pauser) -> Example:
     """It is numbered by its prompt, so that a request that comes again is never both fitted to and held out."""
     hidden = torch.cat(recording.text + recording.rejected)
     # The last norm undoes the scaling of the stored states.
     parts = hidden[:, -1].split(_SCORED_ROWS)
-    scores = [likeliest(target.logits(part.to(target.ops.device, torch.float32))) for part in parts]
+    scores = [likeliest(target.logits(part.to(target.ops.device, torch.float32)), pause) for part in parts]
     alternatives, logprobs = map(torch.cat, zip(*scores, strict=True))
     prompt = repr(recording.tokens[: recording.answer]).encode()
     number = int.from_bytes(hashlib.blake2b(prompt, digest_size=7).digest())

@@ -1,4 +1,4 @@
-"""Which examples a head is fitted to, and which are held out to judge it."""
+"""The train and validation split: which examples a head is fitted to, and which are held out to score it."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,14 +8,15 @@ from typing import NamedTuple
 from forerun.training.dataset import Dataset, Example, Shard
 
 _HELD_OUT_EVERY = 20  # texts
-_WINDOW_TOKENS = 150_000
-JUDGED_TOKENS = 4096
+_WINDOW_TOKENS = 150_000  # in memory at a time: over a gigabyte at a width of 2,048
+VALIDATION_TOKENS = 4096
+"""How many held-out tokens a head is scored on, which gives a sampling error of about a point."""
 
 
 class Split(NamedTuple):
     tokens: int
     windows: Sequence[Callable[[], list[Example]]]
-    """Each reads as many examples as may be in memory at a time."""
+    """The training examples. Each function reads as many of them as may be in memory at a time."""
     held_out: Sequence[Example]
 
 
@@ -28,7 +29,7 @@ def split_of(dataset: Dataset, window_tokens: int | None = None) -> Split:
         return list(examples_of(dataset, shards, held_out=False))
 
     windows = [partial(read, [shard for shard, _ in group]) for _, group in groups]
-    return Split(dataset.tokens, windows, held_out_of(dataset, JUDGED_TOKENS))
+    return Split(dataset.tokens, windows, held_out_of(dataset, VALIDATION_TOKENS))
 
 
 def held_out_of(dataset: Dataset, answer_tokens: int) -> list[Example]:

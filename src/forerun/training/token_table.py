@@ -9,44 +9,47 @@ from torch import Tensor
 
 from forerun.drafters.head.continuations import PADDING, Texts, find_continuations, without_padding
 from forerun.training.dataset import Example
-from forerun.training.frozen_target import Pause, never_pause
+from forerun.training.pausing import NO_PAUSE, Pauser
 
 _SEARCHED_ROWS = 64  # between two pauses: a few milliseconds, even in a text that repeats one token
 
 
 class TokenTable:
-    """On the host. The hidden states, which are nearly all of its memory, stay in the examples."""
+    """Columns on the host, indexed by row. The hidden states, which are nearly all its memory, stay in the examples."""
 
-    def __init__(self, examples: Sequence[Example], pause: Pause = never_pause, exits: Tensor | None = None) -> None:
-        """There is at least one example. `exits` are its rows' states at an early exit, for a head that has one."""
+    def __init__(self, examples: Sequence[Example], pause: Pauser = NO_PAUSE, exits: Tensor | None = None) -> None:
+        """There is at least one example. `exits` are the rows' states at an early exit, for a head that has one."""
         self.exits = exits
         self.alternatives = torch.cat([example.alternatives for example in examples])
         self.logprobs = torch.cat([example.logprobs for example in examples])
-        self._hidden: list[tuple[Tensor, int]] = []
-        frozen, texts, start = [], [], 0
-        for example in examples:
+        self._hidden = [example.hidden for example in examples]
+        self._first_rows = np.cumsum([0, *map(len, self._hidden)])
+        parts, texts, start = [], [], 0
+        for example, first_row in zip(examples, self._first_rows.tolist(), strict=False):
             pause()
-            frozen.append(_rows_of(example, len(self._hidden), start))
+            parts.append(_rows_of(example, first_row, start))
             texts.append(np.array(example.tokens, np.int64))
-            self._hidden += [(example.hidden, row) for row in range(len(example.hidden))]
             start += len(example.tokens)
-        self._texts, table = np.concatenate(texts), np.concatenate(frozen)
-        self._spans = table[:, :3]
-        self.tokens, self.previous, self.earlier, usable, answer = torch.from_numpy(table[:, 2:]).T
-        """`previous` is the row of the token before each, and `earlier` counts those rows back to the first."""
+        self._texts, columns = np.concatenate(texts), np.concatenate(parts)
+        self._spans = columns[:, :3]
+        self.tokens, self.previous, self.earlier, usable, answer = torch.from_numpy(columns[:, 2:]).T
+        """`previous` is the row of the token before each, and `earlier` counts the rows that precede it in its text."""
         found = []
-        for rows in torch.arange(len(table)).split(_SEARCHED_ROWS):
+        for start in range(0, len(columns), _SEARCHED_ROWS):
             pause()
-            found.append(find_continuations(self.texts(rows)))
+            found.append(find_continuations(self.texts(torch.arange(start, min(start + _SEARCHED_ROWS, len(columns))))))
         self.continuations, self.kinds = torch.from_numpy(np.concatenate(found, axis=1))
         if exits is not None:
             usable *= exits[:, 0].isfinite()
         self.usable = usable.nonzero()[:, 0]
+        """The rows that can be trained on: those with finite states and an earlier row to guess from."""
         self.answers = (usable * answer).nonzero()[:, 0]
         """The usable rows that are like the target's own answers."""
 
     def hidden(self, rows: Tensor) -> Tensor:
-        return torch.stack([hidden[row] for hidden, row in map(self._hidden.__getitem__, rows.tolist())])
+        owners = np.searchsorted(self._first_rows, rows.numpy(), "right") - 1
+        places = zip(owners.tolist(), (rows.numpy() - self._first_rows[owners]).tolist(), strict=True)
+        return torch.stack([self._hidden[owner][row] for owner, row in places])
 
     def texts(self, rows: Tensor) -> Texts:
         """Each up to and with the row's own token."""

@@ -1,4 +1,4 @@
-"""A head on PyTorch's matrices, and how well it guesses."""
+"""A head on PyTorch's tensors, and its score on held-out texts."""
 
 import math
 from typing import NamedTuple
@@ -11,21 +11,24 @@ from forerun.drafters.head.folder import VOCABULARY, Head
 from forerun.drafters.head.network import Network, Nodes, Prediction
 from forerun.drafters.shortlist import capped
 from forerun.training.differentiable import DifferentiableOps
-from forerun.training.frozen_target import FrozenTarget, Pause, never_pause
-from forerun.training.split import JUDGED_TOKENS
+from forerun.training.frozen_target import FrozenTarget
+from forerun.training.pausing import NO_PAUSE, Pauser
+from forerun.training.split import VALIDATION_TOKENS
 from forerun.training.token_table import TokenTable
 
 IMPOSSIBLE = -1e4
 """A logit. -inf would make NaN of the gradients."""
 
-_ROWS_AT_ONCE = 256
-_TOKENS_AT_ONCE = 2048
+_ROWS_AT_ONCE = 256  # these two bound the memory of scoring, and the time between its pauses
+_TOKENS_AT_ONCE = 1024
+_GATHERED_ROWS = 64  # whose own tokens are multiplied between two pauses
 
 
 class Acceptance(NamedTuple):
     """How often the head foresaw the target's likeliest token, in texts that it was not fitted to."""
 
     first: float
+    """With its first guess."""
     within_three: float
     second_level: float
     """Its first guess, after a right one that the target has not read."""
@@ -33,6 +36,7 @@ class Acceptance(NamedTuple):
 
     @property
     def score(self) -> float:
+        """One number by which to compare heads."""
         return (self.first + self.within_three + self.second_level) / 3
 
     def __str__(self) -> str:
@@ -43,15 +47,17 @@ class Acceptance(NamedTuple):
 
 
 class TorchHead:
-    def __init__(self, head: Head, frozen: FrozenTarget, pause: Pause = never_pause) -> None:
+    def __init__(self, head: Head, frozen: FrozenTarget, pause: Pauser = NO_PAUSE) -> None:
         """It works on a copy of the head."""
         self.spec = head.spec
         self._frozen = frozen
-        self._device = device = frozen.output.device
+        self._device = device = frozen.model.ops.device
         self._pause = pause
         self._vocabulary = head.tensors[VOCABULARY].long()
-        floats = {name: tensor for name, tensor in head.tensors.items() if name != VOCABULARY}
-        self.tensors = {name: x.detach().to(device, torch.float32, copy=True) for name, x in floats.items()}
+        self.tensors = {}
+        for name in head.spec.matrices | head.spec.vectors:
+            pause()
+            self.tensors[name] = head.tensors[name].detach().to(device, torch.float32, copy=True)
 
     def head(self) -> Head:
         tensors = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}
@@ -59,7 +65,7 @@ class TorchHead:
 
     @torch.no_grad()
     def acceptance(self, held_out: TokenTable) -> Acceptance:
-        rows = held_out.answers[:JUDGED_TOKENS]
+        rows = held_out.answers[:VALIDATION_TOKENS]
         first, second = (
             torch.cat([self._ranks(held_out, part, depth, 3) for part in rows.split(_ROWS_AT_ONCE)]) for depth in (0, 1)
         )
@@ -68,13 +74,11 @@ class TorchHead:
     def _ranks(self, table: TokenTable, rows: Tensor, depth: int, count: int) -> Tensor:
         """For each row, where the target's likeliest token stands among the head's; `count` if not that high."""
         prediction = self._predict(self._nodes(table, rows, table.earlier[rows].sub(1).clamp(max=depth)))
-        standing = table.standing(rows, len(self._frozen.output))
+        standing = table.standing(rows, self._frozen.model.spec.vocab_size)
         continuations = table.continuations[rows]
-        idle = (torch.isin(continuations, self._vocabulary) | (table.kinds[rows] == 0)).to(self._device)
-        logits, tokens = (
-            [self._own_logits(prediction, continuations, standing).masked_fill(idle, -math.inf)],
-            [continuations],
-        )
+        skipped = (torch.isin(continuations, self._vocabulary) | (table.kinds[rows] == 0)).to(self._device)
+        logits = [self._own_logits(prediction, continuations, standing).masked_fill(skipped, -math.inf)]
+        tokens = [continuations]
         for piece in self._vocabulary.split(_TOKENS_AT_ONCE):
             best = self._shared_logits(prediction, piece, standing).topk(min(count, len(piece)))
             logits.append(best.values)
@@ -87,6 +91,7 @@ class TorchHead:
         return functional.linear(x, weights)
 
     def _nodes(self, table: TokenTable, rows: Tensor, depths: Tensor) -> Nodes:
+        """The rows as nodes of a tree, each as if the target had not read its last `depth` tokens."""
         embeddings, device = self._frozen.embeddings, self._device
         return Nodes(
             table.hidden(table.previous[rows] - depths).to(device, torch.float32),
@@ -98,23 +103,24 @@ class TorchHead:
         )
 
     def _predict(self, nodes: Nodes) -> Prediction:
-        return Network(self.spec, self.tensors, DifferentiableOps(self._device, self._multiply), "float32").predict(
-            nodes
-        )
+        ops = DifferentiableOps(self._device, self._multiply)
+        return Network(self.spec, self.tensors, ops, "float32").predict(nodes)
 
     def _own_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
-        """Of other tokens for each row."""
-        self._pause()
-        products = (self._frozen.output[tokens].float() @ prediction.feature[:, :, None])[:, :, 0]
-        logits = capped(products, self._frozen.logit_cap)
+        """Of `tokens`, which are [rows, count]: each row has its own."""
+        products = []
+        for own, feature in zip(tokens.split(_GATHERED_ROWS), prediction.feature.split(_GATHERED_ROWS), strict=True):
+            self._pause()
+            products.append((self._frozen.output[own].float() @ feature[:, :, None])[:, :, 0])
+        logits = capped(torch.cat(products), self._frozen.model.logit_cap)
         return logits + prediction.bonuses.gather(1, standing.gather(1, tokens).to(self._device, torch.int64))
 
     def _shared_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
         """Of the same tokens for all rows. A standing of KINDS rules one out."""
         self._pause()
         bonuses = functional.pad(prediction.bonuses, (0, 1), value=IMPOSSIBLE)
-        products = functional.linear(prediction.feature, self._frozen.output[tokens].float())
-        logits = capped(products, self._frozen.logit_cap)
+        products = self._multiply("output", prediction.feature, self._frozen.output[tokens].float())
+        logits = capped(products, self._frozen.model.logit_cap)
         return logits + bonuses.gather(1, standing[:, tokens].to(self._device, torch.int64))
 
 

@@ -1,6 +1,6 @@
 """Guesses with a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from forerun.drafters.head.continuations import PADDING, WINDOW
 from forerun.drafters.head.early_exit import EarlyExit
+from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.top_k import TopK
 from forerun.ops.types import Draw
@@ -32,7 +33,7 @@ class HeadDrafter(Drafter, Observer):
 
     def __init__(self, model: HeadModel, target: Runner, top_k: TopK, max_length: int, trained: bool = True) -> None:
         """It rests once a sequence holds `max_length` tokens. A head that is not `trained` is only timed."""
-        self.taps = model.spec.taps
+        self.spec, self.taps = model.spec, model.spec.taps
         self.early_exit = EarlyExit(target, model.spec.exit_layer) if model.spec.exit_layer else None
         self._model = model
         self._trained = trained
@@ -41,9 +42,9 @@ class HeadDrafter(Drafter, Observer):
         self._hidden: dict[SequenceState, Tensor] = {}
         self.cost = level_cost(model, self.early_exit)
 
-    def use(self, model: HeadModel) -> None:
-        """Guess with another head of the same sizes from now on. Any thread may call this."""
-        self._model = model
+    def use(self, head: Head, pause: Callable[[], None]) -> None:
+        """Guess with another head of the same sizes, once it is packed. Steps may run inside `pause`."""
+        self._model = HeadModel(head, self._model.target, self._model.storage, pause)
         self._trained = True
 
     def first_wanted(self, sequence: SequenceState) -> int | None:

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from forerun.checkpoints.cache.folder import cache_root
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG, WEIGHTS
+from forerun.checkpoints.writing import write_tensors
 from forerun.config.model_fields import Fields, read_json
 from forerun.drafters.head.network import HeadSpec, deepest_exit
 from forerun.errors import ModelError
@@ -79,7 +79,7 @@ def write_head(folder: Path, head: Head, target: Checkpoint, training: Mapping[s
         **dataclasses.asdict(head.spec),
         "training": training,
     }
-    write_atomically(folder / WEIGHTS, save(tensors, {"sha256": _checksum(tensors)}))
+    write_tensors(folder / WEIGHTS, tensors, {"sha256": _checksum(tensors)})
     write_atomically(folder / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
 
 

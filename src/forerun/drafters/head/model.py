@@ -1,6 +1,7 @@
 """A head beside its target, on the target's back end."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -42,11 +43,12 @@ def head_bytes(spec: HeadSpec, storage: Storage) -> int:
 class HeadModel:
     """It shares the target's embeddings, and copies only the rows of its output layer that the head lists."""
 
-    def __init__(self, head: Head, target: Model, storage: Storage) -> None:
+    def __init__(self, head: Head, target: Model, storage: Storage, pause: Callable[[], None] = lambda: None) -> None:
+        """`pause` is called between the steps of packing, so that a serving engine need not wait for them all."""
         self.spec = spec = head.spec
-        self.target = target
+        self.target, self.storage = target, storage
         self._network = Network(spec, head.tensors, target.ops, storage)
-        self._shortlist = Shortlist(target, head.tensors[VOCABULARY], storage)
+        self._shortlist = Shortlist(target, head.tensors[VOCABULARY], storage, pause)
 
     def logits(self, hidden: Tensor, depths: NDArray[np.int64], texts: Texts, exits: Tensor | None = None) -> Tensor:
         """Of the token after each text, whose last `depth + 1` tokens the target had not read when it gave `hidden`.

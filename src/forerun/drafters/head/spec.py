@@ -17,7 +17,7 @@ from forerun.errors import InputError
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
 
-_RIVALS = 48  # a head spreads its bets wider than a draft model does
+_TOP_K = 48  # a head spreads its bets wider than a draft model does
 _WORTH_COPYING = 0.85  # of the target's size: an int4 copy that is any larger drafts no faster than the target runs
 
 
@@ -58,7 +58,7 @@ class HeadDrafterSpec(DrafterSpec):
 
     def load(self, host: Host) -> HeadDrafter:
         target = host.runner.model
-        top_k = TopK(target.ops, self.width, self.rejection, _RIVALS)
+        top_k = TopK(target.ops, self.width, self.rejection, _TOP_K)
         model = HeadModel(self._head, target, self.storage)
         return HeadDrafter(model, host.runner, top_k, self.max_length, trained=self.source is not None)
 
