@@ -19,7 +19,9 @@ from forerun.drafters.head.folder import VOCABULARY, Head, heads_folder, read_he
 from forerun.drafters.head.model import HeadModel, head_spec
 from forerun.drafters.head.network import unit_scale
 from forerun.errors import InputError, ModelError
+from forerun.ops import create_ops
 from forerun.runtime.batch import Segment
+from forerun.runtime.loader import load_model
 from forerun.startup import budget
 from forerun.training.frozen_target import FrozenTarget
 from tests.checkpoints.test_source import REPO, unplugged
@@ -233,10 +235,19 @@ def test_the_feature_that_training_aims_at_gives_the_targets_logits_with_any_sca
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_saved_head_still_loads_and_gives_the_logits_that_it_gave(tmp_path, version):
     """If this fails, the format or the fingerprint has changed under users' heads: raise the version."""
-    target = load_runner(write_exact_model(tmp_path / "target")).model
+    assert_gives_the_pinned_logits(tmp_path, version, create_ops(device="cpu"))
+
+
+@pytest.mark.triton
+def test_a_saved_head_gives_those_logits_on_the_cuda_back_end(tmp_path, triton_ops):
+    assert_gives_the_pinned_logits(tmp_path, 2, triton_ops)
+
+
+def assert_gives_the_pinned_logits(tmp_path, version, ops):
+    target = load_model(Checkpoint.open(write_exact_model(tmp_path / "target")), ops, "float32")
     pinned = Path(__file__).with_name(f"head_v{version}")
     head = read_head(Checkpoint.open(pinned), Checkpoint.open(tmp_path / "target"), target.spec)
-    hidden = torch.arange(64.0).view(2, 2, 16) % 7 - 3
+    hidden = torch.arange(64.0, device=ops.device).view(2, 2, 16) % 7 - 3
     texts, exits = padded([[4, 5, 9, 4], [6, 8]]), hidden[:, 0].flip(1) if version == 2 else None
     logits = HeadModel(head, target, "float32").logits(hidden, np.array([0, 2]), texts, exits)
     expected = json.loads((pinned / "logits.json").read_text())

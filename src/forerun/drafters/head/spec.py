@@ -17,7 +17,7 @@ from forerun.errors import InputError
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
 
-_TOP_K = 48  # a head spreads its bets wider than a draft model does
+_TOP_K = 48  # tokens that a confidence is judged among: a head spreads its bets wider than a draft model does
 _WORTH_COPYING = 0.85  # of the target's size: an int4 copy that is any larger drafts no faster than the target runs
 
 
