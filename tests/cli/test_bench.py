@@ -18,6 +18,8 @@ from forerun.runtime.runner import Runner
 from forerun.startup import loader
 from tests.families.conftest import cases as cases
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ("--no-memory", "--temperatures", "none", "--clients", "none", "--repeats", 1)
 MARKUP = '</td><script>alert("&amp;")</script>$x^$'
 

@@ -15,6 +15,7 @@ def test_a_stored_report_of_version_1_is_planned_from(forerun, tmp_path):
     assert "ESTIMATE" not in ended.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "subject",
     [("llama-3-70b", "--hardware", "h100", "--tensor-parallel-size", 4), ("llama-3-8b", "--benchmark", STORED)],
@@ -67,6 +68,7 @@ def test_bad_arguments_name_their_cause(forerun, arguments, cause):
     assert (ended.status, cause in ended.err) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["597186b", "1d5e469"])
 def test_a_report_of_an_earlier_release_gives_the_plan_that_it_gave_then(forerun, tmp_path, release):
     """That commit's own code wrote both files."""

@@ -3,6 +3,7 @@ import pytest
 from forerun import LLM
 
 
+@pytest.mark.slow
 def test_it_trains_into_the_cache_where_self_finds_it_and_ends_with_the_speed(
     forerun, tiny_target, tmp_path, monkeypatch
 ):

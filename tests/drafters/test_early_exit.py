@@ -25,6 +25,8 @@ from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_random_head
 from tests.tiny import write_tiny_model
 
+pytestmark = pytest.mark.slow
+
 TREES = {"shape": [3, 2, 1], "lookup": False}
 PROMPTS = [[*range(40, 110), 5, 9, 200], [31, 77, 5, 9] * 3, [8]]
 

@@ -238,6 +238,7 @@ def test_a_dropped_llm_frees_its_worker_without_waiting_for_the_collector(simula
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_script_that_never_closes_exits_cleanly_in_the_middle_of_a_request(tiny_target):
     script = (
         "import sys; from forerun import LLM, SamplingParams\n"

@@ -169,6 +169,7 @@ def test_a_full_disk_is_named(job):
     assert "The disk is full, so /dev/full cannot be written" in ended.err
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_to_the_same_results(job):
     job.write([{"prompt": f"Row {number}", "max_tokens": 24} for number in range(40)])
     command = [sys.executable, "-c", "from forerun.cli import main; main()", *map(str, job.arguments)]

@@ -31,7 +31,9 @@ def chosen(*settings):
 @pytest.mark.triton
 def test_auto_takes_the_gpu_unless_told_otherwise(two_gpus, monkeypatch):
     monkeypatch.setattr("triton.knobs.runtime.interpret", False)
-    monkeypatch.setitem(sys.modules, "forerun.ops.cuda", mock.Mock(CudaOps=lambda device: ("cuda", str(device))))
+    monkeypatch.setitem(
+        sys.modules, "forerun.ops.cuda.backend", mock.Mock(CudaOps=lambda device: ("cuda", str(device)))
+    )
     assert create_ops() == create_ops("cuda") == create_ops("auto", "cuda:0") == ("cuda", "cuda:0")
     assert chosen("reference") == ("reference", "cuda:0")
     assert chosen("cpu") == chosen("auto", "cpu") == ("cpu", "cpu")

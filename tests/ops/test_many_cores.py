@@ -77,6 +77,7 @@ def test_two_processes_run_their_small_jobs_on_different_cores(monkeypatch):
     assert not firsts[0] & firsts[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or len(topology.allowed_cores()) < 2, reason="needs two cores and Linux")
 def test_the_workers_take_their_seats_and_the_caller_is_left_as_it_was():
     script = """

@@ -11,9 +11,9 @@ from forerun.step import Admission, CacheSizes, SequenceResult, StepResult, Work
 LONG, SHORT = [1] * 4000, [2] * 20
 
 
-def scheduler_for(backend="cpu", weight_bytes=1):
+def scheduler_for(gpu=False, weight_bytes=1):
     """With the arithmetic of SmolLM2-135M."""
-    info = WorkerInfo(CacheSizes(10_000), 8192, (), backend, weight_bytes, 0, 1, 212_000_000, 69_000)
+    info = WorkerInfo(CacheSizes(10_000), 8192, (), "any", weight_bytes, 0, 1, 212_000_000, 69_000, fast_prefill=gpu)
     return Scheduler(EngineConfig(model="simulated"), info)
 
 
@@ -85,7 +85,7 @@ def test_a_prefix_that_a_short_request_awaits_is_read_at_once():
 
 @pytest.mark.parametrize(
     ("machine", "length", "count"),
-    [({}, 256, 256), ({}, 257, 48), ({"weight_bytes": 3}, 257, 144), ({"backend": "cuda"}, 4000, 256)],
+    [({}, 256, 256), ({}, 257, 48), ({"weight_bytes": 3}, 257, 144), ({"gpu": True}, 4000, 256)],
 )
 def test_only_a_long_prompt_on_a_cpu_goes_in_short_steps_and_experts_lengthen_them(machine, length, count):
     scheduler = scheduler_for(**machine)
@@ -94,14 +94,14 @@ def test_only_a_long_prompt_on_a_cpu_goes_in_short_steps_and_experts_lengthen_th
 
 
 def test_on_a_gpu_a_long_prompt_fills_the_step_after_a_short_one():
-    scheduler = scheduler_for("cuda")
+    scheduler = scheduler_for(gpu=True)
     add(scheduler, 0, LONG)
     add(scheduler, 1, SHORT)
     assert [(chunk.sequence_id, chunk.count) for chunk in scheduler.schedule().chunks] == [(1, 20), (0, 236)]
 
 
 def test_a_long_step_scores_few_rows_of_prompts_and_reads_the_others_whole():
-    info = WorkerInfo(CacheSizes(10_000), 8192, (), "cuda", 1, 0, 1, 212_000_000, 69_000)
+    info = WorkerInfo(CacheSizes(10_000), 8192, (), "cuda", 1, 0, 1, 212_000_000, 69_000, fast_prefill=True)
     scheduler = Scheduler(EngineConfig(model="simulated", max_num_batched_tokens=8192), info)
     add(scheduler, 0, [3] * 150)
     for number in (1, 2):

@@ -21,6 +21,7 @@ def refuses_connections(port):
         return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
+@pytest.mark.slow
 def test_sigterm_lets_an_open_stream_finish_and_exits_with_zero(tiny_target, tmp_path):
     flags = ["--api-key", "mine", "--max-num-seqs", "1", "--shutdown-timeout", str(PATIENCE)]
     with running_server(tiny_target, *flags, key="overridden", log=tmp_path / "log") as server:
@@ -33,6 +34,7 @@ def test_sigterm_lets_an_open_stream_finish_and_exits_with_zero(tiny_target, tmp
         assert server.process.wait(PATIENCE) == 0
 
 
+@pytest.mark.ranks
 def test_a_killed_rank_ends_a_stream_with_an_error_event_and_a_stop_still_logs_no_traceback(tiny_target, tmp_path):
     flags = ["-tp", "2", "--max-num-seqs", "1", "--shutdown-timeout", "0"]
     with running_server(tiny_target, *flags, key="key", log=tmp_path / "log") as server:

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from forerun import LLM, SamplingParams
 
 PROMPT = [5, 6, 7, 8] * 80
@@ -22,6 +24,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.slow
 def test_auto_decodes_plainly_and_a_named_drafter_guesses_a_chain(tiny_target):
     command = [sys.executable, "-c", SCRIPT, str(tiny_target), json.dumps(PROMPT)]
     ended = subprocess.run(command, capture_output=True, text=True)

@@ -264,6 +264,25 @@ def test_a_head_gets_its_hidden_states_from_graphs(tiny_target, tmp_path, preten
     assert sum(graph < warmed_up for graph in pretend_gpu.replayed) >= run.call_count > 0
 
 
+def test_a_heads_own_program_and_the_layers_on_both_sides_of_its_exit_get_graphs(tiny_target, tmp_path, pretend_gpu):
+    settings = {"model": str(write_random_head(tmp_path, tiny_target, exit_layer=1)), "shape": [2, 1]}
+    params, replayed, run = SamplingParams(seed=1, max_tokens=12, ignore_eos=True), set(), CudaGraphs.run
+
+    def noting_replays(graphs, owner, work, *rest):
+        before = len(pretend_gpu.replayed)
+        results = run(graphs, owner, work, *rest)
+        if len(pretend_gpu.replayed) > before:
+            replayed.add((owner, work.key))
+        return results
+
+    with LLM(tiny_target, speculative_config=settings, max_num_seqs=1, max_num_batched_tokens=16) as llm:
+        plain = llm.generate([[3, 4, 5]], replace(params, speculate=False))
+        with mock.patch.object(CudaGraphs, "run", noting_replays):
+            assert tokens(llm.generate([[3, 4, 5]], params)) == tokens(plain)
+    assert len({owner for owner, _ in replayed}) > 1
+    assert {(range(1), True), (range(1, 2), False)} <= {key for _, key in replayed}
+
+
 def test_a_benchmarks_later_drafter_runs_the_shared_target_on_graphs_too(tiny_target, tmp_path, pretend_gpu):
     head = {"model": str(write_random_head(tmp_path, tiny_target)), "shape": [2, 1]}
     with Lineup() as lineup, mock.patch.object(Replay, "_launch", autospec=True, side_effect=Replay._launch) as launch:

@@ -36,6 +36,8 @@ from tests.heads import load_runner, write_exact_model
 from tests.observers import PARAMS, PROMPTS, trees_and_readers
 from tests.scripted import llm_with
 
+pytestmark = pytest.mark.slow
+
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 TREES = {"shape": [3, 1], "lookup": False}  # a controller would find no tiny model worth guessing for
 SECRET = [301, 17, 299, 5, 303, 11]

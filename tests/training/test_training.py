@@ -37,6 +37,8 @@ from tests.families.conftest import cases as cases
 from tests.heads import load_runner, train_head, write_exact_model
 from tests.tiny import write_tiny_model
 
+pytestmark = pytest.mark.slow
+
 PINNED = Path(__file__).with_name("run_v1")
 KILLED_RUN = """
 import os, signal, sys

@@ -175,6 +175,7 @@ def test_weights_are_the_files_pages_and_outlive_it_until_the_model_is_dropped(t
     assert not mapped()
 
 
+@pytest.mark.slow
 def test_another_process_writes_the_same_text_from_the_cache_alone(tiny_target, tiny_drafter):
     script = """
 import sys
