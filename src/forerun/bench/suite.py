@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
 
-import torch
-
 from forerun.bench.costs import fit_costs, fit_gains
 from forerun.bench.lineup import Lineup
 from forerun.bench.local import fitting_prompt
@@ -49,7 +47,7 @@ def run_benchmark(
     settings = _checked(settings, config, checkpoint, servers)
     ops = create_ops(config.backend, config.device, config.threads)
     device, memory = ops.device, ops.platform.memory().total
-    configs = _configs(config, settings, checkpoint, device, taken=[PLAIN, CONTROL, *servers])
+    configs = _configs(config, settings, checkpoint, taken=[PLAIN, CONTROL, *servers])
     # Before this process loads a model, so that memory never has to hold two.
     peaks = _peaks({PLAIN: with_drafter(config, None)} | configs, settings, progress) if settings.memory else {}
     bandwidth = measure_bandwidth(ops)
@@ -135,7 +133,7 @@ def _replica(engine: Engine, trials: Trials, spec: ModelSpec) -> Replica:
 
 
 def _configs(
-    config: EngineConfig, settings: BenchSettings, checkpoint: Checkpoint, device: torch.device, taken: list[str]
+    config: EngineConfig, settings: BenchSettings, checkpoint: Checkpoint, taken: list[str]
 ) -> dict[str, EngineConfig]:
     """The engine's own settings first, then each other drafter's, by name."""
     own, others = config.speculation.model, settings.drafters

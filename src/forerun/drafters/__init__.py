@@ -1,1 +1,1 @@
-"""Sources of guesses. Each implements `speculation.drafter.Drafter`."""
+"""Sources of guesses. Each kind has a `Drafter`, and a `DrafterSpec` that `registry.py` lists."""

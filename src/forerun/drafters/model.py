@@ -19,7 +19,7 @@ from forerun.speculation.sequence import SequenceState
 
 _CHUNK = 256  # tokens of a long text in one pass
 _OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
-_LEAST_READ = 96
+_LEAST_READ = 96  # tokens, however small the allowance: with less of the text its guesses are poor
 _ROOM_TO_WRITE = 0.25  # share of the model's context that a shortened text leaves free
 
 

@@ -19,7 +19,7 @@ from forerun.speculation.tree import Token
 
 KEPT = 8
 """Followers of each token."""
-_FADING = 0.9
+_FADING = 0.9  # of a token's record each time that it occurs, so about its last ten rows count
 _DOUBT = 1.5  # as if that many more rows had favoured other tokens
 _SCOPES = 16  # each with up to 68 bytes for a token of the vocabulary
 

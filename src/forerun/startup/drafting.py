@@ -32,12 +32,12 @@ def choose_drafters(setup: Setup, budget: Budget) -> list[DrafterSpec]:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
     is_missing = not chosen and settings.model != "auto" and not setup.config.learns
     for kind in ALWAYS:
-        with suppress(NoDrafter):
-            chosen += [] if kind in kinds else [kind.find(setup)]
-    asked = chosen[:1] if settings.shape else chosen  # the others stand by in case it fails to load
-    names = ", ".join(f"{spec} ({spec.storage})" if spec.source else str(spec) for spec in asked)
-    lines = [f"Speculating with {names}.", *([] if chosen[0].source else filter(None, reasons))]
-    logger.log(logging.WARNING if is_missing else logging.INFO, "%s", " ".join(lines))
+        if kind not in kinds:
+            with suppress(NoDrafter):
+                chosen.append(kind.find(setup))
+    if kinds and (reasons or chosen[0].source):  # else the user gets just what was named
+        # A fixed shape asks only the best. The others stand by in case that one fails to load.
+        _announce(chosen[:1] if settings.shape else chosen, reasons, logging.WARNING if is_missing else logging.INFO)
     return chosen
 
 
@@ -66,6 +66,13 @@ def create_policy(config: EngineConfig, target: Runner, drafters: Sequence[Draft
     from forerun.speculation.controller import Controller  # only now, since it needs the compiled module
 
     return Controller(safe, target.measure, keep_grown=settings.verification == "rejection")
+
+
+def _announce(chosen: Sequence[DrafterSpec], reasons: Sequence[str], level: int) -> None:
+    """One line. It says why there is no drafter with weights, if there is none."""
+    names = ", ".join(f"{spec} ({spec.storage})" if spec.source else str(spec) for spec in chosen)
+    why = "" if chosen[0].source else "".join(f" {reason}" for reason in reasons if reason)
+    logger.log(level, "Speculating with %s.%s", names, why)
 
 
 def _named(name: str, setup: Setup, budget: Budget) -> DrafterSpec:

@@ -1,4 +1,4 @@
-"""A step: draft, one pass of the target, verify, commit. Plain decoding is the same step with bare roots."""
+"""A step: draft, one pass of the target, verify, commit. Plain decoding is the same step with trees of only a root."""
 
 import time
 from bisect import bisect_left
@@ -18,7 +18,7 @@ from forerun.step import MAX_GUESSES, Admission, Chunk, SequenceResult, StepPlan
 from forerun.worker.observation import ObservedRows
 from forerun.worker.verification import Rows, verify
 
-_STEP_GUESSES = 1024
+_STEP_GUESSES = 1024  # in a large batch, which bounds the memory for logits
 
 
 def most_guesses(sequences: int) -> int:

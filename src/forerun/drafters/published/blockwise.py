@@ -18,7 +18,7 @@ from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
 from forerun.step import PAGE_SLOTS
 
-_MOST_KEPT_ROWS = 1024
+_MOST_KEPT_ROWS = 1024  # of logits in one step; memory is set aside for no more
 
 
 class Shape(NamedTuple):

@@ -23,7 +23,7 @@ from forerun.speculation.tree import Token
 logger = logging.getLogger(__name__)
 
 _TRIALS = 48  # first guesses before a drafter is judged
-_HARDLY_EVER = 0.08
+_HARDLY_EVER = 0.08  # share of right first guesses, below which it is taken to belong to another target
 _HOT = 1.2  # temperature above which even the right drafter may miss that often
 
 

@@ -13,7 +13,7 @@ from forerun.step import PAGE_SLOTS
 
 QUEUED_ROWS = 16
 """Most positions of one sequence whose states wait between steps."""
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 256  # in one pass over the queues, which bounds its buffers
 
 
 @dataclass

@@ -20,9 +20,10 @@ from forerun.speculation.tree import Path
 
 logger = logging.getLogger(__name__)
 
-_TICK = 0.1
+_TICK = 0.1  # seconds
 _PATIENCE = 30  # ticks. Counted, not timed, so that a suspension of both processes does not use it up.
-_FIRST_DEPTH = 4
+_FIRST_DEPTH = 4  # of the drafts that are prepared before the controller has shown what it takes
+_DEPTH_RATE = 0.15  # at which that depth follows the controller's trees: a mean over about seven steps
 _MARGIN = 0.95  # of the shortest recent pass. Drafts are finished together, so being a little late loses them all.
 
 
@@ -116,7 +117,7 @@ class AsyncDrafter(Drafter, Observer):
         reaches = {number: dict(zip(tree.paths, tree.probabilities, strict=True)) for number, tree in trees.items()}
         if self._expected.prunes:  # a level more than the controller has been taking, so that it can take more
             depth = statistics.fmean(max(map(len, tree.paths)) for tree in trees.values())
-            self._depth += 0.15 * (depth - self._depth)
+            self._depth += _DEPTH_RATE * (depth - self._depth)
             self._expected = self._expected._replace(shape=(1,) * (round(self._depth) + 1))
         self._pass_began = time.monotonic()  # one clock for all of a machine's processes
         deadline = self._pass_began + _MARGIN * min(self._pass_seconds) if self._pass_seconds else None

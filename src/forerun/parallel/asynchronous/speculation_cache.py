@@ -21,14 +21,14 @@ Found = dict[Path, list[Candidate]]
 Tree = Mapping[Path, float]
 """Each node's reach, parents first."""
 
-_LEAST_CHANCE = 0.004
+_LEAST_CHANCE = 0.004  # of an outcome; a rarer one is not worth a row of the drafter
 _LEAST_REACH = 0.1  # below an outcome; the controller would not pay a row for a child of anything less
-_LATE_CHANCE = 0.15
-_LEAST_DOUBT = 0.04
+_LATE_CHANCE = 0.15  # that drafts which cannot be whole in time must have together, to be begun at all
+_LEAST_DOUBT = 0.04  # the chance that the target leaves the tree at a node, however sure the drafter is
 _TRUST = 0.8  # in the drafter's confidence: where it is sure and wrong, its next guesses are still the best there are
-_MOST_ROWS = 64
+_MOST_ROWS = 64  # in one pass, since news from the target waits for its end
 _FREE_ROWS = 4  # cost little more than one
-_LONG_READ = 0.25  # seconds
+_LONG_READ = 0.25  # seconds of reading a text, above which the worker is told not to wait
 
 
 def after(found: Found, tokens: Sequence[Token]) -> Found:
@@ -66,6 +66,8 @@ class Expectation(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What the drafting process sends to the worker after each of its passes."""
+
     sequence_id: int
     length: int
     """Of the text that the paths start from."""
@@ -75,6 +77,8 @@ class Report(NamedTuple):
 
 @dataclass(eq=False)
 class _Subject:
+    """A sequence as the drafting process knows it."""
+
     sequence: SequenceState
     found: Found = field(default_factory=dict)
     tree: Tree = field(default_factory=dict)
@@ -84,6 +88,8 @@ class _Subject:
 
 
 class _Wish(NamedTuple):
+    """A node that the next step may ask for, with the chance of the outcome that it lies below."""
+
     chance: float
     levels: int
     """Passes until the draft that this node belongs to is whole."""
@@ -126,7 +132,7 @@ class SpeculationCache:
         self._deadline: float | None = None
 
     def admit(self, sequence: SequenceState) -> None:
-        """The target's reading of a prompt is the verification of a bare root."""
+        """The target's reading of a prompt is the verification of a tree with only a root."""
         self._subjects[sequence.admission.sequence_id] = _Subject(sequence, tree={(): 1.0})
         self._deadline = None
 
