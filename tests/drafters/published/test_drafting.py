@@ -12,11 +12,15 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.fingerprint import fingerprint
+from forerun.drafters.head.folder import heads_folder
 from forerun.drafters.published.network import Network
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.runtime.runner import Runner
 from tests.checkpoints.gguf.convert import FOLDER, TOKENS, VOCAB_SIZE
 from tests.drafters.published.cases import FORCED, PROMPT, Case
+from tests.heads import write_random_head
 from tests.scripted import SteadyCost
 
 SOURCES = {
@@ -119,3 +123,14 @@ def test_drafter_rests_once_the_text_is_as_long_as_its_limit(cases):
     with engine(cases("eagle3-norm-each"), shape=[1], max_model_len=len(PROMPT) + 5) as llm:
         found = sources(llm, SamplingParams(temperature=0, max_tokens=12, logit_bias={FORCED: 100}))
     assert found == [None, "eagle3", None, "eagle3"] + [None] * 8
+
+
+def test_auto_lets_a_trained_head_guess_beside_the_models_own_module(cases, tmp_path, monkeypatch, caplog):
+    target, params = cases("mtp-qwen3_5").target, SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
+    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path))
+    write_random_head(heads_folder() / fingerprint(Checkpoint.open(target)), target)
+    monkeypatch.setattr(Runner, "measure", lambda _: SteadyCost({1: 100.0, 32: 101.0}))
+    with LLM(target, max_num_seqs=2) as llm:
+        guessed, plain = llm.generate([[5, 6, 7]] * 2, [params, dataclasses.replace(params, speculate=False)])
+    assert guessed.outputs == plain.outputs
+    assert {"mtp", "head"} <= guessed.speculation.drafted_by_drafter.keys() and "failed" not in caplog.text
