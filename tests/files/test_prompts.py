@@ -220,6 +220,12 @@ def test_a_text_that_is_dense_with_accents_or_symbols_is_read(read, lines, encod
     assert [row.request["prompt"] for row in read("a.txt", "\n".join(lines).encode(encoding))] == lines
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["€+", "\ue000日", "²é¿²²한語한=²", "👩\u200d🚀?"])
+def test_a_byte_order_mark_holds_however_odd_the_text_is(read, text, encoding):
+    assert [row.request["prompt"] for row in read("a.txt", text.encode(encoding))] == [text]
+
+
 def test_an_encoding_that_does_not_fit_is_refused_with_the_line(read):
     with pytest.raises(InputError, match="line 2: This is not ascii"):
         read("a.txt", "Hi\ncafé", "ascii")

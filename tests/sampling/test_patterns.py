@@ -95,7 +95,7 @@ def test_a_grammar_has_the_texts_that_its_own_dialect_gives_it(compiler, tokeniz
     assert [text for text in good + bad if accepts(compiler, tokenizer, Constraint("grammar", source), text)] == good
 
 
-def test_a_dictated_token_hides_no_choice_within_it(compiler, tokenizer):
+def test_a_forced_token_hides_no_choice_within_it(compiler, tokenizer):
     assert len(tokenizer.encode(" the", add_special_tokens=False)) == 1
     for source, texts in ('" th" ("e" | "~")', {" the", " th~"}), ('" th" "e"?', {" the", " th"}):
         assert set(random_texts(compiler, tokenizer, Constraint("grammar", f"start: {source}"), 30)) == texts

@@ -50,11 +50,12 @@ def _detected(data: bytes, name: str) -> str:
         cp_isolation=[*_UNICODE, _WESTERN, *_RIVALS, *(_UNMARKED if has_zero else ())],
         steps=chunks,
         chunk_size=min(max(len(sample) - 1, 1) // chunks, _CHUNK_BYTES),  # if they covered it, it would make them one
-        threshold=_MESS_OF_WIDE_TEXT if has_zero else math.inf,
+        threshold=math.inf,  # or it rules out UTF-8, and even a byte-order mark, for a text of odd characters
         language_threshold=math.inf,  # or it skips the rivals once it has recognized a language
         preemptive_behaviour=False,
     )
-    best = min(readings, key=_rank, default=None)
+    possible = (each for each in readings if each.bom or not has_zero or each.chaos < _MESS_OF_WIDE_TEXT)
+    best = min(possible, key=_rank, default=None)
     if best is not None and best.encoding in _UNICODE + _UNMARKED:
         return _as_named(data, name, best.encoding)
     if best is None or not _is_western(best) or best.chaos > _MOST_WESTERN_MESS:
