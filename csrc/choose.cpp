@@ -76,11 +76,10 @@ std::vector<std::vector<Choice>> Core::choose(const float* logits, long vocabula
   };
 
   each_chunk(rows * row_bytes, [&](long, long, const Logits& chunk) { kernels_.find_peaks(chunk); });
-  long filtered = 0, noisy = 0;
+  long filtered = 0;
   for (long row = 0; row < rows; row++) {
     bounds[row] = bounds_of(&peaks[row * runs], runs, vocabulary, draws[row], count, scratch(0));
-    if (!std::isnan(bounds[row].shortlisted)) filtered++;
-    else if (draws[row].temperature > 0) noisy++;
+    filtered += !std::isnan(bounds[row].shortlisted);
   }
 
   if (filtered) {
@@ -102,8 +101,13 @@ std::vector<std::vector<Choice>> Core::choose(const float* logits, long vocabula
     });
   }
 
-  const long scanned = noisy * row_bytes * NOISE_WORK + (rows - noisy) * count * PEAK_RUN * sizeof(float);
-  each_chunk(scanned, [&](long row, long item, const Logits& chunk) {
+  long scanned = 0;  // runs, with those that need noise counted as more
+  for (long row = 0; row < rows; row++) {
+    const float *own = &peaks[row * runs], floor = bounds[row].floor;
+    if (draws[row].temperature == 0) scanned += std::min(count, runs);
+    else scanned += NOISE_WORK * std::count_if(own, own + runs, [=](float peak) { return peak >= floor; });
+  }
+  each_chunk(scanned * PEAK_RUN * sizeof(float), [&](long row, long item, const Logits& chunk) {
     if (std::isfinite(bounds[row].top))
       found[item] = kernels_.choose(chunk, draws[row], bounds[row], chunk_best, &best[item * chunk_best]);
   });

@@ -75,18 +75,27 @@ void Core::move(const Pages& pages, const std::vector<long>& sources, const std:
 
 void Core::place(const Program& program) const {
   const Pool& pool = Workspace::shared(seats_).pool;
-  auto place_matrix = [&](const Weights& weights) {
+  std::vector<JobPart> parts;
+  Work job{};
+  auto add = [&](const Weights& weights) {
     for (const Piece& piece : weights.pieces) {
-      const Work work = work_of(piece, 1);
-      move_to_nodes(node_ranges(piece.data, work.bytes, seats_, pool.team_for(work)));
+      parts.push_back({piece.data, piece.panel_bytes, job.items, piece.panels});
+      job.items += piece.panels, job.bytes += work_of(piece, 1).bytes;
     }
   };
-  for (const step::Any& step : program.steps()) {
-    if (const auto* product = std::get_if<step::Product>(&step)) place_matrix(product->weights);
-    // Any thread may read any expert, so this only spreads them over the nodes.
-    if (const auto* experts = std::get_if<step::Experts>(&step))
+  auto divide_among = [&](int threads) {
+    for (const JobPart& part : parts) move_to_nodes(node_ranges(part, job.items, seats_, threads));
+    parts.clear(), job = {};
+  };
+  for (long place = 0; place < long(program.steps().size()); place++) {
+    if (const auto* product = std::get_if<step::Product>(&program.steps()[place])) {
+      add(product->weights);
+      if (!program.shares_job_with_next(place)) divide_among(pool.team_for(job));
+    } else if (const auto* experts = std::get_if<step::Experts>(&program.steps()[place])) {
+      // Any thread may read any expert, so each stack is only spread evenly over all threads' nodes.
       for (const auto* stack : {&experts->up, &experts->down})
-        std::for_each(stack->begin(), stack->end(), place_matrix);
+        std::for_each(stack->begin(), stack->end(), add), divide_among(pool.threads());
+    }
   }
 }
 

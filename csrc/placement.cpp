@@ -1,5 +1,6 @@
 #include "placement.h"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "memory.h"
@@ -12,9 +13,10 @@
 
 namespace forerun {
 
-std::vector<NodeRange> node_ranges(const char* data, long bytes, const Seats& seats, int threads) {
+std::vector<NodeRange> node_ranges(const JobPart& part, long job_items, const Seats& seats, int threads) {
   auto border = [&](int thread) {
-    const char* share = data + bytes * thread / threads;
+    const long item = std::clamp(job_items * thread / threads - part.first_item, 0L, part.items);
+    const char* share = part.data + item * part.item_bytes;
     return share + -reinterpret_cast<uintptr_t>(share) % HUGE_PAGE;
   };
   std::vector<NodeRange> ranges;

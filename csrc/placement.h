@@ -19,9 +19,15 @@ struct NodeRange {
   int node;
 };
 
-// Divides a matrix among the nodes of the first `threads` seats, as a job divides its panels among those threads. A
-// huge page is moved whole, so it goes to the reader of its first byte.
-std::vector<NodeRange> node_ranges(const char* data, long bytes, const Seats&, int threads);
+// A matrix as some of a job's items: `items` of them, from the job's `first_item` on.
+struct JobPart {
+  const char* data;
+  long item_bytes, first_item, items;
+};
+
+// Divides it among the nodes of the first `threads` seats, as the job divides its items among those threads. A huge
+// page is moved whole, so it goes to the reader of its first byte.
+std::vector<NodeRange> node_ranges(const JobPart&, long job_items, const Seats&, int threads);
 
 // Both are advice: where the system refuses or has no such call, nothing happens.
 void take_seat(const Seat&);

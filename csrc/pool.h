@@ -32,7 +32,7 @@ struct JobRecord {
 
 // A job wakes only as many threads as its size repays, its team. Each starts on a contiguous share, so that it reads
 // memory in one stream, reports, and then takes from the ends of a few others' shares. The calling thread takes
-// whatever is left, so a thread that the system has not scheduled delays nobody.
+// whatever is left, so a thread that the system has not scheduled holds up only what it has claimed.
 class Pool {
  public:
   // The first seat stands for the calling thread, which is never moved: the threads that it starts would inherit that.

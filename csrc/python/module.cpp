@@ -100,10 +100,10 @@ Seats seats_of(const std::vector<SeatFields>& fields) {
 }
 
 // As offsets from `address`, which is not read.
-auto node_offsets(uintptr_t address, long bytes, const std::vector<SeatFields>& seats) {
+auto node_offsets(uintptr_t address, long bytes, long before, long job_bytes, const std::vector<SeatFields>& seats) {
   const char* data = reinterpret_cast<const char*>(address);
   std::vector<std::tuple<long, long, int>> offsets;
-  for (const NodeRange& range : node_ranges(data, bytes, seats_of(seats), int(seats.size())))
+  for (const NodeRange& range : node_ranges({data, 1, before, bytes}, job_bytes, seats_of(seats), int(seats.size())))
     offsets.emplace_back(range.begin - data, range.end - data, range.node);
   return offsets;
 }
@@ -250,7 +250,7 @@ NB_MODULE(_core, module) {
   module.attr("GROUP") = GROUP;
   module.attr("PAGE_SLOTS") = PAGE_SLOTS;
   module.def("instruction_sets", instruction_sets);
-  module.def("node_offsets", node_offsets, "address"_a, "bytes"_a, "seats"_a);
+  module.def("node_offsets", node_offsets, "address"_a, "bytes"_a, "before"_a, "job_bytes"_a, "seats"_a);
 
   nb::enum_<Storage>(module, "Storage")
       .value("float32", Storage::float32)

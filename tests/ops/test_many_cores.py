@@ -52,10 +52,8 @@ def test_a_mac_is_asked_for_its_performance_cores_and_no_thread_is_pinned(monkey
     assert seats_for(10, cores) == [Seat()] * 10
 
 
-def test_a_thread_for_every_core_pins_each_to_its_own_with_performance_cores_first():
-    seats = seats_for(14, LAPTOP)
-    assert sorted(seat.cpus for seat in seats[:6]) == [(cpu, cpu + 1) for cpu in range(0, 12, 2)]
-    assert sorted(seat.cpus for seat in seats[6:]) == [(cpu,) for cpu in range(12, 20)]
+def test_with_a_thread_for_every_core_the_first_are_pinned_to_the_performance_cores():
+    assert seats_for(14, LAPTOP) == [Seat(tuple(range(12)))] * 6 + [Seat(tuple(range(12, 20)))] * 8
 
 
 @pytest.mark.parametrize("threads", [1, 6, 13, 15])
@@ -68,39 +66,37 @@ def test_fewer_threads_than_cores_use_every_node_and_may_run_on_all_of_its_cores
     assert seats_for(8, SERVER) == [Seat(first, 0)] * 4 + [Seat(second, 1)] * 4
 
 
-def test_two_processes_run_their_small_jobs_on_different_cores(monkeypatch):
-    firsts = []
-    for pid in (1000, 1016):
-        monkeypatch.setattr(os, "getpid", lambda pid=pid: pid)
-        firsts.append({seat.cpus for seat in seats_for(64, SERVER)[:8]})
-    assert not firsts[0] & firsts[1]
+def test_no_thread_is_held_on_one_core_while_its_equals_may_be_free():
+    assert seats_for(32, SERVER[:32]) == [Seat()] * 32
+    assert all(len(seat.cpus) == 64 for threads in range(1, 65) for seat in seats_for(threads, SERVER))
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(topology.allowed_cores()) < 2, reason="needs two cores and Linux")
 def test_the_workers_take_their_seats_and_the_caller_is_left_as_it_was():
     script = """
 import os, time, torch
-from forerun.ops.cpu import CpuOps
-from forerun.ops.topology import allowed_cores
-cores, before = allowed_cores(), os.sched_getaffinity(0)
-CpuOps(threads=len(cores)).pack([torch.zeros(64 * len(cores), 1024)], "int4")
-def pinned():
-    masks = {frozenset(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")}
-    return masks & {core.cpus for core in cores}
+from forerun.ops.cpu import CpuOps, backend
+first, second, *_ = backend.allowed_cores()
+before = os.sched_getaffinity(0)
+backend.allowed_cores = lambda: [first._replace(efficiency=False), second._replace(node=first.node, efficiency=True)]
+CpuOps(threads=2).pack([torch.zeros(128, 1024)], "int4")
+def is_seated():
+    return any(os.sched_getaffinity(int(task)) == second.cpus for task in os.listdir("/proc/self/task"))
 deadline = time.monotonic() + 120
-while len(pinned()) < len(cores) - 1 and time.monotonic() < deadline:
+while not is_seated() and time.monotonic() < deadline:
     time.sleep(0.01)
-assert len(pinned()) == len(cores) - 1 and os.sched_getaffinity(0) == before
+assert is_seated() and os.sched_getaffinity(0) == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_matrix_is_divided_among_the_nodes_of_its_readers_at_the_borders_of_huge_pages():
     seats = [Seat(node=0)] * 3 + [Seat(node=1)]
-    assert _core.node_offsets(64 * MB, 32 * MB, seats) == [(0, 24 * MB, 0), (24 * MB, 32 * MB, 1)]
-    assert _core.node_offsets(65 * MB, 32 * MB, seats) == [(MB, 25 * MB, 0), (25 * MB, 33 * MB, 1)]
-    assert _core.node_offsets(64 * MB + 4096, MB, seats) == []  # its huge page goes with an earlier matrix
-    assert _core.node_offsets(64 * MB, 32 * MB, [Seat()] * 4) == []
+    assert _core.node_offsets(64 * MB, 32 * MB, 0, 32 * MB, seats) == [(0, 24 * MB, 0), (24 * MB, 32 * MB, 1)]
+    assert _core.node_offsets(65 * MB, 32 * MB, 0, 32 * MB, seats) == [(MB, 25 * MB, 0), (25 * MB, 33 * MB, 1)]
+    assert _core.node_offsets(64 * MB, 8 * MB, 24 * MB, 32 * MB, seats) == [(0, 8 * MB, 1)]  # the end of its job
+    assert _core.node_offsets(64 * MB + 4096, MB, 0, MB, seats) == []  # its huge page goes with an earlier matrix
+    assert _core.node_offsets(64 * MB, 32 * MB, 0, 32 * MB, [Seat()] * 4) == []
 
 
 def test_a_node_or_a_core_that_the_system_refuses_changes_no_result(monkeypatch):
@@ -145,5 +141,6 @@ def test_a_small_job_wakes_few_threads_and_each_looks_at_few_others():
 def test_one_row_of_logits_is_sampled_by_many_threads_with_one_result(draw):
     logits, ops = 3 * torch.randn(1, 128256, generator=torch.Generator().manual_seed(0)), CpuOps(threads=16)
     jobs, _ = ops.record_jobs(lambda: ops.choose(logits, [draw], 5))
-    assert jobs[0].items >= 16 and jobs[0].threads == 16
+    assert jobs[0].threads == 16
+    assert (jobs[-1].threads == 16) == (draw.temperature > 0 and not draw.top_k)  # where many logits can win
     assert ops.choose(logits, [draw], 5) == CpuOps(threads=1).choose(logits, [draw], 5)

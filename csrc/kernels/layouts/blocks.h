@@ -4,7 +4,7 @@
 // vectors for each strip, and a lane of each has the scale and the minimum of an even group and then those of the next.
 // Without (Q6_K, IQ4_XS), a group begins with a signed byte for each output and each of its scales.
 //
-// The activations are rounded to bytes with one scale for a block, so floats are touched only at a block's end.
+// The activations are rounded to bytes with one scale for a block, which is applied only at the block's end.
 #pragma once
 #include "byte_tile.h"
 

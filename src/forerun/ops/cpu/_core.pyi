@@ -18,8 +18,13 @@ _Slots: TypeAlias = tuple[int, int, int, int]
 GROUP: int
 PAGE_SLOTS: int
 
-def node_offsets(address: int, bytes: int, seats: Sequence[_Seat]) -> list[tuple[int, int, int]]:
-    """The first byte, the end and the node of each part into which `Core.place` would divide a matrix there."""
+def node_offsets(
+    address: int, bytes: int, before: int, job_bytes: int, seats: Sequence[_Seat]
+) -> list[tuple[int, int, int]]:
+    """The first byte, the end and the node of each part into which `Core.place` would divide a matrix there.
+
+    Its job reads `job_bytes`, of which `before` come before the matrix.
+    """
 
 def instruction_sets() -> list[str]:
     """Those that this machine runs, fastest first."""
