@@ -74,7 +74,7 @@ class Scheduler:
         self._make_room()
         self._admit_waiting()
         decoding = [sequence for sequence in self._running.values() if sequence.decoding]
-        prefills = self._plan_prefills(len(decoding))
+        prefills = self._plan_prefills(len(decoding)) if len(decoding) < len(self._running) else []
         self._chunks = self._plan_decodes(decoding) + prefills
         scheduled = [self._running[chunk.sequence_id] for chunk in self._chunks]
         admitted = [sequence.introduce() for sequence in scheduled if not sequence.introduced]

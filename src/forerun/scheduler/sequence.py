@@ -45,7 +45,8 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.unread == 1 and self.has_written
+        """Whether the one token that the cache lacks is one that it wrote."""
+        return self.admission.prompt_length <= self.allocation.computed == len(self.tokens) - 1
 
     @property
     def needs_whole_prompt(self) -> bool:
