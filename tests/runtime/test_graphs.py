@@ -154,7 +154,7 @@ def test_where_work_is_queued_costs_come_from_whole_replays_that_touch_no_sequen
     runner.model.ops.platform = QueueingPlatform()
     runner.measure()
     clock = mock.Mock(perf_counter=lambda: sum(1 + graph for graph in replays.replayed))  # a second for each 32 rows
-    monkeypatch.setattr("forerun.runtime.runner.time", clock)
+    monkeypatch.setattr("forerun.runtime.timing.time", clock)
     cost = runner.measure()
     assert [cost.rows(rows) for rows in (1, 32, 33, 64, 128)] == pytest.approx([1, 1, 2, 2, 4])
     assert all(stored.isnan().all() for stored in held(runner.cache))
