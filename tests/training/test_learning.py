@@ -151,7 +151,7 @@ def test_a_named_folder_keeps_what_requests_taught_for_the_next_start(
             learning(tiny_target, learn_dir=folder)
         llm.generate([[7, 8, 9]], SamplingParams(max_tokens=20, ignore_eos=True, speculate=False))
         ask(llm, range(64))
-        wait_for((folder / "config.json").exists)
+        wait_for(lambda: stats(llm).swaps)
         before = accepted(ask(llm, range(200, 204)))
     assert not files(cache) and folder.stat().st_mode & 0o077 == 0
     examples = requests_in(folder, tiny_target)
