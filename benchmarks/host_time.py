@@ -31,7 +31,7 @@ DRAFT_SECONDS = {1: 0.8e-3, 32: 0.85e-3, 64: 0.9e-3, 128: 1.1e-3}
 
 
 class Bench:
-    """An engine of whichever Forerun this interpreter has. Commit 597186b keeps the same classes in other modules."""
+    """An engine of whichever Forerun this interpreter has. That may be as old as commit 1d5e469."""
 
     def __init__(self, folder: Path, shape: list[int] | None, profile: cProfile.Profile | None) -> None:
         import numpy as np
@@ -39,6 +39,9 @@ class Bench:
 
         from forerun import LLM
         from forerun.ops.cpu import CpuOps
+        from forerun.runtime.cost import PassCost
+        from forerun.runtime.model import Model, Replayed
+        from forerun.runtime.runner import Runner
         from forerun.worker import Worker
 
         sys.path.append(str(Path(__file__).parents[1]))
@@ -56,23 +59,12 @@ class Bench:
         def states(batch: Any) -> Any:
             """A token's followers go by it alone. So phrases recur, and only sampling keeps the text from looping."""
             self._passes += 1
-            return batch.tokens
+            return torch.from_numpy(batch.arrays()[0])  # the tokens
 
         def logits(model: Any, x: Any) -> Any:
             return torch.from_numpy(tables[model.spec.layers][x.numpy()])
 
-        try:
-            from forerun.runtime.cost import PassCost
-            from forerun.runtime.model import Model, Replayed
-            from forerun.runtime.runner import Runner
-
-            Model.run = self._untimed(lambda model, batch, *_, **__: Replayed(states(batch), None))
-        except ModuleNotFoundError:
-            from forerun.models.cost import PassCost
-            from forerun.models.runner import Runner
-            from forerun.models.transformer import Transformer as Model
-
-            Model.embed, Model.run = self._untimed(lambda model, batch: states(batch)), lambda *_: None
+        Model.run = self._untimed(lambda model, batch, *_, **__: Replayed(states(batch), None))
         Model.logits = self._untimed(logits)
         CpuOps.choose, CpuOps.move = self._untimed(CpuOps.choose), self._untimed(CpuOps.move)
         Runner.measure = lambda runner: PassCost(TARGET_SECONDS if runner.model.spec.layers == 2 else DRAFT_SECONDS)

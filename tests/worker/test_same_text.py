@@ -204,7 +204,13 @@ class NotANumber(ScriptedDrafter):
         return Candidates.from_rows([Candidate(1, float("nan"))] for paths in tips.values() for _ in paths)
 
 
-@pytest.mark.parametrize("broken", [Raising, NotANumber])
+class Misshapen(ScriptedDrafter):
+    def grow(self, tips):
+        grown = Candidates.from_rows([Candidate(1, 0.5)] for paths in tips.values() for _ in paths)
+        return grown._replace(kinds=grown.kinds[:, 0])
+
+
+@pytest.mark.parametrize("broken", [Raising, NotANumber, Misshapen])
 def test_a_broken_drafter_costs_one_warning(plain, tiny_target, caplog, broken):
     prompts, params = random_requests(400)
     llm = llm_with(fixed(broken(None, None), (1, 1)), tiny_target, max_num_seqs=2)

@@ -5,6 +5,8 @@ from forerun.speculation.candidates import Candidate, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
 
+_CONFIDENCE = 0.99  # not quite 1: the grammar forces text, which the target may be free to cut into other tokens
+
 
 class ForcedDrafter(Drafter):
     name = "grammar"
@@ -17,8 +19,7 @@ class ForcedDrafter(Drafter):
         for sequence, paths in tips.items():
             grammar = sequence.sampler.grammar
             assert grammar
-            # Not quite certain: the grammar forces text, which the target may be free to cut into other tokens.
-            grown += [[Candidate(token, 0.99) for token in grammar.forced(path)[:1]] for path in paths]
+            grown += [[Candidate(token, _CONFIDENCE) for token in grammar.forced(path)[:1]] for path in paths]
         return Candidates.from_rows(grown)
 
 

@@ -10,11 +10,14 @@ import numpy as np
 Load = Sequence[tuple[int, int]]
 """For each sequence of a pass: its rows, and the tokens that they attend to."""
 
-_TABLE_ROWS = 64
-_OUTLIER = 1.6
-_OUTLIERS_BELIEVED = 3
-_STALE = 1.5
-_FADING, _FADING_PASSES = 0.115, 4
+_TABLE_ROWS = 64  # each count up to a whole tree has a cost of its own; larger passes go by a straight line
+_OUTLIER = 1.6  # a pass that takes this many times its estimate was probably interrupted
+_OUTLIERS_BELIEVED = 3  # so many in a row mean that the machine has changed
+_STALE = 1.5  # how far the common scale may drift before the table's shape is in doubt too
+# How much of a pass's error, as a power of its ratio to the estimate, goes into each term. Timing noise affects all row
+# counts alike, so most goes into the common scale. Noise never speeds a pass up, so a far quicker one counts for more.
+_SCALE_RATE, _QUICK_SCALE_RATE, _COUNT_RATE, _SLOPE_RATE = 0.25, 0.5, 0.06, 0.5
+_FADING, _FADING_PASSES = 0.115, 4  # every 4 passes, so that a count's correction halves in about 23
 
 
 class KeyCost(NamedTuple):
@@ -79,7 +82,7 @@ class PassCost:
     def observe(self, load: Load, seconds: float) -> None:
         """Learn from a pass. One that took far too long is believed only if the next ones do too."""
         ratio = seconds / self.seconds(load)
-        count = sum([rows for rows, _ in load])
+        count = sum(rows for rows, _ in load)
         if ratio > _OUTLIER:
             self._outliers.append(ratio)
             if len(self._outliers) < _OUTLIERS_BELIEVED:
@@ -87,13 +90,12 @@ class PassCost:
             ratio = statistics.median(self._outliers)
         self._outliers.clear()
         if count > _TABLE_ROWS:
-            self._row *= ratio**0.5
+            self._row *= ratio**_SLOPE_RATE
             return
-        # Most of a surprise is the machine's mood, which all row counts share.
-        self._scale *= ratio ** (0.5 if ratio * _OUTLIER < 1 else 0.25)
+        self._scale *= ratio ** (_QUICK_SCALE_RATE if ratio * _OUTLIER < 1 else _SCALE_RATE)
         table = self._table
         self._measured.setdefault(count, table[count])
-        table[count] *= ratio**0.06
+        table[count] *= ratio**_COUNT_RATE
         # A row count that noise has made to look dear is never tried again, so what was learnt must fade.
         self._passes += 1
         if not self._passes % _FADING_PASSES:

@@ -69,7 +69,7 @@ class Controller(Policy):
         self._decoding_seconds += plain_seconds
         self._probe_seconds += _PROBE_SHARE * plain_seconds
 
-        curve = self._cost.curve(sum([rows for rows, _ in load]))
+        curve = self._cost.curve(sum(rows for rows, _ in load))
         forest = self._forest = Forest(self._calibration, curve, throughput, len(decoding))
         records = {draft.sequence: self._record(draft.sequence) for draft in drafts}
         for draft, (sequence, record) in zip(drafts, records.items(), strict=True):

@@ -9,7 +9,7 @@ from forerun.speculation.tree import DraftTree
 
 @dataclass(eq=False)
 class Draft:
-    """One sequence's guesses in one step. The policy fills in `tree`, or says in `backoff` why it is bare."""
+    """One sequence's guesses in one step. The policy fills in `tree`, or says in `backoff` why that has only a root."""
 
     sequence: SequenceState
     max_nodes: int

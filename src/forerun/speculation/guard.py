@@ -58,8 +58,9 @@ class _Guard:
     def _checked(self, tips: Tips) -> Candidates:
         grown: Candidates = self._inner.grow(tips)
         tokens, confidences, kinds = grown
-        if len(tokens) != sum(map(len, tips.values())) or tokens.shape != confidences.shape:
-            raise ValueError("it left out a node")
+        shape = sum(map(len, tips.values())), tokens.shape[-1]
+        if not tokens.shape == confidences.shape == (tokens if kinds is None else kinds).shape == shape:
+            raise ValueError("its arrays do not all have one row for each tip")
         if _within(tokens, NO_TOKEN, self._vocab_size - 1) and _within(confidences, 0, 1):
             return grown
         is_probability = (confidences >= 0) & (confidences <= 1)
