@@ -16,7 +16,8 @@ from forerun import LLM, SamplingParams
 
 target, prompt, results = sys.argv[1], json.loads(sys.argv[2]), {}
 for name, drafter in {"auto": "auto", "lookup": "[ngram]", "model": target}.items():
-    with LLM(target, speculative_model=drafter) as llm:
+    exact = {"speculative_model_quantization": "none"} if name == "model" else {}
+    with LLM(target, speculative_model=drafter, **exact) as llm:
         (output,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=16, ignore_eos=True))
     sample = output.outputs[0]
     results[name] = list(sample.token_ids), output.speculation.drafted, output.speculation.accepted
