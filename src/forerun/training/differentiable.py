@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from forerun.ops import operations as op
 from forerun.ops.base import Executable
@@ -41,13 +42,25 @@ class DifferentiableOps(ReferenceOps):
 
 
 class _Frame(ReferenceFrame):
+    """It spares the reference's copies, each of which the backward pass would pay for again."""
+
     def __init__(self, program: Program, parameters: Parameters, multiply: Multiply) -> None:
         super().__init__(program, parameters, None, NO_STATE)
         self._multiply = multiply
 
     def compute(self, operation: op.Kernel) -> Tensor | None:
-        if not isinstance(operation, op.Product):
-            return super().compute(operation)
+        match operation:
+            case op.Product():
+                return self._product(operation)
+            case op.Map(x=x, function="identity", scale=scale, weight=weight) if weight:
+                given = self.read(x)
+                rows = given[:1] if given.stride(0) == 0 else given  # equal rows are computed once, and broadcast
+                return rows * (self.parameters.vectors[weight] * scale)
+            case op.Map(x=x, function="silu", scale=1.0, weight=None):
+                return functional.silu(self.read(x))
+        return super().compute(operation)
+
+    def _product(self, operation: op.Product) -> Tensor:
         matrix, (part,) = self.parameters.matrices[operation.matrix], operation.matrix.parts
         assert isinstance(matrix, PlainMatrix) and matrix.activation == "none" and not operation.norm
         (weights,), x = matrix.parts, self.read(operation.x)

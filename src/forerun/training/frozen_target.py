@@ -37,7 +37,7 @@ class TableRows:
             first, self._used = self._used, self._used + len(piece)
             self._rows[first : self._used] = self._target.rows(self._table, piece.to(self._rows.device))
             self._places[piece] = torch.arange(first, self._used)
-        return self._rows[self._places[tokens]]
+        return functional.embedding(self._places[tokens].to(self._rows.device), self._rows)  # quicker than indexing
 
 
 class FrozenTarget:

@@ -121,7 +121,7 @@ class TorchHead:
         bonuses = functional.pad(prediction.bonuses, (0, 1), value=IMPOSSIBLE)
         products = self._multiply("output", prediction.feature, self._frozen.output[tokens].float())
         logits = capped(products, self._frozen.model.logit_cap)
-        return logits + bonuses.gather(1, standing[:, tokens].to(self._device, torch.int64))
+        return logits + bonuses.gather(1, standing.index_select(1, tokens).to(self._device, torch.int64))
 
 
 def _share(hits: Tensor) -> float:

@@ -79,7 +79,7 @@ class TrainableHead(TorchHead):
             y = functional.linear(x, weights)
         y.register_hook(lambda _: pause())  # in the backward pass, which takes twice as long
         if name.startswith("down"):
-            y = y * (torch.rand(y.shape, generator=self._random) > _DROPOUT).to(y) / (1 - _DROPOUT)
+            y = y * ((torch.rand(y.shape, generator=self._random) > _DROPOUT).to(y) / (1 - _DROPOUT))
         return y
 
 
