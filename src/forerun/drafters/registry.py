@@ -19,7 +19,10 @@ KINDS: list[type[DrafterSpec]] = [
 """What `speculative_model` can name, by a keyword or by a checkpoint."""
 
 AUTO: list[type[DrafterSpec]] = [PublishedSpec, DraftModelSpec, HeadDrafterSpec, RecentSpec]
-"""Best first. "auto" takes the first that it finds and has room for, and each later one that `joins_others`."""
+"""Best first. "auto" takes the first that it finds and has room for, and each later one that `joins_others`.
+
+The last has no weights, so it can still stand in once the memory is divided, if the chosen ones fail to load.
+"""
 
 ALWAYS: list[type[DrafterSpec]] = [LookupSpec, ForcedSpec]
 """These cost next to nothing, so they guess beside whatever else was chosen."""
