@@ -24,7 +24,7 @@ ASK = [say("user", "Hi")]
 )
 def test_a_pinned_date_is_the_templates_today(tiny_target, source, prompt):
     template = ChatTemplate(Tokenizer(tiny_target), source=source, today=date(2024, 3, 5))
-    assert template.writes_date and template.render(Conversation.read(ASK)).text == prompt
+    assert template.render(Conversation.read(ASK)).text == prompt
 
 
 def test_each_of_a_models_templates_gets_the_date(tiny_target):

@@ -103,11 +103,10 @@ def test_tied_embeddings_are_stored_once_unless_they_differ(tmp_path, edit, shar
     assert_close(our_logits(model), oracle_logits(load_oracle(tmp_path)))
 
 
-@pytest.mark.parametrize(("output_storage", "expected"), [(None, "int8"), ("int4", "int4"), ("float16", "float16")])
-def test_int4_keeps_the_output_layer_and_embeddings_in_int8_by_default(tiny_target, output_storage, expected):
-    model = load(tiny_target, quantization="int4", output_storage=output_storage)
+def test_int4_keeps_the_output_layer_and_embeddings_in_int8(tiny_target):
+    model = load(tiny_target, quantization="int4")
     storages = {(matrix.role, packed.storage) for matrix, packed in model.parameters.matrices.items()}
-    assert storages == {("layer", "int4"), ("table", expected)}
+    assert storages == {("layer", "int4"), ("table", "int8")}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -176,10 +176,9 @@ def test_recorded_rows_are_the_targets_and_the_oldest_go_when_memory_is_full(cas
         for _ in range(6):
             llm.reset_prefix_cache()
             llm.generate(PROMPTS, PARAMS)
-    assert 200 < requests.recorder.waiting_rows <= 300
     requests.score(model, NO_PAUSE)
     requests.save()
-    assert 150 < requests.tokens <= 225 < requests.taken
+    assert 150 < requests.tokens <= 225 < requests.taken <= 300
     examples = requests_in(tmp_path, target)
     assert sum(len(example.branches) for example in examples) > 20
     assert_rows_are_the_targets(examples, target)

@@ -73,7 +73,6 @@ class ChatTemplate:
     ) -> None:
         self.tokenizer = tokenizer
         run = Renderer(tokenizer, source, today)
-        self.writes_date = "strftime_now" in run.source
         without, with_tools = (Capabilities.probe(run, with_tools=each) for each in (False, True))
         found = call_format(with_tools.sample, tokenizer.added_token_ids, tool_format)
         self.call_format = form = found or HERMES

@@ -31,7 +31,7 @@ from forerun.ops.types import (
     States,
     Storage,
 )
-from forerun.step import StateSlots
+from forerun.step import MAX_GUESSES, StateSlots
 
 
 class Frame(ABC):
@@ -164,9 +164,10 @@ class Ops(ABC):
     @abstractmethod
     def _new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages: ...
 
-    @abstractmethod
     def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:
         """The same for recurrent state. Only the first `running` slots can have guesses."""
+        committed = torch.empty(layers, running + saved, kind.state_floats, dtype=torch.float32, device=self.device)
+        return States(committed, committed.new_empty(layers, running, MAX_GUESSES, kind.record_floats))
 
     @abstractmethod
     def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None:

@@ -20,16 +20,9 @@ from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
 
 
-def load_model(
-    checkpoint: Checkpoint,
-    ops: Ops,
-    dtype: Storage,
-    quantization: Storage | None = None,
-    output_storage: Storage | None = None,
-) -> Model:
-    """`output_storage` is for the embeddings and the output layer."""
+def load_model(checkpoint: Checkpoint, ops: Ops, dtype: Storage, quantization: Storage | None = None) -> Model:
     spec = read_spec(checkpoint)
-    return Model(spec, ops, load_parameters(checkpoint, spec, ops, Storages.of(dtype, quantization, output_storage)))
+    return Model(spec, ops, load_parameters(checkpoint, spec, ops, Storages.of(dtype, quantization)))
 
 
 def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages: Storages) -> Parameters:

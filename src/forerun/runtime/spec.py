@@ -33,10 +33,10 @@ class Storages(NamedTuple):
     router: Storage
 
     @classmethod
-    def of(cls, dtype: Storage, quantization: Storage | None = None, tables: Storage | None = None) -> "Storages":
-        """By default the embeddings and the output layer, whose errors reach the logits undamped, keep eight bits."""
+    def of(cls, dtype: Storage, quantization: Storage | None = None) -> "Storages":
+        """The embeddings and the output layer, whose errors reach the logits undamped, keep at least eight bits."""
         layer = quantization or dtype
-        return cls(layer, tables or ("int8" if layer == "int4" else layer), dtype)
+        return cls(layer, "int8" if layer == "int4" else layer, dtype)
 
     def of_matrix(self, matrix: Matrix) -> Storage:
         return getattr(self, matrix.role)
@@ -118,9 +118,9 @@ class ModelSpec:
         layers = [op for op in self.body.operations if isinstance(op, Attend) and bool(op.kind.window) == sliding]
         return sum(_token_bytes(op.kind, dtype) for op in layers), sum(4 * op.queries.width for op in layers)
 
-    def weight_bytes(self, storage: Storage, output_storage: Storage | None = None) -> int:
+    def weight_bytes(self, storage: Storage) -> int:
         """Memory for the matrices. Norms, biases and the C++ core's padding add a little."""
-        storages = self._storages(storage, output_storage)
+        storages = self._storages(storage)
         return sum(self._bytes(matrix, storages) for matrix in self._matrices())
 
     def pass_bytes(self, storage: Storage, rows: int = 1) -> int:
@@ -144,9 +144,9 @@ class ModelSpec:
         """What a running sequence needs beside that, for the guesses of a tree."""
         return sum(4 * layers * MAX_GUESSES * kind.record_floats for kind, layers in self._recurrent())
 
-    def _storages(self, storage: Storage, tables: Storage | None = None) -> Storages:
+    def _storages(self, storage: Storage) -> Storages:
         """A type of floats holds for the routers too."""
-        return Storages.of(self.dtype if storage in _BITS else storage, storage, tables)
+        return Storages.of(self.dtype if storage in _BITS else storage, storage)
 
     def _matrices(self) -> Iterator[Matrix]:
         parameters = (*self.body.parameters, *self.head.parameters)

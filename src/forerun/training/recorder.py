@@ -55,7 +55,6 @@ class Recorder(Observer):
         self.taps = spec.taps
         self.limit = limit
         """In bytes, for the texts under way and those that wait."""
-        self.waiting_rows = 0
         self._spec = spec
         self._open: dict[SequenceState, Recording] = {}
         self._waiting: deque[Recording] = deque()
@@ -109,7 +108,6 @@ class Recorder(Observer):
         recording.answer = max(sequence.admission.prompt_length - first, 0)
         self._bytes += text_bytes(self._spec, 0, len(recording.tokens))
         self._waiting.append(recording)
-        self.waiting_rows += recording.rows
 
     def fail(self, error: Exception) -> None:
         self._failure = f"A request could not be recorded: {type(error).__name__}: {error}"
@@ -127,7 +125,6 @@ class Recorder(Observer):
     def _pop(self) -> Recording:
         recording = self._waiting.popleft()
         self._bytes -= text_bytes(self._spec, recording.rows, len(recording.tokens))
-        self.waiting_rows -= recording.rows
         return recording
 
 

@@ -87,7 +87,7 @@ def test_second_start_packs_nothing_and_gives_the_same_bits(tmp_path, packs, cap
 
 def test_each_setting_that_changes_the_bytes_has_an_entry_of_its_own(tiny_target, cache):
     settings = [{}, {"dtype": "float16"}, {"quantization": "int8"}, {"quantization": "int4"}]
-    settings += [{"quantization": "int4", "output_storage": "int4"}, *({"isa": isa} for isa in instruction_sets()[1:])]
+    settings += [{"isa": isa} for isa in instruction_sets()[1:]]
     for options in settings:
         assert torch.equal(logits(tiny_target, **options), uncached(tiny_target, **options))
     assert len(list(cache.glob("*.packed"))) == len(settings)

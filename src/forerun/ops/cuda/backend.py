@@ -25,7 +25,7 @@ from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrent
 from forerun.ops.transfer import upload
 from forerun.ops.types import BAND, Activation, Choices, Draw, Linear, Pages, States, Storage, step_inputs
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
+from forerun.step import PAGE_SLOTS, StateSlots
 
 
 class CudaOps(Ops):
@@ -87,10 +87,6 @@ class CudaOps(Ops):
     def _new_pages(self, kind: KeyValues, layers: int, pages: int, dtype: torch.dtype) -> Pages:
         keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, kind.head_dim, dtype=dtype, device=self.device)
         return Pages(keys, torch.empty_like(keys))
-
-    def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:
-        committed = torch.empty(layers, running + saved, kind.state_floats, dtype=torch.float32, device=self.device)
-        return States(committed, committed.new_empty(layers, running, MAX_GUESSES, kind.record_floats))
 
     def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None:
         if sources:

@@ -16,7 +16,7 @@ from forerun.ops.reference.choose import choose
 from forerun.ops.reference.frame import ReferenceFrame
 from forerun.ops.state import KeyValues, Recurrent
 from forerun.ops.types import HEAD_SCALE_BYTES, NO_TOKEN, Activation, Choices, Draw, Linear, Pages, States, Storage
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
+from forerun.step import PAGE_SLOTS, StateSlots
 
 
 class ReferenceOps(Ops):
@@ -48,10 +48,6 @@ class ReferenceOps(Ops):
         width = kind.head_dim + (HEAD_SCALE_BYTES if dtype == torch.int8 else 0)
         keys = torch.empty(layers, pages, kind.kv_heads, PAGE_SLOTS, width, dtype=dtype, device=self.device)
         return Pages(keys, torch.empty_like(keys))
-
-    def new_states(self, kind: Recurrent, layers: int, running: int, saved: int) -> States:
-        committed = torch.empty(layers, running + saved, kind.state_floats, dtype=torch.float32, device=self.device)
-        return States(committed, committed.new_empty(layers, running, MAX_GUESSES, kind.record_floats))
 
     def move(self, pages: Pages, sources: Sequence[int], destinations: Sequence[int]) -> None:
         for stored in (pages.keys, pages.values):
