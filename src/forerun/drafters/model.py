@@ -48,7 +48,7 @@ class ModelDrafter(Drafter):
         share_prefix: bool,
         trimmed: TrimmedOutput | None = None,
     ) -> None:
-        """It rests once a sequence holds `max_length` tokens."""
+        """It stops guessing once a sequence holds `max_length` tokens."""
         self.cost = runner.measure()
         self._runner = runner
         self._positions = runner.model.spec.context

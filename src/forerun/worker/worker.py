@@ -18,7 +18,7 @@ from forerun.step import MAX_GUESSES, Admission, Chunk, SequenceResult, StepPlan
 from forerun.worker.observation import ObservedRows
 from forerun.worker.verification import Rows, verify
 
-_STEP_GUESSES = 1024  # in a large batch, which bounds the memory for logits
+_STEP_GUESSES = 1024  # the most in one step of a large batch, which bounds the memory for logits
 
 
 def most_guesses(sequences: int) -> int:

@@ -32,7 +32,7 @@ class HeadDrafter(Drafter, Observer):
     name = "head"
 
     def __init__(self, model: HeadModel, target: Runner, top_k: TopK, max_length: int, trained: bool = True) -> None:
-        """It rests once a sequence holds `max_length` tokens. A head that is not `trained` is only timed."""
+        """It stops guessing once a sequence holds `max_length` tokens. A head that is not `trained` is only timed."""
         self.spec, self.taps = model.spec, model.spec.taps
         self.early_exit = EarlyExit(target, model.spec.exit_layer) if model.spec.exit_layer else None
         self._model = model

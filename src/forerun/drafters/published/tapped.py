@@ -35,7 +35,7 @@ class TappedDrafter(Drafter, Observer):
     timed_rows: ClassVar[tuple[int, ...]]
 
     def __init__(self, kind: Published, network: Network, top_k: TopK, max_length: int, sharing: bool) -> None:
-        """It rests once a sequence holds `max_length` tokens. `sharing` says that the prefix cache is on."""
+        """It stops guessing at `max_length` tokens of a sequence. `sharing` says that the prefix cache is on."""
         self.kind, self.name, self.taps = kind, kind.name, kind.taps
         self._network = network
         self._top_k = top_k
