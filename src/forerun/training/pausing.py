@@ -65,10 +65,11 @@ class ServingPauser(Pauser):
 
     def during(self, work: Callable[[], _Result]) -> _Result:
         """Another thread does the work while this one serves. It is finished even if the engine closes."""
-        if self._is_stopped:  # Python may be exiting, and would start no thread
-            return work()
         with ThreadPoolExecutor(1, "forerun-learning") as pool, suppress(Stopped):
-            future = pool.submit(work)
+            try:
+                future = pool.submit(work)
+            except RuntimeError:  # The main thread has ended. Others may still be sending requests.
+                return work()
             while wait([future], _POLL_SECONDS).not_done:
                 self()
         return future.result()
