@@ -13,7 +13,7 @@ from forerun.compat.engine_args import EngineArgs
 from forerun.compat.vllm import require_plain_request
 from forerun.config import RequestOutputKind, SamplingParams
 from forerun.config.sampling import checked_copy
-from forerun.engine import Engine, Request
+from forerun.engine import Request
 from forerun.errors import GenerationError
 from forerun.llm import LLM
 from forerun.outputs import RequestOutput, SpeculationStats, Update
@@ -80,7 +80,7 @@ class AsyncLLM:
     async def _generate(
         self, prompt: Prompt, params: SamplingParams, request_id: str
     ) -> AsyncGenerator[RequestOutput, None]:
-        stream = _Stream(self.engine)
+        stream = _Stream()
         self._open.setdefault(request_id, set()).add(stream)
         try:
             prepared = await asyncio.to_thread(self._llm.prepare, prompt, params, stream.put)
@@ -107,8 +107,7 @@ class AsyncLLM:
 class _Stream:
     """One request's updates, on their way from the engine's thread to an event loop."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._request: Request | None = None
@@ -126,12 +125,12 @@ class _Stream:
     def follow(self, request: Request) -> None:
         self._request = request
         if self._aborted:  # while it was being prepared
-            self._engine.abort(request)
+            request.abort()
 
     def abort(self) -> None:
         self._aborted = True
         if self._request is not None:
-            self._engine.abort(self._request)
+            self._request.abort()
 
 
 def _snapshot(whole: RequestOutput) -> RequestOutput:

@@ -217,7 +217,7 @@ class LLM:
                 unfinished -= update.finish_reason is not None
                 yield update
         finally:
-            self.engine.abort(request)
+            request.abort()
 
     def _run(
         self,
@@ -252,7 +252,7 @@ class LLM:
             _wait(finished, len(outputs), show_progress=bool(use_tqdm) and len(outputs) > 1)
         except BaseException:  # Ctrl-C, above all.
             for request in requests:
-                self.engine.abort(request)
+                request.abort()
             raise
         _report_failures(outputs)
         return outputs

@@ -25,7 +25,7 @@ class Client:
             Admission(next(self._ids), prompt, length, length + new_tokens, params, 0, index, frozenset(stop_tokens))
             for index in range(params.n)
         ]
-        request = Request(admissions, lambda update: (updates.append(update), hear(update)))
+        request = Request(admissions, lambda update: (updates.append(update), hear(update)), self.core.abort)
         self.core.add(request)
         return request, updates
 

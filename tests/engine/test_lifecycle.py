@@ -64,8 +64,8 @@ def test_an_abort_ends_the_work_within_a_step_and_reaches_an_idle_worker(simulat
     gate, updates, released = Gate(executor), SimpleQueue(), SimpleQueue()
     request = llm.engine.submit([5], LONG, updates.put)
     gate.reached()
-    llm.engine.abort(request)
-    llm.engine.abort(request)
+    request.abort()
+    request.abort()
     executor.before_step = lambda plan: released.put(plan.released)
     gate.open()
     assert last_update(updates).finish_reason == "abort"

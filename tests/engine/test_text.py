@@ -153,7 +153,7 @@ def test_an_abort_reaches_the_samples_that_await_scores(simulate):
     llm, executor = simulate(max_num_batched_tokens=10)
     updates, waiting = SimpleQueue(), []
     request = llm.engine.prepare(range(100), SamplingParams(n=3, prompt_logprobs=0), updates.put)
-    executor.before_step = lambda plan: (waiting.append(llm.engine.stats().waiting), llm.engine.abort(request))
+    executor.before_step = lambda plan: (waiting.append(llm.engine.stats().waiting), request.abort())
     llm.engine.start([request])
     assert [updates.get(timeout=10).finish_reason for _ in range(3)] == ["abort"] * 3
     assert (waiting[0], llm.engine.stats().waiting) == (2, 0)

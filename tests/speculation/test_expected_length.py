@@ -32,7 +32,7 @@ def test_an_aborted_request_does_not_change_the_expected_length(lengths):
     def abort(llm):
         updates = SimpleQueue()
         params = dataclasses.replace(LONG, stop="never written")
-        request = llm.engine.prepare([5, 6], params, lambda update: (llm.engine.abort(request), updates.put(update)))
+        request = llm.engine.prepare([5, 6], params, lambda update: (request.abort(), updates.put(update)))
         llm.engine.start([request])
         assert [updates.get(timeout=60).finish_reason for _ in range(2)] == [None, "abort"]
 

@@ -163,15 +163,11 @@ class Engine:
             )
             for index in range(params.n)
         ]
-        return Request(admissions, on_update)
+        return Request(admissions, on_update, self._thread.abort)
 
     def start(self, requests: Sequence[Request]) -> None:
         """The second half: queue prepared requests, each once, together and in order."""
         self._thread.add(list(requests))
-
-    def abort(self, request: Request) -> None:
-        """Within a step, its unfinished samples end with "abort". It does nothing to one that has not been started."""
-        self._thread.abort(request)
 
     def stats(self) -> EngineStats:
         return self._thread.stats()

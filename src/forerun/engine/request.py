@@ -16,11 +16,21 @@ class Request:
     That holds after an abort, a fault of the request's own, and the engine's failure or closing.
     """
 
-    def __init__(self, admissions: list[Admission], on_update: Callable[[Update], None]) -> None:
-        """There is an admission for each sample. `on_update` runs between two steps, so it must be quick."""
+    def __init__(
+        self, admissions: list[Admission], on_update: Callable[[Update], None], on_abort: Callable[["Request"], None]
+    ) -> None:
+        """There is an admission for each sample. `on_update` runs between two steps, so it must be quick.
+
+        `on_abort` is the `abort` of the core that it is for, or of that core's thread.
+        """
         self.admissions = admissions
         self._on_update = on_update
+        self._on_abort = on_abort
         self._unfinished = set(range(len(admissions)))
+
+    def abort(self) -> None:
+        """Within a step, its unfinished samples end with "abort". It does nothing to one that has not been started."""
+        self._on_abort(self)
 
     def deliver(self, update: Update) -> bool:
         """Call back. If the callback raises, the request ends with "error", and this returns False."""

@@ -129,7 +129,7 @@ class Generation:
         requests, self._requests = self._requests, []
         if self.unfinished and requests:
             for request in requests:
-                self._owner.engine.abort(request)
+                request.abort()
             for meter in self._meters:
                 meter.finish("abort")
         self._on_close(self)

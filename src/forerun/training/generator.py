@@ -176,7 +176,11 @@ class DataGenerator:
             sample_index=0,
             stop_tokens=self._stop_tokens,
         )
-        self._core.add(Request([admission], lambda update: updates.append((sequence_id, update))))
+        self._core.add(Request([admission], lambda update: updates.append((sequence_id, update)), self._abort))
+
+    def _abort(self, request: Request) -> None:
+        """A request that held the core's own method would keep the core, and its KV cache, alive after `close`."""
+        self._core.abort(request)
 
 
 class _SmallCacheLoader(ModelLoader):
