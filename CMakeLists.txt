@@ -43,9 +43,9 @@ if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 find_package(Threads REQUIRED)
 
-add_library(core STATIC csrc/choose.cpp csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/placement.cpp
+add_library(core STATIC csrc/sample.cpp csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/placement.cpp
             csrc/pool.cpp csrc/program.cpp csrc/weights.cpp csrc/workspace.cpp csrc/pass/attention.cpp
-            csrc/pass/products.cpp csrc/pass/recurrent.cpp csrc/pass/rows.cpp)
+            csrc/pass/matmul.cpp csrc/pass/recurrent.cpp csrc/pass/rows.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC Threads::Threads)
 

@@ -66,7 +66,8 @@ class Bench:
 
         Model.run = self._untimed(lambda model, batch, *_, **__: Replayed(states(batch), None))
         Model.logits = self._untimed(logits)
-        CpuOps.choose, CpuOps.move = self._untimed(CpuOps.choose), self._untimed(CpuOps.move)
+        for kernel in {"sample", "choose", "move"} & vars(CpuOps).keys():  # an older Forerun has the second name
+            setattr(CpuOps, kernel, self._untimed(getattr(CpuOps, kernel)))
         Runner.measure = lambda runner: PassCost(TARGET_SECONDS if runner.model.spec.layers == 2 else DRAFT_SECONDS)
         observe = PassCost.observe
         PassCost.observe = lambda cost, load, seconds: observe(cost, load, cost.seconds(load))

@@ -19,7 +19,7 @@ from forerun.checkpoints.cache.folder import LIMIT_VARIABLE
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops import create_ops
 from forerun.runtime.batch import Segment
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
@@ -54,7 +54,7 @@ def main() -> None:
             began = time.perf_counter()
             model = load_model(checkpoint, ops, dtype, arguments.quantization)
             print(f"{way:12} loads in {time.perf_counter() - began:.2f} s")
-        runners[way] = Runner(model, Cache(ops, model.spec, CacheSizes(1), dtype))
+        runners[way] = Runner(model, KVCache(ops, model.spec, CacheSizes(1), dtype))
     for rows in (1, 6):
         seconds: dict[str, list[float]] = {way: [] for way in WAYS}
         for way in list(WAYS) * arguments.rounds:

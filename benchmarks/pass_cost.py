@@ -16,7 +16,7 @@ import torch
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.batch import Guess, Segment
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.sample_text import use_sample_text
@@ -50,7 +50,7 @@ def main() -> None:
 
     table = range(pages_for(arguments.context + max(arguments.rows)))
     sizes = CacheSizes(len(table), spec.window, len(table), 1)
-    runner = Runner(model, Cache(ops, spec, sizes, arguments.kv_cache_dtype or spec.dtype))
+    runner = Runner(model, KVCache(ops, spec, sizes, arguments.kv_cache_dtype or spec.dtype))
     use_sample_text(runner, checkpoint.load_tokenizer())
     for pages in runner.cache.state.pages.values():
         pages.keys.view(torch.uint8).fill_(ORDINARY_BYTE)

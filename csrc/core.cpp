@@ -42,10 +42,10 @@ void Core::run(const Program& program, long first, long end, float* buffers, con
   Pass pass(kernels_, Workspace::shared(seats_), buffers, batch, state);
   for (long place = first; place < end && batch.rows; place++) {
     const step::Any& step = program.steps()[place];
-    const step::Product* next = program.product_after(place);
+    const step::MatMul* next = program.product_after(place);
     program.fetch_ahead(place);
     pass.fetch_meanwhile(next ? &next->weights.pieces[0] : nullptr);
-    if (place + 1 < end && program.shares_job_with_next(place)) pass.add(std::get<step::Product>(step));
+    if (place + 1 < end && program.shares_job_with_next(place)) pass.add(std::get<step::MatMul>(step));
     else std::visit([&](const auto& each) { pass.run(each); }, step);
   }
 }
@@ -88,7 +88,7 @@ void Core::place(const Program& program) const {
     parts.clear(), job = {};
   };
   for (long place = 0; place < long(program.steps().size()); place++) {
-    if (const auto* product = std::get_if<step::Product>(&program.steps()[place])) {
+    if (const auto* product = std::get_if<step::MatMul>(&program.steps()[place])) {
       add(product->weights);
       if (!program.shares_job_with_next(place)) divide_among(pool.team_for(job));
     } else if (const auto* experts = std::get_if<step::Experts>(&program.steps()[place])) {

@@ -129,7 +129,7 @@ class Core {
   // For steps that need nothing else of it, the batch may have no sequences.
   void run(const Program&, long first, long end, float* buffers, const Batch&, const State&) const;
 
-  std::vector<std::vector<Choice>> choose(const float* logits, long vocabulary, const std::vector<Draw>&,
+  std::vector<std::vector<Choice>> sample(const float* logits, long vocabulary, const std::vector<RowSamplingParams>&,
                                           long count) const;
 
   // Moves each matrix of the program to the NUMA nodes of the threads that will read it.

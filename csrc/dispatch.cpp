@@ -12,10 +12,10 @@ namespace forerun {
 namespace {
 
 // The kernels of an instruction set that adds dot products to another.
-template <const Kernels& BASE, const ProductKernels& PRODUCTS> const Kernels* extended(const char* name) {
+template <const Kernels& BASE, const MatMulKernels& PRODUCTS> const Kernels* extended(const char* name) {
   static const Kernels kernels = [&] {
     Kernels result = BASE;
-    static_cast<ProductKernels&>(result) = PRODUCTS;
+    static_cast<MatMulKernels&>(result) = PRODUCTS;
     result.name = name;
     return result;
   }();

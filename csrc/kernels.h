@@ -77,7 +77,7 @@ struct Rows {
 };
 
 // y = residual + activation(norm(x) @ matrix.T + bias).
-struct Product {
+struct MatMul {
   const Matrix* matrix;
   Norm norm;
   Rows x;
@@ -142,13 +142,13 @@ struct DeltaHead {
   long key_dim, value_dim, padded_dim;
 };
 
-// What one token brings to one such head; see ops.operations.Recur.
+// What one token brings to one such head; see ops.operations.GatedDeltaRule.
 struct DeltaInput {
   const float *query, *key, *value;
   float beta, decay;
 };
 
-struct Draw {
+struct RowSamplingParams {
   double temperature;
   long top_k;
   double top_p, min_p;
@@ -184,7 +184,7 @@ struct Shortlist {
 };
 
 // All that an instruction for dot products changes.
-struct ProductKernels {
+struct MatMulKernels {
   // False if no layout holds the matrix's format.
   bool (*lay_out)(Matrix&);
   // Takes 2 * lanes rows, of one of the two kinds. False if the format cannot hold some value.
@@ -192,12 +192,12 @@ struct ProductKernels {
   // One output's weights in the columns from `first`, where a block begins, to `end`. It writes `columns + first` on.
   void (*unpack)(const Matrix&, long output, long first, long end, float* columns);
   // Scratch: 2 * groups * GROUP floats.
-  void (*prepare)(const Product&, long row, float* scratch);
+  void (*prepare)(const MatMul&, long row, float* scratch);
   // Scratch: 2 * panel_bytes.
-  void (*multiply)(const Product&, long panel, long first_tile, long end_tile, char* scratch);
+  void (*multiply)(const MatMul&, long panel, long first_tile, long end_tile, char* scratch);
 };
 
-struct Kernels : ProductKernels {
+struct Kernels : MatMulKernels {
   const char* name;
   long lanes;
   long tile_rows;  // the most queries whose sums fit in registers
@@ -223,15 +223,15 @@ struct Kernels : ProductKernels {
 
   void (*find_peaks)(const Logits&);
   // Copies the logits that reach `shortlisted`.
-  Shortlist (*shortlist)(const Logits&, const Draw&, const Bounds&, float* kept);
+  Shortlist (*shortlist)(const Logits&, const RowSamplingParams&, const Bounds&, float* kept);
   // The lowest logit that top_k and top_p keep, from a row's whole shortlist. Scratch: 2 * (count + 2 * lanes) floats.
-  float (*filter_floor)(const float* kept, const Shortlist&, float top, const Draw&, float* scratch);
+  float (*filter_floor)(const float* kept, const Shortlist&, float top, const RowSamplingParams&, float* scratch);
   // The chunk's `count` best tokens after the noise, if they can be among the row's. Returns how many it found.
-  long (*choose)(const Logits&, const Draw&, const Bounds&, long count, Choice* best);
+  long (*sample)(const Logits&, const RowSamplingParams&, const Bounds&, long count, Choice* best);
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, generic_kernels;
-extern const ProductKernels avx512_bf16_products, avx512_vnni_products, avx_vnni_products, neon_i8mm_products,
+extern const MatMulKernels avx512_bf16_products, avx512_vnni_products, avx_vnni_products, neon_i8mm_products,
     neon_dot_products;
 
 }  // namespace forerun

@@ -50,7 +50,7 @@ struct Checker {
     operand(s.x, s.x.width);
     result(s.out, 1);
   }
-  void operator()(const step::Product& s) const {
+  void operator()(const step::MatMul& s) const {
     operand(s.x, s.x.width);
     result(s.out, s.out.width);
     optional(s.residual, s.out.width);
@@ -58,7 +58,7 @@ struct Checker {
     optional(s.norm.weight, s.x.width);
     optional(s.norm.bias, s.x.width);
   }
-  void operator()(const step::Rotate& s) const {
+  void operator()(const step::RoPE& s) const {
     same_width(s.out, s.x);
     divides(s.head_dim, s.x.width);
     require(2 * long(s.frequencies.size()) <= s.head_dim, "A head has more frequencies than pairs of elements.");
@@ -95,7 +95,7 @@ struct Checker {
     divides(s.x.width, long(s.weight.size()));
     optional(s.bias, s.x.width);
   }
-  void operator()(const step::Recur& s) const {
+  void operator()(const step::GatedDeltaRule& s) const {
     long heads = long(s.log_rate.size());
     same_width(s.out, s.values);
     operand(s.keys, s.keys.width);
@@ -117,7 +117,7 @@ struct Checker {
   }
 };
 
-bool overwrites(const step::Product& writer, const step::Product& other) {
+bool overwrites(const step::MatMul& writer, const step::MatMul& other) {
   const Columns& out = writer.out;
   for (const Columns& value : {other.x, other.residual, other.out})
     if (value.width && value.offset < out.offset + out.stride && out.offset < value.offset + value.stride) return true;
@@ -126,9 +126,9 @@ bool overwrites(const step::Product& writer, const step::Product& other) {
 
 }  // namespace
 
-long Program::table_for(const step::Rotate& step) const {
+long Program::table_for(const step::RoPE& step) const {
   for (long place = 0; place < long(steps_.size()); place++) {
-    const auto* known = std::get_if<step::Rotate>(&steps_[place]);
+    const auto* known = std::get_if<step::RoPE>(&steps_[place]);
     if (known && known->gain == step.gain && known->frequencies == step.frequencies &&
         known->long_frequencies == step.long_frequencies)
       return place;
@@ -138,23 +138,23 @@ long Program::table_for(const step::Rotate& step) const {
 
 void Program::add(step::Any step) {
   std::visit(Checker{*this}, step);
-  if (std::holds_alternative<step::Product>(step) || std::holds_alternative<step::Experts>(step))
+  if (std::holds_alternative<step::MatMul>(step) || std::holds_alternative<step::Experts>(step))
     next_products_.resize(steps_.size(), long(steps_.size()));
-  if (const auto* product = std::get_if<step::Product>(&step); product && !steps_.empty()) {
-    bool independent = std::holds_alternative<step::Product>(steps_.back());
+  if (const auto* product = std::get_if<step::MatMul>(&step); product && !steps_.empty()) {
+    bool independent = std::holds_alternative<step::MatMul>(steps_.back());
     for (long place = long(steps_.size()) - 1; independent; place--) {
-      const auto& earlier = std::get<step::Product>(steps_[place]);
+      const auto& earlier = std::get<step::MatMul>(steps_[place]);
       independent = !overwrites(earlier, *product) && !overwrites(*product, earlier);
       if (place == 0 || !shares_job_[place - 1]) break;
     }
     shares_job_.back() = independent;
   }
-  if (auto* rotate = std::get_if<step::Rotate>(&step)) rotate->table = table_for(*rotate);
+  if (auto* rotate = std::get_if<step::RoPE>(&step)) rotate->table = table_for(*rotate);
   steps_.push_back(std::move(step)), shares_job_.push_back(false);
 }
 
-const step::Product* Program::product_after(long place) const {
-  return place < long(next_products_.size()) ? std::get_if<step::Product>(&steps_[next_products_[place]]) : nullptr;
+const step::MatMul* Program::product_after(long place) const {
+  return place < long(next_products_.size()) ? std::get_if<step::MatMul>(&steps_[next_products_[place]]) : nullptr;
 }
 
 void Program::fetch_ahead(long place) const {
@@ -163,10 +163,10 @@ void Program::fetch_ahead(long place) const {
   };
   constexpr long STEPS_AHEAD = 12;  // past the next two products
   if (place + STEPS_AHEAD < long(steps_.size())) fetch(&steps_[place + STEPS_AHEAD], sizeof(step::Any));
-  if (!std::holds_alternative<step::Product>(steps_[place]) || !product_after(place)) return;
+  if (!std::holds_alternative<step::MatMul>(steps_[place]) || !product_after(place)) return;
   const step::Floats& norm = product_after(place)->norm.weight;
   fetch(norm.data(), norm.size() * sizeof(float));
-  if (const step::Product* second = product_after(next_products_[place]))
+  if (const step::MatMul* second = product_after(next_products_[place]))
     fetch(second->weights.pieces.data(), second->weights.pieces.size() * sizeof(Piece));
 }
 

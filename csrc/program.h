@@ -43,7 +43,7 @@ struct SumSquares {
   float scale;
 };
 
-struct Product {
+struct MatMul {
   Columns out, x, residual;
   Weights weights;
   OwnedNorm norm;
@@ -51,7 +51,7 @@ struct Product {
 
 constexpr int64_t LONG_TEXT = int64_t(1) << 40;  // As in ops/types.py.
 
-struct Rotate {
+struct RoPE {
   Columns out, x;
   long head_dim;
   Floats frequencies;
@@ -91,7 +91,7 @@ struct Convolve {
   Floats weight, bias;  // the weight is [width][channels]
 };
 
-struct Recur {
+struct GatedDeltaRule {
   Columns out, queries, keys, values, beta, step;
   long storage, layer, key_dim;
   Floats log_rate, step_bias;
@@ -109,8 +109,8 @@ struct Combine {
   bool multiply;
 };
 
-using Any = std::variant<Skip, Embed, Normalize, SumSquares, Product, Rotate, Store, Attend, Route, Experts, Convolve,
-                         Recur, Map, Combine>;
+using Any = std::variant<Skip, Embed, Normalize, SumSquares, MatMul, RoPE, Store, Attend, Route, Experts, Convolve,
+                         GatedDeltaRule, Map, Combine>;
 
 }  // namespace step
 
@@ -125,14 +125,14 @@ class Program {
   long row_floats() const { return row_floats_; }
   const std::vector<step::Any>& steps() const { return steps_; }
   // The product that runs next, or null if there is none or routing has yet to choose it.
-  const step::Product* product_after(long place) const;
+  const step::MatMul* product_after(long place) const;
   // Fetches the description of later steps. A pass streams more weights than the caches hold, so none is left there.
   void fetch_ahead(long place) const;
   // Whether the step after this one is a product that can share its job: each leaves the other's operands alone.
   bool shares_job_with_next(long place) const { return shares_job_[place]; }
 
  private:
-  long table_for(const step::Rotate&) const;
+  long table_for(const step::RoPE&) const;
 
   const Kernels* kernels_;
   long row_floats_;

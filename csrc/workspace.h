@@ -23,7 +23,7 @@ struct Workspace {
   // The product whose rows a thread has prepared in its own scratch.
   struct alignas(128) Held {
     long serial = -1;
-    Product product;
+    MatMul product;
   };
 
   std::mutex mutex;

@@ -10,7 +10,7 @@ from forerun.drafters.head.continuations import PADDING
 from forerun.drafters.head.folder import VOCABULARY, Head, write_head
 from forerun.drafters.head.network import HeadSpec
 from forerun.ops import create_ops
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
@@ -56,4 +56,4 @@ def load_runner(folder, pages=32):
     ops = create_ops(device="cpu")
     model = load_model(Checkpoint.open(folder), ops, "float32")
     sizes = CacheSizes(pages, model.spec.window, pages, states=1)
-    return Runner(model, Cache(ops, model.spec, sizes, "float32"))
+    return Runner(model, KVCache(ops, model.spec, sizes, "float32"))

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.batch import Segment
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
@@ -33,7 +33,7 @@ def new_runner(model, pages=16, states=2, dtype="float32"):
     """Its cache has the same numbers of pages for the sliding layers, and as many slots to save states in."""
     spec = model.spec
     sizes = CacheSizes(pages, spec.window, pages if spec.window else 0, states, states)
-    return Runner(model, Cache(model.ops, spec, sizes, dtype))
+    return Runner(model, KVCache(model.ops, spec, sizes, dtype))
 
 
 def run_pass(runner, *segments):

@@ -149,7 +149,7 @@ void check_linear(const Core& core, Storage storage, Activation activation, long
     Buffers buffers(ROWS - first);
     Columns in = buffers.add(inputs, &x[first * inputs]), residual = buffers.add(outputs, &before[first * outputs]);
     Columns out = buffers.add(outputs);
-    return buffers.run(core, {step::Product{out, in, residual, weights, norm}}, out);
+    return buffers.run(core, {step::MatMul{out, in, residual, weights, norm}}, out);
   };
   Floats y = product(0);
   for (long row = 0; row < ROWS; row++) {
@@ -292,7 +292,7 @@ class Sequence {
     Columns in = buffers.add(queries + 2 * keys, qkv.data()), turned = buffers.add(queries + keys);
     Columns out = buffers.add(queries);
     std::vector<step::Any> steps = {
-        step::Rotate{turned, some(in, 0, queries + keys), a.head_dim, a.frequencies, 1},
+        step::RoPE{turned, some(in, 0, queries + keys), a.head_dim, a.frequencies, 1},
         step::Store{some(turned, queries, keys), some(in, queries + keys, keys), 0, 0, a.window > 0},
         step::Attend{out, some(turned, 0, queries), 0, 0, a.window, a.scale, {}}};
     return buffers.run(core_, steps, out, SequenceRows(start, text, masks).batch(), {{pages_}, {}});
@@ -392,7 +392,7 @@ void check_delta(const Core& core, long key_dim, long value_dim) {
   auto recur = [&](long start, long text, const std::vector<int64_t>& masks) {
     Buffers buffers(text + long(masks.size()));
     Columns in = buffers.add(width, &x[start * width]), out = buffers.add(value_dim);
-    step::Recur step{out, some(in, 0, key_dim), some(in, key_dim, key_dim), some(in, 2 * key_dim, value_dim),
+    step::GatedDeltaRule step{out, some(in, 0, key_dim), some(in, key_dim, key_dim), some(in, 2 * key_dim, value_dim),
                      some(in, width - 2, 1), some(in, width - 1, 1), 0, 0, key_dim, {0}, {0}};
     return buffers.run(core, {step}, out, SequenceRows(start, text, masks).batch(), state);
   };
@@ -424,7 +424,7 @@ double gumbel(uint64_t key, uint32_t token) {
   return -std::log(-std::log1p(-((mix(mix(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 1) + 0.5) / 0x1p31));
 }
 
-void check_choose(const Core& core, const Draw& draw, long vocabulary, long count) {
+void check_sample(const Core& core, const RowSamplingParams& draw, long vocabulary, long count) {
   Floats logits = random_floats(vocabulary, 2);
   std::vector<int> kept(vocabulary);
   std::iota(kept.begin(), kept.end(), 0);
@@ -440,7 +440,7 @@ void check_choose(const Core& core, const Draw& draw, long vocabulary, long coun
   auto score = [&](int token) { return logits[token] + draw.temperature * gumbel(draw.key, token); };
   std::sort(kept.begin(), kept.end(), [&](int a, int b) { return score(a) > score(b); });
   kept.resize(std::min(long(kept.size()), count));
-  std::vector<Choice> best = core.choose(logits.data(), vocabulary, {draw}, count)[0];
+  std::vector<Choice> best = core.sample(logits.data(), vocabulary, {draw}, count)[0];
   expect(best.size() == kept.size(), "the filters keep the right number of tokens");
   for (size_t i = 0; i < std::min(best.size(), kept.size()); i++)
     expect(best[i].token == kept[i] && std::abs(best[i].score - score(kept[i])) < 1e-4, "choices match scalar maths");
@@ -475,14 +475,14 @@ int main() {
     check_delta(core, 16, 64);
     check_delta(core, 6, 11);
     constexpr uint64_t KEY = 0x9e3779b97f4a7c15;
-    for (const Draw& draw : {Draw{0, 0, 1, 0, KEY},
+    for (const RowSamplingParams& draw : {RowSamplingParams{0, 0, 1, 0, KEY},
                              {1, 0, 1, 0, KEY},
                              {0.7, 0, 0.9, 0, KEY},
                              {1.5, 40, 0.8, 0.01, KEY},
                              {1, 0, 1, 0.1, KEY},
                              {1e-9, 5, 0.5, 0, KEY}})
       for (long vocabulary : {5, 3001, 9001})
-        for (long count : {1, 16, 200}) check_choose(core, draw, vocabulary, count);
+        for (long count : {1, 16, 200}) check_sample(core, draw, vocabulary, count);
     std::printf("%s: %ld checks, %ld failed\n", kernels->name, checks, failures - failed_before);
   }
   return failures != 0;

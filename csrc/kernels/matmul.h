@@ -42,11 +42,11 @@ void unpack(const Matrix& matrix, long output, long first, long end, float* colu
   layout.unpack(wanted, panel + skipped.panel_bytes, output / LANES % 2, output % LANES, columns + first);
 }
 
-INLINE char* tile_input(const Product& product, long first_row) {
+INLINE char* tile_input(const MatMul& product, long first_row) {
   return product.prepared + first_row * product.matrix->row_bytes;
 }
 
-void prepare(const Product& product, long row, float* scratch) {
+void prepare(const MatMul& product, long row, float* scratch) {
   const Matrix& matrix = *product.matrix;
   const long width = matrix.groups * GROUP;
   const float* x = product.x.data + (product.sources ? product.sources[row] : row) * product.x.stride;
@@ -76,7 +76,7 @@ INLINE bool is_gated(const Matrix& matrix) { return matrix.activation >= Activat
 INLINE long first_output_of(const Matrix& matrix, long panel) { return panel * (is_gated(matrix) ? LANES : 2 * LANES); }
 
 // Each row's results lie in a line of their own, which `finish` would wait for.
-INLINE void fetch_results(const Product& product, long panel, long first_row, long rows) {
+INLINE void fetch_results(const MatMul& product, long panel, long first_row, long rows) {
   const long output = first_output_of(*product.matrix, panel);
   for (long row = first_row; row < first_row + rows; row++) {
     for (long at = output; at < output + 2 * LANES; at += CACHE_LINE / sizeof(float)) {
@@ -87,7 +87,7 @@ INLINE void fetch_results(const Product& product, long panel, long first_row, lo
 }
 
 // Applies the rows' scales, the bias and the activation to a tile's sums, and writes them out.
-void finish(const Product& product, long panel, long first_row, long rows, const RowSums* sums) {
+void finish(const MatMul& product, long panel, long first_row, long rows, const RowSums* sums) {
   const Matrix& matrix = *product.matrix;
   const bool gated = is_gated(matrix);
   const long first_output = first_output_of(matrix, panel), left = matrix.outputs - first_output;
@@ -115,7 +115,7 @@ void finish(const Product& product, long panel, long first_row, long rows, const
   }
 }
 
-void multiply(const Product& product, long panel, long first_tile, long end_tile, char* scratch) {
+void multiply(const MatMul& product, long panel, long first_tile, long end_tile, char* scratch) {
   const Matrix& matrix = *product.matrix;
   const Layout& layout = LAYOUTS[matrix.layout];
   const long tiles = end_tile - first_tile;

@@ -3,11 +3,11 @@
 #include "matmul.h"
 #if !defined(FORERUN_VNNI) && !defined(FORERUN_NEON_DOT)
 #include "attention.h"
-#include "choose.h"
+#include "sample.h"
 #include "delta.h"
 #define OTHER_KERNELS                                                                                             \
   normalize, sum_squares, map, rotate, store_row, move_slot, attend, merge_spans, recur, apply, find_peaks, shortlist, \
-      filter_floor, choose
+      filter_floor, sample
 #endif
 
 namespace forerun {
@@ -16,19 +16,19 @@ namespace forerun {
 #define KERNELS(name) const Kernels name##_kernels = {PRODUCTS, #name, LANES, TILE, OTHER_KERNELS}
 
 #if defined(FORERUN_BF16)
-const ProductKernels avx512_bf16_products = PRODUCTS;
+const MatMulKernels avx512_bf16_products = PRODUCTS;
 #elif defined(FORERUN_VNNI) && defined(FORERUN_AVX2)
-const ProductKernels avx_vnni_products = PRODUCTS;
+const MatMulKernels avx_vnni_products = PRODUCTS;
 #elif defined(FORERUN_VNNI)
-const ProductKernels avx512_vnni_products = PRODUCTS;
+const MatMulKernels avx512_vnni_products = PRODUCTS;
 #elif defined(FORERUN_AVX512)
 KERNELS(avx512);
 #elif defined(FORERUN_AVX2)
 KERNELS(avx2);
 #elif defined(FORERUN_NEON_I8MM)
-const ProductKernels neon_i8mm_products = PRODUCTS;
+const MatMulKernels neon_i8mm_products = PRODUCTS;
 #elif defined(FORERUN_NEON_DOT)
-const ProductKernels neon_dot_products = PRODUCTS;
+const MatMulKernels neon_dot_products = PRODUCTS;
 #elif defined(FORERUN_NEON)
 KERNELS(neon);
 #else

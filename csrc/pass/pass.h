@@ -26,17 +26,17 @@ class Pass {
   void run(const step::Embed&);
   void run(const step::Normalize&);
   void run(const step::SumSquares&);
-  void run(const step::Rotate&);
+  void run(const step::RoPE&);
   void run(const step::Map&);
   void run(const step::Combine&);
 
-  // products.cpp
-  void add(const step::Product&);
-  void run(const step::Product& step) { add(step), multiply(); }
+  // matmul.cpp
+  void add(const step::MatMul&);
+  void run(const step::MatMul& step) { add(step), multiply(); }
   void run(const step::Route&);
   void run(const step::Experts&);
   // Products that are added before a call of `multiply` share their jobs. This one fills in the matrix and the tiles.
-  void add_product(const Weights&, const Product&);
+  void add_product(const Weights&, const MatMul&);
   void multiply();
 
   // attention.cpp
@@ -45,7 +45,7 @@ class Pass {
 
   // recurrent.cpp
   void run(const step::Convolve&);
-  void run(const step::Recur&);
+  void run(const step::GatedDeltaRule&);
   void advance(const Convolution&, const States&, const StateSlots&, long end, const std::vector<long>& path);
   void advance(const Recurrence&, const States&, const StateSlots&, long end, const std::vector<long>& path);
 
@@ -68,7 +68,7 @@ class Pass {
   };
   // Tiles of a product that are multiplied while a panel is in the cache.
   struct Block {
-    const Product* product;
+    const MatMul* product;
     long first_tile, end_tile;
     long first_item;  // it has an item for each panel
   };
@@ -87,13 +87,13 @@ class Pass {
     share({batch_.rows, batch_.rows * width * long(sizeof(float))}, [&](long row, int) { body(row); });
   }
 
-  void multiply(std::vector<Product>&, const Matrix* next);
-  Work divide_into_blocks(std::vector<Product>&);
+  void multiply(std::vector<MatMul>&, const Matrix* next);
+  Work divide_into_blocks(std::vector<MatMul>&);
   const Block& block_of(long item) const;
-  void multiply_shared_inputs(std::vector<Product>&, Work, const Matrix* next);
-  void multiply_own_inputs(const std::vector<Product>&, Work, const Matrix* next);
+  void multiply_shared_inputs(std::vector<MatMul>&, Work, const Matrix* next);
+  void multiply_own_inputs(const std::vector<MatMul>&, Work, const Matrix* next);
   void need_sequences() const { require(batch_.sequences > 0, "This program needs a batch."); }
-  const float* rotations(const step::Rotate&);
+  const float* rotations(const step::RoPE&);
   const Placed& place(long storage, long layer, bool sliding);
   void tile_queries(const Attention&, const Placed&);
   void attend_by_span(const AttentionPass&, long floats, long bytes);
@@ -111,9 +111,9 @@ class Pass {
   std::vector<TileSpans> tiles_;
   std::vector<std::pair<const TileSpans*, long>> tile_items_;
   std::vector<long> tile_starts_;
-  std::vector<Product> products_, gates_;  // the second wait for the first
+  std::vector<MatMul> products_, gates_;  // the second wait for the first
   std::vector<Block> blocks_;
-  std::vector<std::pair<const Product*, long>> product_rows_;
+  std::vector<std::pair<const MatMul*, long>> product_rows_;
 };
 
 }  // namespace forerun

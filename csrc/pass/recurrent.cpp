@@ -160,7 +160,7 @@ void Pass::advance(const Convolution& kind, const States& states, const StateSlo
   });
 }
 
-void Pass::run(const step::Recur& step) {
+void Pass::run(const step::GatedDeltaRule& step) {
   const Recurrence kind{step.beta.width, step.key_dim, step.values.width / step.beta.width};
   const States& states = checked_states(step.storage, step.layer, kind);
   const HeadLayout layout(kernels_, kind);

@@ -48,7 +48,7 @@ void Pass::run(const step::SumSquares& step) {
 }
 
 // For each row, the cosines and then the sines. Steps with equal frequencies share one table.
-const float* Pass::rotations(const step::Rotate& step) {
+const float* Pass::rotations(const step::RoPE& step) {
   for (const Rotations& known : rotations_)
     if (known.number == step.table) return known.table.data();
   need_sequences();
@@ -68,7 +68,7 @@ const float* Pass::rotations(const step::Rotate& step) {
   return rotations_.back().table.data();
 }
 
-void Pass::run(const step::Rotate& step) {
+void Pass::run(const step::RoPE& step) {
   const float* angles = rotations(step);
   const long pairs = long(step.frequencies.size()), heads = step.x.width / step.head_dim;
   each_row(step.x.width, [&](long row) {

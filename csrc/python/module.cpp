@@ -226,7 +226,7 @@ void move(const Core& core, const OwnedPages& pages, const std::vector<long>& so
   core.move(pages, sources, destinations);
 }
 
-void choose(const Core& core, const ConstRows& logits,
+void sample(const Core& core, const ConstRows& logits,
             const std::vector<std::tuple<double, long, double, double, uint64_t>>& fields,
             const Array<int64_t, 2>& tokens, const Array<float, 2>& scores) {
   const size_t rows = fields.size(), count = tokens.shape(1);
@@ -234,10 +234,10 @@ void choose(const Core& core, const ConstRows& logits,
   require(tokens.shape(0) == rows && scores.shape(0) == rows && scores.shape(1) == count,
           "The tokens and the scores need one shape, with a row for each draw.");
   WithoutGil released;
-  std::vector<Draw> draws;
+  std::vector<RowSamplingParams> draws;
   for (const auto& [temperature, top_k, top_p, min_p, key] : fields)
     draws.push_back({temperature, top_k, top_p, min_p, key});
-  const auto best = core.choose(logits.data(), long(logits.shape(1)), draws, long(count));
+  const auto best = core.sample(logits.data(), long(logits.shape(1)), draws, long(count));
   for (size_t row = 0; row < rows; row++)
     for (size_t rank = 0; rank < count; rank++) {
       tokens(row, rank) = rank < best[row].size() ? best[row][rank].token : -1;
@@ -309,6 +309,6 @@ NB_MODULE(_core, module) {
       .def("move", forerun::move, "pages"_a, "sources"_a, "destinations"_a)
       .def("place", &Core::place, "program"_a, nb::call_guard<WithoutGil>())
       .def("record_jobs", record_jobs, "body"_a)
-      .def("choose", choose, "logits"_a.noconvert(), "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert());
+      .def("sample", sample, "logits"_a.noconvert(), "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert());
   define_program(module);
 }

@@ -48,14 +48,14 @@ void define_program(nb::module_& module) {
       .def("embed", add<step::Embed, C, Weights, bool, long, long>)
       .def("normalize", add<step::Normalize, C, C, C, OwnedNorm>)
       .def("sum_squares", add<step::SumSquares, C, C, float>)
-      .def("product", add<step::Product, C, C, C, Weights, OwnedNorm>)
-      .def("rotate", add<step::Rotate, C, C, long, Floats, float, Floats>)
+      .def("product", add<step::MatMul, C, C, C, Weights, OwnedNorm>)
+      .def("rotate", add<step::RoPE, C, C, long, Floats, float, Floats>)
       .def("store", add<step::Store, C, C, long, long, bool>)
       .def("attend", add<step::Attend, C, C, long, long, long, float, Floats>)
       .def("route", add<step::Route, C, C, bool, Floats>)
       .def("experts", add<step::Experts, C, C, C, C, Stack, Stack>)
       .def("convolve", add<step::Convolve, C, C, long, long, Floats, Floats>)
-      .def("recur", add<step::Recur, C, C, C, C, C, C, long, long, long, Floats, Floats>)
+      .def("recur", add<step::GatedDeltaRule, C, C, C, C, C, C, long, long, long, Floats, Floats>)
       .def("map", add<step::Map, C, C, Function, float, Floats>)
       .def("combine", add<step::Combine, C, C, C, bool>);
 }

@@ -18,7 +18,7 @@ from forerun.ops.cpu import CpuOps, _core
 from forerun.ops.cpu.threads import available_threads, cgroup_quotas, keep_torch_serial
 from forerun.ops.recording import Routing
 from forerun.ops.state import Convolution, KeyValues, State
-from forerun.ops.types import QUANTIZATION_GROUP, Draw
+from forerun.ops.types import QUANTIZATION_GROUP, RowSamplingParams
 from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.step import PAGE_SLOTS, StateSlots
 from tests.ops.programs import Bound, parameters_of, record
@@ -239,9 +239,9 @@ def test_wrong_shapes_indices_and_dtypes_are_refused():
         lambda: ops.move(pages, [0, 1], [2]),
         lambda: ops.advance(kind, states, StateSlots(3), 0, [0]),
         lambda: ops.advance(kind, states, StateSlots(0), 0, [63]),
-        lambda: ops.choose(x, []),
-        lambda: ops.choose(x, [Draw()], count=0),
-        lambda: ops.choose(x, [Draw(torch.nan)]),
+        lambda: ops.sample(x, []),
+        lambda: ops.sample(x, [RowSamplingParams()], count=0),
+        lambda: ops.sample(x, [RowSamplingParams(torch.nan)]),
     ]
     run_with()
     for call in calls:
@@ -256,4 +256,4 @@ def test_strided_and_empty_rows_work():
     weights, x = ops.pack([torch.randn(64, 64)], "float32"), torch.randn(3, 128)[:, ::2]
     assert torch.equal(ops.linear(x, weights), ops.linear(x.contiguous(), weights))
     assert ops.linear(torch.zeros(0, 64), weights).shape == (0, 64)
-    assert ops.choose(torch.zeros(0, 64), []).tokens.shape == (0, 1)
+    assert ops.sample(torch.zeros(0, 64), []).tokens.shape == (0, 1)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forerun.ops.operations import Product
+from forerun.ops.operations import MatMul
 from forerun.ops.recording import Span
 from forerun.ops.reference import ReferenceOps
 from tests.ops.programs import Bound, parameters_of, record, tensor_of
@@ -34,7 +34,7 @@ def product(inputs, outputs, activation, norm=None):
         x, residual = wide.split(inputs, width)
         x = weights.norm(x, "norm", 1e-5, bias=norm == "layer") if norm else x
         matrix = replace(weights._matrix(x.span, {"a": outputs, "b": outputs}, bool(norm)), activation=activation)
-        y = weights.recording.add(Span.of(width), Product, x.columns, matrix)
+        y = weights.recording.add(Span.of(width), MatMul, x.columns, matrix)
         return y + residual if norm else y
 
     width = 2 * outputs if activation in ("none", "gelu_tanh") else outputs

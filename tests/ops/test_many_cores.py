@@ -13,7 +13,7 @@ from forerun.ops.cpu import CpuOps, _core, backend
 from forerun.ops.cpu.seats import Seat, seats_for
 from forerun.ops.cpu.thread_count import candidate_counts, fastest_count, time_counts
 from forerun.ops.topology import Core, linux_cores
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 from tests.ops.programs import Bound, record
 
 MB = 1 << 20
@@ -139,10 +139,18 @@ def test_a_small_job_wakes_few_threads_and_each_looks_at_few_others():
     assert job.threads == 64 and looks <= 64 * 8  # a scan of all by all would take 64 * 63
 
 
-@pytest.mark.parametrize("draw", [Draw(), Draw(0.8), Draw(0.8, top_p=0.9), Draw(0.8, top_k=20, min_p=0.01)])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        RowSamplingParams(),
+        RowSamplingParams(0.8),
+        RowSamplingParams(0.8, top_p=0.9),
+        RowSamplingParams(0.8, top_k=20, min_p=0.01),
+    ],
+)
 def test_one_row_of_logits_is_sampled_by_many_threads_with_one_result(draw):
     logits, ops = 3 * torch.randn(1, 128256, generator=torch.Generator().manual_seed(0)), CpuOps(threads=16)
-    jobs, _ = ops.record_jobs(lambda: ops.choose(logits, [draw], 5))
-    np.testing.assert_equal(ops.choose(logits, [draw], 5), CpuOps(threads=1).choose(logits, [draw], 5))
+    jobs, _ = ops.record_jobs(lambda: ops.sample(logits, [draw], 5))
+    np.testing.assert_equal(ops.sample(logits, [draw], 5), CpuOps(threads=1).sample(logits, [draw], 5))
     assert jobs[0].threads == 16
     assert (jobs[-1].threads == 16) == (draw.temperature > 0 and not draw.top_k)  # where many logits can win

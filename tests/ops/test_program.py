@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from forerun.ops.operations import Combine, Normalize, Product
+from forerun.ops.operations import Combine, MatMul, Normalize
 from forerun.ops.recording import Rotary
 from forerun.ops.replay import Taps
 from forerun.runtime.batch import Segment, build_batch
@@ -28,7 +28,7 @@ def count(program, kind):
 
 def test_norms_and_residual_sums_join_their_products():
     program = record(layer, 40)
-    assert [count(program, kind) for kind in (Normalize, Combine, Product)] == [0, 0, 4]
+    assert [count(program, kind) for kind in (Normalize, Combine, MatMul)] == [0, 0, 4]
 
 
 def test_a_value_with_a_second_reader_is_not_fused_away():

@@ -13,7 +13,7 @@ from forerun.ops.cpu import CpuOps
 from forerun.ops.cuda.graphs import CudaGraphs
 from forerun.ops.state import State
 from forerun.runtime.batch import Guess, Segment, build_batch
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
@@ -43,7 +43,7 @@ def model():
 
 
 def cache_of(model):
-    cache = Cache(model.ops, model.spec, SIZES, model.spec.dtype)
+    cache = KVCache(model.ops, model.spec, SIZES, model.spec.dtype)
     for stored in held(cache):
         stored.fill_(torch.nan)
     return cache
@@ -214,7 +214,7 @@ def test_captured_work_reads_nothing_back_and_stays_on_its_device(
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = build(spec, ops, quantization)
         ops.graphs = CudaGraphs(device, record, (1, 40), 20)
-        Runner(model, Cache(ops, model.spec, SIZES, "bfloat16")).warm_up()
+        Runner(model, KVCache(ops, model.spec, SIZES, "bfloat16")).warm_up()
     assert len(recorded) == 2
 
 
@@ -229,7 +229,7 @@ def test_a_layer_takes_nine_launches_and_its_pass_one_attention_plan(triton_ops,
     monkeypatch.setattr(frame, "find_reach", plans)
     spec = read_spec(Checkpoint.open(write_tiny_model(tmp_path, family, dtype="float16")))
     model = build(spec, triton_ops)
-    Runner(model, Cache(triton_ops, spec, SIZES, "float16")).run([Segment(range(PAGES), 130, [1], TREE)], [])
+    Runner(model, KVCache(triton_ops, spec, SIZES, "float16")).run([Segment(range(PAGES), 130, [1], TREE)], [])
     attention = ["_normalize", "_multiply", "_store", "_attend_far", "_attend_near", "_multiply"]
     assert launches == [*attention, "_normalize", "_multiply", "_multiply"] * 2
     assert plans.call_count == 1

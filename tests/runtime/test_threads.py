@@ -8,7 +8,7 @@ import torch
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
 from forerun.runtime.batch import Guess, Segment
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import _Packer, load_parameters
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
@@ -60,7 +60,7 @@ def runner_on(request, tmp_path_factory):
 
     def make(threads):
         ops, generator = CpuOps(threads=threads), torch.Generator().manual_seed(0)
-        cache = Cache(ops, spec, CacheSizes(pages_for(CONTEXT + 8), None, 0, 1), "bfloat16")
+        cache = KVCache(ops, spec, CacheSizes(pages_for(CONTEXT + 8), None, 0, 1), "bfloat16")
         stored = [tensor for pages in cache.state.pages.values() for tensor in (pages.keys, pages.values)]
         for tensor in stored + [states.committed for states in cache.state.recurrent.values()]:
             tensor.normal_(generator=generator)

@@ -4,15 +4,15 @@ import random
 import pytest
 import torch
 
-from forerun.sampling.adjustments import Adjustments
+from forerun.sampling.logits_processors import LogitsProcessors
 from tests.scripted import sequence_of
 
 
 def processed(sequence, path=()):
     logits = torch.tensor([[4.0, -4.0, 4.0, 4.0, 4.0]])
-    adjustments = Adjustments()
-    adjustments.add(sequence.sampler, 0, [path])
-    adjustments.apply(logits)
+    processors = LogitsProcessors()
+    processors.add(sequence.sampler, 0, [path])
+    processors.apply(logits)
     return logits[0].tolist()
 
 
@@ -40,8 +40,8 @@ def test_noise_depends_on_the_position_and_not_on_the_guesses():
 
 @pytest.mark.parametrize("elements", [7, 1 << 22])
 def test_a_batchs_rows_are_adjusted_as_each_would_be_by_definition(monkeypatch, elements):
-    monkeypatch.setattr("forerun.sampling.adjustments._ELEMENTS", elements)
-    dice, adjustments, logits = random.Random(0), Adjustments(), torch.randn(60, 12)
+    monkeypatch.setattr("forerun.sampling.logits_processors._ELEMENTS", elements)
+    dice, processors, logits = random.Random(0), LogitsProcessors(), torch.randn(60, 12)
     expected = logits.tolist()
     for first in range(0, 60, 3):
         text, written = dice.choices(range(12), k=dice.randint(2, 9)), dice.randint(0, 1)
@@ -49,12 +49,12 @@ def test_a_batchs_rows_are_adjusted_as_each_would_be_by_definition(monkeypatch, 
         bias = dice.choice([{}, {0: 2.0, 5: -1.0}])
         penalties = {"repetition_penalty": repetition, "frequency_penalty": frequency, "presence_penalty": presence}
         paths = [tuple(dice.choices(range(12), k=dice.randint(0, 3))) for _ in range(3)]
-        adjustments.add(sequence_of(text, written, logit_bias=bias, **penalties).sampler, first, paths)
+        processors.add(sequence_of(text, written, logit_bias=bias, **penalties).sampler, first, paths)
         for row, path in zip(expected[first:], paths, strict=False):
             for token in range(12):
                 value, count = row[token] + bias.get(token, 0), [*text[len(text) - written :], *path].count(token)
                 if token in [*text, *path]:
                     value = value / repetition if value > 0 else value * repetition
                 row[token] = value - frequency * count - presence * bool(count)
-    adjustments.apply(logits)
+    processors.apply(logits)
     torch.testing.assert_close(logits, torch.tensor(expected))

@@ -10,7 +10,7 @@ from forerun.errors import ModelError
 from forerun.ops import create_ops
 from forerun.ops.platform import Memory
 from forerun.ops.reference import ReferenceOps
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
@@ -54,7 +54,7 @@ def divide(checkpoint):
         memory = Memory(1 << 50, budget._WORKSPACE + spec.weight_bytes("float32") + free, shared=on_cpu)
         config = EngineConfig(model=model, **settings)
         sizes, longest = Budget(config, spec, "float32", memory).cache(Footprint())
-        state = Cache(ReferenceOps(), spec, sizes, "float32").state
+        state = KVCache(ReferenceOps(), spec, sizes, "float32").state
         stores = *state.pages.values(), *state.recurrent.values()
         return (
             sizes,

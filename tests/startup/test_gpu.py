@@ -147,7 +147,7 @@ def test_the_self_check_names_what_is_wrong():
     ops, found = Faulty(), faults(FaultyAttention())
     assert "differs from the reference by 0.01" in found["attention"]
     assert "matrix products" not in found
-    with mock.patch.object(ops, "choose", side_effect=RuntimeError("ptxas failed")):
+    with mock.patch.object(ops, "sample", side_effect=RuntimeError("ptxas failed")):
         assert faults(ops)["sampling"] == "RuntimeError: ptxas failed"
 
 

@@ -9,7 +9,7 @@ from forerun.drafters.spec import Setup
 from forerun.errors import InputError
 from forerun.ops.cpu import CpuOps
 from forerun.ops.reference import ReferenceOps
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.spec import read_spec
 from forerun.startup.budget import Budget
 from forerun.startup.drafting import choose_drafters
@@ -38,7 +38,7 @@ def test_the_int8_cache_moves_the_scores_a_little_and_speculation_not_at_all(tin
 
 def test_the_budget_counts_the_bytes_that_an_int8_page_takes(tmp_path):
     spec = read_spec(Checkpoint.open(write_tiny_model(tmp_path, head_dim=64)))
-    (pages,) = Cache(CpuOps(), spec, CacheSizes(5), "int8").state.pages.values()
+    (pages,) = KVCache(CpuOps(), spec, CacheSizes(5), "int8").state.pages.values()
     assert pages.keys.nbytes + pages.values.nbytes == 5 * spec.page_bytes("int8")
 
 

@@ -7,7 +7,7 @@ import torch
 
 from forerun import LLM, SamplingParams
 from forerun.runtime.runner import Runner
-from forerun.sampling.adjustments import Adjustments
+from forerun.sampling.logits_processors import LogitsProcessors
 from forerun.worker import Worker
 
 pytestmark = pytest.mark.triton
@@ -28,9 +28,9 @@ PARAMS = SamplingParams(
 def steps(triton_ops, monkeypatch):
     """For each step: its passes, its reads of the device, and the operations and kernels launched on logits."""
     from forerun.ops.cuda.backend import CudaOps
-    from forerun.ops.cuda.choose import _choose
+    from forerun.ops.cuda.sample import _sample
 
-    counts, run, step, launch, apply = [], Runner.run, Worker._step, type(_choose).run, Adjustments.apply
+    counts, run, step, launch, apply = [], Runner.run, Worker._step, type(_sample).run, LogitsProcessors.apply
     local = torch._C.DisableTorchFunctionSubclass
 
     class Remote(torch.Tensor):
@@ -63,18 +63,18 @@ def steps(triton_ops, monkeypatch):
         with local():
             return launch(kernel, *arguments, **options)
 
-    def count_operations(adjustments, logits):
+    def count_operations(processors, logits):
         with Counting():
-            apply(adjustments, logits)
+            apply(processors, logits)
 
-    def choose(_, logits, draws, count=1):
-        return CudaOps.choose(triton_ops, logits.to(triton_ops.device), draws, count)
+    def sample(_, logits, draws, count=1):
+        return CudaOps.sample(triton_ops, logits.to(triton_ops.device), draws, count)
 
     monkeypatch.setattr(Runner, "run", run_remotely)
     monkeypatch.setattr(Worker, "_step", count_step)
-    monkeypatch.setattr(type(_choose), "run", count_launch)
-    monkeypatch.setattr(Adjustments, "apply", count_operations)
-    monkeypatch.setattr("forerun.ops.cpu.CpuOps.choose", choose)
+    monkeypatch.setattr(type(_sample), "run", count_launch)
+    monkeypatch.setattr(LogitsProcessors, "apply", count_operations)
+    monkeypatch.setattr("forerun.ops.cpu.CpuOps.sample", sample)
     return counts
 
 

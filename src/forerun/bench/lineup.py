@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from itertools import cycle, islice
 
 from forerun.bench.local import EngineMode
-from forerun.bench.steps import Recorder, Step
+from forerun.bench.steps import Step, StepRecorder
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
@@ -38,7 +38,7 @@ class Lineup(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.modes: dict[str, EngineMode] = {}
-        self._recorders: dict[LLM, Recorder] = {}
+        self._recorders: dict[LLM, StepRecorder] = {}
         self._loader: _SharedLoader | None = None
 
     def add(self, name: str, config: EngineConfig) -> None:
@@ -46,7 +46,7 @@ class Lineup(ExitStack):
         recorders = []
 
         def start(config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Executor:
-            recorders.append(Recorder(self._start(config, checkpoint, tokenizer)))
+            recorders.append(StepRecorder(self._start(config, checkpoint, tokenizer)))
             return recorders[0]
 
         llm = self.enter_context(LLM.around(Engine(config, start)))

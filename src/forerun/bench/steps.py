@@ -22,7 +22,7 @@ class Step(NamedTuple):
         return sum(rows for rows, _ in self.load)
 
 
-class Recorder:
+class StepRecorder:
     """An executor that notes each step of another."""
 
     def __init__(self, executor: "Executor") -> None:

@@ -113,7 +113,7 @@ class EngineConfig(Settings):
     speculative_model_quantization: Literal["auto", "none", "int8", "int4"] = "auto"
     """Quantize the draft model as it loads."""
     speculative_max_model_len: Annotated[int | None, Field(ge=1)] = None
-    """The draft model rests once a text is this long."""
+    """The draft model is disabled once a text is this long."""
     speculative_draft_tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
     """Ranks that the draft model is split among: 1, or all."""
     speculative_async: bool = False

@@ -44,7 +44,7 @@ class SpeculationConfig(Settings):
     quantization: Literal["auto", "none", "int8", "int4"] = "auto"
     revision: str | None = None
     max_model_len: Annotated[int | None, Field(ge=1), BeforeValidator(read_count)] = None
-    """The draft model rests once a request's text is this long."""
+    """The draft model is disabled once a request's text is this long."""
     draft_tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
     asynchronous: bool = False
     lookup: bool = True

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forerun.paging import Allocation, Pools
 from forerun.runtime.batch import Segment, TreeSlots
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.scope import Scope
 from forerun.speculation.tree import Path, Token
 from forerun.step import MAX_GUESSES
@@ -13,7 +13,7 @@ from forerun.step import MAX_GUESSES
 class DraftContext:
     """A text that only grows, and a tree of guesses after it. All in the draft model's tokens."""
 
-    def __init__(self, text: list[Token], pools: Pools, cache: Cache, scope: Scope) -> None:
+    def __init__(self, text: list[Token], pools: Pools, cache: KVCache, scope: Scope) -> None:
         self.text = text
         self._cache = cache
         self._recurrent = pools.sizes.states > 0

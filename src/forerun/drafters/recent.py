@@ -9,7 +9,7 @@ import numpy as np
 
 from forerun.drafters.spec import DrafterSpec, Host, NoDrafter, Setup
 from forerun.ops import Ops
-from forerun.ops.types import NO_TOKEN, Draw
+from forerun.ops.types import NO_TOKEN, RowSamplingParams
 from forerun.scope import PerScope
 from forerun.speculation.candidates import Candidate, Candidates, Tips
 from forerun.speculation.drafter import Drafter
@@ -60,7 +60,7 @@ class RecentDrafter(Drafter, Observer):
         assert seen.logits is not None
         table = self._tables[sequence.admission.scope]
         tokens = [*sequence.tokens[seen.start : seen.start + seen.text_rows], *(path[-1] for path in seen.rejected)]
-        followers, logits = self._ops.choose(seen.logits, [Draw()] * len(tokens), KEPT)
+        followers, logits = self._ops.sample(seen.logits, [RowSamplingParams()] * len(tokens), KEPT)
         for token, *row in zip(tokens, followers.tolist(), logits.tolist(), strict=True):
             if best := [each for each in zip(*row, strict=True) if each[0] != NO_TOKEN]:
                 table.note(token, best)

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from forerun.ops import Ops
-from forerun.ops.types import NO_TOKEN, Draw
-from forerun.sampling.adjustments import Adjustments
+from forerun.ops.types import NO_TOKEN, RowSamplingParams
+from forerun.sampling.logits_processors import LogitsProcessors
 from forerun.speculation.candidates import Candidates, Tips
 from forerun.speculation.rejection import distribution
 from forerun.speculation.sequence import Proposal
@@ -35,14 +35,14 @@ class TopK:
 
     def candidates(self, logits: Tensor, tips: Tips) -> Candidates:
         """`logits` has a row for each tip, over the target's vocabulary, and is overwritten."""
-        adjustments = Adjustments()
-        draws: list[Draw] = []
+        processors = LogitsProcessors()
+        draws: list[RowSamplingParams] = []
         for sequence, paths in tips.items():
             sampler = sequence.sampler
-            adjustments.add(sampler, len(draws), paths)
+            processors.add(sampler, len(draws), paths)
             draws += [sampler.draw(path, f"draft {path}") for path in paths] if self.rejection else sampler.draws(paths)
-        adjustments.apply(logits)
-        tokens, scores = self.ops.choose(logits, draws, max(self.rivals, self.width))
+        processors.apply(logits)
+        tokens, scores = self.ops.sample(logits, draws, max(self.rivals, self.width))
         # The drafter may lack every token that is allowed at a tip.
         empty = [row for row, best in enumerate(tokens[:, 0].tolist()) if best == NO_TOKEN]
         if empty:
@@ -55,7 +55,7 @@ class TopK:
         return _with_proposals(candidates, logits, draws, tips) if self.rejection else candidates
 
 
-def _with_proposals(candidates: Candidates, logits: Tensor, draws: list[Draw], tips: Tips) -> Candidates:
+def _with_proposals(candidates: Candidates, logits: Tensor, draws: list[RowSamplingParams], tips: Tips) -> Candidates:
     """Above temperature 0 the candidates are random draws, which the rejection rule must be told of."""
     tokens, confidences, _ = candidates
     kinds = np.indices(tokens.shape)[1]

@@ -24,10 +24,10 @@ from forerun.ops.types import (
     Activation,
     Batch,
     Choices,
-    Draw,
     Linear,
     LinearStack,
     Pages,
+    RowSamplingParams,
     States,
     Storage,
 )
@@ -182,7 +182,7 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> Choices:
+    def sample(self, logits: Tensor, draws: Sequence[RowSamplingParams], count: int = 1) -> Choices:
         """For each row, the `count` best tokens that pass its filters.
 
         The first is an exact sample. Ties go to the lower id, and a logit of -inf is never chosen. A row that holds

@@ -81,7 +81,7 @@ class SumSquares:
 
 
 @dataclass(frozen=True)
-class Product:
+class MatMul:
     """residual + activation(norm(x) @ matrix.T + bias)."""
 
     out: Columns
@@ -92,7 +92,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Rotate:
+class RoPE:
     out: Columns
     x: Columns
     head_dim: int
@@ -172,7 +172,7 @@ class Convolve:
 
 
 @dataclass(frozen=True)
-class Recur:
+class GatedDeltaRule:
     """The gated delta rule (arXiv 2412.06464), one token after another. Consecutive heads share a key head.
 
     q and k are divided by sqrt(their sum of squares + 1e-6), and q also by sqrt(key_dim). Then each head does:
@@ -237,14 +237,14 @@ Kernel = (
     Embed
     | Normalize
     | SumSquares
-    | Product
-    | Rotate
+    | MatMul
+    | RoPE
     | Store
     | Attend
     | Route
     | Experts
     | Convolve
-    | Recur
+    | GatedDeltaRule
     | Map
     | Combine
 )

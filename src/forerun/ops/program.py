@@ -10,11 +10,11 @@ from forerun.ops.operations import (
     Combine,
     Convolve,
     Experts,
+    GatedDeltaRule,
+    MatMul,
     Norm,
     Normalize,
     Operation,
-    Product,
-    Recur,
     Store,
     SumRanks,
     Tap,
@@ -48,7 +48,7 @@ class Program:
     @cached_property
     def state(self) -> dict[Kind, int]:
         """How many layers keep each kind of state."""
-        return dict(Counter(op.kind for op in self.operations if isinstance(op, Store | Convolve | Recur)))
+        return dict(Counter(op.kind for op in self.operations if isinstance(op, Store | Convolve | GatedDeltaRule)))
 
     @cached_property
     def last_uses(self) -> list[list[int]]:
@@ -68,7 +68,7 @@ class Program:
         within = slice(None) if layers is None else slice(self.taps[layers.start][0], self.taps[layers.stop][0])
         shares = []
         for operation in self.operations[within]:
-            if isinstance(operation, Product):
+            if isinstance(operation, MatMul):
                 shares.append((operation.matrix, 1.0))
             elif isinstance(operation, Experts):
                 share = 1 - (1 - operation.count / operation.up.experts) ** rows
@@ -87,7 +87,7 @@ def fused(operations: Sequence[Operation], output: Columns, inputs: tuple[Column
         return maker if maker and uses[value.buffer] == 1 and result(maker) == value else None
 
     for place, operation in enumerate(operations):
-        if isinstance(operation, Product):
+        if isinstance(operation, MatMul):
             maker = sole_maker(operation.x)
             if isinstance(maker, Normalize) and _is_plain(maker):
                 del kept[made[maker.out.buffer]]
@@ -95,7 +95,7 @@ def fused(operations: Sequence[Operation], output: Columns, inputs: tuple[Column
         elif isinstance(operation, Combine) and operation.operator == "add":
             earlier, later = sorted([operation.first, operation.second], key=lambda value: made.get(value.buffer, -1))
             maker = sole_maker(later)
-            if isinstance(maker, Product | Experts | SumRanks) and not maker.residual and earlier.width == later.width:
+            if isinstance(maker, MatMul | Experts | SumRanks) and not maker.residual and earlier.width == later.width:
                 del kept[made[later.buffer]]
                 operation = replace(maker, out=operation.out, residual=earlier)
         kept[place] = operation

@@ -74,7 +74,7 @@ class Value:
         ]
 
     def rotate(self, rotary: Rotary | None, head_dim: int) -> "Value":
-        return self if rotary is None else self._then(op.Rotate, head_dim, rotary)
+        return self if rotary is None else self._then(op.RoPE, head_dim, rotary)
 
     def tap(self) -> "Value":
         """Mark this as the hidden state after the embeddings, or after one more layer."""
@@ -125,13 +125,13 @@ class Weights:
         span = self.rank.share(vocab_size)
         tied_to = self.recording.embeddings if tied else None
         table = replace(self._matrix(x.span, {module: span}), role="table", tied_to=tied_to)
-        return self.recording.add(span, op.Product, x.columns, table)
+        return self.recording.add(span, op.MatMul, x.columns, table)
 
     def project(self, x: Value, modules: Mapping[str, Span | int], bias: bool = False) -> list[Value]:
         """One product for several modules that read `x`, each given with its outputs."""
         assert not x.span.held, "a split value goes through `linear`"
         matrix = self._matrix(x.span, modules, bias)
-        return self.recording.add(Span.of(matrix.outputs), op.Product, x.columns, matrix).split(*modules.values())
+        return self.recording.add(Span.of(matrix.outputs), op.MatMul, x.columns, matrix).split(*modules.values())
 
     def project_joined(self, xs: Sequence[Value], modules: Mapping[str, Span | int], bias: bool = False) -> list[Value]:
         """The same for modules that read several values side by side: the sum of a product for each."""
@@ -140,13 +140,13 @@ class Weights:
         for x, start in zip(xs, starts, strict=False):
             inputs = Span(starts[-1], (range(start, start + x.span.whole),))
             matrix = self._matrix(inputs, modules, bias and not start)
-            product = self.recording.add(Span.of(matrix.outputs), op.Product, x.columns, matrix)
+            product = self.recording.add(Span.of(matrix.outputs), op.MatMul, x.columns, matrix)
             products.append(products[-1] + product if products else product)
         return products[-1].split(*modules.values())
 
     def linear(self, x: Value, module: str, outputs: Span | int, bias: bool = False) -> Value:
         matrix = self._matrix(x.span, {module: outputs}, bias)
-        return _summed(self.recording.add(Span.of(outputs), op.Product, x.columns, matrix), x.span)
+        return _summed(self.recording.add(Span.of(outputs), op.MatMul, x.columns, matrix), x.span)
 
     def mlp(
         self,
@@ -159,7 +159,7 @@ class Weights:
         """An activation without a gate takes two modules."""
         span = self.rank.share(width)
         up = replace(self._matrix(x.span, dict.fromkeys(modules[:-1], span), bias), activation=activation)
-        return self.linear(self.recording.add(span, op.Product, x.columns, up), modules[-1], x.span, bias)
+        return self.linear(self.recording.add(span, op.MatMul, x.columns, up), modules[-1], x.span, bias)
 
     def norm(
         self,
@@ -214,7 +214,7 @@ class Weights:
     ) -> "Routing":
         """Choose `count` of the experts for each row, by the logits that the module gives."""
         router = replace(self._matrix(x.span, {module: experts}, bias), role="router")
-        logits = self.recording.add(Span.of(experts), op.Product, x.columns, router)
+        logits = self.recording.add(Span.of(experts), op.MatMul, x.columns, router)
         vector = self._vector(scales, Span.of(experts)) if scales else None
         chosen = self.recording.add(Span.of(2 * count), op.Route, logits.columns, count, renormalize, vector)
         return Routing(chosen.columns, experts)
@@ -240,7 +240,9 @@ class Weights:
         kind = Recurrence(beta.span.width, key_dim, values.span.width // beta.span.width)
         inputs = (value.columns for value in (queries, keys, values, beta, step))
         vectors = (self._vector(name, beta.span) for name in rates)
-        return self.recording.add(values.span, op.Recur, *inputs, kind, self.recording.new_layer(kind), *vectors)
+        return self.recording.add(
+            values.span, op.GatedDeltaRule, *inputs, kind, self.recording.new_layer(kind), *vectors
+        )
 
     def _matrix(self, inputs: Span, modules: Mapping[str, Span | int], bias: bool = False) -> Matrix:
         (columns,) = inputs.own

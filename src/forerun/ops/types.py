@@ -176,7 +176,7 @@ class HostBatch(Batch):
         return self._arrays
 
 
-class Draw(NamedTuple):
+class RowSamplingParams(NamedTuple):
     """How to choose from one row of logits. The filters apply in this order: `min_p`, `top_k`, `top_p`.
 
     Each judges the softmax of logits / temperature over what the filters before it left, and keeps or drops tokens

@@ -19,7 +19,7 @@ from forerun.parallel.collectives import CONNECTING, Group, SharedMemory
 from forerun.parallel.placement import Placement, divide_machine
 from forerun.parallel.rank_model import RankModel
 from forerun.runtime.batch import Segment
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_parameters
 from forerun.runtime.model import KvSharingLayers, LayersPass
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
@@ -50,7 +50,7 @@ class LoadRequest(NamedTuple):
 
 class Follower:
     def __init__(self) -> None:
-        self._models: list[tuple[RankModel, Cache]] = []
+        self._models: list[tuple[RankModel, KVCache]] = []
         self._attached: dict[int, LayersPass] = {}
 
     def choose_placement(self, index: int, ranks: int, threads: int | None) -> Placement:
@@ -75,7 +75,7 @@ class Follower:
         """Returns the bytes that it holds, and those that a pass reads."""
         spec, parameters = request.load_part(self._ops, self._group)
         model = RankModel(spec, self._ops, parameters, self._group)
-        self._models.append((model, Cache(self._ops, spec, request.sizes, request.cache_dtype)))
+        self._models.append((model, KVCache(self._ops, spec, request.sizes, request.cache_dtype)))
         return model.nbytes, model.pass_bytes
 
     def attach(self, index: int, layers: KvSharingLayers) -> None:

@@ -17,7 +17,7 @@ from forerun.parallel.follower import LoadRequest
 from forerun.parallel.rank_model import RankModel
 from forerun.parallel.ranks import Ranks
 from forerun.runtime.batch import Segment
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.model import KvSharingLayers, LayersPass
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec, read_spec
@@ -87,7 +87,7 @@ class LeadingModel(RankModel):
         return self._ranks.leading([self._index, commits, call])
 
 
-class _LeadingCache(Cache):
+class _LeadingCache(KVCache):
     def __init__(self, ops: Ops, spec: ModelSpec, request: LoadRequest) -> None:
         super().__init__(ops, spec, request.sizes, request.cache_dtype)
         self.commits: list[Any] = []

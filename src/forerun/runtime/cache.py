@@ -14,7 +14,7 @@ from forerun.step import PAGE_SLOTS, CacheSizes
 SCRATCH_PAGES = 2
 
 
-class Cache:
+class KVCache:
     """Storage only: whoever runs the model decides which sequence holds which page and which slot."""
 
     def __init__(self, ops: Ops, spec: ModelSpec, sizes: CacheSizes, dtype: Storage) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.base import AddUp, Ops
-from forerun.ops.operations import Map, Product
+from forerun.ops.operations import Map, MatMul
 from forerun.ops.parameters import Parameters
 from forerun.ops.replay import Replay, Replayed, Taps
 from forerun.ops.state import State
@@ -74,7 +74,7 @@ class Model:
     @property
     def output_norm(self) -> OutputNorm:
         operations, vectors = self.spec.head.operations, self.parameters.vectors
-        (norm,) = (operation.norm for operation in operations if isinstance(operation, Product))
+        (norm,) = (operation.norm for operation in operations if isinstance(operation, MatMul))
         assert norm and norm.weight
         scale = math.prod(operation.scale for operation in operations if isinstance(operation, Map))
         return OutputNorm(vectors[norm.weight] * scale, vectors[norm.bias] * scale if norm.bias else None)

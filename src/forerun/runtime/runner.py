@@ -14,7 +14,7 @@ from torch import Tensor
 from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
 from forerun.runtime.batch import Guess, Segment, build_batch
-from forerun.runtime.cache import SCRATCH_PAGES, Cache
+from forerun.runtime.cache import SCRATCH_PAGES, KVCache
 from forerun.runtime.cost import KeyCost, PassCost
 from forerun.runtime.model import Model
 from forerun.runtime.timing import time_pass, time_passes
@@ -45,7 +45,7 @@ class Start(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Model, cache: Cache) -> None:
+    def __init__(self, model: Model, cache: KVCache) -> None:
         self.model = model
         self.cache = cache
         self.sample_text: Sequence[int] = range(min(model.spec.vocab_size, max(_TIMED_ROWS)))

@@ -13,7 +13,7 @@ from forerun.errors import InputError, ModelError
 from forerun.families import Family, read_family
 from forerun.ops.base import Ops, PackedBytes
 from forerun.ops.blocks import ROUNDED, BlockFormat
-from forerun.ops.operations import Attend, Recur, Rotate
+from forerun.ops.operations import Attend, GatedDeltaRule, RoPE
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
@@ -72,7 +72,7 @@ class ModelSpec:
         if len(windows) > 1:
             raise ModelError(f"The model's layers have {len(windows)} sizes of window, and Forerun supports one.")
         self.window = windows.pop() if windows else None
-        borders = {op.rotary.short_context for op in self.body.operations if isinstance(op, Rotate)} - {None}
+        borders = {op.rotary.short_context for op in self.body.operations if isinstance(op, RoPE)} - {None}
         if len(borders) > 1 or (borders and self.state_bytes):
             raise ModelError("Forerun supports LongRoPE with one original context, and without recurrent layers.")
         self.short_context = borders.pop() if borders else None
@@ -105,7 +105,7 @@ class ModelSpec:
     @property
     def pass_flops(self) -> int:
         """Arithmetic of the layers for one row, without attention over the context or the output layer."""
-        recurrences = sum(7 * op.kind.state_floats for op in self.body.operations if isinstance(op, Recur))
+        recurrences = sum(7 * op.kind.state_floats for op in self.body.operations if isinstance(op, GatedDeltaRule))
         return round(2 * sum(matrix.size * share for matrix, share in self.body.multiplied())) + recurrences
 
     @property

@@ -4,12 +4,12 @@ from array import array
 from collections.abc import Sequence
 
 from forerun.ops.noise import noise_key
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 from forerun.sampling.grammar import Grammar
 from forerun.sampling.stages import StagedGrammar
 from forerun.step import Admission
 
-_GREEDY = Draw()
+_GREEDY = RowSamplingParams()
 _HOTTEST = 1e30  # every token is as likely as another long before, and noise times more would overflow
 
 
@@ -32,7 +32,7 @@ class Sampler:
         self.places = {token: place for place, token in enumerate(self.seen)}
         top_k = min(max(params.top_k, 0), 2**31 - 1)  # The core takes a machine integer.
         self._filters = min(params.temperature, _HOTTEST), top_k, params.top_p, params.min_p
-        self._draws: dict[int, Draw] = {}
+        self._draws: dict[int, RowSamplingParams] = {}
         for token in admission.tokens[self._length :]:
             self.advance(token)
 
@@ -56,10 +56,10 @@ class Sampler:
         """The noise of the token after `path`. It depends on the position alone, never on a guess."""
         return noise_key(self.admission.seed, self.admission.sample_index, self._length + len(path), stream)
 
-    def draw(self, path: Sequence[int], stream: str = "target") -> Draw:
-        return Draw(*self._filters, self.key(path, stream)) if self._params.temperature else _GREEDY
+    def draw(self, path: Sequence[int], stream: str = "target") -> RowSamplingParams:
+        return RowSamplingParams(*self._filters, self.key(path, stream)) if self._params.temperature else _GREEDY
 
-    def draws(self, paths: Sequence[Sequence[int]]) -> list[Draw]:
+    def draws(self, paths: Sequence[Sequence[int]]) -> list[RowSamplingParams]:
         """The target's. All nodes at one position share theirs, in this step and the next."""
         if self._params.temperature == 0:
             return [_GREEDY] * len(paths)

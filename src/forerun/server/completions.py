@@ -9,7 +9,7 @@ from forerun.chat.request import read_tool_choice
 from forerun.server import limits
 from forerun.server.dialects import without_hosted
 from forerun.server.errors import ApiError
-from forerun.server.protocol import Body, Count, GenerationRequest, Json, Part, TokenIds, ToolName, without_nones
+from forerun.server.protocol import Body, ContentPart, Count, GenerationRequest, Json, TokenIds, ToolName, without_nones
 from forerun.server.translation import ChatBody, check_arguments
 
 
@@ -23,7 +23,7 @@ class _Function(Function):
     name: ToolName
 
 
-class _Tool(Part):
+class _Tool(ContentPart):
     type: Literal["function"] = "function"
     function: _Function
 

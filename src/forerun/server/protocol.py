@@ -40,7 +40,7 @@ ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 
 
-class Part(BaseModel):
+class ContentPart(BaseModel):
     """An object in which null means the same as leaving a field out."""
 
     model_config = ConfigDict(strict=True, extra="allow")
@@ -51,16 +51,16 @@ class Part(BaseModel):
         return without_nones(given) if isinstance(given, dict) else given
 
 
-class TextPart(Part):
+class TextPart(ContentPart):
     type: Literal["text"]
     text: str
 
 
-class JsonSchema(Part):
+class JsonSchema(ContentPart):
     definition: Json = Field(alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(ContentPart):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -73,7 +73,7 @@ class ResponseFormat(Part):
         return self
 
 
-class StructuredOutputs(Part):
+class StructuredOutputs(ContentPart):
     model_config = ConfigDict(extra="forbid")
 
     definition: Json | str | None = Field(None, alias="json")
@@ -86,7 +86,7 @@ class StructuredOutputs(Part):
     disable_additional_properties: Literal[False] = False
 
 
-class Prediction(Part):
+class Prediction(ContentPart):
     type: Literal["content"] = "content"
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
 
@@ -95,7 +95,7 @@ class Prediction(Part):
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
-class Options(Part):
+class Options(ContentPart):
     """Settings that are nested in a request. The log names those that are not known, as it does the request's own."""
 
     @model_validator(mode="after")
@@ -108,7 +108,7 @@ class StreamOptions(Options):
     include_usage: bool = False
 
 
-class Body(Part):
+class Body(ContentPart):
     model: str | None = None
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
@@ -118,7 +118,7 @@ class Body(Part):
         return self
 
 
-class Sampling(Part):
+class Sampling(ContentPart):
     """The fields that go to `SamplingParams` as they are."""
 
     n: Annotated[int, Field(ge=1), _WHOLE] = 1

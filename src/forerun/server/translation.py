@@ -13,13 +13,13 @@ from forerun.server import limits
 from forerun.server.bodies import validated
 from forerun.server.dialects import notice_verbosity, unsupported
 from forerun.server.errors import ApiError
-from forerun.server.protocol import Count, GenerationRequest, Json, Options, Part, TextPart, TokenLimit
+from forerun.server.protocol import ContentPart, Count, GenerationRequest, Json, Options, TextPart, TokenLimit
 
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 Tools = Annotated[Objects, Field(max_length=limits.MAX_TOOLS)]
 Verbosity = Annotated[Literal["low", "medium", "high"], AfterValidator(notice_verbosity)]
 
-_Kind = TypeVar("_Kind", bound=Part)
+_Kind = TypeVar("_Kind", bound=ContentPart)
 _Value = TypeVar("_Value")
 
 

@@ -5,13 +5,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.ops.reference import filtered
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 from forerun.speculation.sequence import Proposal
 from forerun.speculation.tree import Token
 
 
-def distribution(logits: Tensor, draw: Draw) -> NDArray[np.float64]:
-    """The probabilities with which `Ops.choose` picks each token from one row, above temperature 0."""
+def distribution(logits: Tensor, draw: RowSamplingParams) -> NDArray[np.float64]:
+    """The probabilities with which `Ops.sample` picks each token from one row, above temperature 0."""
     kept = filtered(logits.cpu(), draw).double()
     return ((kept - kept.max()) / draw.temperature).softmax(0).numpy()
 

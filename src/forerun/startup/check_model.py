@@ -141,16 +141,16 @@ def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
     match operation:
         case (
             op.Normalize(norm=op.Norm(bias=Vector()))
-            | op.Product(norm=op.Norm(bias=Vector()), matrix=Matrix(activation="none"))
+            | op.MatMul(norm=op.Norm(bias=Vector()), matrix=Matrix(activation="none"))
         ):
             return "norms", LayerNorm()
         case op.SumSquares():
             return "norms", SumSquares()
-        case op.Rotate(head_dim=dim, rotary=Rotary(frequencies=turns, gain=gain)) if (2 * len(turns), gain) != (dim, 1):
+        case op.RoPE(head_dim=dim, rotary=Rotary(frequencies=turns, gain=gain)) if (2 * len(turns), gain) != (dim, 1):
             return "attention", Attention(dim, pairs=len(turns), gain=gain)
         case op.Route(renormalize=renormalize, scales=scales) if scales or not renormalize:
             return "experts", Routing(renormalize, scales is not None)
-        case op.Product(matrix=matrix) if matrix.activation != "none":
+        case op.MatMul(matrix=matrix) if matrix.activation != "none":
             return "matrix products", Mlp(matrix.activation)
         case op.Attend(kind=kind, sinks=sinks):
             return "attention", Attention(kind.head_dim, kind.window is not None, sinks is not None)
@@ -158,7 +158,7 @@ def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
             return "experts", Experts(up.activation)
         case op.Convolve():
             return "convolutions", Convolution(operation.kind.width)
-        case op.Recur():
+        case op.GatedDeltaRule():
             return "recurrences", Recurrence(operation.kind.key_dim, operation.kind.value_dim)
         case op.Map(function=function):
             return "elementwise functions", Gate(function)

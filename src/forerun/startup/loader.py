@@ -6,7 +6,7 @@ from forerun.drafters.spec import DrafterSpec, Host
 from forerun.ops import Ops
 from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
@@ -36,7 +36,7 @@ class ModelLoader:
         ops.platform.release_memory()  # which packing the weights left behind
         if not ops.graphs and (limits := graph_limits(ops, self.config, model.spec, sizes)):
             ops.graphs = ops.new_graphs(*limits)
-        runner = Runner(model, Cache(ops, model.spec, sizes, self.config.cache_dtype_for(dtype)))
+        runner = Runner(model, KVCache(ops, model.spec, sizes, self.config.cache_dtype_for(dtype)))
         runner.warm_up(self.taps)
         return runner
 

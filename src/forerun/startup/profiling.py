@@ -7,8 +7,8 @@ import torch
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops import Ops
-from forerun.ops.types import Draw, Storage
-from forerun.runtime.cache import Cache
+from forerun.ops.types import RowSamplingParams, Storage
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import blank_stand_in
 from forerun.runtime.runner import Runner, filler
 from forerun.runtime.spec import ModelSpec, Storages
@@ -49,13 +49,13 @@ def working_memory(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Stora
 def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage, scored: int) -> int:
     eager = ops.with_graphs(None)
     model = blank_stand_in(spec, eager, Storages.of(dtype, config.quantization))
-    runner = Runner(model, Cache(eager, spec, CacheSizes(1, spec.window, 1), config.cache_dtype_for(dtype)))
+    runner = Runner(model, KVCache(eager, spec, CacheSizes(1, spec.window, 1), config.cache_dtype_for(dtype)))
     pages = [0] * _most_pages(config, spec)  # attention's buffers grow with the page table
 
     def step(rows: int, sampled: int) -> None:
         logits = runner.run([filler(pages, rows)], range(sampled)).logits
         if sampled:  # with the copy that is made for log-probabilities
-            ops.choose(logits.clone(), [Draw()] * sampled)
+            ops.sample(logits.clone(), [RowSamplingParams()] * sampled)
 
     taken = ops.platform.memory_taken_by
     needed = taken(partial(step, _most_rows(config), scored)) + spec.state_bytes + spec.record_bytes  # with the scratch

@@ -17,9 +17,9 @@ from forerun.ops.blocks import BlockFormat
 from forerun.ops.noise import noise_key
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.transfer import HOST
-from forerun.ops.types import Draw, Storage
+from forerun.ops.types import RowSamplingParams, Storage
 from forerun.runtime.batch import Guess, Segment
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import stand_in
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner, filler
@@ -142,11 +142,16 @@ class _Trial:
             self._compare(product, x @ blocks.dequantize(torch.float32).T)
 
     def sampling(self) -> None:
-        draws = [Draw(), Draw(1.0, key=noise_key(0, 0, 0)), Draw(0.7, 40, 0.9, 0.01, noise_key(0, 0, 1)), Draw()]
+        draws = [
+            RowSamplingParams(),
+            RowSamplingParams(1.0, key=noise_key(0, 0, 0)),
+            RowSamplingParams(0.7, 40, 0.9, 0.01, noise_key(0, 0, 1)),
+            RowSamplingParams(),
+        ]
         logits = _random("logits", len(draws), 2560) * 100
         logits[-1, -1] = math.nan
         ours, theirs = (
-            ops.choose(logits.to(ops.device), draws, 3).tokens.tolist() for ops in (self._ops, self._reference)
+            ops.sample(logits.to(ops.device), draws, 3).tokens.tolist() for ops in (self._ops, self._reference)
         )
         if ours != theirs:
             raise _Mismatch(f"it chose {ours}, where the reference chose {theirs}")
@@ -193,7 +198,7 @@ class _Trial:
         return stand_in(check_spec(branches, self._dtype, _CONTEXT), ops, storages, HOST)
 
     def _runner(self, model: Model) -> Runner:
-        cache = Cache(model.ops, model.spec, _SIZES, self._dtype)
+        cache = KVCache(model.ops, model.spec, _SIZES, self._dtype)
         _fill(cache)
         return Runner(model, cache)
 
@@ -203,7 +208,7 @@ class _Trial:
             raise _Mismatch(f"it differs from the reference by {error:.2g}, where {self._tolerance:g} is allowed")
 
 
-def _fill(cache: Cache) -> None:
+def _fill(cache: KVCache) -> None:
     """Give it a random text, and NaN wherever no row looks. Both back ends lay their state out alike."""
     for kind, pages in cache.state.pages.items():
         for name, stored in (("keys", pages.keys), ("values", pages.values)):

@@ -50,7 +50,7 @@ class _Frame(ReferenceFrame):
 
     def compute(self, operation: op.Kernel) -> Tensor | None:
         match operation:
-            case op.Product():
+            case op.MatMul():
                 return self._product(operation)
             case op.Map(x=x, function="identity", scale=scale, weight=weight) if weight:
                 given = self.read(x)
@@ -60,7 +60,7 @@ class _Frame(ReferenceFrame):
                 return functional.silu(self.read(x))
         return super().compute(operation)
 
-    def _product(self, operation: op.Product) -> Tensor:
+    def _product(self, operation: op.MatMul) -> Tensor:
         matrix, (part,) = self.parameters.matrices[operation.matrix], operation.matrix.parts
         assert isinstance(matrix, PlainMatrix) and matrix.activation == "none" and not operation.norm
         (weights,), x = matrix.parts, self.read(operation.x)

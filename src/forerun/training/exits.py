@@ -12,7 +12,7 @@ from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.head.network import deepest_exit
 from forerun.ops.types import Storage
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
@@ -46,7 +46,7 @@ class Costs(NamedTuple):
 
 def measure_costs(head: Head, model: Model, dtype: Storage) -> Costs:
     """For one request, on the model's device and with a KV cache of `dtype`."""
-    runner = Runner(model, Cache(model.ops, model.spec, CacheSizes(0), dtype))
+    runner = Runner(model, KVCache(model.ops, model.spec, CacheSizes(0), dtype))
 
     def run(rows: int) -> None:
         model.logits(runner.run_first(runner.sample(rows), model.spec.layers, scratch=True))

@@ -14,7 +14,7 @@ from forerun.engine import EngineCore, Request
 from forerun.ops import create_ops
 from forerun.ops.types import Storage
 from forerun.outputs import Update
-from forerun.runtime.cache import Cache
+from forerun.runtime.cache import KVCache
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.sampling.grammar import GrammarCompiler
@@ -240,7 +240,7 @@ def generator_beside(
     rows = min(model.most_rows, _IDLE_ROWS, _IDLE_LOGITS // spec.vocab_size)
     config = EngineConfig(model=checkpoint.name, max_num_seqs=min(shares.texts, rows), max_num_batched_tokens=rows)
     length = min(TEXT_TOKENS, spec.context, shares.cache.pages * PAGE_SLOTS)
-    runner = Runner(model, Cache(model.ops, spec, shares.cache, shares.dtype))
+    runner = Runner(model, KVCache(model.ops, spec, shares.cache, shares.dtype))
     info = replace(serving, cache=shares.cache, max_model_len=length, drafters=())
     worker = Worker(runner, None, 0, GrammarCompiler(tokenizer, spec.vocab_size), info)
     return DataGenerator(config, worker, checkpoint, tokenizer, prompts, taps, model.pause)

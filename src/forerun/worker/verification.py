@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from forerun.errors import GenerationError
-from forerun.ops.types import NO_TOKEN, Draw
+from forerun.ops.types import NO_TOKEN, RowSamplingParams
 from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
-from forerun.sampling.adjustments import Adjustments
+from forerun.sampling.logits_processors import LogitsProcessors
 from forerun.sampling.logprobs import NOT_FINITE, token_logprobs
 from forerun.speculation.draft import Draft
 from forerun.speculation.rejection import distribution, sample_by_rejection
@@ -62,18 +62,18 @@ def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[Sequen
         raw = _score_prompts(parts, logits, results)
     processed = raw.clone() if any(p.draft.sequence.admission.params.logprobs is not None for p in parts) else raw
 
-    adjustments = Adjustments()
-    draws: list[Draw] = []
+    processors = LogitsProcessors()
+    draws: list[RowSamplingParams] = []
     for part, result in zip(parts, results, strict=True):
         if part.writes:
             sampler, paths = part.draft.sequence.sampler, part.draft.tree.paths
             try:
-                adjustments.add(sampler, len(draws), paths)
+                processors.add(sampler, len(draws), paths)
             except GenerationError as error:
                 result.error = str(error)
             draws += sampler.draws(paths)
-    adjustments.apply(processed)
-    samples = runner.model.ops.choose(processed, draws).tokens[:, 0].tolist() if draws else []
+    processors.apply(processed)
+    samples = runner.model.ops.sample(processed, draws).tokens[:, 0].tolist() if draws else []
 
     first = 0
     for part, result in zip(parts, results, strict=True):

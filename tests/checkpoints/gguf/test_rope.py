@@ -9,7 +9,7 @@ from forerun.checkpoints.gguf.header import ARCHITECTURE, read_header
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 from forerun.families import read_family
-from forerun.ops.operations import Rotate
+from forerun.ops.operations import RoPE
 from forerun.runtime.spec import ModelSpec
 from tests.checkpoints.gguf.convert import FOLDER
 from tests.families.cases import config_of
@@ -25,7 +25,7 @@ UNSCALED = {"rope.scaling.type": None, "rope.scaling.factor": None}
 
 def rotaries(config):
     spec = ModelSpec(read_family("the model", Fields(config, "its config")))
-    return {each.rotary for each in spec.body.operations if isinstance(each, Rotate)}
+    return {each.rotary for each in spec.body.operations if isinstance(each, RoPE)}
 
 
 def converted(name, keys):

@@ -23,15 +23,15 @@ from forerun.config.model_fields import Fields
 from forerun.families.llama import Llama
 from forerun.ops.blocks import ROUNDED, QuantizedMatrix
 from forerun.ops.cuda.backend import CudaOps
-from forerun.ops.cuda.choose import best_choices
 from forerun.ops.cuda.matrix import Matrix, operand_type
 from forerun.ops.cuda.pieces import lay_out
+from forerun.ops.cuda.sample import best_choices
 from forerun.ops.operations import SumSquares
 from forerun.ops.parameters import Parameters, Vector
 from forerun.ops.recording import Rotary, Span
 from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
-from forerun.ops.types import BAND, Draw, step_inputs
+from forerun.ops.types import BAND, RowSamplingParams, step_inputs
 from forerun.runtime.batch import Segment, build_batch
 from forerun.runtime.spec import ModelSpec, Storages
 from forerun.step import StateSlots
@@ -117,7 +117,7 @@ def run_llama(shape, weights, rows, context):
     config = {"vocab_size": 128_256, "num_hidden_layers": 1, "num_key_value_heads": 8, "max_position_embeddings": 2**17}
     spec = ModelSpec(Llama("llama", Fields(config | dict(zip(names, LLAMAS[shape], strict=True)), shape)))
     run(spec.body, weights, rows, context)
-    best_choices(run(spec.head, weights, rows, context), [Draw(1.0, top_p=0.9)] * rows, min(rows, 12))
+    best_choices(run(spec.head, weights, rows, context), [RowSamplingParams(1.0, top_p=0.9)] * rows, min(rows, 12))
 
 
 def experts(weights, x):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from forerun.ops.noise import noise_key
-from forerun.ops.operations import Product
+from forerun.ops.operations import MatMul
 from forerun.ops.recording import Rotary
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.state import Convolution, Recurrence
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.step import StateSlots
 from tests.gpu import HAS_GPU
@@ -94,7 +94,7 @@ def test_a_node_has_the_bits_of_plain_decoding_where_its_path_crosses_a_boundary
 def test_a_product_that_is_split_along_its_inputs_is_right_and_keeps_a_rows_bits(triton_ops, storage, activation):
     def forward(weights, x, residual):
         matrix = replace(weights._matrix(x.span, {"matrix": 40}, bias=True), activation=activation)
-        return residual + weights.recording.add(residual.span, Product, x.columns, matrix)
+        return residual + weights.recording.add(residual.span, MatMul, x.columns, matrix)
 
     program = record(forward, 1100, 40 if activation == "none" else 20)
     layer = Bound(triton_ops, program, storage)
@@ -133,8 +133,8 @@ def test_choices_are_merged_across_stretches_of_the_vocabulary(triton_ops):
     logits = torch.randn(3, 4200) * 3 - 20
     logits[0, [7, 4199, 2048]] = torch.tensor([-0.0, 0.0, 0.0])
     logits[2, 4100] = torch.nan
-    draws = [Draw(), Draw(1.5, top_p=0.9, key=noise_key(1, 2, 3)), Draw()]
-    ours, theirs = triton_ops.choose(logits.to(triton_ops.device), draws, 12), reference.choose(logits, draws, 12)
+    draws = [RowSamplingParams(), RowSamplingParams(1.5, top_p=0.9, key=noise_key(1, 2, 3)), RowSamplingParams()]
+    ours, theirs = triton_ops.sample(logits.to(triton_ops.device), draws, 12), reference.sample(logits, draws, 12)
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     assert ours.tokens[0, :3].tolist() == [7, 2048, 4199]
 
@@ -194,8 +194,8 @@ def test_experts_and_states_are_addressed_past_two_to_the_31_elements(triton_ops
 
 
 def test_weights_and_logits_are_addressed_past_two_to_the_31_elements(triton_ops, monkeypatch):
-    from forerun.ops.cuda.choose import best_choices
     from forerun.ops.cuda.multiply import multiply
+    from forerun.ops.cuda.sample import best_choices
 
     if not HAS_GPU:
         from triton.runtime.interpreter import GridExecutor, interpreter_builder
@@ -223,7 +223,7 @@ def test_weights_and_logits_are_addressed_past_two_to_the_31_elements(triton_ops
     logits[-1] = 0
     logits[-1, -5] = 1
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
-    best = best_choices(logits, [Draw()] * len(logits), 1)[-1]
+    best = best_choices(logits, [RowSamplingParams()] * len(logits), 1)[-1]
     assert 2**31 - 1 - int(best) % 2**31 == 2**17 - 5
 
 
@@ -247,6 +247,6 @@ def test_every_launch_is_made_with_the_back_ends_own_gpu_current(triton_ops, mon
     monkeypatch.setattr("forerun.ops.cuda.backend.upload", lambda array, device: torch.from_numpy(array))
     qkv, batch = text.rows(1).to(ops.device), build_batch([Segment(text.table, 130, [0])], ops.device)
     ops.device = torch.device("cuda:1")
-    layer.replay.run([qkv], batch, layer.state), ops.linear(x, matrix), ops.choose(x, [Draw()])
+    layer.replay.run([qkv], batch, layer.state), ops.linear(x, matrix), ops.sample(x, [RowSamplingParams()])
     ops.move(layer.state.pages[text.kind], [1], [0]), ops.advance(kind, states, StateSlots(0), 1, [0])
     assert launches == [["cuda:1"]] * 8

@@ -11,7 +11,7 @@ from forerun.drafters.head.early_exit import EarlyExit
 from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.top_k import TopK
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Runner, Start
 from forerun.runtime.timing import time_passes
@@ -91,6 +91,6 @@ def level_cost(model: HeadModel, early: EarlyExit | None) -> PassCost:
         hidden = torch.ones(rows, len(spec.taps), spec.hidden_size, device=ops.device)
         depths, texts = np.zeros(rows, np.int64), np.zeros((rows, 64), np.int64)
         exits = early.runner.run_first(early.runner.sample(rows), early.layers, scratch=True) if early else None
-        ops.choose(model.logits(hidden, depths, texts, exits), [Draw()] * rows)
+        ops.sample(model.logits(hidden, depths, texts, exits), [RowSamplingParams()] * rows)
 
     return PassCost(time_passes(ops, run, _MEASURED_ROWS))

@@ -11,7 +11,7 @@ from forerun.drafters.published.network import Network
 from forerun.drafters.published.text import TappedText
 from forerun.drafters.shortlist import widened
 from forerun.drafters.top_k import TopK
-from forerun.ops.types import NO_TOKEN, Draw
+from forerun.ops.types import NO_TOKEN, RowSamplingParams
 from forerun.runtime.cost import PassCost
 from forerun.runtime.timing import time_passes
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
@@ -113,6 +113,6 @@ class TappedDrafter(Drafter, Observer):
         ops = self._network.ops
 
         def run(rows: int) -> None:
-            ops.choose(self._widened(self._timed_pass(rows)[:rows]), [Draw()] * rows)
+            ops.sample(self._widened(self._timed_pass(rows)[:rows]), [RowSamplingParams()] * rows)
 
         return PassCost(time_passes(ops, run, self.timed_rows))

@@ -27,7 +27,7 @@ class Target:
 
     def logits(self, x: Value) -> Value:
         """The product with its output layer alone."""
-        return x.recording.add(Span.of(self.spec.vocab_size), op.Product, x.columns, self.spec.output)
+        return x.recording.add(Span.of(self.spec.vocab_size), op.MatMul, x.columns, self.spec.output)
 
 
 def lent_by(spec: ModelSpec) -> list[Matrix | Vector]:
@@ -37,6 +37,6 @@ def lent_by(spec: ModelSpec) -> list[Matrix | Vector]:
 
 
 def _last_norm(spec: ModelSpec) -> op.Norm:
-    (norm,) = (each.norm for each in spec.head.operations if isinstance(each, op.Product))
+    (norm,) = (each.norm for each in spec.head.operations if isinstance(each, op.MatMul))
     assert norm
     return norm

@@ -187,7 +187,7 @@ class Core:
     def place(self, program: Program) -> None:
         """Moves each matrix to the NUMA nodes of the threads that will read it."""
     def record_jobs(self, body: Callable[[], object]) -> tuple[list[tuple[int, int, int, float]], int]: ...
-    def choose(
+    def sample(
         self,
         logits: _Floats,
         draws: Sequence[tuple[float, int, float, float, int]],

@@ -36,7 +36,7 @@ from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrence, Recurrent
 from forerun.ops.topology import allowed_cores
-from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Choices, Draw, Linear, Pages, States, Storage
+from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Choices, Linear, Pages, RowSamplingParams, States, Storage
 from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
 
 _BUILD = hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()
@@ -125,9 +125,9 @@ class CpuOps(MappingOps):
         else:
             self._core.advance_recurrence(view, slots, end, path, (kind.heads, kind.key_dim, kind.value_dim))
 
-    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> Choices:
+    def sample(self, logits: Tensor, draws: Sequence[RowSamplingParams], count: int = 1) -> Choices:
         tokens, scores = np.empty((len(draws), count), np.int64), np.empty((len(draws), count), np.float32)
-        self._core.choose(logits.contiguous().numpy(), draws, tokens, scores)
+        self._core.sample(logits.contiguous().numpy(), draws, tokens, scores)
         return Choices(tokens, scores)
 
     def record_jobs(self, body: Callable[[], object]) -> tuple[list[Job], int]:

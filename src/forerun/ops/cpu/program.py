@@ -51,10 +51,10 @@ class CoreProgram:
                 steps.normalize(at(out), at(x), at(mean_square), (weight, floats(norm.bias), norm.eps))
             case op.SumSquares(out, x, scale):
                 steps.sum_squares(at(out), at(x), scale)
-            case op.Product(out, x, matrix, given, residual):
+            case op.MatMul(out, x, matrix, given, residual):
                 fused = (floats(given.weight), floats(given.bias), given.eps) if given else (_ABSENT, _ABSENT, 0.0)
                 steps.product(at(out), at(x), at(residual), packed(matrices[matrix]), fused)
-            case op.Rotate(out, x, head_dim, rotary):
+            case op.RoPE(out, x, head_dim, rotary):
                 short, long = (np.array(each, np.float32) for each in (rotary.frequencies, rotary.long_frequencies))
                 steps.rotate(at(out), at(x), head_dim, short, rotary.gain, long)
             case op.Store(keys, values, kind, layer):
@@ -70,7 +70,7 @@ class CoreProgram:
             case op.Convolve(out, x, convolution, layer, taps, bias):
                 by_place = floats(taps).reshape(convolution.channels, -1).T.ravel()
                 steps.convolve(at(out), at(x), self.recurrent.index(convolution), layer, by_place, floats(bias))
-            case op.Recur(out, q, k, v, beta, step, recurrence, layer, log_rate, step_bias):
+            case op.GatedDeltaRule(out, q, k, v, beta, step, recurrence, layer, log_rate, step_bias):
                 operands = at(out), at(q), at(k), at(v), at(beta), at(step)
                 storage = self.recurrent.index(recurrence)
                 steps.recur(*operands, storage, layer, recurrence.key_dim, floats(log_rate), floats(step_bias))
@@ -134,7 +134,7 @@ def _with_products_together(program: Program) -> Program:
         place = len(operations)
         if isinstance(operation, op.Tap | op.SumRanks):
             last_products.clear()
-        elif isinstance(operation, op.Product) and not operation.residual:
+        elif isinstance(operation, op.MatMul) and not operation.residual:
             while operation.x in last_products and operations[place - 1] is not last_products[operation.x]:
                 place -= 1
             last_products[operation.x] = operation

@@ -38,8 +38,8 @@ class Agreement:
     def with_tiles(self, program: Program, parameters: Parameters, fusion: Fusion) -> Parameters:
         matrices, seen = dict(parameters.matrices), set()
         for operation in program.operations:
-            if isinstance(operation, op.Product | op.Experts):
-                names = [operation.matrix] if isinstance(operation, op.Product) else [operation.up, operation.down]
+            if isinstance(operation, op.MatMul | op.Experts):
+                names = [operation.matrix] if isinstance(operation, op.MatMul) else [operation.up, operation.down]
                 own = [as_matrix(matrices[name]) for name in names]
                 dtype = fusion.dtypes.get(operation.out, torch.float32)
                 tiles = self._tiles(own, operation.residual is not None, dtype)

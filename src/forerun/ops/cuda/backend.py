@@ -10,7 +10,6 @@ from forerun.ops.base import Executable, Graphs, Ops
 from forerun.ops.blocks import BlockFormat, MatrixPart
 from forerun.ops.cuda.agreement import Agreement
 from forerun.ops.cuda.cache import move
-from forerun.ops.cuda.choose import best_choices, read_choices
 from forerun.ops.cuda.convolve import advance_convolution
 from forerun.ops.cuda.elementwise import rounded
 from forerun.ops.cuda.frame import CudaFrame, aligned, current
@@ -19,17 +18,18 @@ from forerun.ops.cuda.graphs import BUCKETS, CudaGraphs, GraphRecorder
 from forerun.ops.cuda.matrix import as_matrix, pack, stack
 from forerun.ops.cuda.multiply import multiply
 from forerun.ops.cuda.recur import advance_recurrence
-from forerun.ops.operations import Rotate
+from forerun.ops.cuda.sample import best_choices, read_choices
+from forerun.ops.operations import RoPE
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrent
 from forerun.ops.transfer import upload
-from forerun.ops.types import BAND, Activation, Choices, Draw, Linear, Pages, States, Storage, step_inputs
+from forerun.ops.types import BAND, Activation, Choices, Linear, Pages, RowSamplingParams, States, Storage, step_inputs
 from forerun.step import PAGE_SLOTS, StateSlots
 
 
 class CudaOps(Ops):
-    """Its kernels keep no buffers, so threads and graphs can share them. Only `choose` waits for the device."""
+    """Its kernels keep no buffers, so threads and graphs can share them. Only `sample` waits for the device."""
 
     name = "cuda"
     has_self_check = True
@@ -69,7 +69,7 @@ class CudaOps(Ops):
         fusion = find_fusion(program, parameters)
         with current(self.device):
             parameters = self.agreement.with_tiles(program, parameters, fusion)
-        rotaries = {operation.rotary for operation in program.operations if isinstance(operation, Rotate)}
+        rotaries = {operation.rotary for operation in program.operations if isinstance(operation, RoPE)}
         frequencies = {
             each: torch.tensor(each.short_and_long, dtype=torch.float32).to(self.device) for each in rotaries
         }
@@ -104,7 +104,7 @@ class CudaOps(Ops):
             else:
                 advance_recurrence(kind, states, guesses, slots.own, slots.save, save_after)
 
-    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> Choices:
+    def sample(self, logits: Tensor, draws: Sequence[RowSamplingParams], count: int = 1) -> Choices:
         if not draws:
             return Choices(np.empty((0, count), np.int64), np.empty((0, count), np.float32))
         with current(self.device):

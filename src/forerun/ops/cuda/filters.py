@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.ops.transfer import upload
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 
 _ELEMENTS = 4096  # of logits that a program holds at once
 _MOST_ROWS = 16
@@ -99,7 +99,7 @@ def _floors(
     tl.store(out + row, floor)
 
 
-def floors(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def floors(logits: Tensor, draws: Sequence[RowSamplingParams]) -> Tensor:
     """[rows], for contiguous logits. Only the rows that have a filter are read, and nothing goes back to the host."""
     vocabulary = logits.shape[1]
     result = logits.new_full((len(draws),), -math.inf)

@@ -74,11 +74,11 @@ class CudaFrame(TensorFrame):
                 return self._normalize(read(x), norm, size, dtype, self._optional(mean_square))
             case op.SumSquares(x=x, scale=scale):
                 return sum_squares(read(x), scale)
-            case op.Product(x=x, norm=norm, residual=residual):
+            case op.MatMul(x=x, norm=norm, residual=residual):
                 matrix = self._matrix(operation.matrix)
                 operand = self._normalize(read(x), norm, x.width, matrix.operand) if norm else read(x)
                 return multiply(rounded(operand, matrix.operand), matrix, self._optional(residual), dtype)
-            case op.Rotate():
+            case op.RoPE():
                 return self._rotate(operation)
             case op.Attend():
                 return self._attend(operation, dtype)
@@ -91,7 +91,7 @@ class CudaFrame(TensorFrame):
             case op.Convolve(x=x, weight=weight, bias=bias):
                 states = self.state.recurrent[operation.kind]
                 return convolve(operation, read(x), vectors[weight], optional(bias), states, self.batch)
-            case op.Recur(log_rate=log_rate, step_bias=step_bias):
+            case op.GatedDeltaRule(log_rate=log_rate, step_bias=step_bias):
                 inputs, states = [read(value) for value in op.operands(operation)], self.state.recurrent[operation.kind]
                 return recur(operation, inputs, vectors[log_rate], vectors[step_bias], states, self.batch)
             case op.Map(x=x, function=function, scale=scale, weight=factors):
@@ -105,7 +105,7 @@ class CudaFrame(TensorFrame):
         optional = self.parameters.optional
         return normalize(x, size, optional(norm.weight), optional(norm.bias), norm.eps, mean_square, dtype)
 
-    def _rotate(self, operation: op.Rotate) -> Tensor | None:
+    def _rotate(self, operation: op.RoPE) -> Tensor | None:
         frequencies = self._frequencies[operation.rotary]
         heads = self._heads(operation.x, operation.head_dim)
         heads = heads._replace(frequencies=frequencies, pairs=frequencies.shape[1], gain=float(operation.rotary.gain))

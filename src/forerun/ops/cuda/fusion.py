@@ -48,17 +48,17 @@ def find_fusion(program: Program, parameters: Parameters) -> Fusion:
 
 
 def _can_defer(maker: op.Operation, user: op.Operation) -> bool:
-    if isinstance(maker, op.Rotate):
+    if isinstance(maker, op.RoPE):
         return isinstance(user, op.Store | op.Attend) and maker.head_dim == user.kind.head_dim
     if not isinstance(maker, op.Normalize) or maker.norm.bias or maker.mean_square:
         return False
-    if isinstance(user, op.Rotate):
+    if isinstance(user, op.RoPE):
         return maker.size == user.head_dim
     return isinstance(user, op.Store | op.Attend) and maker.size == user.kind.head_dim
 
 
 def _operand_type(user: op.Operation, value: Columns, parameters: Parameters) -> torch.dtype:
-    if isinstance(user, op.Product) and user.norm is None and value != user.residual:
+    if isinstance(user, op.MatMul) and user.norm is None and value != user.residual:
         return as_matrix(parameters.matrices[user.matrix]).operand
     if isinstance(user, op.Experts) and value not in (user.routing, user.residual):
         return as_matrix(parameters.matrices[user.up]).operand

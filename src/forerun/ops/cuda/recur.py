@@ -15,7 +15,7 @@ from torch import Tensor
 
 from forerun.ops.cuda.elementwise import applied
 from forerun.ops.cuda.guesses import GUESSES, last_guess, read_slots
-from forerun.ops.operations import Recur
+from forerun.ops.operations import GatedDeltaRule
 from forerun.ops.state import Recurrence
 from forerun.ops.types import Batch, States
 
@@ -183,7 +183,12 @@ def _advance_recurrence(
 
 
 def recur(
-    operation: Recur, inputs: Sequence[Tensor], log_rate: Tensor, step_bias: Tensor, states: States, batch: Batch
+    operation: GatedDeltaRule,
+    inputs: Sequence[Tensor],
+    log_rate: Tensor,
+    step_bias: Tensor,
+    states: States,
+    batch: Batch,
 ) -> Tensor:
     """`inputs` are the queries, the keys, the values, beta and the step."""
     kind, out = operation.kind, inputs[2].new_empty(inputs[2].shape)

@@ -4,6 +4,6 @@ PyTorch's sums depend on the batch's shape, so it promises the target's distribu
 """
 
 from forerun.ops.reference.backend import ReferenceOps
-from forerun.ops.reference.choose import filtered
+from forerun.ops.reference.sample import filtered
 
 __all__ = ["ReferenceOps", "filtered"]

@@ -12,10 +12,20 @@ from forerun.ops.blocks import BlockFormat, MatrixPart
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.reference import matrix, recurrent
-from forerun.ops.reference.choose import choose
 from forerun.ops.reference.frame import ReferenceFrame
+from forerun.ops.reference.sample import sample
 from forerun.ops.state import KeyValues, Recurrent
-from forerun.ops.types import HEAD_SCALE_BYTES, NO_TOKEN, Activation, Choices, Draw, Linear, Pages, States, Storage
+from forerun.ops.types import (
+    HEAD_SCALE_BYTES,
+    NO_TOKEN,
+    Activation,
+    Choices,
+    Linear,
+    Pages,
+    RowSamplingParams,
+    States,
+    Storage,
+)
 from forerun.step import PAGE_SLOTS, StateSlots
 
 
@@ -57,9 +67,9 @@ class ReferenceOps(Ops):
     def advance(self, kind: Recurrent, states: States, slots: StateSlots, end: int, path: Sequence[int]) -> None:
         recurrent.advance(kind, states, slots, end, path)
 
-    def choose(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> Choices:
+    def sample(self, logits: Tensor, draws: Sequence[RowSamplingParams], count: int = 1) -> Choices:
         tokens, scores = np.full((len(draws), count), NO_TOKEN), np.full((len(draws), count), -np.inf, np.float32)
         for row, (own, draw) in enumerate(zip(logits.cpu(), draws, strict=True)):
-            for rank, choice in enumerate(choose(own, draw, count)):
+            for rank, choice in enumerate(sample(own, draw, count)):
                 tokens[row, rank], scores[row, rank] = choice
         return Choices(tokens, scores)

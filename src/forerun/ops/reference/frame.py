@@ -34,10 +34,10 @@ class ReferenceFrame(TensorFrame):
                 return self._normalize(read(x).unflatten(1, (-1, size)), norm, given).flatten(1)
             case op.SumSquares(x=x, scale=scale):
                 return read(x).square().sum(1, keepdim=True) * scale
-            case op.Product(x=x, norm=norm, residual=residual):
+            case op.MatMul(x=x, norm=norm, residual=residual):
                 y = matrix.linear(self._normalize(read(x), norm) if norm else read(x), matrices[operation.matrix])
                 return y if residual is None else read(residual) + y
-            case op.Rotate(x=x, head_dim=head_dim, rotary=rotary):
+            case op.RoPE(x=x, head_dim=head_dim, rotary=rotary):
                 return attention.rotate(read(x), head_dim, rotary, self.batch.positions)
             case op.Store(keys=keys, values=values, kind=kind):
                 attention.store(operation, read(keys), read(values), state.pages[kind], self.batch)
@@ -52,7 +52,7 @@ class ReferenceFrame(TensorFrame):
             case op.Convolve(x=x, weight=weight, bias=bias):
                 states = state.recurrent[operation.kind]
                 return recurrent.convolve(operation, read(x), vectors[weight], optional(bias), states, self.batch)
-            case op.Recur(log_rate=log_rate, step_bias=step_bias):
+            case op.GatedDeltaRule(log_rate=log_rate, step_bias=step_bias):
                 inputs, states = [read(value) for value in op.operands(operation)], state.recurrent[operation.kind]
                 return recurrent.recur(operation, inputs, vectors[log_rate], vectors[step_bias], states, self.batch)
             case op.Map(x=x, function=function, scale=scale):

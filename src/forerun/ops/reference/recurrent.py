@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.ops.operations import Convolve, Recur
+from forerun.ops.operations import Convolve, GatedDeltaRule
 from forerun.ops.state import Convolution, Recurrence, Recurrent
 from forerun.ops.types import Batch, States
 from forerun.step import StateSlots
@@ -24,7 +24,12 @@ def convolve(
 
 
 def recur(
-    operation: Recur, inputs: Sequence[Tensor], log_rate: Tensor, step_bias: Tensor, states: States, batch: Batch
+    operation: GatedDeltaRule,
+    inputs: Sequence[Tensor],
+    log_rate: Tensor,
+    step_bias: Tensor,
+    states: States,
+    batch: Batch,
 ) -> Tensor:
     """`inputs` are the queries, the keys, the values, beta and the step."""
     kind = operation.kind
@@ -50,7 +55,10 @@ def advance(kind: Recurrent, states: States, slots: StateSlots, end: int, path: 
 
 
 def _scan(
-    operation: Convolve | Recur, step: Callable[[int, Tensor], tuple[Tensor, Tensor]], states: States, batch: Batch
+    operation: Convolve | GatedDeltaRule,
+    step: Callable[[int, Tensor], tuple[Tensor, Tensor]],
+    states: States,
+    batch: Batch,
 ) -> Tensor:
     """`step` gives a row's result and its record, from the state before it."""
     kind, committed = operation.kind, states.committed[operation.layer]

@@ -9,7 +9,7 @@ from forerun.chat.conversation import Call, Message
 from forerun.server.bodies import validated
 from forerun.server.dialects import is_hosted
 from forerun.server.messages.signatures import thoughts_in
-from forerun.server.protocol import Json, Part
+from forerun.server.protocol import ContentPart, Json
 from forerun.server.translation import (
     Objects,
     assistant_message,
@@ -21,36 +21,36 @@ from forerun.server.translation import (
 )
 
 
-class Turn(Part):
+class Turn(ContentPart):
     role: Literal["user", "assistant", "system"]
     content: str | Objects
 
 
-class _Thoughts(Part):
+class _Thoughts(ContentPart):
     thinking: str = ""
     signature: str = ""
 
 
-class _ToolUse(Part):
+class _ToolUse(ContentPart):
     id: str
     name: str
     input: Json = Field(default_factory=dict)
 
 
-class _ToolResult(Part):
+class _ToolResult(ContentPart):
     tool_use_id: str
     content: str | Objects = ""
     is_error: bool = False
 
 
-class _Text(Part):
+class _Text(ContentPart):
     text: str
 
     def read(self, where: str, is_result: bool) -> str:
         return self.text
 
 
-class _Source(Part):
+class _Source(ContentPart):
     type: str
     media_type: str = ""
     data: str = ""
@@ -63,7 +63,7 @@ class _Source(Part):
         return self
 
 
-class _Document(Part):
+class _Document(ContentPart):
     source: _Source
     title: str = ""
     context: str = ""
@@ -80,7 +80,7 @@ class _Document(Part):
         return "\n".join(filter(None, (self.title, self.context, text)))
 
 
-class _SearchResult(Part):
+class _SearchResult(ContentPart):
     title: str
     source: str
     content: Objects
@@ -95,7 +95,7 @@ _READABLE: dict[str, type[_Text | _Document | _SearchResult]] = {
     "document": _Document,
     "search_result": _SearchResult,
 }
-_BLOCKS: dict[str, dict[str, type[Part]]] = {
+_BLOCKS: dict[str, dict[str, type[ContentPart]]] = {
     "system": {"text": _Text},
     "user": {**_READABLE, "tool_result": _ToolResult},
     "assistant": {"text": _Text, "thinking": _Thoughts, "redacted_thinking": _Thoughts, "tool_use": _ToolUse},

@@ -11,7 +11,7 @@ from forerun.server import limits
 from forerun.server.dialects import is_hosted, unsupported, without_hosted
 from forerun.server.errors import ApiError
 from forerun.server.messages.content import Turn, messages_of
-from forerun.server.protocol import Count, Json, Options, Part, StopString, ToolName, without_nones
+from forerun.server.protocol import ContentPart, Count, Json, Options, StopString, ToolName, without_nones
 from forerun.server.translation import (
     Objects,
     OneAnswerBody,
@@ -22,20 +22,20 @@ from forerun.server.translation import (
 )
 
 
-class _Tool(Part):
+class _Tool(ContentPart):
     name: ToolName
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
 
 
-class _ToolChoice(Part):
+class _ToolChoice(ContentPart):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class _Format(Part):
+class _Format(ContentPart):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 

@@ -3,22 +3,22 @@
 from typing import Literal
 
 from forerun.chat.conversation import Json, read_arguments
-from forerun.server.protocol import Part, ToolName
+from forerun.server.protocol import ContentPart, ToolName
 
 _PARAMETER = "input"
 
 
-class _Text(Part):
+class _Text(ContentPart):
     type: Literal["text"]
 
 
-class _Grammar(Part):
+class _Grammar(ContentPart):
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
     definition: str
 
 
-class CustomTool(Part):
+class CustomTool(ContentPart):
     name: ToolName
     description: str | None = None
     format: _Text | _Grammar | None = None

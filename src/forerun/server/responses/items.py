@@ -11,7 +11,7 @@ from forerun.chat.conversation import Call, Message, read_arguments
 from forerun.server import limits
 from forerun.server.dialects import is_hosted
 from forerun.server.errors import ApiError
-from forerun.server.protocol import Json, Part
+from forerun.server.protocol import ContentPart, Json
 from forerun.server.responses.custom_tools import arguments_for
 from forerun.server.responses.store import ResponseStore
 from forerun.server.translation import (
@@ -28,17 +28,17 @@ ADDITIONAL_TOOLS = "additional_tools"
 _TEXT_KINDS = ("input_text", "output_text", "text", "refusal")
 
 
-class _Message(Part):
+class _Message(ContentPart):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Objects
 
 
-class _Reasoning(Part):
+class _Reasoning(ContentPart):
     content: Objects = Field(default_factory=list)
     summary: Objects = Field(default_factory=list)
 
 
-class _Call(Part):
+class _Call(ContentPart):
     call_id: str
     name: str
     namespace: str | None = None
@@ -49,16 +49,16 @@ class _CustomCall(_Call):
     input: str
 
 
-class _Result(Part):
+class _Result(ContentPart):
     call_id: str
     output: str | Objects
 
 
-class _Reference(Part):
+class _Reference(ContentPart):
     id: str
 
 
-_KINDS: dict[str, type[Part]] = {
+_KINDS: dict[str, type[ContentPart]] = {
     "message": _Message,
     "reasoning": _Reasoning,
     "function_call": _Call,
@@ -106,7 +106,7 @@ def deserialized(history: bytes) -> list[Message]:
     return [Message(**each | {"calls": [Call(**call) for call in each["calls"]]}) for each in json.loads(history)]
 
 
-def _checked(items: Iterable[Json], store: ResponseStore) -> Iterator[tuple[Part, str]]:
+def _checked(items: Iterable[Json], store: ResponseStore) -> Iterator[tuple[ContentPart, str]]:
     room = limits.MAX_BODY_BYTES
     for place, given in enumerate(items):
         where = f"input.{place}"
@@ -125,5 +125,5 @@ def _checked(items: Iterable[Json], store: ResponseStore) -> Iterator[tuple[Part
         yield item, where
 
 
-def _is_assistants(item: Part) -> bool:
+def _is_assistants(item: ContentPart) -> bool:
     return isinstance(item, _Reasoning | _Call) or (isinstance(item, _Message) and item.role == "assistant")

@@ -14,7 +14,7 @@ from forerun.server import limits
 from forerun.server.bodies import validated
 from forerun.server.dialects import unsupported, without_hosted
 from forerun.server.errors import ApiError
-from forerun.server.protocol import Json, Options, Part, ToolName, Whole
+from forerun.server.protocol import ContentPart, Json, Options, ToolName, Whole
 from forerun.server.responses.custom_tools import CustomTool
 from forerun.server.responses.items import ADDITIONAL_TOOLS, deserialized, full_name, messages_of, serialized
 from forerun.server.responses.store import ResponseStore
@@ -27,34 +27,34 @@ _Metadata = Annotated[
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
 
 
-class _Function(Part):
+class _Function(ContentPart):
     name: ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class _Namespace(Part):
+class _Namespace(ContentPart):
     name: ToolName
     description: str = ""
     tools: Tools
 
 
-class _AdditionalTools(Part):
+class _AdditionalTools(ContentPart):
     tools: Tools
 
 
-class _Named(Part):
+class _Named(ContentPart):
     name: ToolName
     namespace: str | None = None
 
 
-class _Allowed(Part):
+class _Allowed(ContentPart):
     mode: Literal["auto", "required"]
     tools: Tools
 
 
-class _Schema(Part):
+class _Schema(ContentPart):
     definition: Json = Field(alias="schema")
 
 
@@ -70,10 +70,10 @@ class _Reasoning(Options):
 
 
 _CALLABLE: dict[str, type[_Function | CustomTool]] = {"function": _Function, "custom": CustomTool}
-_TOOLS: dict[str, type[Part]] = {**_CALLABLE, "namespace": _Namespace}
+_TOOLS: dict[str, type[ContentPart]] = {**_CALLABLE, "namespace": _Namespace}
 _NAMED = dict.fromkeys(_CALLABLE, _Named)
-_CHOICES: dict[str, type[Part]] = {**_NAMED, "allowed_tools": _Allowed}
-_FORMATS: dict[str, type[Part]] = {"text": Part, "json_object": Part, "json_schema": _Schema}
+_CHOICES: dict[str, type[ContentPart]] = {**_NAMED, "allowed_tools": _Allowed}
+_FORMATS: dict[str, type[ContentPart]] = {"text": ContentPart, "json_object": ContentPart, "json_schema": _Schema}
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ float rounded_up(double exact) {
 }
 
 // What a row's peaks tell, before any other logit is looked at.
-Bounds bounds_of(const float* peaks, long runs, long vocabulary, const Draw& draw, long count, float* scratch) {
+Bounds bounds_of(const float* peaks, long runs, long vocabulary, const RowSamplingParams& draw, long count,
+                 float* scratch) {
   Bounds bounds{-INFINITY, -__FLT_MAX__, NAN, NAN};
   for (long run = 0; run < runs; run++)
     if (peaks[run] > bounds.top || std::isnan(peaks[run])) bounds.top = peaks[run];
@@ -48,10 +49,10 @@ Bounds bounds_of(const float* peaks, long runs, long vocabulary, const Draw& dra
 
 }  // namespace
 
-std::vector<std::vector<Choice>> Core::choose(const float* logits, long vocabulary, const std::vector<Draw>& draws,
-                                              long count) const {
+std::vector<std::vector<Choice>> Core::sample(const float* logits, long vocabulary,
+                                              const std::vector<RowSamplingParams>& draws, long count) const {
   require(count >= 1 && vocabulary >= 1, "The count and the vocabulary must be at least 1.");
-  for (const Draw& draw : draws)
+  for (const RowSamplingParams& draw : draws)
     require(draw.temperature >= 0 && std::isfinite(draw.temperature) && draw.top_p >= 0 && draw.top_p <= 1 &&
                 draw.min_p >= 0 && draw.min_p <= 1,
             "A draw needs a finite temperature of at least 0, and top_p and min_p from 0 to 1.");
@@ -109,7 +110,7 @@ std::vector<std::vector<Choice>> Core::choose(const float* logits, long vocabula
   }
   each_chunk(scanned * PEAK_RUN * sizeof(float), [&](long row, long item, const Logits& chunk) {
     if (std::isfinite(bounds[row].top))
-      found[item] = kernels_.choose(chunk, draws[row], bounds[row], chunk_best, &best[item * chunk_best]);
+      found[item] = kernels_.sample(chunk, draws[row], bounds[row], chunk_best, &best[item * chunk_best]);
   });
 
   std::vector<std::vector<Choice>> chosen(rows);

@@ -13,14 +13,14 @@ constexpr long BLOCK_ROWS = 96;  // read the weights once for this many rows, wh
 constexpr long FLOATS_PREPARED_BY_EACH = 8 << 10;  // more take longer than a job of their own would
 constexpr long PREPARING_WORK = 8;                 // preparing a float takes about as long as reading so many bytes
 
-long prepared_bytes(const Product& product) {
+long prepared_bytes(const MatMul& product) {
   return ceil_div(product.rows * product.matrix->row_bytes, CACHE_LINE) * CACHE_LINE;
 }
 
 // What `prepare` and `multiply` need of each thread, in whole cache lines.
-long scratch_floats(const std::vector<Product>& products) {
+long scratch_floats(const std::vector<MatMul>& products) {
   long floats = 0;
-  for (const Product& product : products)
+  for (const MatMul& product : products)
     floats =
         std::max({floats, 2 * product.matrix->groups * GROUP, 2 * product.matrix->panel_bytes / long(sizeof(float))});
   return ceil_div(floats, CACHE_LINE) * CACHE_LINE;
@@ -28,10 +28,10 @@ long scratch_floats(const std::vector<Product>& products) {
 
 }  // namespace
 
-void Pass::add_product(const Weights& weights, const Product& whole) {
+void Pass::add_product(const Weights& weights, const MatMul& whole) {
   if (whole.rows == 0) return;
   for (const Piece& piece : weights.pieces) {
-    Product product = whole;
+    MatMul product = whole;
     product.matrix = &piece;
     product.y.data += piece.first_output;
     if (weights.pieces.back().gate_only && !piece.gate_only) product.residual = {};
@@ -45,25 +45,25 @@ void Pass::multiply() {
   multiply(gates_, next_);
 }
 
-void Pass::multiply(std::vector<Product>& products, const Matrix* next) {
+void Pass::multiply(std::vector<MatMul>& products, const Matrix* next) {
   if (products.empty()) return;
   const Work work = divide_into_blocks(products);
   // One row is prepared sooner by each thread for itself than by one for all, who would wait and then fetch it.
-  auto is_small = [](const Product& p) { return p.rows == 1 || p.rows * p.matrix->inputs <= FLOATS_PREPARED_BY_EACH; };
+  auto is_small = [](const MatMul& p) { return p.rows == 1 || p.rows * p.matrix->inputs <= FLOATS_PREPARED_BY_EACH; };
   if (std::all_of(products.begin(), products.end(), is_small)) multiply_own_inputs(products, work, next);
   else multiply_shared_inputs(products, work, next);
   products.clear();
 }
 
 // Cuts the products' rows into tiles, and gathers those into blocks.
-Work Pass::divide_into_blocks(std::vector<Product>& products) {
+Work Pass::divide_into_blocks(std::vector<MatMul>& products) {
   long rows = 0;
-  for (const Product& product : products) rows += product.rows;
+  for (const MatMul& product : products) rows += product.rows;
   tile_starts_.resize(rows + products.size());
   long* starts = tile_starts_.data();
   Work work{};
   blocks_.clear();
-  for (Product& product : products) {
+  for (MatMul& product : products) {
     const long tiles = product.tiles = ceil_div(product.rows, product.matrix->tile_rows);
     product.starts = starts;
     for (long tile = 0; tile <= tiles; tile++) *starts++ = tile * product.rows / tiles;
@@ -82,17 +82,17 @@ const Pass::Block& Pass::block_of(long item) const {
 }
 
 // One job prepares the rows, and a second multiplies them.
-void Pass::multiply_shared_inputs(std::vector<Product>& products, Work work, const Matrix* next) {
+void Pass::multiply_shared_inputs(std::vector<MatMul>& products, Work work, const Matrix* next) {
   long bytes = 0, floats = 0;
   product_rows_.clear();
-  for (const Product& product : products) {
+  for (const MatMul& product : products) {
     bytes += prepared_bytes(product), floats += product.rows * product.matrix->inputs;
     for (long row = 0; row < product.rows; row++) product_rows_.emplace_back(&product, row);
   }
   const long rows = long(product_rows_.size());
   char* prepared = workspace_.prepared.get<char>(bytes);
   float* row_scales = workspace_.row_scales.get<float>(rows);
-  for (Product& product : products) {
+  for (MatMul& product : products) {
     product.prepared = prepared, product.row_scales = row_scales;
     prepared += prepared_bytes(product), row_scales += product.rows;
   }
@@ -111,9 +111,9 @@ void Pass::multiply_shared_inputs(std::vector<Product>& products, Work work, con
 }
 
 // One job, in which a thread prepares a product's rows when it comes to its first panel of that product.
-void Pass::multiply_own_inputs(const std::vector<Product>& products, Work work, const Matrix* next) {
+void Pass::multiply_own_inputs(const std::vector<MatMul>& products, Work work, const Matrix* next) {
   long bytes = 0, rows = 0;
-  for (const Product& product : products)
+  for (const MatMul& product : products)
     bytes = std::max(bytes, prepared_bytes(product)), rows = std::max(rows, product.rows);
   const long prepared_at = scratch_floats(products), scales_at = prepared_at + bytes / long(sizeof(float));
   auto scratch = workspace_.thread_scratch(scales_at + rows);
@@ -123,7 +123,7 @@ void Pass::multiply_own_inputs(const std::vector<Product>& products, Work work, 
     const Block& block = block_of(item);
     const long panel = item - block.first_item, serial = first_serial + (block.product - first);
     float* own_scratch = scratch(thread);
-    Product& own = held[thread].product;
+    MatMul& own = held[thread].product;
     if (std::exchange(held[thread].serial, serial) != serial) {
       own = *block.product;
       own.prepared = (char*)(own_scratch + prepared_at), own.row_scales = own_scratch + scales_at;
@@ -136,7 +136,7 @@ void Pass::multiply_own_inputs(const std::vector<Product>& products, Work work, 
   workspace_.pool.run(work, multiply_panel, upcoming(next));
 }
 
-void Pass::add(const step::Product& step) {
+void Pass::add(const step::MatMul& step) {
   const Rows x = rows_of(step.x), residual = rows_of(step.residual), y = rows_of(step.out);
   add_product(step.weights, {nullptr, step.norm.view(), x, nullptr, residual, y, batch_.rows});
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.ops.cuda.filters import floors
 from forerun.ops.transfer import upload
-from forerun.ops.types import NO_TOKEN, Choices, Draw
+from forerun.ops.types import NO_TOKEN, Choices, RowSamplingParams
 
 _ELEMENTS = 2048  # for one program
 
@@ -37,7 +37,7 @@ def _gumbel(key: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
-def _choose(
+def _sample(
     logits: tl.tensor,
     floors: tl.tensor,
     draws: tl.tensor,
@@ -68,7 +68,7 @@ def _choose(
         choices = tl.where(choices == best, _NOTHING, choices)
 
 
-def best_choices(logits: Tensor, draws: Sequence[Draw], count: int) -> Tensor:
+def best_choices(logits: Tensor, draws: Sequence[RowSamplingParams], count: int) -> Tensor:
     """[rows, at most `count`], best first and still on the device."""
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
@@ -78,7 +78,7 @@ def best_choices(logits: Tensor, draws: Sequence[Draw], count: int) -> Tensor:
     packed[:, 0] = [draw.key for draw in draws]
     packed[:, 1] = np.array([draw.temperature for draw in draws], np.float32).view(np.uint32)
     out = logits.new_empty((rows, stretches * count), dtype=torch.int64)
-    _choose[triton.cdiv(rows, together), stretches](
+    _sample[triton.cdiv(rows, together), stretches](
         *(logits, floors(logits, draws), upload(packed.view(np.int64), logits.device), out),
         *(rows, vocabulary, count, together, tokens),
         num_warps=8,

@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from forerun.ops.noise import gumbel
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 
 
-def filtered(logits: Tensor, draw: Draw) -> Tensor:
+def filtered(logits: Tensor, draw: RowSamplingParams) -> Tensor:
     """One row of logits, with -inf for the tokens that the draw's filters drop."""
     if draw.temperature == 0 or (draw.min_p == 0 and draw.top_k <= 0 and draw.top_p == 1):
         return logits
@@ -24,7 +24,7 @@ def filtered(logits: Tensor, draw: Draw) -> Tensor:
     return logits.masked_fill(logits < floor, -math.inf)
 
 
-def choose(logits: Tensor, draw: Draw, count: int) -> list[tuple[int, float]]:
+def sample(logits: Tensor, draw: RowSamplingParams, count: int) -> list[tuple[int, float]]:
     if not logits.max().isfinite():
         return []
     scores = filtered(logits, draw).numpy()

@@ -84,7 +84,9 @@ float highest_floor(const float* logits, float* weights, long count, float low, 
   return with_rank(keeps);
 }
 
-INLINE float coldness_of(const Draw& draw) { return float(min(1 / draw.temperature, double(LARGEST_FLOAT))); }
+INLINE float coldness_of(const RowSamplingParams& draw) {
+  return float(min(1 / draw.temperature, double(LARGEST_FLOAT)));
+}
 
 void find_peaks(const Logits& logits) {
   for (long first = 0; first < logits.count; first += PEAK_RUN) {
@@ -105,7 +107,7 @@ void find_peaks(const Logits& logits) {
   }
 }
 
-Shortlist shortlist(const Logits& logits, const Draw& draw, const Bounds& bounds, float* kept) {
+Shortlist shortlist(const Logits& logits, const RowSamplingParams& draw, const Bounds& bounds, float* kept) {
   const float coldness = coldness_of(draw);
   const bool weighs = bounds.floor < bounds.shortlisted;
   Shortlist list{0, 0};
@@ -125,7 +127,8 @@ Shortlist shortlist(const Logits& logits, const Draw& draw, const Bounds& bounds
   return list;
 }
 
-float filter_floor(const float* logits, const Shortlist& list, float top, const Draw& draw, float* scratch) {
+float filter_floor(const float* logits, const Shortlist& list, float top, const RowSamplingParams& draw,
+                   float* scratch) {
   const long count = list.count;
   Floats lowest = splat(top);
   for (long i = 0; i < count; i += LANES) lowest = min(lowest, load_some(logits + i, count - i, top));
@@ -144,7 +147,7 @@ float filter_floor(const float* logits, const Shortlist& list, float top, const 
   return floor;
 }
 
-long choose(const Logits& logits, const Draw& draw, const Bounds& bounds, long count, Choice* best) {
+long sample(const Logits& logits, const RowSamplingParams& draw, const Bounds& bounds, long count, Choice* best) {
   const float temperature = float(draw.temperature);
   float to_beat = bounds.score_to_beat;
   long found = 0;

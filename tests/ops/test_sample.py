@@ -6,24 +6,24 @@ import torch
 
 from forerun.ops.noise import gumbel, noise_key
 from forerun.ops.reference import ReferenceOps
-from forerun.ops.types import Draw
+from forerun.ops.types import RowSamplingParams
 
 reference = ReferenceOps()
 DRAWS = [
-    Draw(),
-    Draw(0, top_k=1, top_p=0.1, min_p=0.9),
-    Draw(1),
-    Draw(2, top_k=10**6),
-    Draw(1e-9),
-    Draw(1e-9, top_p=0.9, min_p=0.1),
-    Draw(0.7, top_k=1),
-    Draw(1.5, top_k=7),
-    Draw(0.7, top_p=0.9),
-    Draw(2, top_p=0.99),
-    Draw(1, top_p=1e-12),
-    Draw(1, min_p=0.05),
-    Draw(1, min_p=1),
-    Draw(1.3, top_k=40, top_p=0.8, min_p=0.001),
+    RowSamplingParams(),
+    RowSamplingParams(0, top_k=1, top_p=0.1, min_p=0.9),
+    RowSamplingParams(1),
+    RowSamplingParams(2, top_k=10**6),
+    RowSamplingParams(1e-9),
+    RowSamplingParams(1e-9, top_p=0.9, min_p=0.1),
+    RowSamplingParams(0.7, top_k=1),
+    RowSamplingParams(1.5, top_k=7),
+    RowSamplingParams(0.7, top_p=0.9),
+    RowSamplingParams(2, top_p=0.99),
+    RowSamplingParams(1, top_p=1e-12),
+    RowSamplingParams(1, min_p=0.05),
+    RowSamplingParams(1, min_p=1),
+    RowSamplingParams(1.3, top_k=40, top_p=0.8, min_p=0.001),
 ]
 
 
@@ -32,7 +32,7 @@ def tokens(choices):
 
 
 def kept_by_definition(logits, draw):
-    """The filters as `Draw` words them, token by token."""
+    """The filters as `RowSamplingParams` words them, token by token."""
     kept = {token: logit for token, logit in enumerate(logits) if logit > -math.inf}
     if draw.temperature == 0:
         return set(kept)
@@ -50,14 +50,14 @@ def kept_by_definition(logits, draw):
 def check_filters(ops):
     logits = (torch.randn(61) * 4).round() / 2  # with many ties
     logits[::9] = -math.inf
-    chosen = ops.choose(logits.expand(len(DRAWS), -1).to(ops.device), DRAWS, count=100)
+    chosen = ops.sample(logits.expand(len(DRAWS), -1).to(ops.device), DRAWS, count=100)
     assert [set(row) for row in tokens(chosen)] == [kept_by_definition(logits.tolist(), draw) for draw in DRAWS]
 
 
 def check_distribution(ops):
     logits, samples = torch.tensor([1.0, -1.0, 0.5, 2.0, -math.inf, 0.0]), 4000
-    draws = [Draw(0.8, key=noise_key(1, 0, position)) for position in range(samples)]
-    counts = np.bincount(np.ravel(tokens(ops.choose(logits.expand(samples, -1).to(ops.device), draws))), minlength=6)
+    draws = [RowSamplingParams(0.8, key=noise_key(1, 0, position)) for position in range(samples)]
+    counts = np.bincount(np.ravel(tokens(ops.sample(logits.expand(samples, -1).to(ops.device), draws))), minlength=6)
     expected = samples * (logits / 0.8).softmax(0).numpy()
     possible = expected > 0
     assert not counts[~possible].any()
@@ -101,7 +101,7 @@ def test_noise_is_uncorrelated_across_tokens_positions_and_streams():
 def test_choices_match_the_references(ops, vocabulary, count):
     logits = torch.randn(len(DRAWS), vocabulary) * 3
     draws = [draw._replace(key=noise_key(5, 0, row)) for row, draw in enumerate(DRAWS)]
-    ours, theirs = ops.choose(logits.to(ops.device), draws, count), reference.choose(logits, draws, count)
+    ours, theirs = ops.sample(logits.to(ops.device), draws, count), reference.sample(logits, draws, count)
     assert tokens(ours) == tokens(theirs)
     np.testing.assert_allclose(ours.scores[:, :vocabulary], theirs.scores[:, :vocabulary], rtol=0, atol=2e-5)
 
@@ -109,11 +109,11 @@ def test_choices_match_the_references(ops, vocabulary, count):
 def test_ties_go_to_the_lower_id(ops):
     logits = torch.zeros(1, 50)
     logits[0, [41, 17]] = 1
-    assert tokens(ops.choose(logits.to(ops.device), [Draw()], 4)) == [[17, 41, 0, 1]]
+    assert tokens(ops.sample(logits.to(ops.device), [RowSamplingParams()], 4)) == [[17, 41, 0, 1]]
 
 
-@pytest.mark.parametrize("draw", [Draw(), Draw(1, top_p=0.5)])
+@pytest.mark.parametrize("draw", [RowSamplingParams(), RowSamplingParams(1, top_p=0.5)])
 def test_a_broken_or_fully_masked_row_gives_no_choice(ops, draw):
     logits = torch.randn(4, 37)
     logits[0, 36], logits[1, 5], logits[2] = math.nan, math.inf, -math.inf
-    assert [len(row) for row in tokens(ops.choose(logits.to(ops.device), [draw] * 4))] == [0, 0, 0, 1]
+    assert [len(row) for row in tokens(ops.sample(logits.to(ops.device), [draw] * 4))] == [0, 0, 0, 1]

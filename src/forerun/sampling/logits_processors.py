@@ -26,7 +26,7 @@ class _Rows(NamedTuple):
     paths: Paths
 
 
-class Adjustments:
+class LogitsProcessors:
     """The host collects them while the pass runs. Applying them reads nothing back, and launches nothing by the row."""
 
     def __init__(self) -> None:
