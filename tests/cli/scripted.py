@@ -16,5 +16,5 @@ def script(monkeypatch, text):
             prompts.extend(self.tokenizer.decode(each.tokens, skip_special_tokens=False) for each in plan.admitted)
             return super().run(plan)
 
-    monkeypatch.setattr("forerun.engine.Engine", partial(Engine, start_executor=Worker))
+    monkeypatch.setattr("forerun.llm.Engine", partial(Engine, start_executor=Worker))
     return prompts

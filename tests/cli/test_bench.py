@@ -87,7 +87,8 @@ def test_a_model_with_windows_experts_or_recurrent_state_is_measured_and_planned
     target, rows, saved = cases(family).folder, tmp_path / "rows.txt", tmp_path / "out.json"
     rows.write_text("Hello")
     flags = "--input", rows, "--output", saved, "--max-tokens", 8, "--max-num-seqs", 6, "--speculative-model", target
-    assert forerun("bench", target, *flags, *BRIEF).status == 0
+    roomy = "--gpu-memory-utilization", 0.9  # by default, so small a model would get the state of one text
+    assert forerun("bench", target, *flags, *roomy, *BRIEF).status == 0
     assert len(set(max(passes, key=len))) > 20  # rows that are alike would all choose the same experts
     cache = read_report(saved).replica.cache
     assert (cache.window, cache.states) == ((9, 0) if family == "gemma3" else (None, 6))

@@ -17,10 +17,10 @@ from forerun.errors import ModelError
     ],
 )
 def test_a_failure_is_one_line_of_plain_text(forerun, monkeypatch, error, status, message):
-    def fail(config):
+    def fail(config, **_):
         raise error
 
-    monkeypatch.setattr("forerun.engine.Engine", fail)
+    monkeypatch.setattr("forerun.llm.Engine", fail)
     ended = forerun("generate", "m", "hi")
     assert (ended.status, ended.err) == (status, message)
 

@@ -72,7 +72,7 @@ def test_an_engine_that_dies_blames_no_request_of_a_batch(run, monkeypatch):
     ],
 )
 def test_a_batch_that_cannot_run_is_refused_before_the_model_loads(run, monkeypatch, second, flags, cause):
-    monkeypatch.setattr("forerun.engine.Engine", None)
+    monkeypatch.setattr("forerun.llm.Engine", None)
     write_lines("in.jsonl", [request("a", CHAT), second])
     ended = run("in.jsonl", "out.jsonl", *flags)
     assert (ended.status, cause in ended.err) == (2, True), ended.err

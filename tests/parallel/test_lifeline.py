@@ -6,11 +6,12 @@ import pytest
 
 from forerun.parallel import lifeline
 
+pytestmark = pytest.mark.ranks
+
 PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net"]
 SCRIPT = """
 import runpy, subprocess, sys, time
 
-pytestmark = pytest.mark.ranks
 module = runpy.run_path(sys.argv[1])  # the package would import torch
 subprocess.run("ip link set lo up".split(), check=True)
 listener = module["listen"]("127.0.0.1")

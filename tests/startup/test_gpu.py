@@ -205,14 +205,14 @@ def test_the_self_check_notices_a_wrong_quantized_format():
 @pytest.mark.parametrize("named", [False, True])
 def test_a_drafter_is_checked_in_its_own_format(tiny_target, tiny_drafter, pretend_gpu, monkeypatch, caplog, named):
     def check(ops, record, dtype, storage, branches, formats):
-        return [Finding("attention", "it differs" if storage == "int8" and "attention" in branches else None)]
+        return [Finding("attention", "it differs" if storage == "int5" and "attention" in branches else None)]
 
     monkeypatch.setattr(selfcheck, "self_check", check)
     monkeypatch.setattr(CpuOps, "needs_self_check", True)
     monkeypatch.setattr("forerun.drafters.model_spec.sibling_of", lambda spec: str(tiny_drafter))
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
     if named:
-        with pytest.raises(ModelError, match="In int8, the drafter failed the self-check"):
+        with pytest.raises(ModelError, match="In int5, the drafter failed the self-check"):
             LLM(tiny_target, speculative_model=tiny_drafter, **sizes)
     else:
         with LLM(tiny_target, **sizes) as llm:
