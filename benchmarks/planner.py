@@ -13,11 +13,11 @@ from pathlib import Path
 from served import COMPLETE, Served, events, serving
 
 from forerun.bench import read_workload
+from forerun.bench.planning.simulation import Arrival, Lengths, simulate
 from forerun.bench.report import read_report
 from forerun.bench.summary import Latency
 from forerun.chat.template import ChatTemplate
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.planning.simulation import Arrival, Lengths, simulate
 from forerun.text.tokenizer import Tokenizer
 
 

@@ -9,6 +9,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from forerun.bench.planning.basis import Basis, estimated, measured
+from forerun.bench.planning.capacity import Demand, Fleet, size_fleet
+from forerun.bench.planning.simulation import Lengths
 from forerun.bench.report import Report, read_report
 from forerun.bench.tables import Line, Table
 from forerun.cli.options import Encoding, require_file
@@ -17,9 +20,6 @@ from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.files.atomic import write_atomically
 from forerun.files.destinations import check_destination
-from forerun.planning.basis import Basis, estimated, measured
-from forerun.planning.capacity import Demand, Fleet, size_fleet
-from forerun.planning.simulation import Lengths
 
 _FORMAT = {"format": "forerun.plan", "version": 1}
 _MODES = {"plain": False, "speculative": True}

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+from forerun.bench.planning.simulation import Lengths
 from forerun.bench.report import Replica, Report
 from forerun.config import EngineConfig
-from forerun.planning.simulation import Lengths
 
 
 class Basis(NamedTuple):
@@ -29,8 +29,8 @@ def measured(report: Report, max_num_seqs: int | None) -> Basis:
 
 def estimated(config: EngineConfig, machine: str | Report, assumed: dict[str, float], lengths: Lengths) -> Basis:
     """`machine` is what --hardware takes, or a benchmark that ran on it. `assumed` are fields of `Guessing`."""
+    from forerun.bench.planning.roofline import ARITHMETIC_SHARE, BANDWIDTH_SHARE, Guessing, Hardware, estimate
     from forerun.checkpoints.checkpoint import Checkpoint
-    from forerun.planning.roofline import ARITHMETIC_SHARE, BANDWIDTH_SHARE, Guessing, Hardware, estimate
     from forerun.runtime.spec import read_spec
 
     if isinstance(machine, str):

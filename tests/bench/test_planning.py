@@ -6,13 +6,13 @@ import pytest
 from pytest import approx
 
 from forerun.bench.costs import Gains, StepCosts
+from forerun.bench.planning.capacity import Demand, size_fleet
+from forerun.bench.planning.roofline import Guessing, Hardware, estimate
+from forerun.bench.planning.simulation import Arrival, Lengths, simulate
 from forerun.bench.report import Replica
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
-from forerun.planning.capacity import Demand, size_fleet
-from forerun.planning.roofline import Guessing, Hardware, estimate
-from forerun.planning.simulation import Arrival, Lengths, simulate
 from forerun.runtime.spec import read_spec
 from tests.families.cases import config_of
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
+from forerun.bench.planning.simulation import Lengths, Outcome, simulate
 from forerun.bench.report import Replica
 from forerun.errors import InputError
-from forerun.planning.simulation import Lengths, Outcome, simulate
 from forerun.step import PAGE_SLOTS
 
 _SECONDS_A_DAY = 86_400
