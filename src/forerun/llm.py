@@ -21,12 +21,12 @@ from forerun.compat.engine_args import EngineArgs
 from forerun.compat.vllm import engine_config, require_plain_request
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.sampling import defaults_in
+from forerun.config.scope import NO_SCOPE
 from forerun.engine import Engine, Executor, Request
 from forerun.engine.idle import IdleTask
 from forerun.errors import GenerationError, InputError
 from forerun.logs import show_notices
 from forerun.outputs import RequestOutput, Update
-from forerun.scope import NO_SCOPE
 from forerun.text.prompts import Prompt, encode_prompt
 from forerun.text.tokenizer import Tokenizer
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from forerun.config import SamplingParams
+from forerun.config.scope import NO_SCOPE, Scope
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
 from forerun.config.structural_tags import StructuralTags
-from forerun.scope import NO_SCOPE, Scope
 
 PAGE_SLOTS = 16
 """Tokens in one page of the cache."""

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from forerun.config.scope import Scope
 from forerun.drafters.context import DraftContext
 from forerun.paging import Pools
-from forerun.scope import Scope
 from forerun.step import CacheSizes
 from tests.simulated import SimulatedCache
 

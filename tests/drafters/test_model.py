@@ -8,9 +8,9 @@ import pytest
 from forerun import LLM, SamplingParams, StructuredOutputsParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.config.scope import Scope
 from forerun.drafters.vocabulary import TextVocabulary
 from forerun.runtime.runner import Runner
-from forerun.scope import Scope
 from forerun.startup import load_worker
 from forerun.text.tokenizer import Tokenizer
 from tests.engines import worker_of

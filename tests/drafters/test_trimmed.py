@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
+from forerun.config.scope import Scope
 from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.runtime.batch import Segment
-from forerun.scope import Scope
 from tests.heads import load_runner
 from tests.tiny import write_tiny_model
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from forerun.config.scope import NO_SCOPE
 from forerun.engine.limits import Limits
 from forerun.errors import PromptTooLongError
-from forerun.scope import NO_SCOPE
 from forerun.server import bodies, limits, wire
 from forerun.server.answers import CompletionAnswer
 from forerun.server.completions import ChatCompletionRequest

@@ -17,10 +17,10 @@ from forerun import LLM, SamplingParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
+from forerun.config.scope import Scope
 from forerun.drafters.head.model import head_spec
 from forerun.errors import InputError
 from forerun.runtime.batch import Segment
-from forerun.scope import Scope
 from forerun.server.metrics import Metrics
 from forerun.step import StateSlots
 from forerun.training import early_stopping, fit, online

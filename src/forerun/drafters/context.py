@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from forerun.config.scope import Scope
 from forerun.paging import Allocation, Pools
 from forerun.runtime.batch import Segment, TreeSlots
 from forerun.runtime.cache import KVCache
-from forerun.scope import Scope
 from forerun.speculation.tree import Path, Token
 from forerun.step import MAX_GUESSES
 

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
+from forerun.config.scope import PerScope
 from forerun.drafters.spec import DrafterSpec, Host, NoDrafter, Setup
 from forerun.ops import Ops
 from forerun.ops.types import NO_TOKEN, RowSamplingParams
-from forerun.scope import PerScope
 from forerun.speculation.candidates import Candidate, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observation, Observer

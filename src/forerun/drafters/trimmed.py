@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from forerun.config.scope import PerScope, Scope
 from forerun.drafters.shortlist import Shortlist, capped, shortlist_size
 from forerun.runtime.model import Model
-from forerun.scope import PerScope, Scope
 from forerun.speculation.tree import Token
 
 _LEAST_SAVING = 0.15  # of the bytes that a pass reads; below this, the rare tokens that it cannot guess cost as much

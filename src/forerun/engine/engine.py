@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.sampling import checked_copy
+from forerun.config.scope import NO_SCOPE, Scope
 from forerun.config.structural_tags import StructuralTags
 from forerun.engine.core import EngineCore, EngineStats
 from forerun.engine.executor import Executor, start_executor
@@ -24,7 +25,6 @@ from forerun.errors import InputError
 from forerun.outputs import Update
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.stages import continue_after
-from forerun.scope import NO_SCOPE, Scope
 from forerun.step import Admission
 from forerun.text.tokenizer import Tokenizer, read_chat_template
 

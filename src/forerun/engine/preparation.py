@@ -4,10 +4,10 @@ import logging
 from weakref import WeakValueDictionary
 
 from forerun.config import SamplingParams
+from forerun.config.scope import NO_SCOPE, Scope
 from forerun.config.speculation import HAS_COMPILED_TREES, SpeculationConfig
 from forerun.config.structured import Constraint
 from forerun.sampling.grammar import CompiledConstraint, GrammarCompiler
-from forerun.scope import NO_SCOPE, Scope
 from forerun.text.tokenizer import Tokenizer
 
 if HAS_COMPILED_TREES:

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
 
-from forerun.scope import Scope
+from forerun.config.scope import Scope
 from forerun.step import PAGE_SLOTS
 
 

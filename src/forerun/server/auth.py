@@ -9,7 +9,7 @@ from starlette import types as asgi
 from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 
-from forerun.scope import NO_SCOPE, Scope
+from forerun.config.scope import NO_SCOPE, Scope
 from forerun.server.errors import ApiError
 
 _SCOPE = "forerun.scope"

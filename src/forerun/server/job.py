@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from forerun.chat.answer import AnswerReader
 from forerun.config import SamplingParams
+from forerun.config.scope import Scope
 from forerun.config.structural_tags import StructuralTags
 from forerun.errors import InputError
 from forerun.outputs import Update
-from forerun.scope import Scope
 from forerun.server.errors import ApiError
 
 if TYPE_CHECKING:

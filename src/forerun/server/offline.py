@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from forerun.chat.defaults import SamplingDefaults
-from forerun.scope import NO_SCOPE
+from forerun.config.scope import NO_SCOPE
 from forerun.server.answers import Answer, ChatAnswer, CompletionAnswer
 from forerun.server.bodies import parse_json, validated
 from forerun.server.completions import ChatCompletionRequest, CompletionRequest

@@ -12,8 +12,8 @@ from forerun.chat.request import ChatRequest, TurnOptions
 from forerun.chat.template import ChatTemplate, Prompt
 from forerun.chat.turn import next_turn
 from forerun.config import SamplingParams
+from forerun.config.scope import Scope
 from forerun.errors import PromptTooLongError
-from forerun.scope import Scope
 from forerun.server import limits
 from forerun.server.completions import CompletionRequest
 from forerun.server.errors import ApiError

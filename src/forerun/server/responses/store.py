@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from forerun.scope import Scope
+from forerun.config.scope import Scope
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Json
