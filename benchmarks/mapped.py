@@ -18,12 +18,12 @@ from forerun.checkpoints.cache import huge_pages
 from forerun.checkpoints.cache.folder import LIMIT_VARIABLE
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops import create_ops
+from forerun.paging.layout import CacheSizes, StateSlots
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
-from forerun.step import CacheSizes, StateSlots
 
 DECLINED = patch.object(mmap, "MADV_HUGEPAGE", mmap.MADV_NOHUGEPAGE)
 WAYS = {

@@ -15,13 +15,13 @@ import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
+from forerun.paging.layout import CacheSizes, StateSlots, pages_for
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.sample_text import use_sample_text
 from forerun.runtime.spec import read_spec
-from forerun.step import CacheSizes, StateSlots, pages_for
 
 MOST_NODES = 32
 ORDINARY_BYTE = 0x3C  # repeated, it is a modest number in every type of cache

@@ -10,11 +10,11 @@ from forerun.drafters.head.continuations import PADDING
 from forerun.drafters.head.folder import VOCABULARY, Head, write_head
 from forerun.drafters.head.network import HeadSpec
 from forerun.ops import create_ops
+from forerun.paging.layout import CacheSizes
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
-from forerun.step import CacheSizes
 from forerun.training.offline import train
 from forerun.training.settings import TrainingSettings
 from tests.tiny import write_tiny_model

@@ -5,11 +5,11 @@ from transformers import AutoModelForCausalLM
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.reference import ReferenceOps
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes, StateSlots
 from forerun.runtime.batch import Segment
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
-from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
 
 TEXT = torch.randint(3, 320, (70,), generator=torch.Generator().manual_seed(0)).tolist()
 

@@ -3,7 +3,8 @@
 import itertools
 import random
 
-from forerun.step import PAGE_SLOTS, CacheSizes, SequenceResult, StepResult, TokenLogprobs, TracedNode, WorkerInfo
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes
+from forerun.step import SequenceResult, StepResult, TokenLogprobs, TracedNode, WorkerInfo
 
 
 def hashed_token(admission, text):

@@ -1,47 +1,16 @@
 """The plan and the result of a step: plain data that can cross a process."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from forerun.config import SamplingParams
 from forerun.config.scope import NO_SCOPE, Scope
 from forerun.config.speculation import MAX_GUESSES as MAX_GUESSES
 from forerun.config.structural_tags import StructuralTags
-
-PAGE_SLOTS = 16
-"""Tokens in one page of the cache."""
+from forerun.paging.layout import CacheSizes, StateSlots
 
 SCORED_PROMPT_ROWS = 256
 """Most rows of prompts that get logits in one step, for `prompt_logprobs`. Memory is set aside for no more."""
-
-
-def pages_for(slots: int) -> int:
-    return -(-slots // PAGE_SLOTS)
-
-
-class CacheSizes(NamedTuple):
-    """The pools of a model's cache. Each kind of layer draws on its own."""
-
-    pages: int
-    """For layers that attend to the whole text. A model without such layers still counts its texts in them."""
-    window: int | None = None
-    """How many positions the sliding layers see, if there are any."""
-    window_pages: int = 0
-    states: int = 0
-    """Slots for the recurrent state of running sequences, numbered from 0. A model without such state has none."""
-    saved_states: int = 0
-    """Slots for states that the prefix cache keeps, numbered on from `states`."""
-
-
-class StateSlots(NamedTuple):
-    """Where a sequence's recurrent state lies in one step. A text's first token starts from an empty state."""
-
-    own: int
-    restore: int = -1
-    """The saved state to go on from, in place of what `own` holds. The step must then read some text."""
-    save: int = -1
-    """The slot that receives the state of the first `save_at` tokens, if this step commits the token after them."""
-    save_at: int = -1
 
 
 @dataclass(frozen=True, slots=True)

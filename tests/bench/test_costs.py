@@ -4,7 +4,8 @@ from pytest import approx
 
 from forerun.bench.costs import Gains, StepCosts, fit_costs, fit_gains
 from forerun.bench.steps import Step
-from forerun.step import CacheSizes, WorkerInfo
+from forerun.paging.layout import CacheSizes
+from forerun.step import WorkerInfo
 
 INFO = WorkerInfo(CacheSizes(64), 512, (), "cpu", 0, 0, pass_bytes=1000, pass_flops=1000)
 

@@ -7,7 +7,7 @@ import pytest
 from forerun.config.scope import Scope
 from forerun.drafters.context import DraftContext
 from forerun.paging import Pools
-from forerun.step import CacheSizes
+from forerun.paging.layout import CacheSizes
 from tests.simulated import SimulatedCache
 
 

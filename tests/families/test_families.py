@@ -11,6 +11,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.ops import create_ops
+from forerun.paging.layout import CacheSizes, StateSlots
 from forerun.parallel.loader import ParallelLoader
 from forerun.parallel.local import LocalRanks
 from forerun.parallel.placement import Placement
@@ -20,7 +21,6 @@ from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
-from forerun.step import CacheSizes, StateSlots
 from tests.families.cases import CONFIGS
 from tests.oracle import TEXT, assert_close, run_pass
 from tests.tiny import write_perturbed_copy

@@ -5,8 +5,8 @@ import torch
 
 from forerun.ops import create_ops
 from forerun.ops.replay import Taps
+from forerun.paging.layout import StateSlots
 from forerun.runtime.batch import Segment, build_batch
-from forerun.step import StateSlots
 from tests.oracle import TEXT, assert_close, load, new_runner, our_logits
 
 

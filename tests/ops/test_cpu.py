@@ -19,8 +19,8 @@ from forerun.ops.cpu.threads import available_threads, cgroup_quotas, keep_torch
 from forerun.ops.recording import Routing
 from forerun.ops.state import Convolution, KeyValues, State
 from forerun.ops.types import QUANTIZATION_GROUP, RowSamplingParams
+from forerun.paging.layout import PAGE_SLOTS, StateSlots
 from forerun.runtime.batch import Guess, Segment, build_batch
-from forerun.step import PAGE_SLOTS, StateSlots
 from tests.ops.programs import Bound, parameters_of, record
 
 KIND = KeyValues(kv_heads=2, head_dim=16)

@@ -5,8 +5,9 @@ import torch
 from torch.nn import functional
 
 from forerun.ops.reference import ReferenceOps
+from forerun.paging.layout import StateSlots
 from forerun.runtime.batch import Guess, Segment
-from forerun.step import MAX_GUESSES, StateSlots
+from forerun.step import MAX_GUESSES
 from tests.ops.programs import PAGES, PARENTS, Bound, path_of, record, tensor_of, tree
 
 reference = ReferenceOps()

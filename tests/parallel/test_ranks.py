@@ -12,6 +12,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.ops import create_ops
+from forerun.paging.layout import CacheSizes, StateSlots
 from forerun.parallel.loader import ParallelLoader
 from forerun.parallel.local import LocalRanks
 from forerun.parallel.placement import Placement
@@ -19,7 +20,6 @@ from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
-from forerun.step import CacheSizes, StateSlots
 from tests.families.cases import build, config_of
 from tests.graphs import Replays, give_graphs
 from tests.heads import train_head

@@ -12,6 +12,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
 from forerun.ops.cuda.graphs import CudaGraphs
 from forerun.ops.state import State
+from forerun.paging.layout import CacheSizes, StateSlots
 from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import stand_in
@@ -19,7 +20,6 @@ from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import Storages, read_spec
 from forerun.startup.check_model import WINDOW, check_spec, usual_branches
-from forerun.step import CacheSizes, StateSlots
 from tests.graphs import QueueingPlatform, Replays
 from tests.tiny import write_tiny_model
 

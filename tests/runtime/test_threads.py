@@ -7,13 +7,13 @@ import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
+from forerun.paging.layout import CacheSizes, StateSlots, pages_for
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import _Packer, load_parameters
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import Storages, read_spec
-from forerun.step import CacheSizes, StateSlots, pages_for
 
 CONTEXT = 4000
 # Each has one layer of each of its kinds, and a small vocabulary, which only makes its items fewer.

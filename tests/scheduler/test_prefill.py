@@ -5,8 +5,9 @@ from collections import deque
 import pytest
 
 from forerun.config import EngineConfig, SamplingParams
+from forerun.paging.layout import CacheSizes
 from forerun.scheduler import Scheduler
-from forerun.step import Admission, CacheSizes, SequenceResult, StepResult, WorkerInfo
+from forerun.step import Admission, SequenceResult, StepResult, WorkerInfo
 
 LONG, SHORT = [1] * 4000, [2] * 20
 

@@ -3,8 +3,9 @@ import random
 import pytest
 
 from forerun.config import EngineConfig, SamplingParams
+from forerun.paging.layout import CacheSizes, pages_for
 from forerun.scheduler import Scheduler
-from forerun.step import MAX_GUESSES, Admission, CacheSizes, pages_for
+from forerun.step import MAX_GUESSES, Admission
 from tests.simulated import SimulatedExecutor, plain_text
 
 

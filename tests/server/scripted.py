@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 from forerun.config import EngineConfig
 from forerun.engine import Engine
+from forerun.paging.layout import CacheSizes
 from forerun.server.lifecycle import Server
 from forerun.server.port import claim_port
 from forerun.server.settings import ServerConfig
-from forerun.step import CacheSizes, SequenceResult, StepResult, WorkerInfo
+from forerun.step import SequenceResult, StepResult, WorkerInfo
 from tests.server.process import PATIENCE, Endpoint
 from tests.tiny import EOS
 

@@ -10,13 +10,14 @@ from forerun.errors import ModelError
 from forerun.ops import create_ops
 from forerun.ops.platform import Memory
 from forerun.ops.reference import ReferenceOps
+from forerun.paging.layout import PAGE_SLOTS
 from forerun.runtime.cache import KVCache
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.loader import load_model
 from forerun.runtime.spec import read_spec
 from forerun.startup import budget
 from forerun.startup.budget import Budget
-from forerun.step import MAX_GUESSES, PAGE_SLOTS
+from forerun.step import MAX_GUESSES
 from tests.families.cases import config_of
 
 LONG = 100_000

@@ -9,12 +9,12 @@ from forerun.drafters.spec import Setup
 from forerun.errors import InputError
 from forerun.ops.cpu import CpuOps
 from forerun.ops.reference import ReferenceOps
+from forerun.paging.layout import CacheSizes
 from forerun.runtime.cache import KVCache
 from forerun.runtime.spec import read_spec
 from forerun.startup.budget import Budget
 from forerun.startup.drafting import choose_drafters
 from forerun.startup.selfcheck import checked
-from forerun.step import CacheSizes
 from tests.tiny import write_tiny_model
 
 PROMPTS = ["the and of to the and of to the and", "go by " * 40]

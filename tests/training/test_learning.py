@@ -20,9 +20,9 @@ from forerun.config import EngineConfig
 from forerun.config.scope import Scope
 from forerun.drafters.head.model import head_spec
 from forerun.errors import InputError
+from forerun.paging.layout import StateSlots
 from forerun.runtime.batch import Segment
 from forerun.server.metrics import Metrics
-from forerun.step import StateSlots
 from forerun.training import early_stopping, fit, online
 from forerun.training.dataset import Dataset
 from forerun.training.pausing import NO_PAUSE, PausingModel, ServingPauser

@@ -15,6 +15,7 @@ from forerun.llm import LLM
 from forerun.ops import create_ops
 from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
+from forerun.paging.layout import CacheSizes
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.sample_text import sample_tokens
@@ -22,7 +23,6 @@ from forerun.runtime.spec import read_spec
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
 from forerun.startup.selfcheck import checked
-from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)

@@ -12,7 +12,7 @@ from forerun.bench.runs import Run
 from forerun.bench.summary import Summary
 from forerun.errors import InputError
 from forerun.files.encoding import decode
-from forerun.step import CacheSizes, pages_for
+from forerun.paging.layout import CacheSizes, pages_for
 
 FORMAT = "forerun.bench"
 VERSION = 1

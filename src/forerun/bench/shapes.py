@@ -23,10 +23,10 @@ from forerun.config import EngineConfig, SamplingParams
 from forerun.engine import Engine
 from forerun.errors import GenerationError, InputError
 from forerun.outputs import Update
+from forerun.paging.layout import StateSlots, pages_for
 from forerun.runtime.batch import Segment, TreeSlots
 from forerun.runtime.runner import Runner
 from forerun.startup import load_worker
-from forerun.step import StateSlots, pages_for
 from forerun.text.tokenizer import Tokenizer
 from forerun.worker import Worker
 

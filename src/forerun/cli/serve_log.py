@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from forerun.cli.terminal import printable
+from forerun.paging.layout import PAGE_SLOTS
 from forerun.server.settings import ServerConfig
-from forerun.step import PAGE_SLOTS
 
 if TYPE_CHECKING:
     from forerun.engine import Engine

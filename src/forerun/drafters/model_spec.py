@@ -12,10 +12,11 @@ from forerun.drafters.top_k import TopK
 from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import ModelError
+from forerun.paging.layout import CacheSizes, pages_for
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.sample_text import use_sample_text
 from forerun.runtime.spec import check_split, read_spec
-from forerun.step import MAX_GUESSES, CacheSizes, pages_for
+from forerun.step import MAX_GUESSES
 from forerun.text.tokenizer import Tokenizer
 
 

@@ -11,11 +11,11 @@ from forerun.ops import Ops
 from forerun.ops.blocks import BlockFormat
 from forerun.ops.program import Program
 from forerun.ops.types import Storage
+from forerun.paging.layout import CacheSizes
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
 from forerun.speculation.drafter import Drafter
-from forerun.step import CacheSizes
 from forerun.text.tokenizer import Tokenizer
 
 LoadModel = Callable[[Checkpoint, Storage, Storage | None, CacheSizes], Runner]

@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.config import SamplingParams
 from forerun.errors import InputError, PromptTooLongError, shown
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 
 @dataclass(frozen=True)

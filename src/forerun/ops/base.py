@@ -31,7 +31,8 @@ from forerun.ops.types import (
     States,
     Storage,
 )
-from forerun.step import MAX_GUESSES, StateSlots
+from forerun.paging.layout import StateSlots
+from forerun.step import MAX_GUESSES
 
 
 class Frame(ABC):

@@ -4,10 +4,10 @@ from bisect import bisect_left
 
 from forerun.config.scope import Scope
 from forerun.paging.digests import Digests
+from forerun.paging.layout import PAGE_SLOTS, StateSlots, pages_for
 from forerun.paging.pool import Pool
 from forerun.paging.pools import Pools
 from forerun.paging.states import HeldStates
-from forerun.step import PAGE_SLOTS, StateSlots, pages_for
 
 
 class Allocation:

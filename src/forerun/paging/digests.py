@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from forerun.config.scope import Scope
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 
 class Digests:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes
 from forerun.paging.pool import Pool
-from forerun.step import PAGE_SLOTS, CacheSizes
 
 
 class Pools:

@@ -1,9 +1,9 @@
 """The slots that one sequence holds for its recurrent state, and where in its text a state is worth saving."""
 
 from forerun.paging.digests import Digests
+from forerun.paging.layout import PAGE_SLOTS, StateSlots, pages_for
 from forerun.paging.pool import Pool
 from forerun.paging.pools import Pools
-from forerun.step import PAGE_SLOTS, StateSlots, pages_for
 
 LEAST_SHARED = 4 * PAGE_SLOTS
 """How far a text must match cached pages past its best saved state for that border to get a state of its own."""

@@ -15,6 +15,7 @@ from forerun.ops.platform import Memory
 from forerun.ops.replay import Taps
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch, HostBatch, Storage
+from forerun.paging.layout import CacheSizes, StateSlots
 from forerun.parallel.collectives import CONNECTING, Group, SharedMemory
 from forerun.parallel.placement import Placement, divide_machine
 from forerun.parallel.rank_model import RankModel
@@ -23,7 +24,6 @@ from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_parameters
 from forerun.runtime.model import KvSharingLayers, LayersPass
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
-from forerun.step import CacheSizes, StateSlots
 
 Rendezvous = str | tuple[str, int]
 """Where ranks learn each other's addresses: a file on one machine, or rank 0's address and port."""

@@ -8,6 +8,7 @@ from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
+from forerun.paging.layout import CacheSizes
 from forerun.parallel.asynchronous.drafter import AsyncDrafter
 from forerun.parallel.child import Child
 from forerun.parallel.follower import LoadRequest
@@ -17,7 +18,6 @@ from forerun.parallel.remote import Lost
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
 from forerun.startup.loader import ModelLoader
-from forerun.step import CacheSizes
 
 
 class ParallelLoader(ModelLoader):

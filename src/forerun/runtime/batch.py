@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.ops.transfer import HOST
 from forerun.ops.types import LONG_TEXT, Batch, HostBatch
-from forerun.step import StateSlots
+from forerun.paging.layout import StateSlots
 
 _Path = tuple[int, ...]
 _NO_STATE = StateSlots(-1)

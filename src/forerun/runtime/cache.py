@@ -7,9 +7,9 @@ import torch
 from forerun.ops import Ops
 from forerun.ops.state import KeyValues, Kind, State
 from forerun.ops.types import Storage
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes
 from forerun.runtime.batch import Segment
 from forerun.runtime.spec import ModelSpec
-from forerun.step import PAGE_SLOTS, CacheSizes
 
 SCRATCH_PAGES = 2
 

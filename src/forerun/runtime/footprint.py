@@ -4,8 +4,8 @@ import operator
 from dataclasses import astuple, dataclass
 
 from forerun.ops.types import Storage
+from forerun.paging.layout import CacheSizes
 from forerun.runtime.spec import ModelSpec
-from forerun.step import CacheSizes
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
+from forerun.paging.layout import PAGE_SLOTS, StateSlots
 from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.runtime.cache import SCRATCH_PAGES, KVCache
 from forerun.runtime.cost import KeyCost, PassCost
 from forerun.runtime.model import Model
 from forerun.runtime.timing import time_pass, time_passes
-from forerun.step import PAGE_SLOTS, StateSlots
 
 _FEW_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)  # where rows stop being free, so these are timed most
 _TIMED_ROWS = (*_FEW_ROWS * 3, 14, 16, 24, 32) * 2

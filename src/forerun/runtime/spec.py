@@ -19,7 +19,8 @@ from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
 from forerun.ops.state import KeyValues, Recurrent
 from forerun.ops.types import HEAD_SCALE_BYTES, QUANTIZATION_GROUP, WEIGHT_BYTES, Storage
-from forerun.step import MAX_GUESSES, PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
+from forerun.step import MAX_GUESSES
 
 _BITS: dict[Storage, int] = {"int8": 8, "int5": 5, "int4": 4}
 _MOST_RANKS = 128  # that a refusal suggests

@@ -4,9 +4,10 @@ from collections import OrderedDict
 
 from forerun.config import EngineConfig
 from forerun.paging import Pools
+from forerun.paging.layout import pages_for
 from forerun.scheduler.prefill import PrefillPolicy
 from forerun.scheduler.sequence import Prefix, Sequence
-from forerun.step import MAX_GUESSES, Admission, Chunk, StepPlan, StepResult, WorkerInfo, pages_for
+from forerun.step import MAX_GUESSES, Admission, Chunk, StepPlan, StepResult, WorkerInfo
 
 _LOOKUP_TOKENS = 1 << 15
 """A step looks no further prompt up in the prefix cache after this many tokens, since every stream waits for that."""

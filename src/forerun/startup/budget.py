@@ -8,9 +8,10 @@ from forerun.config import EngineConfig
 from forerun.errors import InputError, ModelError
 from forerun.ops.platform import HostPlatform, Memory
 from forerun.ops.types import Storage
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes, pages_for
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, CacheSizes, pages_for
+from forerun.step import MAX_GUESSES
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from forerun.drafters.spec import DrafterSpec, Host
 from forerun.ops import Ops
 from forerun.ops.platform import Memory
 from forerun.ops.types import Storage
+from forerun.paging.layout import CacheSizes
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import load_model
 from forerun.runtime.runner import Runner
 from forerun.speculation.drafter import Drafter
 from forerun.startup.profiling import graph_limits, scored_rows
-from forerun.step import CacheSizes
 
 
 class ModelLoader:

@@ -8,11 +8,12 @@ from forerun.config import EngineConfig
 from forerun.errors import ModelError
 from forerun.ops import Ops
 from forerun.ops.types import RowSamplingParams, Storage
+from forerun.paging.layout import CacheSizes, pages_for
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import blank_stand_in
 from forerun.runtime.runner import Runner, filler
 from forerun.runtime.spec import ModelSpec, Storages
-from forerun.step import MAX_GUESSES, SCORED_PROMPT_ROWS, CacheSizes, pages_for
+from forerun.step import MAX_GUESSES, SCORED_PROMPT_ROWS
 from forerun.worker.worker import most_guesses
 
 _RESULTS_KEPT = 3  # hidden states for each row of each bucket. With a drafter it is doubled, which covers its taps.

@@ -18,6 +18,7 @@ from forerun.ops.noise import noise_key
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.transfer import HOST
 from forerun.ops.types import RowSamplingParams, Storage
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes, StateSlots
 from forerun.runtime.batch import Guess, Segment
 from forerun.runtime.cache import KVCache
 from forerun.runtime.loader import stand_in
@@ -25,7 +26,6 @@ from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner, filler
 from forerun.runtime.spec import ModelSpec, Storages
 from forerun.startup.check_model import WINDOW, Branch, Branches, branches_of, check_spec
-from forerun.step import PAGE_SLOTS, CacheSizes, StateSlots
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import HeadModel
 from forerun.drafters.head.network import deepest_exit
 from forerun.ops.types import Storage
+from forerun.paging.layout import CacheSizes
 from forerun.runtime.cache import KVCache
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
 from forerun.runtime.timing import time_passes
-from forerun.step import CacheSizes
 from forerun.training.torch_head import Acceptance
 from forerun.training.trainer import Fitted
 

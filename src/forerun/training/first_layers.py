@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from forerun.drafters.head.network import unit_scale
+from forerun.paging.layout import CacheSizes, pages_for
 from forerun.runtime.batch import Segment, build_batch
 from forerun.runtime.cache import allocate
 from forerun.runtime.model import Model
-from forerun.step import CacheSizes, pages_for
 from forerun.training.dataset import Example
 
 _ROWS = 96  # in a pass: enough to use the arithmetic, and few enough to give way to a request

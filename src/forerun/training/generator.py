@@ -14,6 +14,7 @@ from forerun.engine import EngineCore, Request
 from forerun.ops import create_ops
 from forerun.ops.types import Storage
 from forerun.outputs import Update
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes, pages_for
 from forerun.runtime.cache import KVCache
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import read_spec
@@ -23,7 +24,7 @@ from forerun.speculation.sequence import SequenceState
 from forerun.startup import load_worker
 from forerun.startup.loader import ModelLoader
 from forerun.startup.selfcheck import checked
-from forerun.step import PAGE_SLOTS, Admission, CacheSizes, WorkerInfo, pages_for
+from forerun.step import Admission, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.dataset import Example
 from forerun.training.memory import Shares

@@ -10,9 +10,9 @@ from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ForerunError
 from forerun.ops.platform import Platform
 from forerun.ops.types import Storage
+from forerun.paging.layout import CacheSizes, pages_for
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.spec import ModelSpec
-from forerun.step import CacheSizes, pages_for
 from forerun.training.frozen_target import kept_rows
 from forerun.training.pausing import Pauser
 from forerun.training.split import VALIDATION_TOKENS

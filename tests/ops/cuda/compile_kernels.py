@@ -32,9 +32,9 @@ from forerun.ops.recording import Rotary, Span
 from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
 from forerun.ops.types import BAND, RowSamplingParams, step_inputs
+from forerun.paging.layout import StateSlots
 from forerun.runtime.batch import Segment, build_batch
 from forerun.runtime.spec import ModelSpec, Storages
-from forerun.step import StateSlots
 from tests.ops.formats import FORMATS
 from tests.ops.programs import record
 

@@ -12,8 +12,8 @@ from forerun.ops.recording import Rotary
 from forerun.ops.reference import ReferenceOps
 from forerun.ops.state import Convolution, Recurrence
 from forerun.ops.types import RowSamplingParams
+from forerun.paging.layout import StateSlots
 from forerun.runtime.batch import Guess, Segment, build_batch
-from forerun.step import StateSlots
 from tests.gpu import HAS_GPU
 from tests.ops.programs import Bound, record
 

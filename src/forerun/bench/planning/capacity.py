@@ -7,7 +7,7 @@ from functools import cache
 from forerun.bench.planning.simulation import Lengths, Outcome, simulate
 from forerun.bench.report import Replica
 from forerun.errors import InputError
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 _SECONDS_A_DAY = 86_400
 _HOURS_A_YEAR = 8_760

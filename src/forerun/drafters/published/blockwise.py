@@ -12,11 +12,11 @@ from forerun.drafters.published.base import Published
 from forerun.drafters.published.network import TIMED_PAGES
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.ops.state import State
+from forerun.paging.layout import PAGE_SLOTS
 from forerun.runtime.batch import Segment
 from forerun.speculation.candidates import Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
-from forerun.step import PAGE_SLOTS
 
 _MOST_KEPT_ROWS = 1024  # of logits in one step; memory is set aside for no more
 

@@ -16,12 +16,13 @@ from forerun.ops.program import Program
 from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
 from forerun.ops.types import Batch, Storage
+from forerun.paging.layout import PAGE_SLOTS, pages_for
 from forerun.runtime.batch import Segment, build_batch
 from forerun.runtime.loader import pack_parameters
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import Storages, matrix_bytes
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, pages_for
+from forerun.step import MAX_GUESSES
 
 TIMED_PAGES = pages_for(MAX_GUESSES)
 

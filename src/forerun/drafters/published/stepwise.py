@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from forerun.drafters.published.tapped import TappedDrafter
+from forerun.paging.layout import PAGE_SLOTS
 from forerun.runtime.batch import Segment, TreeSlots
 from forerun.speculation.candidates import Tips
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import Path
-from forerun.step import MAX_GUESSES, PAGE_SLOTS
+from forerun.step import MAX_GUESSES
 
 Node = tuple[SequenceState, Path, int]
 """A guess that is to be run, with its `Guess.ancestry`."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from forerun.drafters.published.network import Network
+from forerun.paging.layout import PAGE_SLOTS
 from forerun.runtime.batch import Segment
 from forerun.speculation.sequence import SequenceState
-from forerun.step import PAGE_SLOTS
 
 QUEUED_ROWS = 16
 """Most positions of one sequence whose states wait between steps."""

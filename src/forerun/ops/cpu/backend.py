@@ -37,7 +37,8 @@ from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrence, Recurrent
 from forerun.ops.topology import allowed_cores
 from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Choices, Linear, Pages, RowSamplingParams, States, Storage
-from forerun.step import MAX_GUESSES, PAGE_SLOTS, StateSlots
+from forerun.paging.layout import PAGE_SLOTS, StateSlots
+from forerun.step import MAX_GUESSES
 
 _BUILD = hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()
 """No change of layout can leave this as it was. It is read at import, since an upgrade may replace the file later."""

@@ -14,7 +14,7 @@ from forerun.ops.cuda.elementwise import narrowed
 from forerun.ops.cuda.reach import FAR_BLOCK, MASK_BITS, NEAR_KEYS, Reach, Tiles
 from forerun.ops.operations import Attend
 from forerun.ops.types import Batch
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 _SLOTS = tl.constexpr(PAGE_SLOTS)
 _FAR = tl.constexpr(FAR_BLOCK)

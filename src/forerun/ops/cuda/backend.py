@@ -25,7 +25,7 @@ from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrent
 from forerun.ops.transfer import upload
 from forerun.ops.types import BAND, Activation, Choices, Linear, Pages, RowSamplingParams, States, Storage, step_inputs
-from forerun.step import PAGE_SLOTS, StateSlots
+from forerun.paging.layout import PAGE_SLOTS, StateSlots
 
 
 class CudaOps(Ops):

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from forerun.ops.transfer import upload
 from forerun.ops.types import Pages
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 _SLOTS = tl.constexpr(PAGE_SLOTS)
 _MOVES = tl.constexpr(16)  # at once

@@ -15,7 +15,7 @@ from forerun.ops.base import AddUp, Graphs, Pass, Results
 from forerun.ops.state import State
 from forerun.ops.transfer import upload
 from forerun.ops.types import Batch
-from forerun.step import StateSlots
+from forerun.paging.layout import StateSlots
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.ops.types import LONG_TEXT
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 _SLOTS = tl.constexpr(PAGE_SLOTS)
 _LONG_TEXT = tl.constexpr(LONG_TEXT)

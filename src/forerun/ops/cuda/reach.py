@@ -12,7 +12,7 @@ from torch import Tensor
 
 from forerun.ops.state import KeyValues
 from forerun.ops.types import Batch
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 MASK_BITS = 63
 FAR_BLOCK = 64

@@ -9,7 +9,7 @@ from torch import Tensor
 from forerun.ops.operations import Attend, Rotary, Store
 from forerun.ops.state import KeyValues
 from forerun.ops.types import HEAD_SCALE_BYTES, LONG_TEXT, Batch, Pages
-from forerun.step import PAGE_SLOTS
+from forerun.paging.layout import PAGE_SLOTS
 
 
 def rotate(x: Tensor, head_dim: int, rotary: Rotary, positions: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from forerun.ops.types import (
     States,
     Storage,
 )
-from forerun.step import PAGE_SLOTS, StateSlots
+from forerun.paging.layout import PAGE_SLOTS, StateSlots
 
 
 class ReferenceOps(Ops):

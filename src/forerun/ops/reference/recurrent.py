@@ -10,7 +10,7 @@ from torch.nn import functional
 from forerun.ops.operations import Convolve, GatedDeltaRule
 from forerun.ops.state import Convolution, Recurrence, Recurrent
 from forerun.ops.types import Batch, States
-from forerun.step import StateSlots
+from forerun.paging.layout import StateSlots
 
 
 def convolve(

@@ -10,6 +10,7 @@ from typing import Any
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.model_spec import DraftModelSpec
+from forerun.paging.layout import CacheSizes
 from forerun.parallel.asynchronous.drafter import first_expectation
 from forerun.parallel.asynchronous.speculation_cache import Report, SpeculationCache
 from forerun.parallel.placement import Placement
@@ -20,7 +21,7 @@ from forerun.sampling.stages import start_grammar
 from forerun.speculation.guard import guarded
 from forerun.speculation.sequence import SequenceState
 from forerun.startup.loader import ModelLoader
-from forerun.step import Admission, CacheSizes
+from forerun.step import Admission
 
 _OUTCOMES = 15  # candidates for each node beyond a fixed shape's own: they are the outcomes to prepare for
 
