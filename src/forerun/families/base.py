@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf
 from forerun.ops.recording import Storage, Value, Weights
 
 # Far beyond any published model. They bound the work of recording a config that is wrong.
@@ -23,6 +24,8 @@ class Family(ABC):
     """What transformers assumes for a field that is absent, which except for a section is not the same as null."""
     per_layer_fields: ClassVar[tuple[str, ...]] = ()
     """What `per_layer_config` may set for single layers."""
+    gguf: ClassVar[Gguf]
+    """How llama.cpp's converter writes it. A family that only inherits this is never read from a GGUF file."""
     unused: tuple[str, ...] = ()
     """Regular expressions for tensors that its checkpoints may hold and its forward pass does not read."""
 

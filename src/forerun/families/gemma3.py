@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import SLIDING_ROPE, Gguf, Key, Known, LayerTypes
 from forerun.families.layer_types import periodic_types
 from forerun.families.llama import Llama
 from forerun.families.rotary import of_layer_type
@@ -28,6 +29,19 @@ class Gemma3(Llama):
         "vocab_size": 262_208,
     }
     norm_offset = 1.0
+    gguf = Gguf(
+        ("gemma3",),
+        {
+            "layer_types": LayerTypes(period=6),
+            "rope_parameters": SLIDING_ROPE,
+            "final_logit_softcapping": Key("final_logit_softcapping"),
+            "query_pre_attn_scalar": Known(
+                "block_count", {62: 168}, otherwise=Key("attention.key_length")
+            ),  # 27B differs
+        },
+        assumed={"rope.freq_base_swa": 10_000, "final_logit_softcapping": None},
+        plus_one=(r"norm\.weight$",),
+    )
 
     def read(self, config: Fields) -> None:
         config.allow_only("attn_logit_softcapping", [None])

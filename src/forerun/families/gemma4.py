@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_HEAD_DIM
 from forerun.families.gemma3 import Gemma3
+from forerun.families.gguf import Holds, Key, PerLayer, Rows, Varies
 from forerun.families.layer_types import FULL, SLIDING, periodic_types
 from forerun.families.mixture import read_mixture
 from forerun.families.rotary import of_layer_type, read_rotary
@@ -35,6 +36,31 @@ class Gemma4(Gemma3):
     }
     per_layer_fields = ("head_dim", "num_key_value_heads")
     norm_offset = 0.0
+    gguf = Gemma3.gguf.variant(
+        "gemma4",
+        fields={
+            "head_dim": Key("attention.key_length_swa"),
+            "per_layer_config": PerLayer(
+                {"head_dim": "attention.key_length", "num_key_value_heads": "attention.head_count_kv"}
+            ),
+            "attention_k_eq_v": Holds("attn_k.weight", without="attn_v.weight"),
+            "num_kv_shared_layers": Key("attention.shared_kv_layers"),
+            "use_double_wide_mlp": Varies("feed_forward_length"),
+            "hidden_size_per_layer_input": Key("embedding_length_per_layer_input"),
+            "vocab_size_per_layer_input": Rows("per_layer_token_embd.weight"),
+            "enable_moe_block": Holds("ffn_gate_inp.weight"),
+            "top_k_experts": Key("expert_used_count"),
+        },
+        assumed={"attention.shared_kv_layers": 0, "embedding_length_per_layer_input": 0, "expert_used_count": None},
+        only={"rope.dimension_count_swa": [Key("attention.key_length_swa")]},
+        tensors={
+            "layer_scalar": "layer_output_scale.weight",
+            "router.per_expert_scale": "ffn_down_exps.scale",
+            "router.scale": "ffn_gate_inp.scale",
+        },
+        spare=(r"\.attn_[kv][._]",),  # of the layers that read another layer's cache
+        plus_one=(),
+    )
 
     def __init__(self, name: str, config: Fields) -> None:
         own = _UNIFIED if config.get("model_type") == "gemma4_unified_text" else {}

@@ -2,12 +2,26 @@
 
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_HEADS, MOST_LAYERS, Family
+from forerun.families.gguf import Gguf, Key, Rows
 from forerun.ops.recording import Value, Weights
 
 
 class Gpt2(Family):
     architectures = ("GPT2LMHeadModel",)
     unused = (r"\.attn\.(masked_)?bias$",)
+    gguf = Gguf(
+        ("gpt2",),
+        {
+            "n_embd": Key("embedding_length"),
+            "n_head": Key("attention.head_count"),
+            "n_layer": Key("block_count"),
+            "n_inner": Key("feed_forward_length"),
+            "n_positions": Rows("position_embd.weight"),
+            "layer_norm_epsilon": Key("attention.layer_norm_epsilon"),
+            "rms_norm_eps": None,
+            "rope_parameters": None,
+        },
+    )
 
     def read(self, config: Fields) -> None:
         config.allow_only("activation_function", ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"])

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf, Key, LayerTypes
 from forerun.families.layer_types import periodic_types
 from forerun.families.llama import Llama
 from forerun.families.mixture import read_mixture
@@ -25,6 +26,12 @@ class GptOss(Llama):
         "rope_theta": 150_000,
         "sliding_window": 128,
     }
+    gguf = Gguf(
+        ("gpt-oss",),
+        {"intermediate_size": Key("expert_feed_forward_length"), "layer_types": LayerTypes(period=2)},
+        assumed={"rope.scaling.yarn_truncate": False},
+        tensors={"self_attn.sinks": "attn_sinks.weight"},
+    )
 
     def read(self, config: Fields) -> None:
         super().read(config)

@@ -1,12 +1,25 @@
 """Granite 3: Llama with constant factors on the embeddings, the scores, each branch and the logits."""
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf, Key
 from forerun.families.llama import Llama
 from forerun.ops.recording import Value, Weights
 
 
 class Granite(Llama):
     architectures = ("GraniteForCausalLM",)
+    gguf = Gguf(
+        ("granite",),
+        {
+            "embedding_multiplier": Key("embedding_scale"),
+            "attention_multiplier": Key("attention.scale"),
+            "residual_multiplier": Key("residual_scale"),
+            "logits_scaling": Key("logit_scale"),
+        },
+        assumed={"embedding_scale": 1, "residual_scale": 1},
+        only={"rope.scaling.finetuned": [True]},  # its files switch rotation off with that key
+        paired_heads=True,
+    )
 
     def read(self, config: Fields) -> None:
         super().read(config)

@@ -11,6 +11,11 @@ from forerun.ops.recording import Value, Weights
 class GraniteMoe(Granite):
     architectures = ("GraniteMoeForCausalLM",)
     defaults: ClassVar[dict[str, Any]] = Granite.defaults | {"num_experts": 8, "num_experts_per_tok": 2}
+    gguf = Granite.gguf.variant(
+        "granitemoe",
+        only={"expert_shared_feed_forward_length": [0]},
+        tensors={"block_sparse_moe.router.weight": "ffn_gate_inp.weight"},
+    )
 
     def read_mlp(self, config: Fields) -> None:
         super().read_mlp(config)

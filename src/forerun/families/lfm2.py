@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from forerun.config.model_fields import MOST_WIDTH, Fields
 from forerun.families.base import MOST_CONV_WIDTH
+from forerun.families.gguf import Gguf, Holds, Key, LayerTypes
 from forerun.families.layer_types import FULL, layer_types
 from forerun.families.llama import Llama
 from forerun.ops.recording import Value, Weights
@@ -22,6 +23,17 @@ class Lfm2(Llama):
         "rope_theta": 1e6,
     }
     attention_output = "out_proj"
+    gguf = Gguf(
+        ("lfm2",),
+        {
+            "layer_types": LayerTypes({"shortconv.conv.weight": _CONV}),
+            "norm_eps": Key("attention.layer_norm_rms_epsilon"),
+            "conv_L_cache": Key("shortconv.l_cache"),
+            "conv_bias": Holds("shortconv.conv.bias"),
+            "block_auto_adjust_ff_dim": False,
+        },
+        only={"attention.sliding_window": [0]},
+    )
 
     def read(self, config: Fields) -> None:
         super().read(config)

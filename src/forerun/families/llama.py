@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_HEAD_DIM, MOST_HEADS, MOST_LAYERS, Family
+from forerun.families.gguf import Gguf
 from forerun.families.layer_types import FULL, SLIDING
 from forerun.families.rotary import read_context, read_rotary
 from forerun.ops.recording import Rotary, Value, Weights
@@ -15,6 +16,7 @@ class Llama(Family):
     norm_offset: ClassVar[float] = 0.0
     """What its norms add to their weights."""
     attention_output: ClassVar[str] = "o_proj"
+    gguf = Gguf(("llama",), assumed={"rope.freq_base": 10_000}, paired_heads=True)  # Mistral too, without a window
 
     def read(self, config: Fields) -> None:
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")

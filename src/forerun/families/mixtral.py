@@ -17,6 +17,7 @@ class Mixtral(Mistral):
         "rope_theta": 1e6,
         "sliding_window": None,
     }
+    gguf = Mistral.gguf.variant("llama", marked_by="expert_count")
 
     def read_mlp(self, config: Fields) -> None:
         super().read_mlp(config)

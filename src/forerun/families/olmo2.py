@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf
 from forerun.families.llama import Llama
 from forerun.ops.recording import Value, Weights
 
@@ -10,6 +11,7 @@ from forerun.ops.recording import Value, Weights
 class Olmo2(Llama):
     architectures = ("Olmo2ForCausalLM",)
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
+    gguf = Gguf(("olmo2",))
 
     def read(self, config: Fields) -> None:
         config.allow_only("clip_qkv", [None])

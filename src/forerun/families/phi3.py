@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf, Key, Known
 from forerun.families.layer_types import SLIDING
 from forerun.families.llama import Llama
 from forerun.families.rotary import read_rotary
@@ -17,6 +18,14 @@ class Phi3(Llama):
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
+    gguf = Gguf(
+        ("phi3",),
+        {"original_max_position_embeddings": Key("rope.scaling.original_context_length")},
+        assumed={
+            "rope.freq_base": Known("context_length", {4096: 10_000}),
+            "rope.scaling.original_context_length": None,
+        },
+    )
 
     def read(self, config: Fields) -> None:
         for key in ("attention_bias", "mlp_bias", "lm_head_bias"):

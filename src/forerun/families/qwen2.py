@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf
 from forerun.families.layer_types import FULL, SLIDING, layer_types
 from forerun.families.llama import Llama
 
@@ -14,6 +15,7 @@ class Qwen2(Llama):
         "num_key_value_heads": 32,
         "sliding_window": 4096,
     }
+    gguf = Gguf(("qwen2",))
 
     def read(self, config: Fields) -> None:
         config.allow_only("dual_chunk_attention_config", [{}])

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_CONV_WIDTH, MOST_HEAD_DIM, MOST_HEADS
+from forerun.families.gguf import Gguf, Key, LayerTypes
 from forerun.families.layer_types import periodic_types
 from forerun.families.qwen3 import Qwen3
 from forerun.families.rotary import read_rotary
@@ -21,6 +22,20 @@ class Qwen35(Qwen3):
         "partial_rotary_factor": 0.25,
     }
     norm_offset = 1.0
+    gguf = Gguf(
+        ("qwen35",),
+        {
+            "layer_types": LayerTypes({"ssm_a": _LINEAR}),
+            "linear_conv_kernel_dim": Key("ssm.conv_kernel"),
+            "linear_key_head_dim": Key("ssm.state_size"),
+            "linear_num_key_heads": Key("ssm.group_count"),
+            "linear_num_value_heads": Key("ssm.time_step_rank"),
+            "linear_value_head_dim": Key("ssm.inner_size", per="ssm.time_step_rank"),
+        },
+        tensors={"linear_attn.dt_bias": "ssm_dt.bias"},
+        plus_one=(r"(?<!linear_attn\.)norm\.weight$", r"^mtp\.pre_fc_norm_"),
+        tiled_value_heads=True,
+    )
 
     def read(self, config: Fields) -> None:
         config.allow_only("attn_output_gate", [True])

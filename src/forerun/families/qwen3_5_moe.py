@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Key
 from forerun.families.mixture import read_mixture
 from forerun.families.qwen3_5 import Qwen35
 from forerun.ops.recording import Value, Weights
@@ -16,6 +17,9 @@ class Qwen35Moe(Qwen35):
         "num_experts_per_tok": 8,
         "num_key_value_heads": 2,
     }
+    gguf = Qwen35.gguf.variant(
+        "qwen35moe", fields={"shared_expert_intermediate_size": Key("expert_shared_feed_forward_length")}
+    )
 
     def read_mlp(self, config: Fields) -> None:
         config.allow_only("hidden_act", ["silu", "swish"])

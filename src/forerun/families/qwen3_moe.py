@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf
 from forerun.families.layer_types import FULL, SLIDING
 from forerun.families.mixture import read_mixture
 from forerun.families.qwen3 import Qwen3
@@ -19,6 +20,7 @@ class Qwen3Moe(Qwen3):
         "num_experts_per_tok": 8,
         "num_key_value_heads": 4,
     }
+    gguf = Gguf(("qwen3moe",), {"norm_topk_prob": True})
 
     def read_layer_types(self, config: Fields) -> list[str]:
         return [SLIDING if config.flag("use_sliding_window") else FULL] * self.layers

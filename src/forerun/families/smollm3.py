@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf, Key
 from forerun.families.layer_types import FULL, SLIDING, layer_types
 from forerun.families.llama import Llama
 from forerun.ops.recording import Rotary
@@ -16,6 +17,12 @@ class SmolLm3(Llama):
         "rope_theta": 2e6,
         "tie_word_embeddings": True,
     }
+    gguf = Gguf(
+        ("smollm3",),
+        {"no_rope_layers": Key("attention.rope_pattern")},
+        assumed={"attention.rope_pattern": None},
+        paired_heads=True,
+    )
 
     def read_layer_types(self, config: Fields) -> list[str]:
         slides = config.flag("use_sliding_window")

@@ -5,6 +5,7 @@ import torch
 
 from forerun.checkpoints.gguf import blocks
 from forerun.checkpoints.gguf.conversion import restore
+from forerun.families.qwen3_5 import Qwen35
 from tests.checkpoints.gguf.writing import Type
 
 KEPT = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
@@ -40,7 +41,7 @@ def test_columns_of_a_delta_net_are_put_back_without_leaving_their_blocks(name, 
     config = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": head_dim}
     matrix = blocks.unpack(random_rows(Type[name], 4, 6 * head_dim), Type[name], torch.float32)
     quantized, floats = (
-        restore("model.layers.0.linear_attn.out_proj.weight", each, "qwen35", config)
+        restore("model.layers.0.linear_attn.out_proj.weight", each, Qwen35.gguf, config)
         for each in (matrix, matrix.dequantize())
     )
     assert torch.equal(quantized.dequantize(), floats)

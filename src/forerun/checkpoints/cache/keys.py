@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forerun.checkpoints.cache.file import VERSION
 
-_SHAPING_CODE = ("checkpoints/**/*.py", "ops/*.py", "ops/cpu/*.py", "runtime/*.py", "text/*.py")
+_SHAPING_CODE = ("checkpoints/**/*.py", "families/*.py", "ops/*.py", "ops/cpu/*.py", "runtime/*.py", "text/*.py")
 
 
 def _code_digest() -> str:

@@ -1,6 +1,7 @@
 """Undoes what llama.cpp's converter does to a tensor's values, or to the order of its rows and columns."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
@@ -8,34 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from forerun.families.gguf import Gguf
 from forerun.ops.blocks import MatrixPart, QuantizedMatrix
 from forerun.ops.types import QUANTIZATION_GROUP
 
-_PAIRED_HEADS = ("granite", "granitemoe", "llama", "smollm3")
-_DELTA_NETS = ("qwen35", "qwen35moe")
-_NORMS_WITH_ONE = ("gemma3", *_DELTA_NETS)
 
-
-def restore(name: str, tensor: MatrixPart, architecture: str, config: Mapping[str, Any]) -> MatrixPart:
+def restore(name: str, tensor: MatrixPart, declared: Gguf, config: Mapping[str, Any]) -> MatrixPart:
     """`name` is Hugging Face's. Only a matrix may be quantized, and it stays so."""
-    if architecture in _PAIRED_HEADS and name.rpartition(".")[0].endswith((".q_proj", ".k_proj")):
+    if isinstance(tensor, Tensor) and name.endswith(".A_log"):
+        tensor = tensor.float().neg().log()
+    if isinstance(tensor, Tensor) and any(re.search(pattern, name) for pattern in declared.plus_one):
+        tensor = tensor.float() - 1
+    if declared.paired_heads and name.rpartition(".")[0].endswith((".q_proj", ".k_proj")):
         # llama.cpp turns neighbouring elements of a head together, where transformers pairs its two halves.
         return tensor[torch.arange(len(tensor)).view(-1, config["head_dim"] // 2, 2).transpose(1, 2).flatten()]
-    if architecture in _DELTA_NETS and ".linear_attn." in name:
-        return _restore_delta_net(name.partition(".linear_attn.")[2].removesuffix(".weight"), tensor, config)
-    if architecture in _NORMS_WITH_ONE and (name.endswith("norm.weight") or name.startswith("mtp.pre_fc_norm_")):
-        assert isinstance(tensor, Tensor)
-        return tensor.float() - 1
+    if declared.tiled_value_heads and ".linear_attn." in name:
+        return _untile_value_heads(name.partition(".linear_attn.")[2].removesuffix(".weight"), tensor, config)
     return tensor
 
 
-def _restore_delta_net(module: str, tensor: MatrixPart, config: Mapping[str, Any]) -> MatrixPart:
-    """In the file, value heads that share a key head are not next to each other."""
+def _untile_value_heads(module: str, tensor: MatrixPart, config: Mapping[str, Any]) -> MatrixPart:
     keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
     head_dim = config["linear_value_head_dim"]
-    if module == "A_log":
-        assert isinstance(tensor, Tensor)
-        tensor = tensor.float().neg().log()
     if keys == values or module == "norm":
         return tensor
     width = 1 if module in ("A_log", "dt_bias", "in_proj_a", "in_proj_b") else head_dim

@@ -5,13 +5,16 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from forerun.checkpoints.gguf import config, tokenizer
+from forerun.checkpoints.gguf import tokenizer
 from forerun.checkpoints.gguf.header import ARCHITECTURE, GgufTensor, Header, damaged, peek_architecture, read_header
 from forerun.checkpoints.source import Source
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
+
+if TYPE_CHECKING:
+    from forerun.families.gguf import Gguf
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +37,16 @@ class GgufModel:
         if source.on_hub and not paths[0].is_file():
             early = peek_architecture(source.peek(files[0]), Path(source.name, files[0]))
             if early is not None:
-                config.check_architecture(name, early)
+                from forerun.checkpoints.gguf.config import check_architecture
+
+                check_architecture(name, early)
         source.fetch(files)
         headers = [read_header(path) for path in paths]
         tensors = _joined(paths, headers)
         metadata = Fields(headers[0].metadata, f"the header of {paths[0]}")
         architecture = metadata.get(ARCHITECTURE)
+        from forerun.checkpoints.gguf import config  # it imports torch, which a damaged file's refusal should not await
+
         config.check_architecture(name, architecture)
         _check_types(name, tensors.values())
         tokenizer.warn_of_differences(metadata)
@@ -52,6 +59,13 @@ class GgufModel:
             tokenizer.read_end_tokens(metadata),
             tensors,
         )
+
+    @property
+    def declared(self) -> "Gguf":
+        """What its family says about such files."""
+        from forerun.families import FAMILIES
+
+        return FAMILIES[self.config["model_type"]].gguf
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer."""

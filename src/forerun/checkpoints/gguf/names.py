@@ -7,18 +7,10 @@ from functools import cache
 from gguf import MODEL_ARCH_NAMES, TensorNameMap
 
 from forerun.checkpoints.names import Location
+from forerun.families.gguf import Gguf
 
 _LAYER = re.compile(r"(?P<stack>model\.layers|transformer\.h)\.(?P<layer>\d+)\.(?P<rest>.+)")
 _EXPERT = re.compile(r"(.+\.)?experts\.(?P<number>\d+)\.(?P<role>gate|up|down)_proj\.(?P<kind>weight|bias)")
-_RENAMED = {
-    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
-    "layer_scalar": "layer_output_scale.weight",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "router.per_expert_scale": "ffn_down_exps.scale",
-    "router.scale": "ffn_gate_inp.scale",
-    "self_attn.sinks": "attn_sinks.weight",
-}
-"""In a layer, the names that llama.cpp's converter changes by rules of its own, not by the gguf package's table."""
 _FUSED = {
     "attn_q": "attn_qkv",
     "attn_k": "attn_qkv",
@@ -41,36 +33,36 @@ _DRAFTING = {
 """The converter puts a multi-token module after the model's layers, with these under `nextn`."""
 
 
-def locate(name: str, architecture: str, stored: Container[str], layers: int) -> Location:
+def locate(name: str, declared: Gguf, stored: Container[str], layers: int) -> Location:
     """If the file lacks the tensor, this is where it would usually be."""
     if name in _DRAFTING:
         return Location(f"blk.{layers}.nextn.{_DRAFTING[name]}.weight")
     name = name.replace("mtp.layers.0.", f"model.layers.{layers}.")
-    candidates = list(_candidates(name, architecture))
+    candidates = list(_candidates(name, declared))
     return next((location for location in candidates if location.name in stored), candidates[0])
 
 
-def _candidates(name: str, architecture: str) -> Iterator[Location]:
+def _candidates(name: str, declared: Gguf) -> Iterator[Location]:
     layer = _LAYER.fullmatch(name)
     if not layer:
-        yield Location(_translated(name, architecture))
+        yield Location(declared.tensors.get(name) or _translated(name, declared))
         return
     number = None
     if expert := _EXPERT.fullmatch(layer["rest"]):
         own, number = f"ffn_{expert['role']}_exps.{expert['kind']}", int(expert["number"])
     else:
         first = f"{layer['stack']}.0.{layer['rest']}"
-        own = _RENAMED.get(layer["rest"]) or _translated(first, architecture).removeprefix("blk.0.")
+        own = declared.tensors.get(layer["rest"]) or _translated(first, declared).removeprefix("blk.0.")
     yield Location(f"blk.{layer['layer']}.{own}", number)
     module, _, kind = own.rpartition(".")
     if module in _FUSED:
         yield Location(f"blk.{layer['layer']}.{_FUSED[module]}.{kind}", number)
 
 
-def _translated(name: str, architecture: str) -> str:
+def _translated(name: str, declared: Gguf) -> str:
     """An architecture's table may lack the matrices that it has fused, and Llama's has them."""
-    found = (_table(each).get_name(name, try_suffixes=(".weight", ".bias")) for each in (architecture, "llama"))
-    return next(filter(None, found), name)
+    tables = (_table(each) for each in (*declared.architectures, "llama") if each in MODEL_ARCH_NAMES.values())
+    return next(filter(None, (table.get_name(name, try_suffixes=(".weight", ".bias")) for table in tables)), name)
 
 
 @cache

@@ -19,7 +19,6 @@ from forerun.ops.blocks import BlockFormat, MatrixPart, widened
 from forerun.ops.parameters import Matrix, Part
 
 _ROTARY_TABLES = r"^rope_|\.attn_rot_embd\."
-_SHARED_KEYS = r"\.attn_[kv][._]"  # Gemma 4 may keep these in the layers that read another layer's cache
 _WAY_OUT = "Download or convert the model again."
 
 
@@ -46,7 +45,7 @@ class GgufTensors(TensorSource):
             else:
                 (whole,) = widened([blocks.unpack(data, tensor.type, torch.float32)], torch.float32)
                 values = whole.view(-1, *part.shape[1:])[rows]
-            results.append(restore(part.name, values, model.architecture, model.config))
+            results.append(restore(part.name, values, model.declared, model.config))
         return results
 
     def holds(self, name: str) -> bool:
@@ -55,7 +54,7 @@ class GgufTensors(TensorSource):
     def check_all_used(self, unused: Sequence[str]) -> None:
         """A converter drops what is not needed, so a tensor that is left stands for arithmetic that we lack."""
         model = self._model
-        spare = re.compile(_ROTARY_TABLES + (f"|{_SHARED_KEYS}" if unused and model.architecture == "gemma4" else ""))
+        spare = re.compile("|".join([_ROTARY_TABLES, *model.declared.spare]))
         layers = model.config["num_hidden_layers"]
         for name in sorted(model.tensors.keys() - self.used):
             layer = re.match(r"blk\.(\d+)\.", name)
@@ -91,7 +90,7 @@ def _find(model: GgufModel, parts: Sequence[Part]) -> Iterator[_Place]:
 
 
 def _locate(model: GgufModel, name: str) -> Location:
-    return locate(name, model.architecture, model.tensors, model.config["num_hidden_layers"])
+    return locate(name, model.declared, model.tensors, model.config["num_hidden_layers"])
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:
