@@ -10,6 +10,7 @@ from forerun.cli.chat import chat
 from forerun.cli.doctor import doctor
 from forerun.cli.exits import Commands
 from forerun.cli.generate import generate
+from forerun.cli.help import GroupedHelp
 from forerun.cli.plan import plan
 from forerun.cli.serve import ServeCommand, serve
 from forerun.cli.terminal import prepare_terminal
@@ -23,13 +24,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # The boxed help cuts long flags short at 80 columns.
 )
-app.command()(generate)
-app.command()(chat)
+app.command(cls=GroupedHelp)(generate)
+app.command(cls=GroupedHelp)(chat)
 app.command(cls=ServeCommand)(serve)
-app.command()(train)
-app.command()(bench)
-app.command()(plan)
-app.command()(doctor)
+app.command(cls=GroupedHelp)(train)
+app.command(cls=GroupedHelp)(bench)
+app.command(cls=GroupedHelp)(plan)
+app.command(cls=GroupedHelp)(doctor)
 
 
 def _show_version(asked: bool) -> None:

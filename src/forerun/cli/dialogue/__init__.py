@@ -1,1 +1,1 @@
-"""The two sides of `forerun chat`."""
+"""The parts of `forerun chat`."""

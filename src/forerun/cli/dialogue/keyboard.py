@@ -4,14 +4,25 @@ import io
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from forerun.cli.terminal import notice
 from forerun.errors import InputError
 
 
-def read_messages(commands: Sequence[str], encoding: str | None = None) -> Iterator[str]:
+class Command(NamedTuple):
+    name: str
+    argument: str = ""
+
+
+def read_messages(commands: Sequence[str], encoding: str | None = None) -> Iterator[str | Command]:
     """Each message or command, until the input ends. From a pipe or a file, each line is one."""
-    return _typed(commands) if sys.stdin.isatty() else _piped(encoding)
+    for text in _typed(commands) if sys.stdin.isatty() else _piped(encoding):
+        words = text.split(maxsplit=1)
+        if text.startswith("/") and words[0] in commands:
+            yield Command(*words)
+        else:  # A pasted block of code needs the indentation of its first line.
+            yield re.sub(r"\A\s*\n", "", text) if "\n" in text else text.lstrip()
 
 
 def _piped(encoding: str | None) -> Iterator[str]:
@@ -19,7 +30,7 @@ def _piped(encoding: str | None) -> Iterator[str]:
     assert isinstance(sys.stdin, io.TextIOWrapper)
     sys.stdin.reconfigure(encoding=encoding or "utf-8-sig", errors="strict")
     try:
-        yield from filter(None, map(str.strip, sys.stdin))
+        yield from filter(None, map(str.rstrip, sys.stdin))
     except UnicodeError:
         raise InputError(f"Standard input is not {encoding or 'UTF-8'} text. Name its --encoding.") from None
 
@@ -44,5 +55,4 @@ def _typed(commands: Sequence[str]) -> Iterator[str]:
         if re.fullmatch(r"/[a-z?]*", text) and text not in commands:
             notice(f"The commands are {', '.join(commands)}. To send {text} as a message, put a space before it.")
         elif text:
-            # A pasted block of code needs the indentation of its first line.
-            yield re.sub(r"\A\s*\n", "", text) if "\n" in text else text.lstrip()
+            yield text

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from forerun.chat.asking import Asking
+from forerun.chat.turn import Turn
 from forerun.cli.answer import Answer
 
 if TYPE_CHECKING:
@@ -22,23 +23,35 @@ class Partner(ABC):
         return False
 
     @abstractmethod
-    def answer(self, messages: list[Message], reply: Message) -> None:
+    def check(self, asking: Asking) -> None:
+        """Raise `InputError` if the model is known to refuse these settings."""
+
+    @abstractmethod
+    def spare_tokens(self, asking: Asking, messages: list[Message]) -> float:
+        """What these messages leave of the context: negative if they overflow it, and infinite if that is unknown."""
+
+    @abstractmethod
+    def answer(self, asking: Asking, messages: list[Message], reply: Message) -> None:
         """Show the answer as it comes. `reply` gets its `content` and any `reasoning_content`, even after Ctrl-C."""
 
 
 class LocalPartner(Partner):
-    def __init__(self, llm: "LLM", asking: Asking, color: bool | None, stats: bool) -> None:
-        self._llm, self._asking, self._color, self._stats = llm, asking, color, stats
-        self._params = asking.defaults(llm.engine.generation_config).params({})
+    def __init__(self, llm: "LLM", color: bool | None, stats: bool) -> None:
+        self._llm, self._color, self._stats = llm, color, stats
         self.remembers = llm.engine.tokenizer.has_chat_template
-        self._new_answer([{"role": "user", "content": "Hello"}])  # A refused --system ends it here.
 
     @property
     def is_dead(self) -> bool:
         return self._llm.engine.failure is not None
 
-    def answer(self, messages: list[Message], reply: Message) -> None:
-        answer = self._new_answer(messages)
+    def check(self, asking: Asking) -> None:
+        self._turn(asking, [*asking.opening, {"role": "user", "content": "Hello"}])
+
+    def spare_tokens(self, asking: Asking, messages: list[Message]) -> float:
+        return self._llm.engine.info.max_model_len - len(self._turn(asking, messages).prompt.tokens())
+
+    def answer(self, asking: Asking, messages: list[Message], reply: Message) -> None:
+        answer = Answer(self._llm, self._turn(asking, messages))
         try:
             answer.write(self._color)
             answer.report(self._stats)
@@ -48,6 +61,6 @@ class LocalPartner(Partner):
             if sample.reasoning:
                 reply["reasoning_content"] = sample.reasoning
 
-    def _new_answer(self, messages: list[Message]) -> Answer:
-        asking = self._asking
-        return Answer(self._llm, asking.turn(self._llm.template, [*asking.opening, *messages], self._params))
+    def _turn(self, asking: Asking, messages: list[Message]) -> Turn:
+        params = asking.defaults(self._llm.engine.generation_config).params({})
+        return asking.turn(self._llm.template, messages, params)

@@ -1,5 +1,7 @@
 """A conversation with a running server, over OpenAI's Chat Completions."""
 
+import json
+import math
 import os
 import time
 from typing import Any
@@ -18,17 +20,29 @@ from forerun.outputs import Update
 
 
 class RemotePartner(Partner):
-    def __init__(self, url: str, model: str | None, asking: Asking, color: bool | None) -> None:
+    def __init__(self, url: str, model: str | None, color: bool | None) -> None:
         key_variable = next((name for name in KEY_VARIABLES if os.environ.get(name)), KEY_VARIABLES[0])
         self._endpoint = Endpoint("server", url, key_variable)
         listed = self._endpoint.models()
         if model is not None and model not in listed:
             raise InputError(f"The server has no model {model}, only {', '.join(listed)}. Leave MODEL out.")
-        self._body = _settings(asking) | {"model": model or listed[0]}
-        self._opening, self._color = asking.opening, color
+        self._body = {"model": model or listed[0]}
+        self._color = color
         notice(f"Talking to {self._body['model']}.", style="dim")
 
-    def answer(self, messages: list[Message], reply: Message) -> None:
+    def check(self, asking: Asking) -> None:
+        """The server says what it refuses when it is asked."""
+
+    def spare_tokens(self, asking: Asking, messages: list[Message]) -> float:
+        """By vLLM's route for counting tokens, which other servers lack."""
+        try:
+            with self._endpoint.request("/../tokenize", self._body | {"messages": messages}) as response:
+                counts = json.loads(response.read())
+                return counts["max_model_len"] - counts["count"]
+        except GenerationError as error:
+            return -math.inf if "prompt is too long" in str(error) else math.inf
+
+    def answer(self, asking: Asking, messages: list[Message], reply: Message) -> None:
         printer = Printer(self._color)
         # A server may leave the thoughts in the content, with their tags.
         reader = AnswerReader(Expected(openers=(), bare_openings=()), {})
@@ -37,7 +51,7 @@ class RemotePartner(Partner):
         ending = None
         try:
             with self._endpoint.request(
-                "/chat/completions", self._body | {"messages": [*self._opening, *messages]}
+                "/chat/completions", self._body | _settings(asking) | {"messages": messages}
             ) as response:
                 for event in self._endpoint.events(response):
                     usage = event.get("usage") or usage
