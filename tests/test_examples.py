@@ -11,7 +11,6 @@ the test's own in place of port 8000. There are two exceptions:
 import ast
 import re
 import shlex
-import threading
 from itertools import dropwhile, groupby
 from pathlib import Path
 
@@ -23,9 +22,7 @@ from forerun.cli import app
 from forerun.compat.vllm import engine_config
 from forerun.config import EngineConfig
 from forerun.engine import Engine
-from forerun.server.lifecycle import Server
-from forerun.server.port import claim_port, url_of
-from forerun.server.settings import ServerConfig
+from tests.server.scripted import serving
 from tests.tiny import write_tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -76,15 +73,8 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server_url(model):
     engine = Engine(EngineConfig(model=model, max_model_len=256))
-    server = Server(engine, ServerConfig(model_names=(SERVED_NAME,), shutdown_timeout=0))
-    with claim_port("127.0.0.1", 0) as claimed:
-        url = url_of(claimed)
-        thread = threading.Thread(target=server.run, args=([claimed],), daemon=True)
-        thread.start()
-        yield url
-        server.should_exit = True
-        thread.join()
-    engine.close()
+    with serving(engine, SERVED_NAME) as server:
+        yield f"http://127.0.0.1:{server.port}"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])

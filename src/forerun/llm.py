@@ -20,6 +20,7 @@ from forerun.chat.turn import Turn, next_turn
 from forerun.compat.engine_args import EngineArgs
 from forerun.compat.vllm import engine_config, require_plain_request
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.room import ALONE, Room
 from forerun.config.sampling import defaults_in
 from forerun.config.scope import NO_SCOPE
 from forerun.engine import Engine, Executor, Request
@@ -258,9 +259,9 @@ class LLM:
         return outputs
 
 
-def start_engine(config: EngineConfig) -> Engine:
+def start_engine(config: EngineConfig, room: Room = ALONE) -> Engine:
     """An engine that learns while it is idle, if the settings say so."""
-    return Engine(config, create_learner=_create_learner)
+    return Engine(config, create_learner=_create_learner, room=room)
 
 
 def _create_learner(config: EngineConfig, tokenizer: Tokenizer, checkpoint: "Checkpoint", worker: Executor) -> IdleTask:

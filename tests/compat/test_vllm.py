@@ -32,7 +32,6 @@ def test_an_argument_without_effect_is_dropped_with_a_notice_in_both(caplog, cap
 @pytest.mark.parametrize(
     ("name", "value", "flags"),
     [
-        ("enable_lora", True, "--enable-lora"),
         ("task", "embed", "--task embed"),
         ("pipeline_parallel_size", 2, "-pp 2"),
     ],

@@ -73,7 +73,7 @@ def test_a_request_that_is_still_being_parsed_already_holds_the_task_back(start,
     monkeypatch.setattr(idle, "_last_sign", -float("inf"))
     task.pauses.put(0)
     assert task.working.acquire(timeout=PATIENCE)
-    llm.engine.expect_request()
+    idle.note_request()
     task.pauses.put(0)
     assert not task.working.acquire(timeout=0.2)
     llm.close()

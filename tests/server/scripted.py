@@ -2,13 +2,16 @@
 
 import threading
 from contextlib import contextmanager
+from dataclasses import fields
 
 from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.paging.layout import CacheSizes
 from forerun.server.lifecycle import Server
+from forerun.server.models.language import LanguageModel
+from forerun.server.models.pool import Models
 from forerun.server.port import claim_port
-from forerun.server.settings import ServerConfig
+from forerun.server.settings import ModelConfig, ServerConfig
 from forerun.step import SequenceResult, StepResult, WorkerInfo
 from tests.server.process import PATIENCE, Endpoint
 from tests.tiny import EOS
@@ -94,12 +97,25 @@ def scripted_server(model, chat_template=None, allow_control_tokens=False, **set
 
 
 @contextmanager
-def serving(engine, **settings):
-    """The server in this process. It closes the engine when it ends."""
-    server = Server(engine, ServerConfig(model_names=("tiny",), **{"shutdown_timeout": 0} | settings))
-    with claim_port("127.0.0.1", 0) as claimed:
+def serving(engine, name="tiny", **settings):
+    """A server in this process whose only model is `engine`, which it closes when it ends."""
+
+    class Started(LanguageModel):
+        start_engine = staticmethod(lambda config, room: engine)
+
+    own = {each.name: settings.pop(each.name) for each in fields(ModelConfig) if each.name in settings}
+    with serving_models([ModelConfig(names=(name,), engine=engine.config, **own)], [Started], **settings) as endpoint:
+        endpoint.engine = engine
+        yield endpoint
+
+
+@contextmanager
+def serving_models(listed, kinds, **settings):
+    config = ServerConfig(**{"shutdown_timeout": 0} | settings)
+    with Models(config, listed, kinds) as models, claim_port("127.0.0.1", 0) as claimed:
+        server = Server(models)
         endpoint = Endpoint(claimed.getsockname()[1])
-        endpoint.engine, endpoint.server, endpoint.socket = engine, server, claimed
+        endpoint.models, endpoint.server, endpoint.socket = models, server, claimed
         thread = threading.Thread(target=server.run, args=([claimed],), daemon=True)
         thread.start()
         try:
@@ -108,4 +124,3 @@ def serving(engine, **settings):
         finally:
             server.should_exit = True
             thread.join()
-            engine.close()

@@ -8,9 +8,10 @@ import openai
 import psutil
 import pytest
 
-from forerun.cli import main, serve_log
+from forerun.cli import main
 from forerun.cli.vllm_flags import translate
 from forerun.errors import InputError
+from forerun.server import logs
 from forerun.server.port import claim_port
 from tests.server.process import PATIENCE, running_server, wait_until
 from tests.server.scripted import scripted_server
@@ -61,16 +62,23 @@ def test_the_log_gives_times_and_the_settings_in_force(server):
     log = server.log.read_text()
     lines = log[log.rindex("\n", 0, log.index("INFO Loading")) + 1 :].splitlines()
     assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} (INFO|WARNING) ", line) for line in lines)
-    facts = ["Loaded in", "max_num_seqs=8", "max_logprobs=20", "api_keys=1", "context is 512 tokens", "GET /health"]
+    facts = [
+        "Loaded tiny in",
+        "max_num_seqs=8",
+        "max_logprobs=20",
+        "api_keys=1",
+        "context is 512 tokens",
+        "GET /health",
+    ]
     assert [fact for fact in facts if fact not in log] == []
 
 
 def test_a_slow_load_reports_its_progress(monkeypatch, caplog):
-    monkeypatch.setattr(serve_log, "_PROGRESS_SECONDS", 0.001)
-    with caplog.at_level(logging.INFO, "forerun"), serve_log.loading_progress("tiny"):
+    monkeypatch.setattr(logs, "_PROGRESS_SECONDS", 0.001)
+    with caplog.at_level(logging.INFO, "forerun"), logs.loading_progress("tiny"):
         wait_until(lambda: len(caplog.messages) > 2)
-    assert caplog.messages[0] == "Loading tiny." and caplog.messages[-1].startswith("Loaded in")
-    assert all(re.match(r"Still loading after .* GB in memory", line) for line in caplog.messages[1:-1])
+    assert caplog.messages[0] == "Loading tiny." and caplog.messages[-1].startswith("Loaded tiny in")
+    assert all(re.match(r"Still loading tiny after .* GB in memory", line) for line in caplog.messages[1:-1])
 
 
 @pytest.mark.parametrize("second_signal", [False, True])

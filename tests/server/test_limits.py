@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from forerun.config import EngineConfig
 from forerun.config.scope import NO_SCOPE
 from forerun.engine.limits import Limits
 from forerun.errors import PromptTooLongError
@@ -16,13 +17,13 @@ from forerun.server.answers import CompletionAnswer
 from forerun.server.completions import ChatCompletionRequest
 from forerun.server.errors import ApiError
 from forerun.server.prompts import Prompter
-from forerun.server.settings import ServerConfig
+from forerun.server.settings import ModelConfig
 from forerun.step import TokenLogprobs
 from tests.server.scripted import ScriptedWorker, scripted_server
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 CONTEXT = ScriptedWorker.info.max_model_len
-CONFIG = ServerConfig(model_names=("tiny",))
+CONFIG = ModelConfig(names=("tiny",), engine=EngineConfig(model="tiny"))
 TOO_LONG = "a" * (limits.PROMPT_BYTES_PER_TOKEN * CONTEXT + 1)
 
 

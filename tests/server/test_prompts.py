@@ -9,8 +9,9 @@ import openai
 import pytest
 
 from forerun import SamplingParams
+from forerun.config import EngineConfig
 from forerun.errors import InputError
-from forerun.server.settings import ServerConfig
+from forerun.server.settings import ModelConfig
 from tests.server.scripted import ScriptedWorker, scripted_server
 
 ADD = {"type": "function", "function": {"name": "add", "description": "Sums.", "parameters": {"type": "object"}}}
@@ -101,14 +102,15 @@ def test_fields_reach_the_engine_under_its_own_names(scripted):
 
 def test_sampling_defaults_can_be_overridden_or_left_out():
     models = {"temperature": 0.6, "top_p": 0.9, "do_sample": True}
-    settings = {"model_names": ("tiny",), "override_generation_config": {"temperature": 0.1, "max_new_tokens": 5}}
+    model = {"names": ("tiny",), "engine": EngineConfig(model="tiny")}
+    settings = model | {"override_generation_config": {"temperature": 0.1, "max_new_tokens": 5}}
     expected = {"temperature": 0.1, "max_tokens": 5}
-    assert ServerConfig(**settings).sampling_defaults(models).params({}) == SamplingParams(**expected, top_p=0.9)
-    without = ServerConfig(**settings, use_generation_config=False)
+    assert ModelConfig(**settings).sampling_defaults(models).params({}) == SamplingParams(**expected, top_p=0.9)
+    without = ModelConfig(**settings, use_generation_config=False)
     assert without.sampling_defaults(models).params({}) == SamplingParams(**expected)
     for wrong in {"top_p": 7}, {"num_beams": 2}:
         with pytest.raises(InputError, match=next(iter(wrong))):
-            ServerConfig(model_names=("tiny",), override_generation_config=wrong)
+            ModelConfig(**model, override_generation_config=wrong)
 
 
 @pytest.mark.parametrize(("drafters", "warnings"), [((), 1), (("model",), 1), (("lookup", "model"), 0)])

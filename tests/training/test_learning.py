@@ -129,7 +129,9 @@ def test_an_idle_engine_learns_from_its_own_text_and_then_from_requests_which_st
         private = ask(llm, range(200, 210))
         assert accepted(private) > 1.15 * accepted(general) > 0
         assert [output.outputs for output in general] == [output.outputs for output in private] == expected
-        assert b'forerun:learning_active{engine="0",model_name="m"} 1.0' in Metrics(llm.engine, "m").render()
+        metrics = Metrics()
+        metrics.add_model("m").follow(llm.engine)
+        assert b'forerun:learning_active{engine="0",model_name="m"} 1.0' in metrics.render()
 
         monkeypatch.setattr(early_stopping, "_LEAST_GAIN", 1.0)
         ask(llm, range(60, 120))

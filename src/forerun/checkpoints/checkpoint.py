@@ -48,6 +48,8 @@ class Checkpoint:
         hub = Hub.of(config)
         opener = cls.open_dummy if config.load_format == "dummy" else cls.open
         checkpoint = opener(config.model, config.revision, hub=hub)
+        if config.lora_path is not None:
+            checkpoint = cls._open_adapter(Source.find(config.lora_path, hub=hub), onto=checkpoint)
         if config.hf_overrides:
             checkpoint = replace(checkpoint, config=overridden(checkpoint.config, config.hf_overrides))
             if "eos_token_id" in config.hf_overrides:
@@ -146,15 +148,20 @@ class Checkpoint:
         return cls(name, source.folder, gguf.config, gguf.generation_config, gguf.eos_tokens, source, files, gguf=gguf)
 
     @classmethod
-    def _open_adapter(cls, source: Source) -> "Checkpoint":
+    def _open_adapter(cls, source: Source, onto: "Checkpoint | None" = None) -> "Checkpoint":
+        """`onto` takes the place of the base that the adapter names."""
         # It imports torch, which the refusal of a missing or unreadable model should not wait for.
         from forerun.checkpoints.lora import LoraConfig
 
-        adapter = LoraConfig.read(source)
+        if ADAPTER_CONFIG not in source.files:
+            raise ModelError(f"{source.name} is no LoRA adapter: it has no {ADAPTER_CONFIG}.")
+        if onto and (onto.is_converted or onto.adapter or onto.dummy):
+            raise ModelError(f"The adapter {source.name} needs a model of 16 or 32 bits, which {onto.name} is not.")
+        adapter = LoraConfig.read(source, onto.source if onto else None)
         if ADAPTER_WEIGHTS not in source.files:
             raise _format_refusal(source, ADAPTER_WEIGHTS)
         try:
-            base = cls._open_model(Source.find(adapter.base, adapter.revision, source.patience, hub=source.hub))
+            base = onto or cls._open_model(Source.find(adapter.base, adapter.revision, source.patience, hub=source.hub))
             if base.scheme:
                 raise ModelError(f"{base.name} is quantized. Name the 16-bit model that it was made from.")
         except ModelError as error:

@@ -42,7 +42,7 @@ class LoraConfig:
     rank_stabilized: bool
 
     @classmethod
-    def read(cls, source: Source) -> "LoraConfig":
+    def read(cls, source: Source, onto: Source | None = None) -> "LoraConfig":
         fields = Fields(read_json(source.folder / ADAPTER_CONFIG), f"the {ADAPTER_CONFIG} of {source.name}")
         for key, supported in (("peft_type", ["LORA"]), ("init_lora_weights", _PLAIN_INITS)):
             if fields.get(key, supported[0]) not in supported:
@@ -51,7 +51,7 @@ class LoraConfig:
             if fields.get(key):
                 raise _refusal(source, key)
         fields.allow_only("task_type", ["CAUSAL_LM"])
-        base = fields.get("base_model_name_or_path")
+        base = onto.name if onto else fields.get("base_model_name_or_path")
         if not isinstance(base, str):
             raise fields.invalid("base_model_name_or_path", "a hub id or a folder")
         alphas = fields.section("alpha_pattern")

@@ -18,7 +18,7 @@ from forerun.config.counts import DeviceDefault
 from forerun.config.validation import documented, spelled_as
 from forerun.errors import InputError
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 
 NO_MODEL = "(none)"
 """The default of MODEL in a command that can do without one."""
@@ -47,9 +47,9 @@ def settings_as_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
                         flags.setdefault(name, _Flag(name, field, default))
 
         @functools.wraps(command)
-        def run(**given: Any) -> None:
+        def run(**given: Any) -> Any:
             values = defaults | {name: flag.read(given.pop(name)) for name, flag in flags.items()}
-            command(**given, **{name: _settings(kind, values) for name, kind in settings.items()})
+            return command(**given, **{name: _settings(kind, values) for name, kind in settings.items()})
 
         parameters = [flag.parameter() for flag in flags.values() if flag.is_argument]
         parameters += [each.replace(kind=each.KEYWORD_ONLY) for name, each in own.items() if name not in settings]

@@ -1,7 +1,7 @@
 """`forerun serve`: the OpenAI-compatible server."""
 
+import logging
 import os
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -10,28 +10,60 @@ from typer.core import TyperCommand
 
 from forerun.chat.formats import ToolFormat
 from forerun.chat.thoughts import ReasoningParser
-from forerun.cli.flags import json_object, json_texts, settings_as_flags
-from forerun.cli.loading import load
+from forerun.cli.flags import NO_MODEL, json_object, json_texts, settings_as_flags
 from forerun.cli.options import KEY_VARIABLES
-from forerun.cli.serve_log import loading_progress, log_settings, log_with_times
+from forerun.cli.serve_models import Service, plan_service
+from forerun.cli.terminal import printable
 from forerun.cli.vllm_flags import translate
 from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.server.access import Cors, Tls
 from forerun.server.port import claim_port, is_loopback
-from forerun.server.settings import ServerConfig
+from forerun.server.settings import ModelConfig, ServerConfig
 
 
 class ServeCommand(TyperCommand):
     """Also takes the command lines of `vllm serve`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, translate(args))
+        rest = super().parse_args(ctx, translate(args))
+        may_be_a_key = ctx.params["more_models"] or (ctx.params["config_file"] and ctx.params["model"] != NO_MODEL)
+        if may_be_a_key and ctx.params["api_key"] and args[0].startswith("-"):
+            raise InputError("A word here could be a model or a key. Name the models first, before any flag.")
+        return rest
+
+    def invoke(self, ctx: Any) -> None:
+        """The callback, `serve`, checks the settings of one model. It is called for each, and then they are served."""
+        assert self.callback
+        host, port, settings, models = plan_service(self, ctx, self.callback)
+        _log_with_times()
+        with claim_port(host, port) as claimed:
+            from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
+
+            lifecycle.serve(_for_address(settings, host, is_loopback(claimed)), models, claimed)
 
 
-@settings_as_flags()
+@settings_as_flags(model=NO_MODEL)
 def serve(
     config: EngineConfig,
+    more_models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MORE]...", help="Further models. Each then loads on demand.")
+    ] = None,
+    config_file: Annotated[
+        str | None,
+        typer.Option("--config", metavar="FILE", help="A YAML file of flags, with a list `models` of each one's own."),
+    ] = None,
+    lora_modules: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=PATH", help="Serve this LoRA adapter on MODEL too. May be repeated."),
+    ] = None,
+    memory_gb: Annotated[
+        float | None, typer.Option(help="Most memory for the server and all its models; by default 0.9 of all.")
+    ] = None,
+    idle_timeout: Annotated[
+        float | None,
+        typer.Option(help="Seconds after which an unused model leaves, or -1 for never; with several, by default 300."),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 admits other machines.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
@@ -44,7 +76,7 @@ def serve(
     max_queued_requests: Annotated[
         int, typer.Option(min=0, help="Most samples that wait beyond --max-num-seqs; more get HTTP 429.")
     ] = ServerConfig.max_queued_requests,
-    max_n: Annotated[int, typer.Option(min=1, max=1024, help="The largest n of a request.")] = ServerConfig.max_n,
+    max_n: Annotated[int, typer.Option(min=1, max=1024, help="The largest n of a request.")] = ModelConfig.max_n,
     shutdown_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that open requests have to finish after SIGTERM.")
     ] = ServerConfig.shutdown_timeout,
@@ -88,19 +120,13 @@ def serve(
     ssl_cert_reqs: Annotated[
         int, typer.Option(min=0, max=2, help="A client's certificate is 0, not asked for; 1, optional; 2, required.")
     ] = 0,
-) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+) -> Service:
+    """Serve models over OpenAI's and Anthropic's HTTP APIs."""
     settings = ServerConfig(
-        model_names=tuple(served_model_name or [config.model]),
         api_keys=tuple(api_key or _key_in_environment()),
         max_queued_requests=max_queued_requests,
-        max_n=max_n,
+        memory_gb=memory_gb,
         shutdown_timeout=shutdown_timeout,
-        tool_format=tool_call_parser,
-        reasoning_parser=reasoning_parser,
-        use_generation_config=generation_config == "auto",
-        override_generation_config=json_object("--override-generation-config", override_generation_config),
-        default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
         access_log=not disable_uvicorn_access_log,
         root_path=root_path.rstrip("/"),
         allowed_hosts=json_texts("--allowed-hosts", allowed_hosts),
@@ -112,16 +138,32 @@ def serve(
         ),
         tls=Tls(certfile=ssl_certfile, keyfile=ssl_keyfile, ca_certs=ssl_ca_certs, cert_reqs=ssl_cert_reqs),
     )
-    log_with_times()
-    with claim_port(host, port) as claimed, ExitStack() as stack:
-        settings = _for_address(settings, host, is_loopback(claimed))
-        with loading_progress(config.model):
-            llm = stack.enter_context(load(config.learning_by_default(shared=len(set(settings.api_keys)) > 1)))
-            llm.engine.grammars.index_vocabulary()  # Later it would stop every stream for a second.
-            from forerun.server import lifecycle  # The web stack is slow to import, and other commands do without it.
+    model = ModelConfig(
+        names=tuple(served_model_name or [config.model]),
+        engine=config.learning_by_default(shared=len(set(settings.api_keys)) > 1),
+        idle_timeout=idle_timeout,
+        max_n=max_n,
+        tool_format=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        use_generation_config=generation_config == "auto",
+        override_generation_config=json_object("--override-generation-config", override_generation_config),
+        default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+    )
+    return Service(host, port, settings, [model])
 
-        log_settings(llm.engine, settings)
-        lifecycle.serve(llm.engine, settings, claimed)
+
+class _Formatter(logging.Formatter):
+    default_msec_format = "%s.%03d"
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _log_with_times() -> None:
+    """In place of the terminal's notices, which `prepare_terminal` takes away again in any case."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("forerun").handlers = [handler]
 
 
 def _key_in_environment() -> list[str]:

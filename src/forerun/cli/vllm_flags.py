@@ -29,13 +29,14 @@ _KEYS = {
     for flag, argument in VLLM_FLAGS.items()
     if argument.speculative_key
 }
-_LISTS = ("--api-key", "--served-model-name")
+_LISTS = ("--api-key", "--lora-modules", "--served-model-name")
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
     """Respell what vLLM spells otherwise, and drop with a notice the flags that change nothing here."""
     rest = [part for argument in _with_keys_gathered(arguments) for part in _split(argument)]
     ours: list[str] = []
+    has_file = any(argument.partition("=")[0] == "--config" for argument in rest)
     model_is_first = bool(rest) and not rest[0].startswith("-")
     while rest:
         flag = rest.pop(0)
@@ -53,7 +54,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
             ours += [flag, DTYPE_ALIASES.get(value, value)]
         elif flag in _LISTS:
             ours += [flag, _value(flag, rest)]
-            while model_is_first and rest and not rest[0].startswith("-"):
+            while (model_is_first or (has_file and flag != "--api-key")) and rest and not rest[0].startswith("-"):
                 ours += [flag, rest.pop(0)]
         else:
             ours.append(flag)

@@ -49,7 +49,7 @@ _TABLE: dict[str, VllmArgument] = {
     "async_scheduling": VllmArgument(bool, "there is one scheduler"),
     "compilation_config": VllmArgument(int | dict[str, Any], "torch.compile is not used"),
     "limit_mm_per_prompt": VllmArgument(dict[str, Any], "prompts are only text"),
-    "enable_lora": VllmArgument(bool, _ONE_ADAPTER, allowed=(False,)),
+    "enable_lora": VllmArgument(bool, _ONE_ADAPTER, allowed=(False,), only_in="python"),
     "skip_tokenizer_init": VllmArgument(bool, "the tokenizer is always loaded", allowed=(False,)),
     "reasoning_parser": VllmArgument(str, "chat tells the format of thoughts from the template", only_in="python"),
     "runner": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
@@ -69,6 +69,9 @@ _TABLE: dict[str, VllmArgument] = {
 
 VLLM_ARGUMENTS = {name: each for name, each in _TABLE.items() if each.only_in != "serve"}
 VLLM_FLAGS = {"--" + name.replace("_", "-"): each for name, each in _TABLE.items() if each.only_in != "python"}
+_MERGED = "each adapter of --lora-modules is merged into a model of its own"
+VLLM_FLAGS["--enable-lora"] = VllmArgument(bool, _MERGED)
+VLLM_FLAGS |= {f"--max-{name}": VllmArgument(int, _MERGED) for name in ("loras", "cpu-loras", "lora-rank")}
 
 
 def require_plain_request(*, lora_request: Any = None, priority: Any = None, content_format: Any = None) -> None:

@@ -54,6 +54,7 @@ class EngineConfig(Settings):
     """A Hugging Face model id, a folder, or a GGUF file."""
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
+    lora_path: str | None = None  # An adapter to merge into `model`. Its flag is the server's --lora-modules.
     tokenizer: str | None = None
     """The hub id or folder of a tokenizer, in place of the model's own."""
     tokenizer_revision: str | None = None
@@ -155,6 +156,8 @@ class EngineConfig(Settings):
             )
         if self.distributed_executor_backend == "ray" and self.tensor_parallel_size == 1:
             raise InputError("distributed_executor_backend is 'ray', but there is one rank. Set tensor_parallel_size.")
+        if self.distributed_executor_backend == "ray" and self.lora_path is not None:
+            raise InputError("--lora-modules does not work on a Ray cluster. List the adapter itself as a model.")
         self._check_learning()
 
     def _check_learning(self) -> None:

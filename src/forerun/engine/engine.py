@@ -11,11 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.room import ALONE, Room
 from forerun.config.sampling import checked_copy
 from forerun.config.scope import NO_SCOPE, Scope
 from forerun.config.structural_tags import StructuralTags
 from forerun.engine.core import EngineCore, EngineStats
-from forerun.engine.executor import Executor, start_executor
+from forerun.engine.executor import Executor
+from forerun.engine.executor import start_executor as start_usual_executor
 from forerun.engine.idle import IdleTask, note_request
 from forerun.engine.limits import Limits
 from forerun.engine.preparation import Preparer
@@ -43,8 +45,9 @@ class Engine:
     def __init__(
         self,
         config: EngineConfig,
-        start_executor: Callable[[EngineConfig, "Checkpoint", Tokenizer], Executor] = start_executor,
+        start_executor: Callable[[EngineConfig, "Checkpoint", Tokenizer], Executor] | None = None,
         create_learner: Callable[[EngineConfig, Tokenizer, "Checkpoint", Executor], IdleTask] | None = None,
+        room: Room = ALONE,
     ) -> None:
         """`create_learner` is called, before any request, if the worker has set memory aside for learning."""
         # Cheapest first, imports too, so that an error comes as early as it can be known.
@@ -72,7 +75,7 @@ class Engine:
         from forerun.ops.devices import with_device_defaults
 
         self.config = config = with_device_defaults(config)
-        executor = start_executor(config, checkpoint, self.tokenizer)
+        executor = (start_executor or partial(start_usual_executor, room=room))(config, checkpoint, self.tokenizer)
         self.info = executor.info
         self.limits = Limits(
             spec.vocab_size, self.info.max_model_len, self.info.pages, config.max_logprobs, spec.context
@@ -96,10 +99,6 @@ class Engine:
     def failure(self) -> str | None:
         """Why the engine died, if it did. Its open requests have then ended with "error", and it takes no more."""
         return self._thread.failure
-
-    def expect_request(self) -> None:
-        """Say that one has arrived, before it is parsed or tokenized, so that learning already gives way to that."""
-        note_request()
 
     def submit(
         self,
@@ -127,7 +126,7 @@ class Engine:
 
         All the work that grows with a request, other than the model's, is done here, on the caller's thread.
         """
-        self.expect_request()
+        note_request()
         params = checked_copy(params)
         prompt = self.limits.checked_prompt(token_ids, params)
         self.limits.check_params(params)

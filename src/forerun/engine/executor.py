@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Protocol
 
 from forerun.config import EngineConfig
+from forerun.config.room import ALONE, Room
 from forerun.step import StepPlan, StepResult, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
 
@@ -25,12 +26,14 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-def start_executor(config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer) -> Executor:
+def start_executor(
+    config: EngineConfig, checkpoint: "Checkpoint", tokenizer: Tokenizer, room: Room = ALONE
+) -> Executor:
     """The executor that the settings call for."""
     if config.in_process:
         from forerun.startup import load_worker
 
-        return load_worker(config, checkpoint, tokenizer)  # A worker is its own executor.
+        return load_worker(config, checkpoint, tokenizer, room=room)  # A worker is its own executor.
     from forerun.parallel import ParallelExecutor
 
-    return ParallelExecutor(config, checkpoint, tokenizer)
+    return ParallelExecutor(config, checkpoint, tokenizer, room)

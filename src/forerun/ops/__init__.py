@@ -7,7 +7,7 @@ import torch
 
 from forerun.errors import InputError
 from forerun.ops.base import Ops
-from forerun.ops.devices import find_device
+from forerun.ops.devices import device_for
 from forerun.ops.reference import ReferenceOps
 
 logger = logging.getLogger("forerun.ops")
@@ -22,7 +22,7 @@ def create_ops(backend: str = "auto", device: str = "auto", threads: int | None 
         raise InputError(f"There is no back end {backend!r}. Choose auto, cpu, cuda or reference.")
     if backend == "cpu" and device.startswith("cuda"):
         raise InputError(f"The cpu back end cannot run on the device {device}. Leave out one of the two.")
-    place = find_device(backend if device == "auto" and backend in ("cpu", "cuda") else device)
+    place = device_for(backend, device)
     if backend == "reference":
         return ReferenceOps(place)
     if backend == "cuda" or place.type == "cuda":

@@ -33,6 +33,11 @@ def find_device(name: str) -> torch.device:
     return torch.device("cpu")
 
 
+def device_for(backend: str, device: str) -> torch.device:
+    """A back end that has only one kind of device settles "auto"."""
+    return find_device(backend if device == "auto" and backend in ("cpu", "cuda") else device)
+
+
 def platform_of(device: torch.device) -> Platform:
     if device.type == "cpu":
         return HostPlatform()

@@ -1,5 +1,8 @@
-"""How much of the host's memory this process may use."""
+"""How much of the host's memory this process may use, and how it gives some back."""
 
+import ctypes
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +36,13 @@ def memory_limit(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> tuple[in
             total = min(total, *limits)
             available = min(available, min(limits) - _in_use(group))
     return total, max(available, 0)
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system, which glibc does not do by itself. Other threads run meanwhile."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _in_use(group: Cgroup) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.config.room import ALONE, Room
 from forerun.errors import InputError
 from forerun.parallel.asynchronous.process import DraftingProcess
 from forerun.parallel.child import Child
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class ParallelExecutor:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, room: Room = ALONE) -> None:
         check_split(checkpoint.name, read_spec(checkpoint), config.tensor_parallel_size, "tensor_parallel_size")
         with ExitStack() as cleanup:
             ranks = self._ranks = _start_ranks(config, cleanup)
@@ -43,7 +44,8 @@ class ParallelExecutor:
             with self._placement.pinned():
                 if ranks.followers:
                     ranks.connect(ops, config.backend)
-                self.worker = load_worker(config, checkpoint, tokenizer, ParallelLoader(config, ops, ranks, drafting))
+                loader = ParallelLoader(config, ops, ranks, drafting)
+                self.worker = load_worker(config, checkpoint, tokenizer, loader, room)
             self._cleanup = cleanup.pop_all()
         self._pinned = False
         self.info = self.worker.info

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +67,10 @@ class CompiledConstraint:
         return Grammar(matcher, self._vocab_size, stop_tokens, self._parser_stops, self._opening, self._find_forced)
 
 
+_indexed: WeakValueDictionary[tuple[int, int | None, int], GrammarCompiler] = WeakValueDictionary()
+"""Compilers over one vocabulary share its index, for as long as the first of them lives."""
+
+
 class GrammarCompiler:
     """Compiles constraints over one vocabulary. Any thread may call it, and other threads run meanwhile."""
 
@@ -79,11 +84,15 @@ class GrammarCompiler:
     def index_vocabulary(self) -> None:
         """Do now what the first constraint would: about a second's work, which does hold up every other thread."""
         with self._indexing:
+            twin = _indexed.get(key := (id(self.tokenizer.backend), self.tokenizer.eos_token, self.vocab_size))
+            if self._trie is None and twin:
+                self._trie = twin._trie
             if self._trie is None:
                 try:
                     self._trie = build_trie(self.tokenizer, self.vocab_size)
                 except ValueError as error:
                     self._trie = _summary(str(error))
+            _indexed.setdefault(key, self)
 
     def compile(self, constraint: Constraint) -> CompiledConstraint:
         """Raises InputError, with the cause, if it cannot be enforced. A large one takes a second or two."""

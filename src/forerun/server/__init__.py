@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server. `lifecycle` runs it, and `app` puts it together around an engine."""
+"""An OpenAI-compatible HTTP server. `lifecycle` runs it, and `app` puts it together around the models."""

@@ -45,7 +45,7 @@ class ApiError(HTTPException):
 
 
 def engine_stopped(cause: str) -> ApiError:
-    return ApiError(503, f"The server must be restarted. {cause}", code="engine_stopped")
+    return ApiError(503, cause, code="engine_stopped")
 
 
 def unexpected() -> ApiError:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from forerun.engine.idle import note_request
 from forerun.outputs import Update
 from forerun.server import limits
 from forerun.server.errors import ApiError, engine_stopped
 from forerun.server.job import Job
-from forerun.server.metrics import Metrics, SampleMeter
+from forerun.server.metrics import SampleMeter
 
 if TYPE_CHECKING:
-    from forerun.engine import Engine, Request
+    from forerun.engine import Request
+    from forerun.server.models.language import LanguageModel
 
 _PREPARING_THREADS = 4
 
@@ -27,27 +29,26 @@ _Result = TypeVar("_Result")
 class Generations:
     """The requests that are open, and the bound on them. Only the event loop uses it."""
 
-    def __init__(self, engine: Engine, metrics: Metrics, max_queued: int) -> None:
-        self.engine = engine
-        self.metrics = metrics
+    def __init__(self, places: Callable[[], int]) -> None:
+        """`places` gives the number of samples that may be running or waiting."""
         self.threads = ThreadPoolExecutor(_PREPARING_THREADS, thread_name_prefix="forerun-prompt")
         """For parsing, rendering, tokenizing and the engine's checks, which compile schemas."""
-        self._capacity = engine.config.max_num_seqs + max_queued
+        self._places = places
         self._open: set[Generation] = set()
         self._running = 0
         self._ended: ApiError | None = None
 
-    def open(self, samples: int) -> Generation:
+    def open(self, model: LanguageModel, samples: int) -> Generation:
         """Take places for a request, or refuse it. The caller must `close` what it gets."""
-        if self.engine.failure is not None:
-            raise engine_stopped(self.engine.failure)
+        if model.failure is not None:
+            raise engine_stopped(model.failure)
         self._require_room(samples)
-        self.engine.expect_request()
-        generation = Generation(self, samples, on_close=self._open.discard)
+        note_request()
+        generation = Generation(model, samples, self.threads, on_close=self._open.discard)
         self._open.add(generation)
         return generation
 
-    async def run(self, work: Callable[[], _Result]) -> _Result:
+    async def run(self, work: Callable[[], _Result], threads: Executor | None = None) -> _Result:
         """Parse or tokenize off the event loop. That shares the threads, so it takes a place as a sample does."""
 
         def unless_ended() -> _Result:
@@ -55,11 +56,17 @@ class Generations:
                 raise self._ended
             return work()
 
+        with self.place():
+            return await asyncio.wrap_future((threads or self.threads).submit(unless_ended))
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """One place, for a request that has no samples yet."""
         self._require_room(1)
-        self.engine.expect_request()
+        note_request()
         self._running += 1
         try:
-            return await asyncio.wrap_future(self.threads.submit(unless_ended))
+            yield
         finally:
             self._running -= 1
 
@@ -71,7 +78,7 @@ class Generations:
 
     def _require_room(self, samples: int) -> None:
         taken = self._running + sum(generation.unfinished for generation in self._open)
-        if taken and taken + samples > self._capacity:
+        if taken and taken + samples > self._places():
             message = f"The queue is full: {taken:,} samples are running or waiting. Try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
@@ -79,12 +86,15 @@ class Generations:
 class Generation:
     """One request's samples, from their submission to their last update."""
 
-    def __init__(self, owner: Generations, samples: int, on_close: Callable[[Generation], None]) -> None:
+    def __init__(
+        self, model: LanguageModel, samples: int, threads: Executor, on_close: Callable[[Generation], None]
+    ) -> None:
         self.unfinished = samples
-        self._owner = owner
+        self._engine = model.engine
+        self._threads = threads
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
-        self._meters = [SampleMeter(owner.metrics) for _ in range(samples)]
+        self._meters = [SampleMeter(model.metrics) for _ in range(samples)]
         self._unsent: deque[tuple[int, Update]] = deque()
         self._unsent_tokens = 0
         self._news = asyncio.Event()
@@ -94,10 +104,10 @@ class Generation:
 
     async def start(self, prepare: Callable[[], Job]) -> Job:
         """Make the job and check it, off the loop, then queue all its prompts or none. A refusal is raised here."""
-        job, requests = await self._loop.run_in_executor(self._owner.threads, self._check, prepare)
+        job, requests = await self._loop.run_in_executor(self._threads, self._check, prepare)
         if self._failure is not None:
             raise self._failure
-        self._owner.engine.start(requests)
+        self._engine.start(requests)
         self._requests = requests
         return job
 
@@ -136,7 +146,7 @@ class Generation:
 
     def _check(self, prepare: Callable[[], Job]) -> tuple[Job, list[Request]]:
         job = prepare()
-        return job, job.requests(self._owner.engine, partial(self._hand_over, job))
+        return job, job.requests(self._engine, partial(self._hand_over, job))
 
     def _hand_over(self, job: Job, index: int, update: Update) -> None:
         """Runs on the engine's thread, which must never wait for a client."""
@@ -160,6 +170,6 @@ class Generation:
             self.fail(ApiError(408, message, code="slow_reader"))
 
     def _explain(self, job: Job, update: Update) -> ApiError:
-        if self._owner.engine.failure is not None or update.finish_reason == "abort":
-            return engine_stopped(self._owner.engine.failure or "The engine was closed.")
+        if self._engine.failure is not None or update.finish_reason == "abort":
+            return engine_stopped(self._engine.failure or "The engine was closed.")
         return job.failure(update)

@@ -1,24 +1,23 @@
 """Runs the server until a signal, then drains it."""
 
-from __future__ import annotations
-
 import asyncio
 import gc
 import logging
 import socket
 import sys
+from collections.abc import Sequence
+from dataclasses import asdict
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import uvicorn
 
 from forerun.server.app import make_app
 from forerun.server.errors import ApiError
+from forerun.server.logs import log_settings
+from forerun.server.models.kinds import KINDS
+from forerun.server.models.pool import Models
 from forerun.server.port import allow_connections, is_loopback, url_of
-from forerun.server.settings import ServerConfig
-
-if TYPE_CHECKING:
-    from forerun.engine import Engine
+from forerun.server.settings import ModelConfig, ServerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +30,9 @@ _SWITCH_SECONDS = 0.0005
 class Server(uvicorn.Server):
     """A signal closes the port and lets open requests finish. A second one, or the timeout, ends them with an error."""
 
-    def __init__(self, engine: Engine, config: ServerConfig) -> None:
-        app = make_app(engine, config)
-        self._generations = app.state.generations
+    def __init__(self, models: Models) -> None:
+        app, config = make_app(models), models.server
+        self._models = models
         self._patience = config.shutdown_timeout
         tls = {f"ssl_{name}": value for name, value in vars(config.tls).items()}
         super().__init__(
@@ -46,6 +45,10 @@ class Server(uvicorn.Server):
             self._patience = 0.0
         self.should_exit = True
 
+    async def on_tick(self, counter: int) -> bool:
+        self._models.settle()
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Draining: open requests have %g seconds to finish.", self._patience)
         loop = asyncio.get_running_loop()
@@ -53,7 +56,7 @@ class Server(uvicorn.Server):
         closing = asyncio.create_task(super().shutdown(sockets))
         while not closing.done() and loop.time() - began < self._patience:
             await asyncio.wait([closing], timeout=0.1)
-        self._generations.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
+        self._models.fail_all(ApiError(503, "The server is shutting down. Try again.", code="shutting_down"))
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
         # What is still being sent or read ends as if its client had left. Cancelled, it would log a traceback.
         for connection in list(self.server_state.connections):
@@ -61,19 +64,22 @@ class Server(uvicorn.Server):
         await closing
 
 
-def serve(engine: Engine, config: ServerConfig, claimed: socket.socket) -> None:
+def serve(config: ServerConfig, listed: Sequence[ModelConfig], claimed: socket.socket) -> None:
     """Serve on a socket from `claim_port` until SIGTERM or SIGINT."""
-    server = Server(engine, config)
-    _adopt_uvicorn_logs(config.access_log)
-    if not config.api_keys and not is_loopback(claimed):
-        logger.warning("Anyone who can reach this port can use the model. Set --api-key or FORERUN_API_KEY.")
-    allow_connections(engine.config.max_num_seqs + config.max_queued_requests)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.freeze()  # A full collection stops every thread while it walks all that the libraries and the models have made.
-    with server.capture_signals():  # from before the announcement, on which a supervisor may act at once
-        logger.info("Serving %s at %s/v1", config.model_names[0], url_of(claimed, config.tls.certfile is not None))
-        server.run([claimed])
-    logger.info("Stopped.")
+    with Models(config, listed, KINDS) as models:
+        log_settings("Server", asdict(config) | {"api_keys": len(config.api_keys)})
+        server = Server(models)
+        _adopt_uvicorn_logs(config.access_log)
+        if not config.api_keys and not is_loopback(claimed):
+            logger.warning("Anyone who can reach this port can use the model. Set --api-key or FORERUN_API_KEY.")
+        allow_connections(models.places() + sum(each.config.engine.max_num_seqs for each in models.slots))
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.freeze()  # A full collection stops every thread while it walks all that the libraries have made.
+        with server.capture_signals():  # from before the announcement, on which a supervisor may act at once
+            names = ", ".join(slot.name for slot in models.slots)
+            logger.info("Serving %s at %s/v1", names, url_of(claimed, config.tls.certfile is not None))
+            server.run([claimed])
+        logger.info("Stopped.")
 
 
 def _adopt_uvicorn_logs(access_log: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,20 +16,61 @@ from forerun.outputs import SpeculationStats, Update
 
 if TYPE_CHECKING:
     from forerun.engine import Engine
+    from forerun.engine.core import EngineStats
     from forerun.engine.idle import LearningStats
 
 _LABELS = ("model_name", "engine")
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_ENGINE_TOTALS = (
+    "preemptions",
+    "prefix_cache_queries",
+    "prefix_cache_hits",
+    "draft_seconds",
+    "target_seconds",
+    "step_seconds",
+)
 
 
 class Metrics(Collector):
-    """One server's metrics. Only the event loop uses them."""
+    """One server's metrics."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self._engine = engine
-        self._labels = [model_name, "0"]
+    def __init__(self) -> None:
         self._registry = CollectorRegistry()
+        self._models: list[ModelMetrics] = []
+        self.http_requests = Counter(
+            "http_requests", "Answers by route and status.", ("handler", "method", "status"), registry=self._registry
+        )
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def add_model(self, name: str) -> ModelMetrics:
+        self._models.append(ModelMetrics(name))
+        return self._models[-1]
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """A metric may appear only once, with the samples of all models."""
+        families: dict[str, Metric] = {}
+        for family in (family for model in self._models for family in model.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        yield from families.values()
+
+
+class ModelMetrics:
+    """One model's metrics, whose totals go on from one load to the next. Only the event loop counts in them."""
+
+    def __init__(self, model_name: str) -> None:
+        self._labels = [model_name, "0"]
+        self._histograms: list[Histogram] = []
+        self._engines: tuple[Engine | None, collections.Counter[str]] = None, collections.Counter()
+        """The engine that is loaded, and the totals of earlier ones. One value, since another thread replaces it."""
+        self.loaded = False
+        self.loads = 0
+        self.reserved_bytes = 0
         self.speculation = SpeculationStats()
         self.prompt_tokens = 0
         self.generation_tokens = 0
@@ -40,21 +82,29 @@ class Metrics(Collector):
         self.latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self.prompt_length = self._histogram("request_prompt_tokens", "Tokens of a prompt.", _TOKENS)
         self.answer_length = self._histogram("request_generation_tokens", "Tokens of an answer.", _TOKENS)
-        self.http_requests = Counter(
-            "http_requests", "Answers by route and status.", ("handler", "method", "status"), registry=self._registry
-        )
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def follow(self, engine: Engine | None) -> None:
+        """Report this engine's load and totals from now on, in place of the last one's."""
+        self._engines = engine, self._read_engine()[1]
+
+    def _read_engine(self) -> tuple[EngineStats | None, collections.Counter[str]]:
+        engine, earlier = self._engines
+        if engine is None:
+            return None, earlier
+        stats = engine.stats()
+        return stats, earlier + collections.Counter({name: getattr(stats, name) for name in _ENGINE_TOTALS})
 
     def collect(self) -> Iterator[Metric]:
-        stats, guesses = self._engine.stats(), self.speculation
+        (stats, totals), guesses = self._read_engine(), self.speculation
+        levels = (stats.running, stats.waiting, stats.pages_used / stats.pages_total) if stats else (0, 0, 0)
+        for histogram in self._histograms:
+            yield from histogram.collect()
         for name, meaning, level in (
-            ("vllm:num_requests_running", "Samples in the running batch.", stats.running),
-            ("vllm:num_requests_waiting", "Samples in the queue.", stats.waiting),
-            ("vllm:kv_cache_usage_perc", "Share of pages in use, from 0 to 1.", stats.pages_used / stats.pages_total),
+            ("vllm:num_requests_running", "Samples in the running batch.", levels[0]),
+            ("vllm:num_requests_waiting", "Samples in the queue.", levels[1]),
+            ("vllm:kv_cache_usage_perc", "Share of pages in use, from 0 to 1.", levels[2]),
+            ("forerun:model_loaded", "1 while the model is loaded.", self.loaded),
+            ("forerun:model_reserved_bytes", "Its part of the memory that models share.", self.reserved_bytes),
         ):
             gauge = GaugeMetricFamily(name, meaning, labels=_LABELS)
             gauge.add_metric(self._labels, level)
@@ -62,20 +112,21 @@ class Metrics(Collector):
         for name, meaning, count in (
             ("vllm:prompt_tokens", "Tokens of prompts.", self.prompt_tokens),
             ("vllm:generation_tokens", "Tokens written.", self.generation_tokens),
-            ("vllm:num_preemptions", "Samples that gave up their pages.", stats.preemptions),
-            ("vllm:prefix_cache_queries", "Tokens sought in the prefix cache.", stats.prefix_cache_queries),
-            ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_cache_hits),
+            ("vllm:num_preemptions", "Samples that gave up their pages.", totals["preemptions"]),
+            ("vllm:prefix_cache_queries", "Tokens sought in the prefix cache.", totals["prefix_cache_queries"]),
+            ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals["prefix_cache_hits"]),
             ("vllm:spec_decode_num_drafts", "Trees that the target checked.", guesses.speculative_passes),
             ("vllm:spec_decode_num_draft_tokens", "Guesses that the target checked.", guesses.drafted),
             ("vllm:spec_decode_num_accepted_tokens", "Guesses accepted.", guesses.accepted),
-            ("forerun:draft_seconds", "Time spent drafting.", stats.draft_seconds),
-            ("forerun:target_seconds", "Time spent in the target's passes.", stats.target_seconds),
-            ("forerun:step_seconds", "Time spent in steps.", stats.step_seconds),
+            ("forerun:model_loads", "Times that the model was loaded.", self.loads),
+            ("forerun:draft_seconds", "Time spent drafting.", totals["draft_seconds"]),
+            ("forerun:target_seconds", "Time spent in the target's passes.", totals["target_seconds"]),
+            ("forerun:step_seconds", "Time spent in steps.", totals["step_seconds"]),
         ):
             counter = CounterMetricFamily(name, meaning, labels=_LABELS)
             counter.add_metric(self._labels, count)
             yield counter
-        if stats.learning:
+        if stats and stats.learning:
             yield from self._learning(stats.learning)
         accepted_at = {str(depth - 1): guesses.accepted_by_depth[depth] for depth in sorted(guesses.drafted_by_depth)}
         for name, meaning, label, counts in (
@@ -104,14 +155,15 @@ class Metrics(Collector):
                 yield metric
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-        family = Histogram(f"vllm:{name}", meaning, _LABELS, buckets=buckets, registry=self._registry)
+        family = Histogram(f"vllm:{name}", meaning, _LABELS, buckets=buckets, registry=None)
+        self._histograms.append(family)
         return family.labels(*self._labels)
 
 
 class SampleMeter:
     """Feeds the metrics from one sample's updates. Make it when the request arrives."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: ModelMetrics) -> None:
         self._metrics = metrics
         self._arrival = time.perf_counter()
         self._first = self._latest = 0.0

@@ -16,7 +16,7 @@ from forerun.server.protocol import Json
 from forerun.server.responses.answer import ResponseAnswer
 from forerun.server.responses.request import ResponsesRequest
 from forerun.server.responses.store import ResponseStore
-from forerun.server.settings import ServerConfig
+from forerun.server.settings import ModelConfig
 
 if TYPE_CHECKING:
     from forerun.engine import Engine
@@ -33,7 +33,9 @@ class Offline:
 
     def __init__(self, engine: "Engine", defaults: SamplingDefaults, think_first: bool | None = None) -> None:
         self._model, self._tokenizer = engine.config.model, engine.tokenizer
-        self._prompter = Prompter(engine, ServerConfig(model_names=(self._model,)), defaults, think_first)
+        self._prompter = Prompter(
+            engine, ModelConfig(names=(self._model,), engine=engine.config), defaults, think_first
+        )
         self._store = ResponseStore()
 
     def prepare(self, url: str, given: Json) -> tuple[Job, Answer]:

@@ -20,7 +20,7 @@ from forerun.server.errors import ApiError
 from forerun.server.job import Job, naming_prompt
 from forerun.server.protocol import GenerationRequest, Json
 from forerun.server.schemas import check_answer_schema, check_strict_tools
-from forerun.server.settings import ServerConfig
+from forerun.server.settings import ModelConfig
 from forerun.server.translation import ChatBody
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Prompter:
     """`think_first` is the field of `TurnOptions`, for every chat."""
 
     def __init__(
-        self, engine: "Engine", config: ServerConfig, defaults: SamplingDefaults, think_first: bool | None = None
+        self, engine: "Engine", config: ModelConfig, defaults: SamplingDefaults, think_first: bool | None = None
     ) -> None:
         self._tokenizer = engine.tokenizer
         self._limits = engine.limits

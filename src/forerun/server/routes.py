@@ -17,93 +17,98 @@ from forerun.server.completions import (
     TokenizeChatRequest,
     TokenizeTextRequest,
 )
-from forerun.server.errors import ApiError, engine_stopped
-from forerun.server.generation import Generations
+from forerun.server.errors import engine_stopped
 from forerun.server.messages import routes as messages
-from forerun.server.prompts import Prompter
+from forerun.server.models.language import LanguageModel
+from forerun.server.models.pool import Models
+from forerun.server.models.slot import Slot
 from forerun.server.responses import routes as responses
 from forerun.server.responses.store import ResponseStores
-from forerun.server.settings import ServerConfig
 from forerun.server.streaming import Delivery
 from forerun.server.wire import JsonResponse
 from forerun.version import installed_version
 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request is refused, in its protocol's error shape."},
-    503: {"description": "The engine has stopped, or the server is shutting down."},
+    503: {"description": "The model cannot be loaded, its engine has stopped, or the server is shutting down."},
 }
 
 
-def make_router(generations: Generations, prompter: Prompter, config: ServerConfig) -> APIRouter:
+def make_router(models: Models) -> APIRouter:
     router = APIRouter(route_class=BoundedRoute, responses=_REFUSALS)
-    engine, tokenizer = generations.engine, generations.engine.tokenizer
-    names, started = config.model_names, int(time.time())
+    generations, started = models.generations, int(time.time())
 
-    def check_model(name: str | None) -> None:
-        if name and name not in names:
-            message = f"This server has the model {names[0]!r}, and none called {name!r}."
-            raise ApiError(404, message, param="model", code="model_not_found")
-
-    def model_card(name: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": started, "owned_by": "forerun"}
-        return card | {"root": engine.config.model, "max_model_len": engine.info.max_model_len}
+    def model_card(name: str, slot: Slot) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "forerun",
+            "root": slot.config.engine.lora_path or slot.config.engine.model,
+            "parent": slot.config.parent,
+            "max_model_len": slot.max_model_len,
+            "kind": slot.kind and slot.kind.kind,
+            "loaded": slot.state == "loaded",
+        }
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: ChatCompletionRequest, http: Request) -> Response:
-        check_model(request.model)
+        model = await models.hold(request.model, LanguageModel, http)
         return Delivery(
             request.stream,
-            partial(generations.open, prompter.checked_samples(request)),
-            lambda: prompter.chat(request, request.to_conversation(), scope_of(http)),
-            partial(ChatAnswer, model=names[0], tokenizer=tokenizer, request=request),
+            partial(generations.open, model, model.prompter.checked_samples(request)),
+            lambda: model.prompter.chat(request, request.to_conversation(), scope_of(http)),
+            partial(ChatAnswer, model=model.name, tokenizer=model.engine.tokenizer, request=request),
         )
 
     @router.post("/v1/completions")
     async def completions(request: CompletionRequest, http: Request) -> Response:
-        check_model(request.model)
+        model = await models.hold(request.model, LanguageModel, http)
         return Delivery(
             request.stream,
-            partial(generations.open, prompter.checked_samples(request)),
-            partial(prompter.completion, request, scope_of(http)),
-            partial(CompletionAnswer, model=names[0], tokenizer=tokenizer, request=request),
+            partial(generations.open, model, model.prompter.checked_samples(request)),
+            partial(model.prompter.completion, request, scope_of(http)),
+            partial(CompletionAnswer, model=model.name, tokenizer=model.engine.tokenizer, request=request),
         )
 
-    responses.add_routes(router, generations, prompter, ResponseStores(len(config.api_keys)), names[0], check_model)
-    messages.add_routes(router, generations, prompter, names[0], check_model)
+    responses.add_routes(router, models, ResponseStores(len(models.server.api_keys)))
+    messages.add_routes(router, models)
 
     @router.get("/v1/models")
-    async def models() -> Response:
-        return JsonResponse({"object": "list", "data": [model_card(name) for name in names]})
+    async def list_models() -> Response:
+        cards = [model_card(name, slot) for slot in models.slots for name in slot.config.names]
+        return JsonResponse({"object": "list", "data": cards})
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        check_model(name)
-        return JsonResponse(model_card(name or names[0]))
+    async def one_model(name: str) -> Response:
+        slot = models.find(name)
+        return JsonResponse(model_card(name or slot.name, slot))
 
     @router.post("/tokenize")
-    async def tokenize(request: TokenizeTextRequest | TokenizeChatRequest) -> Response:
+    async def tokenize(request: TokenizeTextRequest | TokenizeChatRequest, http: Request) -> Response:
         def work() -> Response:
             if isinstance(request, TokenizeTextRequest):
-                tokens = prompter.tokenize_text(request.prompt, request.add_special_tokens)
+                tokens = model.prompter.tokenize_text(request.prompt, request.add_special_tokens)
             else:
-                tokens = prompter.tokenize_chat(request, request.to_conversation())
-            spellings = list(map(tokenizer.backend.id_to_token, tokens)) if request.return_token_strs else None
-            counts = {"count": len(tokens), "max_model_len": engine.info.max_model_len}
+                tokens = model.prompter.tokenize_chat(request, request.to_conversation())
+            spell = model.engine.tokenizer.backend.id_to_token
+            spellings = list(map(spell, tokens)) if request.return_token_strs else None
+            counts = {"count": len(tokens), "max_model_len": model.max_model_len}
             return JsonResponse(counts | {"tokens": tokens, "token_strs": spellings})
 
-        check_model(request.model)
+        model = await models.hold(request.model, LanguageModel, http)
         return await generations.run(work)
 
     @router.post("/detokenize")
-    async def detokenize(request: DetokenizeRequest) -> Response:
-        check_model(request.model)
-        return await generations.run(lambda: JsonResponse({"prompt": prompter.decode(request.tokens)}))
+    async def detokenize(request: DetokenizeRequest, http: Request) -> Response:
+        model = await models.hold(request.model, LanguageModel, http)
+        return await generations.run(lambda: JsonResponse({"prompt": model.prompter.decode(request.tokens)}))
 
     @router.get("/health")
     async def health() -> Response:
-        if engine.failure is not None:
+        if (slot := models.permanent) and slot.model and slot.model.failure:  # Any other is loaded again.
             # This route needs no key, so it tells nothing more.
-            raise engine_stopped("The engine has stopped, and the log has the cause.")
+            raise engine_stopped("The server must be restarted. The engine has stopped, and the log has the cause.")
         return Response()
 
     @router.get("/version")
@@ -112,6 +117,6 @@ def make_router(generations: Generations, prompter: Prompter, config: ServerConf
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(generations.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(models.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

@@ -49,7 +49,7 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._open_generation()
         delivering = asyncio.create_task(self._deliver(generation, scope, receive, send))
-        leaving = asyncio.create_task(_until_disconnect(receive))
+        leaving = asyncio.create_task(until_disconnect(receive))
         try:
             await asyncio.wait((delivering, leaving), return_when=asyncio.FIRST_COMPLETED)
             if delivering.done():
@@ -128,7 +128,7 @@ class _Writer:
                     await self.write(filler())
 
 
-async def _until_disconnect(receive: Receive) -> None:
+async def until_disconnect(receive: Receive) -> None:
     with suppress(OSError):
         while (await receive())["type"] != "http.disconnect":
             pass

@@ -5,6 +5,7 @@ import sys
 from bisect import bisect_right
 
 from forerun.config import EngineConfig
+from forerun.config.room import ALONE, Room
 from forerun.errors import InputError, ModelError
 from forerun.ops.platform import HostPlatform, Memory
 from forerun.ops.types import Storage
@@ -19,12 +20,19 @@ _WORKSPACE = 256 << 20  # for the activations of a pass, and the tensor being lo
 _LEAST_CONTEXT = 256  # a cache smaller than this is of no use
 _USUAL_CONTEXT = 8192  # a drafter that nobody asked for must leave room for a text this long
 _BATCHING_SHARE = 1 / 3  # of the memory for caches, the most that the states and windows of further texts take first
+_SHARED_TEXTS = 4  # among several models, the texts whose recurrent states a cache asks for
 _SAVED_STATES = 4  # for each running sequence: two of its prompt, its answer's, and the one that it is about to save
 
 
 class Budget:
     def __init__(
-        self, config: EngineConfig, spec: ModelSpec, dtype: Storage, memory: Memory | None = None, working: int = 0
+        self,
+        config: EngineConfig,
+        spec: ModelSpec,
+        dtype: Storage,
+        memory: Memory | None = None,
+        working: int = 0,
+        room: Room = ALONE,
     ) -> None:
         """Refuses a target that does not fit. `working` is the memory that steps were measured to need."""
         self.backend = spec.packed_bytes
@@ -35,11 +43,13 @@ class Budget:
         total, available, ranks, self._is_shared = memory or HostPlatform().memory()
         part = spec.part(0, config.tensor_parallel_size)
         self._target = Footprint.of(part, config.cache_dtype_for(dtype), config.quantization or dtype) * ranks
-        self._bytes = min(int(total * config.memory_share), available)
+        self._bytes = min(int(total * config.memory_share), available if room.limit is None else room.limit)
+        self._has_neighbours = room.shared
         if shortfall := self.shortfall(Footprint()):
+            setting = "gpu_memory_utilization" if room.limit is None else "the server's --memory-gb"
             raise ModelError(
                 f"{config.model} does not fit: it {shortfall}. Quantize it (quantization 'int8' or 'int4'), "
-                "lower max_model_len, raise gpu_memory_utilization, or choose a smaller model."
+                f"lower max_model_len, raise {setting}, or choose a smaller model."
             )
 
     def shortfall(self, drafter: Footprint) -> str | None:
@@ -60,9 +70,15 @@ class Budget:
         state_bytes = both.cache_bytes(self._for_one_text(0, 1))
         spare = usable - both.cache_bytes(self._for_one_text(self._least_pages(drafter), 0))
         longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
-        # RAM is shared with other programs, so unless a size is given, it is one whole text's or else the weights'.
-        is_modest = self._is_shared and config.gpu_memory_utilization is None and not override
-        wanted = max(both.cache_bytes(self._for_one_text(longest, 1)), self._target.weights) if is_modest else usable
+        wanted = usable
+        if config.gpu_memory_utilization is None and not override:
+            if self._has_neighbours:  # Beyond a text of the usual length, it leaves them half of what there is.
+                least = pages_for((config.max_model_len or min(self._context, _USUAL_CONTEXT)) + MAX_GUESSES)
+                pages = max(least, self._pages_within(usable // 2, max(longest, pages_for(_USUAL_CONTEXT)), both, 1, 1))
+                longest = min(longest, pages)
+                wanted = both.cache_bytes(self._for_one_text(pages, min(config.max_num_seqs, _SHARED_TEXTS)))
+            elif self._is_shared:  # RAM is shared with other programs, so it is one whole text's or else the weights'.
+                wanted = max(both.cache_bytes(self._for_one_text(longest, 1)), self._target.weights)
         share = min(spare, int(min(usable, wanted) * _BATCHING_SHARE))
         states = min(max(share // state_bytes, 1), config.max_num_seqs) if state_bytes else 0
         window_bytes = both.cache_bytes(self._for_one_text(sys.maxsize, 0)._replace(pages=0))
@@ -72,10 +88,8 @@ class Budget:
         usable = min(usable, max(wanted, both.cache_bytes(self._for_one_text(longest, states, windows))))
 
         # First one text gets as long as it can, and then both pools of pages grow alike.
-        fitting = bisect_right(
-            range(longest + 1), usable, key=lambda n: both.cache_bytes(self._for_one_text(n, states, windows))
-        )
-        sizes = self._for_one_text(override or fitting - 1, states, windows)
+        fitting = self._pages_within(usable, longest, both, states, windows)
+        sizes = self._for_one_text(override or fitting, states, windows)
         more = max(usable - both.cache_bytes(sizes), 0) // ((0 if override else both.page) + both.window_page or 1)
         useful = config.max_num_seqs * longest
         pages = override or (min(sizes.pages + more, useful) if both.page else useful)
@@ -96,6 +110,15 @@ class Budget:
     def cache_bytes(self, sizes: CacheSizes, drafter: Footprint) -> int:
         """What the target's cache and the drafter's take once they are full."""
         return (self._target + drafter).cache_bytes(sizes)
+
+    def total(self, sizes: CacheSizes, drafter: Footprint) -> int:
+        """The most that the engine takes."""
+        return (self._target + drafter).weights + self.cache_bytes(sizes, drafter) + self._workspace
+
+    def _pages_within(self, size: int, most: int, both: Footprint, states: int, windows: int) -> int:
+        """The pages of the longest text whose caches take no more than `size` bytes."""
+        counts = range(most + 1)
+        return bisect_right(counts, size, key=lambda n: both.cache_bytes(self._for_one_text(n, states, windows))) - 1
 
     def _least_pages(self, drafter: Footprint) -> int:
         config = self._config

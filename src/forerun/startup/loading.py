@@ -4,6 +4,7 @@ import logging
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.config.room import ALONE, Room
 from forerun.drafters.head.spec import HeadDrafterSpec
 from forerun.drafters.spec import DrafterSpec, Host, Setup
 from forerun.errors import ModelError
@@ -30,7 +31,11 @@ logger = logging.getLogger(__name__)
 
 @restoring_torch_threads()
 def load_worker(
-    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, loader: ModelLoader | None = None
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    loader: ModelLoader | None = None,
+    room: Room = ALONE,
 ) -> Worker:
     spec = read_spec(checkpoint)
     dtype = config.dtype_for(spec.dtype)
@@ -38,11 +43,15 @@ def load_worker(
         loader = ModelLoader(config, checked(create_ops(config.backend, config.device, config.threads), config, spec))
     working = working_memory(loader.ops, config, spec, dtype, loader.scored_rows())
     _report_formats(config, checkpoint, spec, dtype)
-    budget = Budget(config, spec.on_backend(loader.ops.packed_bytes), dtype, loader.memory(), working)
+    budget = Budget(config, spec.on_backend(loader.ops.packed_bytes), dtype, loader.memory(), working, room)
     setup = Setup(config, checkpoint, spec, loader.ops)
     specs = choose_drafters(setup, budget)
     specs, learning_bytes = _make_room_to_learn(specs, setup, budget) if config.learns else (specs, 0)
-    sizes, max_model_len = budget.cache(footprint_of(specs) + Footprint(learning_bytes))
+    beside = footprint_of(specs) + Footprint(learning_bytes)
+    sizes, max_model_len = budget.cache(beside)
+    if room.shared:
+        checkpoint.fetch_weights()  # No model leaves for one that has yet to be downloaded.
+    room.reserve(budget.total(sizes, beside))
 
     loader.taps = tuple(sorted({tap for each in specs for tap in each.taps}))
     runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))

@@ -1,13 +1,12 @@
 """How learning divides the memory that it may use, and gives it back."""
 
-import ctypes
 import gc
 import math
-from contextlib import suppress
 from typing import NamedTuple
 
 from forerun.drafters.head.network import HeadSpec
 from forerun.errors import ForerunError
+from forerun.ops.host_memory import trim_heap
 from forerun.ops.platform import Platform
 from forerun.ops.types import Storage
 from forerun.paging.layout import CacheSizes, pages_for
@@ -71,6 +70,4 @@ def give_back(platform: Platform, pause: Pauser) -> None:
     """Return freed memory to the system, which neither glibc nor PyTorch does by itself."""
     gc.collect(1)
     platform.release_memory()
-    with suppress(AttributeError):  # another C library
-        trim = ctypes.CDLL(None).malloc_trim
-        pause.during(lambda: trim(0))
+    pause.during(trim_heap)

@@ -16,22 +16,27 @@ from forerun.checkpoints.cache.folder import CacheFolder
 from forerun.checkpoints.cache.keys import key_of
 from forerun.text.tokenizer import Conventions, Tokenizer
 
-_in_use: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
-"""By the hash of their saved form. A draft model's is often its target's, and need not be parsed again."""
+_in_use: WeakValueDictionary[bytes | str, Tokenizer] = WeakValueDictionary()
+"""By their key, for a model that is loaded again. And by the hash of their saved form, since a draft model's is often
+its target's. Neither need be parsed again."""
 
 
 def cached_tokenizer(origin: Path | Callable[[], Any], files: Iterable[Path], chat_template: str | None) -> Tokenizer:
     """`files` are all that `origin` may read."""
     folder, key = CacheFolder(), key_of(files, "tokenizer", version("transformers"), tokenizers.__version__)
+    if twin := _in_use.get(key):
+        return Tokenizer(origin, chat_template, known=(twin.backend, twin.conventions))
     if entry := folder.find(key):
         saved = entry.arrays[0].tobytes()
         twin = _in_use.get(digest := hashlib.sha256(saved).digest())
         backend = twin.backend if twin else tokenizers.Tokenizer.from_buffer(saved)
-        tokenizer = _in_use[digest] = Tokenizer(origin, chat_template, known=(backend, Conventions(**entry.notes)))
-        return tokenizer
-    tokenizer = Tokenizer(origin, chat_template)
-    if folder.limit and (text := _saved(tokenizer.backend)):
-        folder.keep(key, Entry(tokenizer.conventions._asdict(), [np.frombuffer(text.encode(), np.uint8)]))
+        tokenizer = Tokenizer(origin, chat_template, known=(backend, Conventions(**entry.notes)))
+        _in_use.setdefault(digest, tokenizer)
+    else:
+        tokenizer = Tokenizer(origin, chat_template)
+        if folder.limit and (text := _saved(tokenizer.backend)):
+            folder.keep(key, Entry(tokenizer.conventions._asdict(), [np.frombuffer(text.encode(), np.uint8)]))
+    _in_use[key] = tokenizer
     return tokenizer
 
 
