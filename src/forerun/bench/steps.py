@@ -27,6 +27,7 @@ class StepRecorder:
 
     def __init__(self, executor: "Executor") -> None:
         self.info = executor.info
+        self.disk = None  # which would spare the benchmark the reading of its prompts
         self._executor = executor
         self._steps: list[Step] = []
 

@@ -31,7 +31,7 @@ _CLIENTS = (1, 4, 8)
 _TRANSFORMERS = "transformers"
 
 
-@settings_as_flags(without=("n", "speculate"), temperature=0.0, max_tokens=64)
+@settings_as_flags(without=("n", "speculate", "prefix_cache_dir", "prefix_cache_gb"), temperature=0.0, max_tokens=64)
 def bench(
     config: EngineConfig,
     params: SamplingParams,

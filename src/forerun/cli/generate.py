@@ -102,6 +102,7 @@ def generate(
         raise InputError("Log-probabilities have no place in plain text. Add --json.")
     _refuse_together("--n", params.n > 1, {"--trace": trace is not None, "--compare": compare})
     _refuse_together("--json", as_json, {"--compare": compare, "--color": bool(color)})
+    _refuse_together("--compare", compare, {"--prefix-cache-dir": config.prefix_cache_dir is not None})  # it resets
     if compare:
         require_speculation(config, params)
     if trace is not None:

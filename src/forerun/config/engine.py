@@ -22,6 +22,7 @@ _Stored = TypeVar("_Stored", bound=str)
 
 _LEARNING_GB = 2
 _MEMORY_SHARE = 0.9
+_PREFIX_CACHE_GB = 20
 
 
 def _read_length(given: Any) -> Any:
@@ -99,6 +100,10 @@ class EngineConfig(Settings):
     """Size of the cache, in pages of 16 tokens."""
     enable_prefix_caching: bool = True
     """Reuse the work on a prefix that an earlier request shared."""
+    prefix_cache_dir: str | None = None
+    """Keep that work in this folder too, so that it outlasts a restart. It reveals users' text."""
+    prefix_cache_gb: Annotated[float | None, Field(gt=0, le=1e6)] = None
+    """Most gigabytes in that folder, for all the models that use it; by default 20."""
     max_num_seqs: Annotated[int, Field(ge=1)] = DeviceDefault(64)
     """Most requests that run at once; by default 64 on a CPU, and 256 or 1024 on a GPU."""
     max_num_batched_tokens: Annotated[int, Field(ge=1), BeforeValidator(read_count)] = DeviceDefault(256)
@@ -158,7 +163,25 @@ class EngineConfig(Settings):
             raise InputError("distributed_executor_backend is 'ray', but there is one rank. Set tensor_parallel_size.")
         if self.distributed_executor_backend == "ray" and self.lora_path is not None:
             raise InputError("--lora-modules does not work on a Ray cluster. List the adapter itself as a model.")
+        self._check_prefix_cache()
         self._check_learning()
+
+    def _check_prefix_cache(self) -> None:
+        if self.prefix_cache_dir is None:
+            if self.prefix_cache_gb is not None:
+                raise InputError("prefix_cache_gb limits a folder, and there is none. Name one in prefix_cache_dir.")
+        elif not self.prefix_cache_dir.strip():
+            raise InputError("prefix_cache_dir is empty. Name a folder, or leave it out.")
+        elif not self.enable_prefix_caching:
+            raise InputError("prefix_cache_dir is set, but enable_prefix_caching is false. Drop one of the two.")
+        elif not self.in_process:
+            other = "speculative_async" if self.speculation.asynchronous else "tensor_parallel_size"
+            raise InputError(f"prefix_cache_dir needs the whole cache in one process. Drop that or {other}.")
+
+    @property
+    def prefix_cache_bytes(self) -> int:
+        """The most that `prefix_cache_dir` may hold."""
+        return int((self.prefix_cache_gb or _PREFIX_CACHE_GB) * 1e9)
 
     def _check_learning(self) -> None:
         if self.learn_dir is not None and not self.learn_dir.strip():

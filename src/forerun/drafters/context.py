@@ -19,6 +19,7 @@ class DraftContext:
         self._recurrent = pools.sizes.states > 0
         self._allocation = Allocation(pools, text, scope)
         self._allocation.open()
+        self._allocation.restore()
         self._cached = self._allocation.computed  # Ahead of the allocation by the rows that were last handed out.
         self._slots = TreeSlots()
         self._root_is_kept = False

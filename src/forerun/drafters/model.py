@@ -10,7 +10,7 @@ from forerun.drafters.context import DraftContext
 from forerun.drafters.top_k import TopK
 from forerun.drafters.trimmed import TrimmedOutput, Usage
 from forerun.drafters.vocabulary import Reader, Vocabulary
-from forerun.paging import Pools
+from forerun.paging import Disk, Pools
 from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
@@ -47,12 +47,13 @@ class ModelDrafter(Drafter):
         max_length: int,
         share_prefix: bool,
         trimmed: TrimmedOutput | None = None,
+        disk: Disk | None = None,
     ) -> None:
         """It stops guessing once a sequence holds `max_length` tokens."""
         self.cost = runner.measure()
         self._runner = runner
         self._positions = runner.model.spec.context
-        self._pools = Pools(runner.cache.sizes, share_prefix, runner.model.spec.short_context)
+        self._pools = Pools(runner.cache.sizes, share_prefix, runner.model.spec.short_context, disk)
         self._vocabulary = vocabulary
         self._top_k = top_k
         self._trimmed = trimmed

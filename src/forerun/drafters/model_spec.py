@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
+from forerun.checkpoints.cache.weights import weights_key
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config.speculation import DRAFT_MODEL_SETTINGS
 from forerun.drafters.model import ModelDrafter
@@ -13,6 +14,7 @@ from forerun.drafters.trimmed import TrimmedOutput, worth_trimming
 from forerun.drafters.vocabulary import SharedVocabulary, TextVocabulary, Vocabulary, share_tokens
 from forerun.errors import ModelError
 from forerun.paging.layout import CacheSizes, pages_for
+from forerun.runtime.disk_cache import DiskCache
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.sample_text import use_sample_text
 from forerun.runtime.spec import check_split, read_spec
@@ -52,9 +54,11 @@ class DraftModelSpec(DrafterSpec):
             raise NoDrafter(error) from error
 
     def load(self, host: Host) -> ModelDrafter:
-        return self.load_alone(host.tokenizer, host.sizes, host.load_model)
+        return self.load_alone(host.tokenizer, host.sizes, host.load_model, host.disk)
 
-    def load_alone(self, target_tokenizer: Tokenizer, sizes: CacheSizes, load_model: LoadModel) -> ModelDrafter:
+    def load_alone(
+        self, target_tokenizer: Tokenizer, sizes: CacheSizes, load_model: LoadModel, disk: DiskCache | None = None
+    ) -> ModelDrafter:
         """It needs none of the target's weights, so another process can load it."""
         quantization = None if self.storage == self.dtype else self.storage
         runner = load_model(self.source, self.dtype, quantization, self.cache_sizes(sizes))
@@ -66,7 +70,8 @@ class DraftModelSpec(DrafterSpec):
         sharing = self.config.enable_prefix_caching
         trimmed = TrimmedOutput(runner.model, sharing) if self._ranks == 1 and worth_trimming(runner.model) else None
         top_k = TopK(runner.model.ops, self.width, self.rejection)
-        return ModelDrafter(runner, vocabulary, top_k, self.max_length, sharing, trimmed)
+        disk = disk and disk.beside(runner, (weights_key(self.source), self.dtype, self.storage))
+        return ModelDrafter(runner, vocabulary, top_k, self.max_length, sharing, trimmed, disk)
 
     def cache_sizes(self, budgeted: CacheSizes) -> CacheSizes:
         """The target's pages and those of one more tree."""

@@ -12,6 +12,7 @@ from forerun.ops.blocks import BlockFormat
 from forerun.ops.program import Program
 from forerun.ops.types import Storage
 from forerun.paging.layout import CacheSizes
+from forerun.runtime.disk_cache import DiskCache
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import ModelSpec
@@ -39,6 +40,8 @@ class Host(NamedTuple):
     sizes: CacheSizes
     """The pages and state slots that the memory budget counted the drafter's `footprint` for."""
     load_model: LoadModel
+    disk: DiskCache | None = None
+    """The target's prefix cache on disk, which a drafter with a KV cache joins."""
 
 
 class NoDrafter(Exception):

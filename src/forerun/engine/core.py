@@ -57,7 +57,8 @@ class EngineCore:
     ) -> None:
         """A stop at one of `eos_tokens` has no `stop_reason`. `streaming` is as for the `Scheduler`."""
         self._executor = executor
-        self._scheduler = Scheduler(config, executor.info, streaming)
+        disk = executor.disk if config.prefix_cache_dir else None
+        self._scheduler = Scheduler(config, executor.info, streaming, disk)
         self._tokenizer = tokenizer
         self._eos_tokens = eos_tokens
         self._samples: dict[int, Sample] = {}
@@ -131,7 +132,8 @@ class EngineCore:
         )
 
     def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix, the drafters' too."""
+        """Forget every cached prefix, the drafters' and those on disk too."""
+        self._executor.run(self._scheduler.releases())  # A drafter caches a text as it lets go of it.
         self._scheduler.pools.clear_cache()
         self._executor.reset_prefix_cache()
 

@@ -172,7 +172,7 @@ class Engine:
         return self._thread.stats()
 
     def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix, the drafter's too. It waits for the step that is under way."""
+        """Forget every cached prefix, the drafter's and those on disk too. It waits for the step that is under way."""
         self._thread.reset_prefix_cache()
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from forerun.config import EngineConfig
 from forerun.config.room import ALONE, Room
+from forerun.paging import Disk
 from forerun.step import StepPlan, StepResult, WorkerInfo
 from forerun.text.tokenizer import Tokenizer
 
@@ -17,11 +18,15 @@ class Executor(Protocol):
     @property
     def info(self) -> WorkerInfo: ...
 
+    @property
+    def disk(self) -> Disk | None:
+        """Where the target's cached prefixes are kept, if `prefix_cache_dir` is set."""
+
     def run(self, plan: StepPlan) -> StepResult:
         """One sequence's fault is that sequence's `error`. An exception ends the engine."""
 
     def reset_prefix_cache(self) -> None:
-        """Forget the prefixes that drafters have cached."""
+        """Forget the prefixes that drafters have cached, and those on disk."""
 
     def close(self) -> None: ...
 

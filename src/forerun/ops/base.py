@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from platform import libc_ver
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -110,6 +111,12 @@ class Ops(ABC):
         """The device's memory, synchronisation and default sizes."""
         return platform_of(self.device)
 
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        """Differs between any two back ends, or machines, on which the same source might give other bits."""
+        libraries = torch.__version__, np.__version__, libc_ver()
+        return self.name, self.platform.name, torch.backends.cpu.get_cpu_capability(), libraries
+
     def new_graphs(self, most_rows: int, most_pages: int) -> Graphs | None:
         """For passes of up to `most_rows` rows, whose sequences have up to `most_pages` pages."""
         return None
@@ -197,6 +204,10 @@ class MappingOps(Ops):
     layout: str
     """Differs between any two back ends that might pack a matrix differently."""
     threads: int
+
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        return *super().arithmetic, self.layout
 
     @abstractmethod
     def export(self, matrix: Linear) -> tuple[str, list[NDArray[np.uint8]]]:

@@ -1,9 +1,11 @@
 """What one sequence holds in all the pools of a cache."""
 
+import math
 from bisect import bisect_left
 
 from forerun.config.scope import Scope
 from forerun.paging.digests import Digests
+from forerun.paging.disk import TextOnDisk
 from forerun.paging.layout import PAGE_SLOTS, StateSlots, pages_for
 from forerun.paging.pool import Pool
 from forerun.paging.pools import Pools
@@ -32,6 +34,7 @@ class Allocation:
         self._window_pages: list[int] = []
         self._returned = 0  # How many leading entries of `_window_pages` fell out of the window, and are 0.
         self._states = HeldStates(pools, self._digests)
+        self._on_disk = pools.disk and TextOnDisk(pools, pools.disk)
 
     def open(self, reuse: bool = True) -> None:
         """Start from the longest prefix in the cache, or without `reuse` from nothing."""
@@ -46,8 +49,26 @@ class Allocation:
             self._window_pages = [0] * self._returned + visible
         if pools.sizes.states:
             self._states.open(self.computed, matched * PAGE_SLOTS, len(self._tokens))
+        if self._on_disk:
+            self._on_disk.open(self.computed, len(self._tokens))
+
+    def restore(self, deadline: float = math.inf, resume: bool = False) -> bool:
+        """Straight after `open`: start from a longer prefix instead, if the disk has one.
+
+        False if reading it would last past the deadline. Then `close`, and later `open` again and `resume`.
+        """
+        if not self._on_disk:
+            return True
+        if not resume:
+            self._on_disk.look_up(self._digests, self._reusable_pages)
+        if is_done := self._on_disk.restore(deadline):
+            self.close()
+            self.open()
+        return is_done
 
     def close(self) -> None:
+        if self._on_disk:
+            self._on_disk.close(self._digests, self.computed)
         for pool, entries in self.held().items():
             pool.release(entries)
         self._pages, self._window_pages = [], []
@@ -145,6 +166,8 @@ class Allocation:
                 self._returned += 1
         if pools.sizes.states:
             self._states.advance(computed)
+        if self._on_disk:
+            self._on_disk.advance(self._digests, self.computed, computed)
         self.computed = computed
 
     def trim(self) -> None:

@@ -2,6 +2,13 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    entry: int
+    edition: int
+    """How often the entry has been published. While both numbers stay the same, so does its content."""
 
 
 class Pool:
@@ -13,13 +20,14 @@ class Pool:
 
     def __init__(self, count: int, name: str = "pages", first: int = 0) -> None:
         self.count = count
-        self._name = name
+        self.name = name
         self._references: dict[int, int] = {}
         self._blank: list[int] = []
         self._untouched = iter(range(first, first + count))
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._cached: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
+        self._editions: dict[int, int] = {}
 
     @property
     def used(self) -> int:
@@ -33,10 +41,15 @@ class Pool:
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._cached
 
+    def locate(self, digest: bytes) -> Location | None:
+        """Where a cached entry is. Any thread may ask."""
+        entry = self._cached.get(digest)
+        return None if entry is None else Location(entry, self._editions[entry])
+
     def allocate(self, n: int) -> list[int]:
         """Take `n` entries to write to. The caller checks `free` first."""
         if n > self.free:
-            raise ValueError(f"{n} {self._name} were asked for, but only {self.free} are free.")
+            raise ValueError(f"{n} {self.name} were asked for, but only {self.free} are free.")
         entries = [self._take() for _ in range(n)]
         for entry in entries:
             self._references[entry] = 1
@@ -67,6 +80,7 @@ class Pool:
         if self._cached.get(digest) in self._evictable:  # The copy in use is the one that will last longer.
             self.forget(digest)
         if digest not in self._cached:
+            self._editions[entry] = self._editions.get(entry, 0) + 1
             self._cached[digest] = entry
             self._digests[entry] = digest
 
@@ -89,7 +103,7 @@ class Pool:
         counts = Counter(held)
         if dict(counts) != self._references:
             references = sum(self._references.values())
-            raise RuntimeError(f"The {self._name} have {references} references, but sequences hold {counts.total()}.")
+            raise RuntimeError(f"The {self.name} have {references} references, but sequences hold {counts.total()}.")
 
     def _take(self) -> int:
         if self._blank:

@@ -48,7 +48,7 @@ class ParallelExecutor:
                 self.worker = load_worker(config, checkpoint, tokenizer, loader, room)
             self._cleanup = cleanup.pop_all()
         self._pinned = False
-        self.info = self.worker.info
+        self.info, self.disk = self.worker.info, self.worker.disk
         if isinstance(target := self.worker.runner.model, LeadingModel):
             held, read = zip(*target.sizes, strict=True)
             self.info = dataclasses.replace(self.info, weight_bytes=sum(held), pass_bytes=sum(read))

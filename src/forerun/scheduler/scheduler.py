@@ -1,9 +1,10 @@
 """Continuous batching under a token budget, with chunked prefill, prefix caching and preemption."""
 
+import time
 from collections import OrderedDict
 
 from forerun.config import EngineConfig
-from forerun.paging import Pools
+from forerun.paging import Disk, Pools
 from forerun.paging.layout import pages_for
 from forerun.scheduler.prefill import PrefillPolicy
 from forerun.scheduler.sequence import Prefix, Sequence
@@ -11,6 +12,8 @@ from forerun.step import MAX_GUESSES, Admission, Chunk, StepPlan, StepResult, Wo
 
 _LOOKUP_TOKENS = 1 << 15
 """A step looks no further prompt up in the prefix cache after this many tokens, since every stream waits for that."""
+_RESTORING_SECONDS = 0.05
+"""For the same reason, a step reads prefixes from disk for no longer than this."""
 
 
 class Scheduler:
@@ -20,9 +23,11 @@ class Scheduler:
     before the next `schedule`, its caller must `remove` those that have finished or failed.
     """
 
-    def __init__(self, config: EngineConfig, info: WorkerInfo, streaming: bool = True) -> None:
+    def __init__(
+        self, config: EngineConfig, info: WorkerInfo, streaming: bool = True, disk: Disk | None = None
+    ) -> None:
         """Without `streaming` nobody waits for a token, so prompts may fill any step."""
-        self.pools = Pools(info.cache, config.enable_prefix_caching, info.short_context)
+        self.pools = Pools(info.cache, config.enable_prefix_caching, info.short_context, disk)
         self.preemptions = 0
         self.prefix_cache_queries = 0
         """Prompt tokens that were looked up in the prefix cache."""
@@ -79,9 +84,11 @@ class Scheduler:
         self._chunks = self._plan_decodes(decoding) + prefills
         scheduled = [self._running[chunk.sequence_id] for chunk in self._chunks]
         admitted = [sequence.introduce() for sequence in scheduled if not sequence.introduced]
-        released, self._released = self._released, []
-        stopped, self._stopped = self._stopped, []
-        return StepPlan(self._chunks, admitted, released, stopped)
+        return self._plan(self._chunks, admitted)
+
+    def releases(self) -> StepPlan:
+        """A plan that only tells the worker which sequences have left. It needs no `update`."""
+        return self._plan([], [])
 
     def update(self, result: StepResult) -> None:
         """Take in a step's tokens, which the engine may have cut short at a stop string."""
@@ -103,6 +110,11 @@ class Scheduler:
         held = [sequence.allocation.held() for sequence in self._running.values()]
         for pool in self.pools:
             pool.check_no_leak(entry for entries in held for entry in entries[pool])
+
+    def _plan(self, chunks: list[Chunk], admitted: list[Admission]) -> StepPlan:
+        released, self._released = self._released, []
+        stopped, self._stopped = self._stopped, []
+        return StepPlan(chunks, admitted, released, stopped)
 
     def _make_room(self) -> None:
         """Give each running sequence a slot for its next token, so that none can block another for ever.
@@ -143,6 +155,7 @@ class Scheduler:
         admitted: list[Sequence] = []
         looked_up = 0
         previous = None
+        deadline = time.monotonic() + _RESTORING_SECONDS if self.pools.disk else 0.0
         for sequence in self._waiting.values():
             full = sequence is self._short_of_pages or len(self._running) >= self._max_running
             if full or looked_up >= _LOOKUP_TOKENS:
@@ -151,10 +164,10 @@ class Scheduler:
                 sequence.awaited = previous.awaited
             if not self._is_coming(sequence.awaited):
                 looked_up += len(sequence.tokens)
-                if self._admit(sequence, prefilling):
+                if self._admit(sequence, prefilling, deadline):
                     admitted.append(sequence)
                     prefilling.append(sequence)
-                elif not sequence.awaited:
+                elif not (sequence.awaited or sequence.restoring):
                     self._short_of_pages = sequence
                     break
             if sequence.awaited:
@@ -164,13 +177,15 @@ class Scheduler:
         for sequence in admitted:
             del self._waiting[sequence.id]
 
-    def _admit(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
-        """Give a sequence pages for all its tokens, if it should start now."""
+    def _admit(self, sequence: Sequence, prefilling: list[Sequence], deadline: float) -> bool:
+        """Give a sequence pages for all its tokens, if it should start now. The disk is read until `deadline`."""
         allocation = sequence.allocation
         may_reuse = self.pools.caching and not sequence.needs_whole_prompt
         allocation.open(may_reuse)
         sequence.awaited = self._prefix_to_await(sequence, prefilling) if may_reuse else None
-        if sequence.awaited or not self._fits(sequence, prefilling):
+        may_start = not sequence.awaited and self._fits(sequence, prefilling)
+        sequence.restoring = may_start and may_reuse and not allocation.restore(deadline, resume=sequence.restoring)
+        if sequence.restoring or not may_start:
             allocation.close()
             return False
         allocation.reserve_text()

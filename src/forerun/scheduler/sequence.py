@@ -26,6 +26,8 @@ class Sequence:
         """Whether the worker knows it, which is from its first chunk on."""
         self.awaited: Prefix | None = None
         """What it waits for, rather than read the same tokens as another sequence."""
+        self.restoring = False
+        """Whether it waits for the rest of a prefix that is being read from disk."""
         self.shortest_follower = admission.max_length
         """The length of the shortest sequence that waits for it to read a prefix."""
         self.passed_by = 0.0

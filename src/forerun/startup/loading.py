@@ -2,6 +2,8 @@
 
 import logging
 
+from forerun.checkpoints.cache.prefixes import PrefixFolder
+from forerun.checkpoints.cache.weights import weights_key
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.config.room import ALONE, Room
@@ -11,6 +13,7 @@ from forerun.errors import ModelError
 from forerun.ops import create_ops
 from forerun.ops.torch_threads import restoring_torch_threads
 from forerun.ops.types import Storage
+from forerun.runtime.disk_cache import DiskCache
 from forerun.runtime.footprint import Footprint
 from forerun.runtime.sample_text import use_sample_text
 from forerun.runtime.spec import ModelSpec, read_spec
@@ -39,6 +42,7 @@ def load_worker(
 ) -> Worker:
     spec = read_spec(checkpoint)
     dtype = config.dtype_for(spec.dtype)
+    prefixes = PrefixFolder(config.prefix_cache_dir, config.prefix_cache_bytes) if config.prefix_cache_dir else None
     if loader is None:
         loader = ModelLoader(config, checked(create_ops(config.backend, config.device, config.threads), config, spec))
     working = working_memory(loader.ops, config, spec, dtype, loader.scored_rows())
@@ -54,9 +58,13 @@ def load_worker(
     room.reserve(budget.total(sizes, beside))
 
     loader.taps = tuple(sorted({tap for each in specs for tap in each.taps}))
+    before = prefixes and weights_key(checkpoint)  # and after, since a file may be replaced while it loads
     runner = loader.load(checkpoint, dtype, config.quantization, own_sizes(sizes, spec))
+    disk = None
+    if prefixes:
+        disk = DiskCache(prefixes, runner, (before, weights_key(checkpoint), dtype, config.quantization))
     use_sample_text(runner, tokenizer)
-    host = Host(runner, tokenizer, sizes, loader.load_draft_model)
+    host = Host(runner, tokenizer, sizes, loader.load_draft_model, disk)
     drafters = _load_drafters(specs, loader, host)
     if len(drafters) < len(specs) and not any(each.source for each in drafters):
         drafters = _load_drafters(last_resort(setup, budget), loader, host) | drafters
@@ -78,7 +86,7 @@ def load_worker(
         cache_bytes=budget.cache_bytes(sizes, footprint),
     )
     max_depth = min(config.speculation.num_speculative_tokens or MAX_GUESSES, MAX_GUESSES)
-    return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info)
+    return Worker(runner, policy, max_depth, GrammarCompiler(tokenizer, spec.vocab_size), info, disk)
 
 
 def _make_room_to_learn(specs: list[DrafterSpec], setup: Setup, budget: Budget) -> tuple[list[DrafterSpec], int]:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from forerun.errors import GenerationError
+from forerun.runtime.disk_cache import DiskCache
 from forerun.runtime.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.sampler import Sampler
@@ -30,9 +31,16 @@ class Worker:
     """A fault of one sequence comes back in its result. An exception from `run` means that the worker is broken."""
 
     def __init__(
-        self, runner: Runner, policy: Policy | None, max_depth: int, grammars: GrammarCompiler, info: WorkerInfo
+        self,
+        runner: Runner,
+        policy: Policy | None,
+        max_depth: int,
+        grammars: GrammarCompiler,
+        info: WorkerInfo,
+        disk: DiskCache | None = None,
     ) -> None:
         self.info = info
+        self.disk = disk
         self.runner = runner
         self.policy = policy
         self._max_depth = max_depth
@@ -63,10 +71,14 @@ class Worker:
     def reset_prefix_cache(self) -> None:
         for drafter in self.drafters:
             drafter.reset_prefix_cache()
+        if self.disk:
+            self.disk.clear()
 
     def close(self) -> None:
         for sequence_id in list(self._sequences):
             self._release(sequence_id)
+        if self.disk:
+            self.disk.close()
 
     def _step(self, chunks: Sequence[Chunk]) -> StepResult:
         began = time.perf_counter()

@@ -7,16 +7,17 @@ from pathlib import Path
 
 from forerun.checkpoints.cache.file import VERSION
 
+_PACKAGE = Path(__file__).parents[2]
 _SHAPING_CODE = ("checkpoints/**/*.py", "families/*.py", "ops/*.py", "ops/cpu/*.py", "runtime/*.py", "text/*.py")
 
 
-def _code_digest() -> str:
-    package = Path(__file__).parents[2]
-    paths = sorted(path for pattern in _SHAPING_CODE for path in package.glob(pattern))
+def code_digest(*patterns: str, package: Path = _PACKAGE) -> str:
+    """A hash of these files of Forerun's own."""
+    paths = sorted(path for pattern in patterns for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-_CODE = _code_digest()
+_CODE = code_digest(*_SHAPING_CODE)
 """Stands in for a version that someone would have to raise. It is read at import, since an upgrade may come later."""
 
 

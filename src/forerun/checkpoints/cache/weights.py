@@ -21,6 +21,14 @@ class Packed(NamedTuple):
     """The names of the checkpoint's tensors that went into them."""
 
 
+def weights_key(checkpoint: Checkpoint) -> str:
+    """Changes with the weights, the adapter or the config. It fetches the weights if need be."""
+    checkpoint.fetch_weights()
+    adapter, gguf = checkpoint.adapter, checkpoint.gguf
+    scale = adapter and (adapter.alpha, adapter.alpha_pattern, adapter.rank_stabilized)
+    return key_of(checkpoint.weight_paths, checkpoint.config, gguf and gguf.tensors, scale)
+
+
 class WeightCache:
     def __init__(
         self, checkpoint: Checkpoint, matrices: Sequence[Matrix], ops: MappingOps, storages: Sequence[Storage]
@@ -31,12 +39,7 @@ class WeightCache:
         """
         self._folder = CacheFolder()
         self._name, self._matrices, self._ops = checkpoint.name, matrices, ops
-        adapter, gguf = checkpoint.adapter, checkpoint.gguf
-        self._key = key_of(
-            checkpoint.weight_paths,
-            *(checkpoint.config, gguf and gguf.tensors, matrices, storages, ops.layout, torch.__version__),
-            adapter and (adapter.alpha, adapter.alpha_pattern, adapter.rank_stabilized),
-        )
+        self._key = key_of([], weights_key(checkpoint), matrices, storages, ops.layout, torch.__version__)
 
     def find(self) -> Packed | None:
         if (entry := self._folder.find(self._key, self._ops.threads)) is None:

@@ -4,6 +4,7 @@ from typing import Self
 
 import torch
 
+from forerun.checkpoints.cache.weights import weights_key
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.readers import open_tensors
 from forerun.config.model_fields import Fields
@@ -26,6 +27,7 @@ _COPIES = 3  # of a step's hidden states: the pass's, the queue's, and the one t
 class PublishedSpec(DrafterSpec):
     title = "published drafter"
     own_settings = ("method",)
+    source: Checkpoint
 
     def __init__(self, setup: Setup, source: Checkpoint, layout: type[Published] | None = None) -> None:
         config = setup.config
@@ -70,7 +72,10 @@ class PublishedSpec(DrafterSpec):
     def load(self, host: Host) -> Drafter:
         kind, network = self.design.kind, Network(self.design, host.runner, self._cache_dtype)
         top_k = TopK(network.ops, self.width, self.rejection)
-        return self._drafter(kind, network, top_k, self.max_length, self.config.enable_prefix_caching)
+        drafter = self._drafter(kind, network, top_k, self.max_length, self.config.enable_prefix_caching)
+        if host.disk:
+            drafter.join(host.disk, (weights_key(self.source), self.dtype, self.storage, self.max_length))
+        return drafter
 
 
 def _named_layout(setup: Setup, source: Checkpoint) -> type[Published] | None:

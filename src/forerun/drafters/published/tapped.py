@@ -13,6 +13,7 @@ from forerun.drafters.shortlist import widened
 from forerun.drafters.top_k import TopK
 from forerun.ops.types import NO_TOKEN, RowSamplingParams
 from forerun.runtime.cost import PassCost
+from forerun.runtime.disk_cache import DiskCache
 from forerun.runtime.timing import time_passes
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.drafter import Drafter
@@ -47,6 +48,10 @@ class TappedDrafter(Drafter, Observer):
         self._trials = self._hits = 0
         self._warned = False
         self.cost = self._measure()
+
+    def join(self, disk: DiskCache, weights: object) -> None:
+        """Have its keys kept on disk with the target's pages. `weights` tells it from any other drafter."""
+        self._text.join(disk, weights)
 
     def first_wanted(self, sequence: SequenceState) -> int | None:
         """A request that does not speculate may leave its pages to one that does."""

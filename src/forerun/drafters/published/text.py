@@ -9,6 +9,7 @@ from torch import Tensor
 from forerun.drafters.published.network import Network
 from forerun.paging.layout import PAGE_SLOTS
 from forerun.runtime.batch import Segment
+from forerun.runtime.disk_cache import DiskCache
 from forerun.speculation.sequence import SequenceState
 
 QUEUED_ROWS = 16
@@ -23,12 +24,16 @@ class _Queue:
     """[positions from `start` on, taps * width]. The last stays even once it is stored: the root is made of it."""
     stored: bool = False
 
+    @property
+    def fills_a_page(self) -> bool:
+        return self.start % PAGE_SLOTS + len(self.tapped) >= PAGE_SLOTS
+
 
 class TappedText:
     """States wait in a short queue, so that an idle drafter reads its weights once for many steps.
 
     The prefix cache may hand out a page as soon as the target has filled it. So all queues are emptied when a sequence
-    starts from a hit, and one is when its sequence ends.
+    starts from a hit, and one is when its sequence ends. With a cache on disk, no full page waits at all.
     """
 
     def __init__(self, network: Network, shifted: bool, sharing: bool) -> None:
@@ -37,6 +42,7 @@ class TappedText:
         self._shift = int(shifted)
         self.has_keys = "keys" in network.programs
         self._sharing = sharing and self.has_keys
+        self._on_disk = False
         self._queues: dict[SequenceState, _Queue] = {}
         width = network.programs["features"].output.width
         self._borders = torch.empty(network.pages * (shifted and self._sharing), width, device=network.ops.device)
@@ -44,6 +50,11 @@ class TappedText:
 
     def __contains__(self, sequence: SequenceState) -> bool:
         return sequence in self._queues
+
+    def join(self, disk: DiskCache, weights: object) -> None:
+        if self.has_keys:
+            disk.add_to_pages(self._network.state, self._borders, weights)
+            self._on_disk = True
 
     def waiting(self, sequence: SequenceState) -> int:
         return len(self._queues[sequence].tapped)
@@ -61,6 +72,8 @@ class TappedText:
         self._queues[sequence] = queue
         if len(queue.tapped) > QUEUED_ROWS:
             self.store(self._queues)
+        elif self._on_disk and queue.fills_a_page:
+            self.store([sequence])
 
     def take(self, sequences: Sequence[SequenceState]) -> tuple[list[Segment], Tensor]:
         """The rows that wait, and their features. The caller must run a program that stores their keys."""
@@ -91,7 +104,7 @@ class TappedText:
     def release(self, sequence: SequenceState) -> None:
         queue = self._queues.get(sequence)
         try:
-            if queue and self._sharing and queue.start % PAGE_SLOTS + len(queue.tapped) >= PAGE_SLOTS:
+            if queue and self._sharing and queue.fills_a_page:
                 self.store([sequence])
         finally:
             self._queues.pop(sequence, None)

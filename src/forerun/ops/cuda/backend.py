@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from forerun.ops.base import Executable, Graphs, Ops
@@ -40,6 +41,10 @@ class CudaOps(Ops):
         self.device = torch.device(device)
         self.can_capture = self.needs_self_check = self.device.type == "cuda"  # and not Triton's interpreter
         self.agreement = Agreement(self.device, compares=self.device.type == "cuda")
+
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        return *super().arithmetic, triton.__version__
 
     def new_graphs(self, most_rows: int, most_pages: int) -> Graphs | None:
         if not self.can_capture:

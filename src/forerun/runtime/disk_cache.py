@@ -1,0 +1,130 @@
+"""Copies a KV cache's pages and saved states to the prefix cache on disk, and back."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from threading import Semaphore
+
+import torch
+from torch import Tensor
+
+from forerun.checkpoints.cache.keys import code_digest, key_of
+from forerun.checkpoints.cache.prefixes import PrefixFolder
+from forerun.ops.state import State
+from forerun.ops.torch_threads import set_own_torch_threads
+from forerun.paging.pool import Pool
+from forerun.runtime.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096  # jobs that may wait for a slow disk; later ones are dropped
+
+
+class DiskCache:
+    """One model's `Disk`. A file's name is a hash of all that the model's bits depend on, then the text's digest.
+
+    Another thread does the writing, straight from the cache. It holds no page, so no request ever waits for it: a page
+    that is evicted before its turn is not kept.
+    """
+
+    def __init__(self, folder: PrefixFolder, runner: Runner, weights: object, writer: "_Writer | None" = None) -> None:
+        """`weights` tells the model's from any others, as they are stored in memory."""
+        self._folder = folder
+        self._writer = writer or _Writer()
+        self._drafters: list[DiskCache] = []
+        self._key = key_of([], code_digest("**/*.py"), runner.model.ops.arithmetic, runner.cache.dtype, weights)
+        self._tensors = _by_pool(runner.cache.state)
+
+    def beside(self, runner: Runner, weights: object) -> "DiskCache":
+        """For a draft model, whose cache is cleared and closed with this one."""
+        self._drafters.append(DiskCache(self._folder, runner, weights, self._writer))
+        return self._drafters[-1]
+
+    def add_to_pages(self, state: State, more: Tensor, weights: object) -> None:
+        """For a drafter whose pages have this cache's numbers, and that keeps a row of `more` for each, or none."""
+        self._key = key_of([], self._key, weights)
+        self._tensors["pages"] += _by_pool(state)["pages"] + ([more[None]] if len(more) else [])
+
+    def has(self, pool: Pool, digest: bytes) -> bool:
+        return self._name(pool, digest) in self._folder
+
+    def load(self, pool: Pool, digest: bytes, entry: int) -> bool:
+        data, parts = _staged(self._tensors[pool.name], entry)
+        if is_whole := self._folder.read(self._name(pool, digest), data):
+            for cached, staged in parts:
+                cached.copy_(staged)
+        return is_whole
+
+    def keep(self, pools: Sequence[Pool], used_at: Mapping[bytes, int]) -> None:
+        self._writer.post(partial(self._write, pools, used_at))
+
+    def clear(self) -> None:
+        """Delete the entries of this model and of its drafters. Other models' stay."""
+        self._writer.wait()
+        for each in (self, *self._drafters):
+            self._folder.delete(each._key)
+
+    def close(self) -> None:
+        """Finish writing."""
+        self._writer.close()
+
+    def _write(self, pools: Sequence[Pool], used_at: Mapping[bytes, int]) -> None:
+        for digest, when in used_at.items():
+            for pool in pools:
+                name = self._name(pool, digest)
+                if self._folder.wants(name, when) and (found := pool.locate(digest)):
+                    data, parts = _staged(self._tensors[pool.name], found.entry)
+                    for cached, staged in parts:
+                        staged.copy_(cached)
+                    if pool.locate(digest) == found:  # or else the engine may have written over it meanwhile
+                        self._folder.write(name, data, when)
+
+    def _name(self, pool: Pool, digest: bytes) -> str:
+        return f"{self._key}-{digest.hex()}-{pool.name.replace(' ', '-')}"
+
+
+class _Writer:
+    """A thread that does its jobs in order, and that Python waits for when it exits."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "forerun-disk", initializer=set_own_torch_threads, initargs=(1,))
+        self._places = Semaphore(_BACKLOG)
+        self.wait()  # which starts the thread, so that no step has to
+
+    def post(self, job: Callable[[], None]) -> None:
+        if self._places.acquire(blocking=False):
+            with suppress(RuntimeError):  # Python is exiting
+                self._thread.submit(self._do, job)
+
+    def wait(self) -> None:
+        self._thread.submit(lambda: None).result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _do(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception:
+            logger.exception("A prefix could not be kept on disk.")
+        finally:
+            self._places.release()
+
+
+def _by_pool(state: State) -> dict[str, list[Tensor]]:
+    """The tensors whose second axis each pool numbers."""
+    tensors = {"pages": [], "window pages": [], "saved states": [each.committed for each in state.recurrent.values()]}
+    for kind, pages in state.pages.items():
+        tensors["window pages" if kind.window else "pages"] += [pages.keys, pages.values]
+    return tensors
+
+
+def _staged(tensors: Sequence[Tensor], entry: int) -> tuple[memoryview, list[tuple[Tensor, Tensor]]]:
+    """Room on the host for an entry's bytes, and each of its parts in the cache beside its place in that room."""
+    parts = [tensor[:, entry].view(torch.uint8) for tensor in tensors]
+    sizes = [part.numel() for part in parts]
+    room = torch.empty(sum(sizes), dtype=torch.uint8)
+    places = room.split(sizes) if sizes else []
+    return room.numpy().data, [(part, place.view(part.shape)) for part, place in zip(parts, places, strict=True)]
