@@ -1,5 +1,6 @@
 """The plan and the result of a step: plain data that can cross a process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -67,11 +68,11 @@ class Chunk:
     sequence_id: int
     start: int
     count: int
-    pages: list[int]
+    pages: Sequence[int]
     """The sequence's pages in order, covering `start + count + spare` slots."""
     spare: int = 0
     """Slots past the chunk that a tree may use, in this step only."""
-    window_pages: list[int] | None = None
+    window_pages: Sequence[int] | None = None
     """As `pages`, for the sliding layers. A page that no row of the chunk sees any more is given as 0."""
     state: StateSlots | None = None
     is_long: bool = False

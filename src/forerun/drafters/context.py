@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from forerun.config.scope import Scope
 from forerun.paging import Allocation, Pools
+from forerun.paging.layout import PAGE_SLOTS, pages_for
 from forerun.runtime.batch import Segment, TreeSlots
 from forerun.runtime.cache import KVCache
 from forerun.speculation.tree import Path, Token
@@ -22,6 +23,7 @@ class DraftContext:
         self._allocation.restore()
         self._cached = self._allocation.computed  # Ahead of the allocation by the rows that were last handed out.
         self._slots = TreeSlots()
+        self._reserved = 0  # slots, in whole pages
         self._root_is_kept = False
         """The last token had a row as a guess. It counts as unread, but is read again only for its logits."""
 
@@ -38,9 +40,11 @@ class DraftContext:
         if self._recurrent and not self.text:  # only a first token of text clears what another left in the slot
             return False
         slots = len(self.text) + MAX_GUESSES
-        if slots > self._allocation.capacity():
-            return False
-        self._allocation.cover(slots)
+        if slots > self._reserved:
+            if slots > self._allocation.capacity():
+                return False
+            self._allocation.cover(slots)
+            self._reserved = pages_for(slots) * PAGE_SLOTS
         return True
 
     def read(self, count: int) -> Segment:
@@ -89,7 +93,8 @@ class DraftContext:
             self._cached += kept
         self.text += tokens
         self._slots = TreeSlots()
-        self._slots.place([node[len(written) :] for node in below])
+        if below:
+            self._slots.place([node[len(written) :] for node in below])
         self._allocation.advance(self._cached)
 
     def close(self) -> None:
@@ -98,7 +103,8 @@ class DraftContext:
     def _segment(self, count: int, accepted: int = 0, guesses: Sequence[tuple[Token, int]] = ()) -> Segment:
         """For running the next `count` tokens, or for committing `accepted` guesses."""
         start, allocation = self._cached, self._allocation
-        allocation.advance(start)
-        pages, window_pages = allocation.tables(len(self.text) + MAX_GUESSES)
+        if start > allocation.computed:
+            allocation.advance(start)
+        pages, window_pages = allocation.tables(self._reserved)
         state = allocation.state_slots(count, accepted) if self._recurrent else None
         return Segment(pages, start, self.text[start : start + count], guesses, window_pages, state, allocation.is_long)

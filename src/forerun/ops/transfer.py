@@ -12,6 +12,8 @@ HOST = torch.device("cpu")
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """The array on the device, queued behind the work that is already there. On a CPU it shares the array's memory."""
     tensor = torch.from_numpy(array)
+    if device == HOST:
+        return tensor
     if device.type != "cuda":
         return tensor.to(device)
     # PyTorch reuses a pinned block only after the copy from it has ended.

@@ -147,9 +147,11 @@ _BATCH_FIELDS = [each.name for each in fields(Batch)]
 class HostBatch(Batch):
     """It goes to its device only when a field is read: the C++ core and graphs take the arrays as they are."""
 
+    _arrays: Sequence[NDArray[np.int64]]
+    _device: torch.device
+
     def __init__(self, arrays: Sequence[NDArray[np.int64]], device: torch.device = HOST) -> None:
-        self._arrays = arrays
-        self._device = device
+        vars(self).update(_arrays=arrays, _device=device)  # past the frozen base class's slow `__setattr__`
 
     def __getattr__(self, name: str) -> Tensor:
         if name not in _BATCH_FIELDS:

@@ -1,7 +1,9 @@
 """What one sequence holds in all the pools of a cache."""
 
 import math
+from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 
 from forerun.config.scope import Scope
 from forerun.paging.digests import Digests
@@ -26,12 +28,14 @@ class Allocation:
         self._pools = pools
         self._tokens = tokens
         self._scope = scope
-        self.is_long = self._is_past_short_context
+        self.is_long = len(tokens) > pools.short_context
         """Whether its keys are those of a long text, under LongRoPE. Only `close` changes that."""
         self._digests = Digests(tokens, scope, self.is_long)
         self._sliding = pools.sizes.window is not None
-        self._pages: list[int] = []
-        self._window_pages: list[int] = []
+        self._pages, self._window_pages = array("q"), array("q")
+        self._tables = [(pools.pages, self._pages)]
+        if self._sliding:
+            self._tables.append((pools.window_pages, self._window_pages))
         self._returned = 0  # How many leading entries of `_window_pages` fell out of the window, and are 0.
         self._states = HeldStates(pools, self._digests)
         self._on_disk = pools.disk and TextOnDisk(pools, pools.disk)
@@ -42,11 +46,11 @@ class Allocation:
         reusable = self._reusable_pages if reuse and pools.caching else 0
         matched, usable = pools.match(self._digests.span(0, reusable))
         self.computed = usable * PAGE_SLOTS
-        self._pages = pools.pages.share(self._digests.span(0, usable))
+        self._pages.fromlist(pools.pages.share(self._digests.span(0, usable)))
         if self._sliding:
             self._returned = pools.first_visible_page(self.computed)
             visible = pools.window_pages.share(self._digests.span(self._returned, usable))
-            self._window_pages = [0] * self._returned + visible
+            self._window_pages.fromlist([0] * self._returned + visible)
         if pools.sizes.states:
             self._states.open(self.computed, matched * PAGE_SLOTS, len(self._tokens))
         if self._on_disk:
@@ -71,7 +75,7 @@ class Allocation:
             self._on_disk.close(self._digests, self.computed)
         for pool, entries in self.held().items():
             pool.release(entries)
-        self._pages, self._window_pages = [], []
+        del self._pages[:], self._window_pages[:]
         self.computed = self._returned = 0
         if self.is_stale:
             self.is_long, self._digests = True, Digests(self._tokens, self._scope, is_long=True)
@@ -80,14 +84,13 @@ class Allocation:
     @property
     def is_stale(self) -> bool:
         """Whether the text has outgrown the short context for which its keys were computed."""
-        return self._is_past_short_context and not self.is_long
+        return not self.is_long and len(self._tokens) > self._pools.short_context
 
     def guesses_within(self, count: int) -> int:
         """At most `count`, and so few that no chain of them outgrows a short context."""
-        border = self._pools.short_context
-        return count if border is None or self.is_long else min(count, border - len(self._tokens))
+        return count if self.is_long else min(count, self._pools.short_context - len(self._tokens))
 
-    def held(self) -> dict[Pool, list[int]]:
+    def held(self) -> dict[Pool, Sequence[int]]:
         pools = self._pools
         return {
             pools.pages: self._pages,
@@ -120,9 +123,14 @@ class Allocation:
         most = min(pages_for(len(self._tokens)), pages_for(window) + 1)
         return max(most - (len(self._window_pages) - self._returned), 0)
 
+    @property
+    def has_next_slot(self) -> bool:
+        """Whether the last page that it has computed has room for another token, so that it need not `cover` that."""
+        return self.computed % PAGE_SLOTS > 0
+
     def reserve_text(self) -> None:
         """Take the `missing_pages`. Window pages are still taken pass by pass."""
-        self._pages += self._pools.pages.allocate(self.missing_pages)
+        self._pages.fromlist(self._pools.pages.allocate(self.missing_pages))
 
     def capacity(self, sharers: int = 1) -> int:
         """How many slots it could `cover` with its part of the free pages, were they split among `sharers`."""
@@ -137,11 +145,11 @@ class Allocation:
         """Take what a pass needs to write up to `slots`, which must be within its `capacity`."""
         if self._pools.sizes.states:
             self._states.take_own()
-        for pool, table in self._tables():
+        for pool, table in self._tables:
             if len(table) * PAGE_SLOTS < slots:
-                table += pool.allocate(pages_for(slots) - len(table))
+                table.fromlist(pool.allocate(pages_for(slots) - len(table)))
 
-    def tables(self, slots: int) -> tuple[list[int], list[int] | None]:
+    def tables(self, slots: int) -> tuple[Sequence[int], Sequence[int] | None]:
         """The pages and the window pages of the first `slots`."""
         count = pages_for(slots)
         return self._pages[:count], self._window_pages[:count] if self._sliding else None
@@ -157,7 +165,7 @@ class Allocation:
         pools = self._pools
         if pools.caching and computed // PAGE_SLOTS > self.computed // PAGE_SLOTS:
             for page in range(self.computed // PAGE_SLOTS, computed // PAGE_SLOTS):
-                for pool, table in self._tables():
+                for pool, table in self._tables:
                     pool.publish(self._digests[page], table[page])
         if self._sliding:
             for page in range(self._returned, pools.first_visible_page(computed)):
@@ -173,20 +181,11 @@ class Allocation:
     def trim(self) -> None:
         """Return the pages past the computed tokens, which a tree was lent."""
         kept = pages_for(self.computed)
-        for pool, table in self._tables():
+        for pool, table in self._tables:
             pool.release(table[kept:])
             del table[kept:]
-
-    @property
-    def _is_past_short_context(self) -> bool:
-        border = self._pools.short_context
-        return border is not None and len(self._tokens) > border
 
     @property
     def _reusable_pages(self) -> int:
         """The last token is always computed, since its logits give the next."""
         return max(len(self._tokens) - 1, 0) // PAGE_SLOTS
-
-    def _tables(self) -> list[tuple[Pool, list[int]]]:
-        whole = self._pools.pages, self._pages
-        return [whole, (self._pools.window_pages, self._window_pages)] if self._sliding else [whole]

@@ -1,15 +1,17 @@
 """The names under which the prefix cache knows a text."""
 
 import hashlib
-from array import array
+import struct
 from collections.abc import Iterator, Sequence
 
 from forerun.config.scope import Scope
 from forerun.paging.layout import PAGE_SLOTS
 
+_PAGE = struct.Struct(f"<{PAGE_SLOTS}q")
+
 
 class Digests:
-    """Item i names page i of a growing text, all pages before it, and the text's scope.
+    """Item i names full page i of a growing text, all pages before it, and the text's scope.
 
     The hash is cryptographic, so no request can be made to read the keys of another text.
     """
@@ -23,8 +25,8 @@ class Digests:
     def __getitem__(self, index: int) -> bytes:
         known = self._known
         while len(known) <= index:
-            page = array("q", self._tokens[len(known) * PAGE_SLOTS : (len(known) + 1) * PAGE_SLOTS])
-            known.append(hashlib.sha256((known[-1] if known else self._seed) + page.tobytes()).digest())
+            page = _PAGE.pack(*self._tokens[len(known) * PAGE_SLOTS : (len(known) + 1) * PAGE_SLOTS])
+            known.append(hashlib.blake2s((known[-1] if known else self._seed) + page).digest())
         return known[index]
 
     def span(self, first: int, end: int) -> Iterator[bytes]:

@@ -50,8 +50,9 @@ class Pool:
         """Take `n` entries to write to. The caller checks `free` first."""
         if n > self.free:
             raise ValueError(f"{n} {self.name} were asked for, but only {self.free} are free.")
-        entries = [self._take() for _ in range(n)]
-        for entry in entries:
+        entries = []
+        for _ in range(n):
+            entries.append(entry := self._blank.pop() if self._blank else self._reclaim())
             self._references[entry] = 1
         return entries
 
@@ -66,11 +67,9 @@ class Pool:
     def release(self, entries: Sequence[int]) -> None:
         """Drop one reference on each entry. The later ones will be evicted before the earlier ones."""
         for entry in reversed(entries):
-            self._references[entry] -= 1
-            if self._references[entry]:
-                continue
-            del self._references[entry]
-            if entry in self._digests:
+            if others := self._references.pop(entry) - 1:
+                self._references[entry] = others
+            elif entry in self._digests:
                 self._evictable[entry] = None
             else:
                 self._blank.append(entry)
@@ -105,9 +104,7 @@ class Pool:
             references = sum(self._references.values())
             raise RuntimeError(f"The {self.name} have {references} references, but sequences hold {counts.total()}.")
 
-    def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
+    def _reclaim(self) -> int:
         entry = next(self._untouched, None)
         if entry is None:
             entry, _ = self._evictable.popitem(last=False)

@@ -1,5 +1,6 @@
 """The pools of one model's cache, and the prefixes that all of them together can serve."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -27,7 +28,7 @@ class Pools:
     ) -> None:
         self.sizes = sizes
         self.disk = disk
-        self.short_context = short_context
+        self.short_context = short_context or sys.maxsize
         """Under LongRoPE, texts of more tokens than this have other keys than shorter ones, at every position."""
         self.caching = caching and (sizes.saved_states > 0 or not sizes.states)
         """Whether a prefix can be found again. Keys are of no use without the recurrent state that goes with them."""

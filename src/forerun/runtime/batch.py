@@ -1,6 +1,7 @@
 """Lays out the rows of a pass."""
 
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from forerun.paging.layout import StateSlots
 
 _Path = tuple[int, ...]
 _NO_STATE = StateSlots(-1)
+_PAGE_ZERO = array("q", [0])
 
 
 class Guess(NamedTuple):
@@ -85,18 +87,17 @@ class Segment(NamedTuple):
 
 
 def build_batch(segments: Sequence[Segment], device: torch.device = HOST) -> Batch:
-    fields: list[list[int]] = [[], [], [], [], [], [0], [], [], []]
-    tokens, positions, slots, prefixes, masks, starts, table, window_table, states = fields
-    width = max([len(segment.pages) for segment in segments])
-    sliding = any([segment.window_pages is not None for segment in segments])
-    for pages, start, text, guesses, window_pages, state, is_long in segments:
+    columns: list[list[int]] = [[], [], [], [], [], [0], []]
+    tokens, positions, slots, prefixes, masks, starts, states = columns
+    sliding = False
+    for _, start, text, guesses, window_pages, state, is_long in segments:
         end, offset = start + len(text), LONG_TEXT if is_long else 0
-        tokens += text
-        for position in range(start, end):
-            positions.append(offset + position)
-            slots.append(position)
-            prefixes.append(position + 1)
-            masks.append(0)
+        if text:
+            tokens += text
+            positions += range(offset + start, offset + end)
+            slots += range(start, end)
+            prefixes += range(start + 1, end + 1)
+            masks += [0] * len(text)
         for token, mask in guesses:
             tokens.append(token)
             positions.append(offset + end + mask.bit_count() - 1)
@@ -105,24 +106,25 @@ def build_batch(segments: Sequence[Segment], device: torch.device = HOST) -> Bat
             masks.append(mask)
         starts.append(len(tokens))
         states += state or _NO_STATE
-        table += pages
-        table += [0] * (width - len(pages))
-        if sliding:
-            window_pages = (pages if window_pages is None else window_pages)[:width]
-            window_table += window_pages
-            window_table += [0] * (width - len(window_pages))
-    arrays = _as_arrays(fields)
-    pages_array = arrays[6].reshape(len(segments), width)
-    window_array = arrays[7].reshape(len(segments), width) if sliding else pages_array
-    return HostBatch([*arrays[:6], pages_array, window_array, arrays[8].reshape(len(segments), -1)], device)
+        sliding |= window_pages is not None
+    pages = [segment.pages for segment in segments]
+    width = max(map(len, pages))
+    table = window_table = _padded(pages, width)
+    if sliding:
+        window_table = _padded([segment.sliding_pages[:width] for segment in segments], width)
+    numbers = [*tokens, *positions, *slots, *prefixes, *masks, *states, *starts]
+    # `struct` converts them four times as fast as NumPy would.
+    whole, rows = np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64), len(tokens)
+    by_row = [whole[column * rows : (column + 1) * rows] for column in range(5)]
+    by_sequence = whole[5 * rows : -len(starts)].reshape(len(segments), -1)
+    return HostBatch([*by_row, whole[-len(starts) :], table, window_table, by_sequence], device)
 
 
-def _as_arrays(fields: list[list[int]]) -> list[NDArray[np.int64]]:
-    """Views of one buffer, which `struct` fills four times as fast as NumPy would."""
-    numbers: list[int] = []
-    parts = []
-    for field in fields:
-        parts.append(slice(len(numbers), len(numbers) + len(field)))
-        numbers += field
-    whole = np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64)
-    return [whole[part] for part in parts]
+def _padded(tables: Sequence[Sequence[int]], width: int) -> NDArray[np.int64]:
+    """A table that is an `array`, as those of paging are, is copied whole, however long its text is."""
+    numbers = array("q")
+    for table in tables:
+        numbers.extend(table)
+        if len(table) < width:
+            numbers += _PAGE_ZERO * (width - len(table))
+    return np.ndarray((len(tables), width), np.int64, numbers)

@@ -121,7 +121,7 @@ class Scheduler:
 
         The youngest give way to the oldest.
         """
-        for sequence in list(self._running.values()):
+        for sequence in [each for each in self._running.values() if not each.allocation.has_next_slot]:
             while sequence.id in self._running and sequence.allocation.capacity() <= sequence.computed:
                 self._preempt_youngest()
             if sequence.id in self._running:

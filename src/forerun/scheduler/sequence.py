@@ -61,11 +61,12 @@ class Sequence:
 
     def chunk(self, count: int, spare: int = 0) -> Chunk:
         """Its next `count` tokens and `spare` slots after them, for which this takes the pages."""
-        slots = self.computed + count + spare
-        self.allocation.cover(slots)
-        pages, window_pages = self.allocation.tables(slots)
-        state = self.allocation.state_slots(count, spare)
-        return Chunk(self.id, self.computed, count, pages, spare, window_pages, state, self.allocation.is_long)
+        allocation = self.allocation
+        slots = allocation.computed + count + spare
+        allocation.cover(slots)
+        pages, window_pages = allocation.tables(slots)
+        state = allocation.state_slots(count, spare)
+        return Chunk(self.id, allocation.computed, count, pages, spare, window_pages, state, allocation.is_long)
 
     def introduce(self) -> Admission:
         """What a worker that does not know this sequence must be told."""
