@@ -98,6 +98,16 @@ void add(BoundForest& forest, const BoundLevel& level, Matrix<int64_t> tokens, M
   forest.add(level, std::move(answers), is_paid);
 }
 
+bool are_sound(Matrix<int64_t> tokens, Matrix<double> confidences, int64_t vocab_size) {
+  require(tokens.shape(0) == confidences.shape(0) && tokens.shape(1) == confidences.shape(1), "The shapes differ.");
+  for (size_t row = 0; row < tokens.shape(0); row++)
+    for (size_t rank = 0; rank < tokens.shape(1); rank++) {
+      const bool is_token = tokens(row, rank) >= NO_TOKEN && tokens(row, rank) < vocab_size;
+      if (!(is_token && confidences(row, rank) >= 0 && confidences(row, rank) <= 1)) return false;
+    }
+  return true;
+}
+
 nb::list selected(BoundForest& forest, nb::list drafters) {
   nb::list trees;
   for (const std::vector<Node>& nodes : forest.selected()) {
@@ -186,6 +196,7 @@ NB_MODULE(_trees, module) {
       .def("was_asked", [](Self f, int drafter, nb::handle s) { return f.was_asked(f.number(s), drafter); })
       .def("selected", selected)
       .def("learn", [](Self f, nb::handle s, const std::vector<Token>& written) { f.learn(f.number(s), written); });
+  module.def("are_sound", are_sound);
 
   nb::class_<NgramTable>(module, "NgramTable").def("__init__", init_table);
   nb::class_<NgramSearch>(module, "NgramSearch")

@@ -67,6 +67,9 @@ class Forest:
     def learn(self, sequence: SequenceState, written: Sequence[Token], /) -> None:
         """Train the calibration on the tokens that the step wrote."""
 
+def are_sound(tokens: NDArray[np.int64], confidences: NDArray[np.float64], vocab_size: int, /) -> bool:
+    """Whether `Candidates` hold only the target's tokens, padding and probabilities."""
+
 class NgramTable:
     """Where each n-gram of a prediction and a prompt occurs. Other threads run while it is built."""
 

@@ -2,20 +2,25 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from inspect import ismethod
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
+from forerun.config.speculation import HAS_COMPILED_TREES
 from forerun.ops.types import NO_TOKEN
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.observer import Observer
 from forerun.speculation.sequence import SequenceState
 
+if HAS_COMPILED_TREES:
+    from forerun.speculation._trees import are_sound
+
 logger = logging.getLogger(__name__)
 
+_CONTRACTS = {name: each for name, each in (vars(Drafter) | vars(Observer)).items() if not name.startswith("_")}
 _Inner = TypeVar("_Inner", bound=Drafter | Observer)
 
 
@@ -36,6 +41,10 @@ class _Guard:
         self._on_failure = on_failure
         self._abandoned: set[SequenceState] = set()
         self._warned = False
+        for name in _CONTRACTS.keys() - {"release"}:
+            method = getattr(inner, name, None)
+            if ismethod(method) and method.__func__ is _CONTRACTS[name]:
+                setattr(self, name, method)  # a default cannot fail, and some are called for each sequence and level
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -61,7 +70,7 @@ class _Guard:
         shape = sum(map(len, tips.values())), tokens.shape[-1]
         if not tokens.shape == confidences.shape == (tokens if kinds is None else kinds).shape == shape:
             raise ValueError("its arrays do not all have one row for each tip")
-        if _within(tokens, NO_TOKEN, self._vocab_size - 1) and _within(confidences, 0, 1):
+        if HAS_COMPILED_TREES and are_sound(tokens, confidences, self._vocab_size):
             return grown
         is_probability = (confidences >= 0) & (confidences <= 1)
         sound = is_probability & (tokens >= NO_TOKEN) & (tokens < self._vocab_size)
@@ -89,11 +98,6 @@ class _Guard:
             logger.warning("The %s drafter failed (%s). Requests that it fails go on without it.", self.name, error)
 
 
-def _within(values: NDArray[Any], least: int, most: int) -> bool:
-    """NaN is not. On a small array `argmin` is several times quicker than `min`."""
-    return not values.size or (values.item(values.argmin()) >= least and values.item(values.argmax()) <= most)
-
-
 def _guarded_method(name: str) -> Callable[..., Any]:
     """A method whose first argument is a sequence is about that sequence, and is skipped once it has been failed."""
 
@@ -109,6 +113,6 @@ def _guarded_method(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name, _member in (vars(Drafter) | vars(Observer)).items():
-    if not _name.startswith("_") and _name not in vars(_Guard):
+for _name, _member in _CONTRACTS.items():
+    if _name not in vars(_Guard):
         setattr(_Guard, _name, _guarded_method(_name) if callable(_member) else property(attrgetter(f"_inner.{_name}")))
