@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, Self
 
 from forerun.step import TracedNode
@@ -24,9 +26,8 @@ PositionLogprobs = dict[int, Logprob]
 """By token id: the token that stands at a position first, then the likeliest alternatives, best first."""
 
 
-def _empty_counter() -> Counter[Any]:
-    """`Counter()` takes ten times as long, and a step makes five for each request."""
-    return Counter.__new__(Counter)
+# `Counter()` takes ten times as long, and a step makes five for each request.
+_empty_counter: Callable[[], Counter[Any]] = partial(Counter.__new__, Counter)
 
 
 @dataclass(slots=True)
@@ -62,11 +63,9 @@ class SpeculationStats:
         self.accepted += other.accepted
         self.passes += other.passes
         self.speculative_passes += other.speculative_passes
-        self.drafted_by_depth.update(other.drafted_by_depth)
-        self.accepted_by_depth.update(other.accepted_by_depth)
-        self.drafted_by_drafter.update(other.drafted_by_drafter)
-        self.accepted_by_drafter.update(other.accepted_by_drafter)
-        self.backoffs.update(other.backoffs)
+        for name in ("drafted_by_depth", "accepted_by_depth", "drafted_by_drafter", "accepted_by_drafter", "backoffs"):
+            if counts := getattr(other, name):
+                getattr(self, name).update(counts)
         self.async_hits += other.async_hits
         self.async_misses += other.async_misses
         return self

@@ -31,7 +31,8 @@ class Sample:
     def read(self, chunk: Chunk, result: SequenceResult, cached_tokens: int) -> Update | None:
         """The update for a step, if it has news. Whatever follows a stop is cut from `result` too."""
         self._cached_tokens = cached_tokens
-        self._collect_prompt_logprobs(chunk.start + 1, result.prompt_logprobs or [])
+        if result.prompt_logprobs:
+            self._collect_prompt_logprobs(chunk.start + 1, result.prompt_logprobs)
         only_scored = chunk.start + chunk.count == self._admission.max_length
         if not (result.tokens or only_scored or result.error is not None):
             return None
@@ -125,14 +126,15 @@ def _depth(tree: list[TracedNode], node: TracedNode) -> int:
 def _count(result: SequenceResult, stats: SpeculationStats) -> None:
     stats.drafted, stats.passes = len(result.guesses), int(bool(result.tokens))
     stats.speculative_passes = int(bool(result.guesses))
-    if result.guesses:
-        stats.drafted_by_depth.update([depth for _, depth in result.guesses])
-        stats.drafted_by_drafter.update([drafter for drafter, _ in result.guesses])
+    by_depth, by_drafter = stats.drafted_by_depth, stats.drafted_by_drafter
+    for drafter, depth in result.guesses:
+        by_depth[depth] = by_depth.get(depth, 0) + 1  # several times as quick as a `Counter`'s own ways
+        by_drafter[drafter] = by_drafter.get(drafter, 0) + 1
     for depth, source in enumerate(result.sources, start=1):
         if source is not None:
             stats.accepted += 1
-            stats.accepted_by_depth[depth] += 1
-            stats.accepted_by_drafter[source] += 1
+            stats.accepted_by_depth[depth] = 1
+            stats.accepted_by_drafter[source] = stats.accepted_by_drafter.get(source, 0) + 1
     if result.counted is not None:
         setattr(stats, result.counted, 1)
     if result.backoff is not None:

@@ -33,17 +33,15 @@ class KVCache:
         if not path:
             return
         end = segment.start + len(segment.text)
-        if moves := [(end + offset, end + place) for place, offset in enumerate(path) if offset != place]:
+        if moves := [(offset, place) for place, offset in enumerate(path) if offset != place]:
             for kind, pages in self.state.pages.items():
                 table = segment.sliding_pages if kind.window else segment.pages
-                self._ops.move(pages, *(_addresses(table, slots) for slots in zip(*moves, strict=True)))
+                slots = [end + offset for move in moves for offset in move]
+                addresses = [table[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS for slot in slots]
+                self._ops.move(pages, addresses[::2], addresses[1::2])
         for recurrent, states in self.state.recurrent.items():
             assert segment.state, "a model with recurrent state needs a slot for each sequence"
             self._ops.advance(recurrent, states, segment.state, end, path)
-
-
-def _addresses(table: Sequence[int], slots: Sequence[int]) -> list[int]:
-    return [table[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS for slot in slots]
 
 
 def allocate(ops: Ops, kinds: Mapping[Kind, int], sizes: CacheSizes, dtype: Storage) -> State:

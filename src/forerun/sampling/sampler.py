@@ -32,7 +32,8 @@ class Sampler:
         self.places = {token: place for place, token in enumerate(self.seen)}
         top_k = min(max(params.top_k, 0), 2**31 - 1)  # The core takes a machine integer.
         self._filters = min(params.temperature, _HOTTEST), top_k, params.top_p, params.min_p
-        self._draws: dict[int, RowSamplingParams] = {}
+        self._draws: list[RowSamplingParams] = []
+        """The target's, for the next position and those after it."""
         for token in admission.tokens[self._length :]:
             self.advance(token)
 
@@ -42,7 +43,7 @@ class Sampler:
         return self._params.min_tokens + self.admission.prompt_length - self._length
 
     def advance(self, token: int) -> None:
-        self._draws.pop(self._length, None)
+        del self._draws[:1]
         self._length += 1
         if self.penalized:
             if self.places.setdefault(token, len(self.seen)) == len(self.seen):
@@ -63,8 +64,10 @@ class Sampler:
         """The target's. All nodes at one position share theirs, in this step and the next."""
         if self._params.temperature == 0:
             return [_GREEDY] * len(paths)
-        known, length, draws = self._draws, self._length, []
+        known, draws = self._draws, []
         for path in paths:
-            position = length + len(path)
-            draws.append(known.get(position) or known.setdefault(position, self.draw(path)))
+            while len(known) <= len(path):
+                key = noise_key(self.admission.seed, self.admission.sample_index, self._length + len(known))
+                known.append(RowSamplingParams(*self._filters, key))
+            draws.append(known[len(path)])
         return draws

@@ -7,7 +7,7 @@ from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import DraftTree
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Draft:
     """One sequence's guesses in one step. The policy fills in `tree`, or says in `backoff` why that has only a root."""
 

@@ -18,11 +18,11 @@ class DraftTree:
     A node's position is the root's plus its depth; it attends to the accepted text and to its ancestors.
     """
 
-    paths: list[Path] = field(default_factory=lambda: [()])
-    parents: list[NodeId] = field(default_factory=lambda: [-1])
-    probabilities: list[float] = field(default_factory=lambda: [1.0])
+    paths: list[Path] = field(default_factory=list[Path]([()]).copy)
+    parents: list[NodeId] = field(default_factory=[-1].copy)
+    probabilities: list[float] = field(default_factory=[1.0].copy)
     """The estimated probability that the target writes the node's whole path."""
-    sources: list[str] = field(default_factory=lambda: [""])
+    sources: list[str] = field(default_factory=[""].copy)
     """The name of the drafter that guessed the node."""
 
     def __len__(self) -> int:

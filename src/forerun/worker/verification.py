@@ -30,31 +30,35 @@ class Rows:
         self.draft = draft
         sequence = draft.sequence
         self.end = chunk.start + chunk.count
-        self.writes = self.end == len(sequence.tokens) and sequence.room > 0
-        self.decoding = self.writes and chunk.count == 1 and sequence.written > 0
+        admission = sequence.admission
+        self.writes = self.end == len(sequence.tokens) < admission.max_length
+        self.decoding = self.writes and chunk.count == 1 and self.end > admission.prompt_length
         self.accepted: list[int] = []
         """Once it is verified, the places among its guesses of those that became text."""
         self.prompt_rows = 0
         """How many of the first rows predict a token of the prompt that is to be scored."""
-        if sequence.admission.params.prompt_logprobs is not None:
-            self.prompt_rows = max(min(self.end, sequence.admission.prompt_length - 1) - chunk.start, 0)
-        self.text = draft.segment()
-        """Its rows before the tree has any guess."""
+        if admission.params.prompt_logprobs is not None:
+            self.prompt_rows = max(min(self.end, admission.prompt_length - 1) - chunk.start, 0)
 
     @property
     def nodes(self) -> int:
         return len(self.draft.tree.paths) if self.writes else 0
 
-    def segment(self) -> Segment:
-        return self.text if len(self.draft.tree) == 1 else self.draft.segment()
 
-    def scored_rows(self) -> list[int]:
-        """The rows whose logits are needed: the prompt's, then one for each node."""
-        root = self.chunk.count - 1
-        return [*range(self.prompt_rows), *range(root, root + self.nodes)]
+def scored_rows(parts: Sequence[Rows]) -> list[int]:
+    """The rows of the pass whose logits verification needs: for each part the prompt's, then one for each node."""
+    rows: list[int] = []
+    first = 0
+    for part in parts:
+        root = first + part.chunk.count - 1
+        rows += range(first, first + part.prompt_rows)
+        first = root + len(part.draft.tree.paths)
+        if part.writes:
+            rows += range(root, first)
+    return rows
 
 
-def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[SequenceResult]:
+def verify(parts: Sequence[Rows], segments: Sequence[Segment], logits: Tensor, runner: Runner) -> list[SequenceResult]:
     """Sample every node of the batch at once, then walk each tree and commit its accepted path."""
     results = [SequenceResult(part.chunk.sequence_id, backoff=part.draft.backoff) for part in parts]
     raw = logits
@@ -76,12 +80,12 @@ def verify(parts: Sequence[Rows], logits: Tensor, runner: Runner) -> list[Sequen
     samples = runner.model.ops.sample(processed, draws).tokens[:, 0].tolist() if draws else []
 
     first = 0
-    for part, result in zip(parts, results, strict=True):
+    for part, segment, result in zip(parts, segments, results, strict=True):
         if part.writes and not result.error:
             reached = _walk(part.draft, first, samples, raw, processed, result)
             if len(reached) > 1:
                 part.accepted = [node - 1 for node in reached[1:]]
-                runner.cache.commit(part.text, part.accepted)
+                runner.cache.commit(segment, part.accepted)
             _report(part.draft, reached, result)
         first += part.nodes
     return results
@@ -100,7 +104,8 @@ def _walk(
     The tree's rows begin at `first`.
     """
     sequence, tree = draft.sequence, draft.tree
-    alternatives = sequence.admission.params.logprobs
+    admission = sequence.admission
+    alternatives = admission.params.logprobs
 
     def sample(node: NodeId) -> Token:
         if samples[first + node] == NO_TOKEN:
@@ -121,7 +126,7 @@ def _walk(
             result.tokens.append(token)
             if logprobs and result.logprobs is not None:
                 result.logprobs.append(logprobs)
-            if sequence.finished:
+            if admission.finish_reason(token, len(sequence.tokens)):
                 break
     except GenerationError as error:
         result.error = str(error)

@@ -17,7 +17,7 @@ from forerun.speculation.policy import Policy
 from forerun.speculation.sequence import SequenceState
 from forerun.step import MAX_GUESSES, Admission, Chunk, SequenceResult, StepPlan, StepResult, WorkerInfo
 from forerun.worker.observation import ObservedRows
-from forerun.worker.verification import Rows, verify
+from forerun.worker.verification import Rows, scored_rows, verify
 
 _STEP_GUESSES = 1024  # the most in one step of a large batch, which bounds the memory for logits
 
@@ -63,7 +63,7 @@ class Worker:
             self._admit(admission)
         chunks = [chunk for chunk in plan.chunks if chunk.sequence_id not in self._refused]
         result = self._step(chunks) if chunks else StepResult([])
-        for place, chunk in enumerate(plan.chunks):
+        for place, chunk in enumerate(plan.chunks if self._refused else ()):
             if error := self._refused.get(chunk.sequence_id):
                 result.sequences.insert(place, SequenceResult(chunk.sequence_id, error=error))
         return result
@@ -82,18 +82,16 @@ class Worker:
 
     def _step(self, chunks: Sequence[Chunk]) -> StepResult:
         began = time.perf_counter()
-        parts = [Rows(chunk, self._draft_for(chunk)) for chunk in chunks]
+        share = most_guesses(len(self._sequences)) // len(self._sequences)
+        parts = [Rows(chunk, self._draft_for(chunk, share)) for chunk in chunks]
         prefilling = not all(part.decoding for part in parts)
         drafts = self._draft(parts, prefilling)
-        starts = [drafter.before_pass([part.draft for part in parts]) for drafter in self.drafters]
+        all_drafts = [part.draft for part in parts]
+        starts = [drafter.before_pass(all_drafts) for drafter in self.drafters]
         drafted = time.perf_counter()
 
-        segments = [part.segment() for part in parts]
-        sampled: list[int] = []
-        first_row = 0
-        for part, segment in zip(parts, segments, strict=True):
-            sampled += [first_row + row for row in part.scored_rows()]
-            first_row += segment.rows
+        segments = [draft.segment() for draft in all_drafts]
+        sampled = scored_rows(parts)
         observed = ObservedRows(self.observers, parts)
         outputs = sorted(observed.scored.union(sampled)) if observed.scored else sampled
         scores = self.runner.run(segments, outputs, observed.taps, observed.tapped, next(filter(None, starts), None))
@@ -101,7 +99,7 @@ class Worker:
         logits = scores.logits[[bisect_left(outputs, row) for row in sampled]] if observed.scored else scores.logits
         scored = time.perf_counter()
 
-        results = verify(parts, logits, self.runner)
+        results = verify(parts, segments, logits, self.runner)
         if self.runner.model.ops.platform.queues_work:  # then it was sampling that waited for the pass
             scored = time.perf_counter()
         observed.deliver(scores, outputs)
@@ -114,13 +112,12 @@ class Worker:
                     self.policy.commit(part.draft.sequence, result.tokens)
         return StepResult(results, drafted - began, scored - drafted)
 
-    def _draft_for(self, chunk: Chunk) -> Draft:
+    def _draft_for(self, chunk: Chunk, most_nodes: int) -> Draft:
         sequence = self._sequences[chunk.sequence_id]
         sequence.chunk = chunk
         sequence.proposals.clear()
-        share = most_guesses(len(self._sequences)) // len(self._sequences)
         # A guess at the last token that may be written would save nothing.
-        return Draft(sequence, min(chunk.spare, share), min(self._max_depth, sequence.room - 1))
+        return Draft(sequence, min(chunk.spare, most_nodes), min(self._max_depth, sequence.room - 1))
 
     def _draft(self, parts: Sequence[Rows], prefilling: bool) -> set[Draft]:
         """Grow the trees of the sequences that are decoding. A first token never waits for its own drafter."""
