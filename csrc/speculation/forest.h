@@ -36,11 +36,12 @@ class Forest {
 
   // growth.cpp
   void add(const Level& level, std::vector<Candidates> answers, bool is_paid);
+  void set_noise(Node node, Noise noise) { branching_[node].evidence.noise = noise; }
   void pin(const Level& level);
   void learn(int tree, const std::vector<Token>& written);
   Path path(Node node) const;
   int source(Node node) const;
-  Node root(int tree) const { return trees_[tree].nodes[0]; }
+  const std::vector<Node>& nodes(int tree) const { return trees_[tree].nodes; }  // the root first
   bool was_asked(int tree, int drafter) const { return trees_[tree].asked >> drafter & 1; }
 
   // selection.cpp
@@ -69,7 +70,7 @@ class Forest {
   struct Branching {
     uint32_t asked = 0;  // a bit for each drafter that has extended this node
     bool pinned = false;
-    Opinions opinions;
+    Evidence evidence;
     Forecasts forecasts;
     std::vector<Node> children;
   };

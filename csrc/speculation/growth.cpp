@@ -31,7 +31,8 @@ Node Forest::add_node(int tree, Node own_parent, Token own_token, double own_pro
   return node;
 }
 
-// Takes in a drafter's answer for each tip. A call that `is_paid` for also shows what such calls usually bring.
+// Takes in a drafter's answer for each tip, in place of any earlier one.
+// A call that `is_paid` for also shows what such calls usually bring.
 void Forest::add(const Level& level, std::vector<Candidates> answers, bool is_paid) {
   for (size_t row = 0; row < level.tips.size(); row++) {
     const Node node = level.tips[row];
@@ -41,11 +42,14 @@ void Forest::add(const Level& level, std::vector<Candidates> answers, bool is_pa
     own.asked |= 1u << level.drafter;
     Opinion opinion{level.drafter, std::move(answers[row])};
     if (is_paid && (row == 0 || tree_of[level.tips[row - 1]] != tree_of[node]))  // once for each tree
-      calibration_.note_usual(opinion, tree.sequence->bias, tree.sequence->hot);
+      calibration_.note_usual(opinion, own.evidence.noise, tree.sequence->bias, tree.sequence->hot);
     if (opinion.candidates.empty()) continue;
-    auto knows_less = [&](const Opinion& other) { return other.drafter < level.drafter; };
-    own.opinions.insert(std::find_if(own.opinions.begin(), own.opinions.end(), knows_less), std::move(opinion));
-    own.forecasts = calibration_.forecast(own.opinions, tree.sequence->bias);
+    std::vector<Opinion>& opinions = own.evidence.opinions;
+    auto knows_more = [&](const Opinion& other) { return other.drafter > level.drafter; };
+    const auto place = std::partition_point(opinions.begin(), opinions.end(), knows_more);
+    if (place != opinions.end() && place->drafter == level.drafter) *place = std::move(opinion);
+    else opinions.insert(place, std::move(opinion));
+    own.forecasts = calibration_.forecast(own.evidence, tree.sequence->bias);
     spread(node);
     selection_is_stale_ = true;
   }
@@ -55,6 +59,12 @@ void Forest::add(const Level& level, std::vector<Candidates> answers, bool is_pa
 void Forest::spread(Node node) {
   const Tree& tree = trees_[tree_of[node]];
   const std::vector<Token>& stops = tree.sequence->stop_tokens;  // nothing follows one, so its row would be wasted
+  for (size_t place = 0; place < branching_[node].children.size(); place++) {  // a drafter may have withdrawn one
+    const Node each = branching_[node].children[place];
+    const Forecasts& forecasts = branching_[node].forecasts;
+    if (std::none_of(forecasts.begin(), forecasts.end(), [&](const Forecast& f) { return f.token == token[each]; }))
+      probability[each] = 0, spread(each);
+  }
   for (size_t place = 0; place < branching_[node].forecasts.size(); place++) {  // by index: add_node moves the array
     const Forecast forecast = branching_[node].forecasts[place];
     const double whole = probability[node] * forecast.probability;
@@ -77,10 +87,10 @@ void Forest::pin(const Level& level) {
 
 // Scores the forecasts along the text that was written. Pruned candidates teach as much as verified ones.
 void Forest::learn(int tree, const std::vector<Token>& written) {
-  Node node = root(tree);
+  Node node = nodes(tree)[0];
   for (Token next : written) {
-    if (node == NO_NODE || branching_[node].opinions.empty()) return;
-    calibration_.learn(branching_[node].opinions, trees_[tree].sequence->bias, branching_[node].forecasts, next);
+    if (node == NO_NODE || branching_[node].forecasts.empty()) return;
+    calibration_.learn(branching_[node].evidence, trees_[tree].sequence->bias, branching_[node].forecasts, next);
     node = child(node, next);
   }
 }
@@ -101,7 +111,7 @@ Path Forest::path(Node node) const {
 int Forest::source(Node node) const {
   int surest = 0;
   double most = -1;
-  for (const Opinion& opinion : branching_[parent[node]].opinions)
+  for (const Opinion& opinion : branching_[parent[node]].evidence.opinions)
     for (const Candidate& candidate : opinion.candidates)
       if (candidate.token == token[node] && candidate.confidence > most)
         surest = opinion.drafter, most = candidate.confidence;

@@ -69,14 +69,25 @@ void add_tree(BoundForest& forest, nb::object sequence, nb::object record, int m
   forest.records.push_back(record);
 }
 
-BoundLevel ready_level(const BoundForest& forest, int drafter, nb::dict ready) {
-  Level level = forest.free_level(drafter, forest.trees(nb::borrow<nb::iterable>(ready)));
-  auto is_unready = [&](Node tip) {
-    const nb::object paths = ready[forest.sequences[forest.tree_of[tip]]];
-    return !nb::cast<bool>(paths.attr("__contains__")(to_tuple(forest.path(tip))));
+// The part of a level that lies in each sequence's container of paths.
+BoundLevel among(const BoundForest& forest, Level level, nb::dict paths) {
+  auto is_missing = [&](Node tip) {
+    const nb::object own = paths[forest.sequences[forest.tree_of[tip]]];
+    return !nb::cast<bool>(own.attr("__contains__")(to_tuple(forest.path(tip))));
   };
-  level.tips.erase(std::remove_if(level.tips.begin(), level.tips.end(), is_unready), level.tips.end());
+  level.tips.erase(std::remove_if(level.tips.begin(), level.tips.end(), is_missing), level.tips.end());
   return forest.bound(level);
+}
+
+BoundLevel ready_level(const BoundForest& forest, int drafter, nb::dict ready) {
+  return among(forest, forest.free_level(drafter, forest.trees(nb::borrow<nb::iterable>(ready))), ready);
+}
+
+BoundLevel level_at(const BoundForest& forest, int drafter, nb::dict paths) {
+  Level level{drafter, {}};
+  for (int tree : forest.trees(nb::borrow<nb::iterable>(paths)))
+    level.tips.insert(level.tips.end(), forest.nodes(tree).begin(), forest.nodes(tree).end());
+  return among(forest, level, paths);
 }
 
 void add(BoundForest& forest, const BoundLevel& level, Matrix<int64_t> tokens, Matrix<double> confidences,
@@ -106,6 +117,15 @@ bool are_sound(Matrix<int64_t> tokens, Matrix<double> confidences, int64_t vocab
       if (!(is_token && confidences(row, rank) >= 0 && confidences(row, rank) <= 1)) return false;
     }
   return true;
+}
+
+void set_noise(BoundForest& forest, const BoundLevel& level, nb::list draws) {
+  require(draws.size() == level.tips.size(), "Each tip needs a draw.");
+  for (size_t row = 0; row < draws.size(); row++) {
+    const nb::object draw = draws[row];
+    forest.set_noise(level.tips[row],
+                     {nb::cast<double>(draw.attr("temperature")), nb::cast<uint64_t>(draw.attr("key"))});
+  }
 }
 
 nb::list selected(BoundForest& forest, nb::list drafters) {
@@ -185,13 +205,14 @@ NB_MODULE(_trees, module) {
       .def("add_tree", add_tree)
       .def("row_cost", &Forest::row_cost)
       .def("marginal_row_cost", &Forest::marginal_row_cost)
-      .def("root_level", [](Self f, int drafter, nb::handle s) { return f.bound({drafter, {f.root(f.number(s))}}); })
+      .def("level_at", level_at)
       .def("free_level", [](Self f, int drafter, nb::iterable s) { return f.bound(f.free_level(drafter, f.trees(s))); })
       .def("ready_level", ready_level)
       .def("paid_level", [](Self f, int drafter, nb::iterable s,
                             int depth) { return f.bound(f.paid_level(drafter, f.trees(s), depth)); })
       .def("widened", [](Self f, const BoundLevel& level, int depth) { return f.bound(f.widened(level, depth)); })
       .def("add", add, "level"_a, "tokens"_a, "confidences"_a, "kinds"_a.none(), "is_paid"_a)
+      .def("set_noise", set_noise)
       .def("pin", [](Self f, const BoundLevel& level) { f.pin(level); })
       .def("was_asked", [](Self f, int drafter, nb::handle s) { return f.was_asked(f.number(s), drafter); })
       .def("selected", selected)

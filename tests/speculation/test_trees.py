@@ -6,6 +6,8 @@ import random
 import numpy as np
 import pytest
 
+from forerun.ops.noise import gumbel, noise_key
+from forerun.ops.types import RowSamplingParams
 from forerun.runtime.batch import TreeSlots
 from forerun.speculation._trees import Calibration, Forest, SequenceRecord
 from forerun.speculation.candidates import Candidate, Candidates
@@ -44,14 +46,49 @@ def test_a_second_opinion_joins_the_same_node_and_raises_all_below_it():
     forest, sequence = one_tree()
     for _ in range(2):
         add(forest, forest.free_level(1, [sequence]), [(1, 0.5)])
-    add(forest, forest.root_level(0, sequence), [(1, 0.5)])
-    # The odds go from 1 to 1 + 2 * 0.5 / 0.5.
-    assert probabilities(forest) == pytest.approx({(): 1, (1,): 0.75, (1, 1): 0.375})
+    add(forest, forest.level_at(0, {sequence: [()]}), [(1, 0.5)])
+    odds = (1 + 2 * 0.5 / 0.5) ** 0.5
+    assert probabilities(forest) == pytest.approx({(): 1, (1,): odds / (1 + odds), (1, 1): odds / (1 + odds) / 2})
+
+
+def test_a_new_answer_replaces_the_drafters_old_one_and_withdraws_what_hung_on_it():
+    forest, sequence = one_tree()
+    for _ in range(2):
+        add(forest, forest.free_level(0, [sequence]), [(1, 0.5)])
+    add(forest, forest.level_at(0, {sequence: [(), (7,)]}), [(2, 0.4)])
+    assert probabilities(forest) == pytest.approx({(): 1, (2,): 0.4})
+
+
+def test_calibration_learns_that_two_drafters_are_right_when_they_agree():
+    """Each is right 60% of the time, and they never make the same mistake. Their confidences say nothing."""
+    calibration, dice, forecasts = Calibration(), random.Random(0), {True: [], False: []}
+    for _ in range(3000):
+        forest, sequence = one_tree(calibration)
+        guesses = [1 if dice.random() < 0.6 else wrong for wrong in (2, 3)]
+        for drafter, guess in enumerate(guesses):
+            add(forest, forest.level_at(drafter, {sequence: [()]}), [(guess, 0.5), (9, 0.05)])
+        forecasts[guesses == [1, 1]].append(probabilities(forest)[guesses[1],])
+        forest.learn(sequence, [1])
+    assert np.mean(forecasts[True][-300:]) > 0.95
+    assert np.mean(forecasts[False][-300:]) == pytest.approx(0.24 / 0.64, abs=0.05)
+
+
+def test_calibration_learns_that_the_targets_noise_decides_between_two_equal_guesses():
+    calibration, right = Calibration(), []
+    for position in range(600):
+        forest, sequence = one_tree(calibration)
+        level, key = forest.level_at(0, {sequence: [()]}), noise_key(0, 0, position)
+        forest.set_noise(level, [RowSamplingParams(1.0, key=key)])
+        add(forest, level, [(1, 0.45), (2, 0.45)])
+        written, forecast = 1 + gumbel(key, np.array([1, 2])).argmax(), probabilities(forest)
+        right.append(forecast.get((written,), 0) > forecast.get((3 - written,), 0))
+        forest.learn(sequence, [int(written)])
+    assert np.mean(right[300:]) > 0.9
 
 
 def test_a_stop_token_gets_no_row():
     forest, sequence = one_tree(stop_tokens=[9, 1])
-    add(forest, forest.root_level(0, sequence), [(1, 0.6), (2, 0.2)])
+    add(forest, forest.level_at(0, {sequence: [()]}), [(1, 0.6), (2, 0.2)])
     assert list(probabilities(forest)) == [(), (2,)]
 
 
@@ -59,7 +96,7 @@ def test_calibration_learns_how_often_an_overconfident_drafter_is_right():
     calibration, dice, forecasts = Calibration(), random.Random(0), []
     for _ in range(2000):
         forest, sequence = one_tree(calibration)
-        add(forest, forest.root_level(0, sequence), [(1, 0.9)])
+        add(forest, forest.level_at(0, {sequence: [()]}), [(1, 0.9)])
         forecasts.append(probabilities(forest)[1,])
         forest.learn(sequence, [1 if dice.random() < 0.3 else 2])
     assert np.mean(forecasts[1000:]) == pytest.approx(0.3, abs=0.04)
@@ -94,7 +131,7 @@ def test_no_other_choice_of_guesses_gains_more_than_the_selection(seed):
 def test_an_answer_that_does_not_fit_its_level_is_refused(rows):
     forest, sequence = one_tree()
     with pytest.raises(ValueError):
-        forest.add(forest.root_level(0, sequence), *Candidates.from_rows(rows), False)
+        forest.add(forest.level_at(0, {sequence: [()]}), *Candidates.from_rows(rows), False)
 
 
 def test_a_mask_has_the_slots_of_a_guess_and_its_ancestors():

@@ -3,11 +3,12 @@
 A drafter is given by its number, counted from the least informed. Gains and costs are in tokens.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.ops.types import RowSamplingParams
 from forerun.speculation.sequence import SequenceState
 from forerun.speculation.tree import NodeId, Path, Token
 
@@ -41,7 +42,8 @@ class Forest:
         """A guess costs `guess_cost` beside its row."""
     def row_cost(self, rows: int, /) -> float: ...
     def marginal_row_cost(self, rows: int, /) -> float: ...
-    def root_level(self, drafter: int, sequence: SequenceState, /) -> Level: ...
+    def level_at(self, drafter: int, paths: Mapping[SequenceState, Container[Path]], /) -> Level:
+        """Those of these nodes that exist."""
     def free_level(self, drafter: int, sequences: Iterable[SequenceState], /) -> Level:
         """The nodes that the drafter has not extended, and whose children could be worth a row."""
     def ready_level(self, drafter: int, ready: dict[SequenceState, Container[Path]], /) -> Level:
@@ -58,7 +60,9 @@ class Forest:
         kinds: NDArray[np.int64] | None,
         is_paid: bool,
     ) -> None:
-        """Take in the drafter's `Candidates`. Only calls that were paid for count in `Calibration.usual`."""
+        """Take in the drafter's `Candidates`, in place of any earlier ones. Only paid calls count in `usual`."""
+    def set_noise(self, level: Level, draws: list[RowSamplingParams], /) -> None:
+        """Before `add`: how the target will sample after each tip. By default it is greedy."""
     def pin(self, level: Level, /) -> None:
         """The level's tips will be selected, whatever they gain."""
     def was_asked(self, drafter: int, sequence: SequenceState, /) -> bool: ...

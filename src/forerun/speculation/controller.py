@@ -32,7 +32,7 @@ class Controller(Policy):
     would have bought. The controller changes speed only, never text.
 
     With `keep_grown`, a node that a model drew children for is never pruned: the rejection rule is exact only if those
-    draws have no say in whether they are used.
+    draws have no say in whether they are used. That rule does not use the target's noise either.
     """
 
     def __init__(
@@ -138,15 +138,18 @@ class Controller(Policy):
                     seconds += self._pay_for(forest, number, forest.widened(level, levels), catch_up)
                     break
                 if may_probe and (sequence := self._to_probe(forest, number, catch_up)):
-                    seconds += self._pay_for(forest, number, forest.root_level(number, sequence), catch_up)
+                    seconds += self._pay_for(forest, number, forest.level_at(number, {sequence: [()]}), catch_up)
                     break
             else:
                 return seconds
 
     def _take_ready(self, forest: Forest, number: int, sequences: Iterable[SequenceState]) -> None:
-        """Add the candidates that a drafter with a cost has computed already."""
-        ready = self.drafters[number].ready
-        while known := {sequence: paths for sequence in sequences if (paths := ready(sequence))}:
+        """Add the candidates that a drafter with a cost has computed already, or has thought better of."""
+        drafter = self.drafters[number]
+        revised = {sequence: changed for sequence in sequences if (changed := drafter.revised(sequence))}
+        if revised and (level := forest.level_at(number, revised)).tips:
+            self._ask(forest, number, level)
+        while known := {sequence: paths for sequence in sequences if (paths := drafter.ready(sequence))}:
             level = forest.ready_level(number, known)
             if not level.tips:
                 return
@@ -170,6 +173,8 @@ class Controller(Policy):
 
     def _ask(self, forest: Forest, number: int, level: Level, is_paid: bool = False) -> None:
         drafter = self.drafters[number]
+        if not self._keep_grown and any(sequence.admission.params.temperature for sequence in level.tips):
+            forest.set_noise(level, [draw for s, paths in level.tips.items() for draw in s.sampler.draws(paths)])
         forest.add(level, *drafter.grow(level.tips), is_paid)
         if self._keep_grown and drafter.cost:
             forest.pin(level)

@@ -3,7 +3,7 @@
 # ruff: noqa: B027 (the empty methods are optional)
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from forerun.runtime.cost import PassCost
 from forerun.runtime.runner import Start
@@ -36,6 +36,13 @@ class Drafter(ABC):
 
     def ready(self, sequence: SequenceState) -> Container[Path]:
         """For a drafter with a `cost`: the tips whose candidates are computed already, so that `grow` is free."""
+        return ()
+
+    def revised(self, sequence: SequenceState) -> Collection[Path]:
+        """The tips whose candidates have changed since it gave them, through what it computed for deeper tips.
+
+        Asking again is free, and the new answer replaces the old.
+        """
         return ()
 
     @abstractmethod

@@ -8,11 +8,14 @@ from forerun.runtime.cost import Load
 from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.policy import Policy
-from forerun.speculation.tree import ROOT
+from forerun.speculation.tree import ROOT, DraftTree
 
 
 class FixedShape(Policy):
-    """Gives every node at depth d the drafter's `shape[d]` best candidates, whether or not they pay."""
+    """Gives every node at depth d the drafter's `shape[d]` best candidates, whether or not they pay.
+
+    A tree whose drafter has revised one of its nodes is filled again.
+    """
 
     def __init__(self, drafter: Drafter, shape: Sequence[int]) -> None:
         super().__init__([drafter])
@@ -20,8 +23,18 @@ class FixedShape(Policy):
 
     def draft(self, drafts: Sequence[Draft], load: Load, prefilling: bool) -> None:
         (drafter,) = self.drafters
-        # For each tree that still grows, the first node of its deepest level.
-        starts = {draft: ROOT for draft in drafts if drafter.backlog(draft.sequence, sys.maxsize) is not None}
+        growing = [draft for draft in drafts if drafter.backlog(draft.sequence, sys.maxsize) is not None]
+        while growing:
+            self._fill(growing, drafter)
+            growing = [d for d in growing if any(path in d.tree.paths for path in drafter.revised(d.sequence) or ())]
+            for draft in growing:
+                draft.tree = DraftTree()
+        for draft in drafts:
+            if len(draft.tree) == 1:
+                draft.backoff = "the drafter had no guess"
+
+    def _fill(self, drafts: Sequence[Draft], drafter: Drafter) -> None:
+        starts = dict.fromkeys(drafts, ROOT)  # for each tree that still grows, the first node of its deepest level
         for depth, width in enumerate(self._shape):
             starts = {
                 d: first for d, first in starts.items() if first < len(d.tree) <= d.max_nodes and depth < d.max_depth
@@ -37,6 +50,3 @@ class FixedShape(Policy):
                     room = min(width, draft.max_nodes + 1 - len(tree.paths))
                     for token, confidence in [each for each in next(rows) if each[0] != NO_TOKEN][:room]:
                         tree.guess(parent, token, confidence, drafter.name)
-        for draft in drafts:
-            if len(draft.tree) == 1:
-                draft.backoff = "the drafter had no guess"
