@@ -9,13 +9,12 @@ from forerun import LLM, SamplingParams, StructuredOutputsParams
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.config.scope import Scope
-from forerun.drafters.vocabulary import TextVocabulary
 from forerun.runtime.runner import Runner
 from forerun.startup import load_worker
 from forerun.text.tokenizer import Tokenizer
 from tests.engines import worker_of
 from tests.scripted import sequence_of
-from tests.tiny import VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
+from tests.tiny import write_tiny_model
 
 
 @pytest.mark.parametrize("shape", [[1] * 4, [3, 2, 2, 1]])
@@ -87,26 +86,6 @@ def test_it_remembers_a_prefix_until_the_cache_is_reset(drafter):
     assert drafter.backlog(second, 1000) == 0
     drafter.reset_prefix_cache()
     assert drafter.backlog(third, 1000) == 64
-
-
-def test_text_reaches_another_tokenizer_as_that_would_cut_it(tiny_target, tmp_path):
-    write_tiny_tokenizer(write_tiny_model(tmp_path), words="zebra quick brown jumps these")
-    ours, theirs = Tokenizer(tiny_target), Tokenizer(tmp_path)
-    reader = TextVocabulary(ours, VOCAB_SIZE, theirs, VOCAB_SIZE).reader()
-    text = "the quick " + "日本語" * 12 + " brown zebra jumps to these"
-    *written, one, two = ours.encode(text)
-    settled = [token for each in written for token in reader.settle([each])]
-    assert [*settled, *reader.rest([(one, two)])[0]] == theirs.encode(text)
-
-
-@pytest.mark.weights
-def test_gpt2_foresees_smollm_through_text():
-    settings = {"model": "distilbert/distilgpt2", "shape": [1]}
-    with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculative_config=settings) as llm:
-        params = [SamplingParams(temperature=0, max_tokens=40, speculate=flag) for flag in (True, False)]
-        guessed, plain = llm.generate(["Once upon a time, there was a little girl who"] * 2, params)
-    assert guessed.outputs == plain.outputs
-    assert guessed.speculation.acceptance_rate > 0.25
 
 
 def test_a_draft_model_finds_a_cached_prefix_only_within_its_scope(tiny_target, tiny_drafter):

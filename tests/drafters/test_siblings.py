@@ -2,9 +2,12 @@
 
 import pytest
 
+from forerun.config import EngineConfig
 from forerun.config.model_fields import Fields
-from forerun.drafters.siblings import sibling_of
+from forerun.drafters.siblings import general_drafter_for, sibling_of
 from forerun.families import read_family
+from forerun.ops.cuda.platform import CudaPlatform
+from forerun.ops.platform import HostPlatform
 from forerun.runtime.spec import ModelSpec
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -45,7 +48,30 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize(("model_type", "sizes", "kv_heads", "rest", "expected"), TARGETS.values(), ids=TARGETS)
-def test_siblings_are_matched_by_shape_and_active_size(model_type, sizes, kv_heads, rest, expected):
+def spec_of(name):
+    model_type, sizes, kv_heads, rest, _ = TARGETS[name]
     config = {"model_type": model_type, "num_key_value_heads": kv_heads, **dict(zip(SIZES, sizes, strict=True)), **rest}
-    assert sibling_of(ModelSpec(read_family("target", Fields(config, "its config")))) == expected
+    return ModelSpec(read_family("target", Fields(config, "its config")))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_siblings_are_matched_by_shape_and_active_size(name):
+    assert sibling_of(spec_of(name)) == TARGETS[name][-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization", "on_cpu", "on_gpu"),
+    [
+        ("SmolLM3-3B", None, True, True),
+        ("Llama-2-7B", "int4", True, True),
+        ("OLMo-2-1B", "int4", True, False),
+        ("Qwen3-0.6B", None, True, False),
+        ("Qwen3-0.6B", "int4", False, False),
+        ("granite-3b-a800m", None, True, False),  # of 6.6 GB, a token reads 1.8
+        ("SmolLM2-135M", None, False, False),
+    ],
+)
+def test_the_general_drafter_goes_to_targets_whose_pass_reads_enough(name, quantization, on_cpu, on_gpu):
+    config = EngineConfig(model=name, quantization=quantization, dtype="bfloat16")
+    given = [general_drafter_for(spec_of(name), config, platform) for platform in (HostPlatform, CudaPlatform)]
+    assert given == [SMOLLM if on_cpu else None, SMOLLM if on_gpu else None]

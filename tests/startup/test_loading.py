@@ -35,6 +35,36 @@ def large_drafter(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("large"), intermediate_size=8192)
 
 
+@pytest.fixture
+def general(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "forerun")
+    return lambda name: monkeypatch.setattr("forerun.drafters.model_spec.general_drafter_for", lambda *_: str(name))
+
+
+def test_auto_takes_the_general_drafter_only_if_no_sibling_can_be_had(
+    tiny_target, tiny_drafter, large_drafter, tmp_path, sibling, general, caplog
+):
+    general(large_drafter)
+    for folder, expected in (tiny_drafter, "draft model"), (tmp_path, f"general drafter in {large_drafter}"):
+        sibling(folder)
+        caplog.clear()
+        assert LLM(tiny_target).engine.info.drafters.count("model") == 1
+        assert f"Speculating with the {expected}" in caplog.text
+
+
+@pytest.mark.parametrize("cause", ["There is no room", "nobody/nothing"])
+def test_without_room_or_offline_lookup_stands_in_after_one_line(
+    tiny_target, large_drafter, general, memory, monkeypatch, caplog, cause
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    general(large_drafter if "room" in cause else cause)
+    memory(1_000_000)
+    drafters = LLM(tiny_target).engine.info.drafters
+    assert "lookup" in drafters and "model" not in drafters
+    (line,) = (line for line in caplog.messages if cause in line or "Speculating" in line)
+    assert cause in line and "lookup" in line
+
+
 def test_auto_takes_the_sibling_and_says_so(tiny_target, tiny_drafter, sibling, caplog):
     sibling(tiny_drafter)
     assert {"lookup", "model"} <= set(LLM(tiny_target).engine.info.drafters)

@@ -26,7 +26,7 @@ from forerun.config.speculation import LOOKUP, SELF
 from forerun.drafters.head.folder import cached_head
 from forerun.drafters.published import LAYOUTS
 from forerun.drafters.published.target import Target
-from forerun.drafters.siblings import sibling_of
+from forerun.drafters.siblings import general_drafter_for, sibling_of
 from forerun.engine import Engine
 from forerun.errors import InputError
 from forerun.ops import create_ops
@@ -139,7 +139,7 @@ def _configs(
     own, others = config.speculation.model, settings.drafters
     if others is None:
         others = [LOOKUP, *([SELF] if cached_head(checkpoint) else [])] if config.in_process else []
-        if own == "auto" and not _has_own_drafter(checkpoint):
+        if own == "auto" and not _has_own_drafter(config, checkpoint):
             others = others[:-1]  # which is what auto takes
     configs: dict[str, EngineConfig] = {}
     for drafter in dict.fromkeys([own, *others]):
@@ -150,9 +150,11 @@ def _configs(
     return configs
 
 
-def _has_own_drafter(checkpoint: Checkpoint) -> bool:
+def _has_own_drafter(config: EngineConfig, checkpoint: Checkpoint) -> bool:
     target = Target(checkpoint, read_spec(checkpoint))
-    return bool(sibling_of(target.spec)) or any(kind.is_built_into(target) for kind in LAYOUTS)
+    platform = create_ops(config.backend, config.device, config.threads).platform
+    has_model = sibling_of(target.spec) or general_drafter_for(target.spec, config, platform)
+    return bool(has_model) or any(kind.is_built_into(target) for kind in LAYOUTS)
 
 
 def _peaks(configs: Mapping[str, EngineConfig], settings: BenchSettings, progress: Progress) -> dict[str, int]:

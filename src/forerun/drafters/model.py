@@ -1,21 +1,24 @@
 """Guesses with a small model."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from forerun.drafters.context import DraftContext
 from forerun.drafters.top_k import TopK
 from forerun.drafters.trimmed import TrimmedOutput, Usage
-from forerun.drafters.vocabulary import Reader, Vocabulary
 from forerun.paging import Disk, Pools
 from forerun.runtime.batch import Segment
 from forerun.runtime.runner import Runner
 from forerun.speculation.candidates import NO_CANDIDATES, Candidates, Tips
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
+from forerun.speculation.tree import Token
 
 _CHUNK = 256  # tokens of a long text in one pass
 _OPENING = 8  # tokens kept from the start of a shortened text: attention leans on the first few
@@ -25,24 +28,26 @@ _ROOM_TO_WRITE = 0.25  # share of the model's context that a shortened text leav
 
 @dataclass
 class _State:
-    reader: Reader
     context: DraftContext
     seen: int
-    """How many of the sequence's tokens the reader has been given."""
+    """How many of the sequence's tokens it has been given."""
     window: int | None
     """How much of the text it was shortened to, if it was."""
     usage: Usage | None
 
 
 class ModelDrafter(Drafter):
-    """It has a cache and pages of its own. Where a text is too long to be worth reading, it reads only the end."""
+    """It shares the target's tokenizer, though the two models may be padded to different sizes.
+
+    It has a cache and pages of its own. Where a text is too long to be worth reading, it reads only the end.
+    """
 
     name = "model"
 
     def __init__(
         self,
         runner: Runner,
-        vocabulary: Vocabulary,
+        target_vocab_size: int,
         top_k: TopK,
         max_length: int,
         share_prefix: bool,
@@ -54,7 +59,7 @@ class ModelDrafter(Drafter):
         self._runner = runner
         self._positions = runner.model.spec.context
         self._pools = Pools(runner.cache.sizes, share_prefix, runner.model.spec.short_context, disk)
-        self._vocabulary = vocabulary
+        self._vocab_size, self._target_vocab_size = runner.model.spec.vocab_size, target_vocab_size
         self._top_k = top_k
         self._trimmed = trimmed
         self._max_length = max_length
@@ -74,25 +79,15 @@ class ModelDrafter(Drafter):
         return max(state.context.unread - 1, 0) if state.context.reserve() else None
 
     def grow(self, tips: Tips) -> Candidates:
-        segments: list[Segment] = []
-        outputs: list[int] = []
-        answered, first_row, most_unread = dict(tips), 0, _CHUNK // len(tips) + 1
-        for sequence, paths in tips.items():
-            state = self._states[sequence]
-            context = state.context
-            while context.unread > most_unread:
-                self._runner.run([context.read(min(context.unread - 1, _CHUNK))], [])
-            segment, rows = context.rows_for(state.reader.rest(paths), self._positions)
-            outputs += [first_row + row for row in rows if row is not None]
-            if None in rows:
-                answered[sequence] = [path for path, row in zip(paths, rows, strict=True) if row is not None]
-            if count := segment.rows:
-                segments.append(segment)
-                first_row += count
-        if not segments:
+        own = tips
+        if self._target_vocab_size > self._vocab_size:
+            own = {sequence: [tuple(self._known(path)) for path in paths] for sequence, paths in tips.items()}
+        logits, answered = self._predict(own)
+        if logits is None:
             return NO_CANDIDATES.for_tips({}, tips)
-        logits = self._vocabulary.to_target(self._logits(segments, outputs, answered))
-        return self._top_k.candidates(logits, answered).for_tips(answered, tips)
+        if missing := self._target_vocab_size - self._vocab_size:
+            logits = functional.pad(logits, (0, missing), value=-math.inf)
+        return self._top_k.candidates(logits, answered).for_tips(answered, own)
 
     def release(self, sequence: SequenceState) -> None:
         if state := self._states.pop(sequence, None):
@@ -103,6 +98,31 @@ class ModelDrafter(Drafter):
         self._pools.clear_cache()
         if self._trimmed:
             self._trimmed.forget()
+
+    def _translate(self, sequence: SequenceState, start: int) -> list[Token]:
+        """The draft model's tokens for those of the sequence from `start` on."""
+        return self._known(sequence.tokens[start:])
+
+    def _known(self, tokens: Sequence[Token]) -> list[Token]:
+        return [token if token < self._vocab_size else 0 for token in tokens]
+
+    def _predict(self, tips: Tips) -> tuple[Tensor | None, Tips]:
+        """One pass, after paths in the draft model's tokens. Gives the logits of those that it had room for."""
+        segments: list[Segment] = []
+        outputs: list[int] = []
+        answered, first_row = dict(tips), 0
+        for sequence, paths in tips.items():
+            context = self._states[sequence].context
+            while context.unread > _CHUNK // len(tips) + 1:
+                self._runner.run([context.read(min(context.unread - 1, _CHUNK))], [])
+            segment, rows = context.rows_for(paths, self._positions)
+            outputs += [first_row + row for row in rows if row is not None]
+            if None in rows:
+                answered[sequence] = [path for path, row in zip(paths, rows, strict=True) if row is not None]
+            if count := segment.rows:
+                segments.append(segment)
+                first_row += count
+        return self._logits(segments, outputs, answered) if segments else None, answered
 
     def _logits(self, segments: list[Segment], outputs: list[int], tips: Tips) -> Tensor:
         """One text that needs the whole output layer gets it for all of its scope, since it is read only once."""
@@ -126,7 +146,7 @@ class ModelDrafter(Drafter):
 
     def _follow(self, sequence: SequenceState, state: _State) -> None:
         if state.seen < len(sequence.tokens):
-            tokens = state.reader.settle(sequence.tokens[state.seen :])
+            tokens = self._translate(sequence, state.seen)
             state.context.extend(tokens)
             state.seen = len(sequence.tokens)
             if self._trimmed and state.usage:
@@ -142,14 +162,13 @@ class ModelDrafter(Drafter):
         )
 
     def _start(self, sequence: SequenceState, allowance: int) -> _State:
-        reader, scope = self._vocabulary.reader(), sequence.admission.scope
-        text = list(reader.settle(sequence.tokens))
+        text, scope = self._translate(sequence, 0), sequence.admission.scope
         usage = self._trimmed.begin(text, scope) if self._trimmed else None
         context = DraftContext(text, self._pools, self._runner.cache, scope)
         if context.unread <= allowance and len(text) < self._positions:
-            return _State(reader, context, len(sequence.tokens), None, usage)
+            return _State(context, len(sequence.tokens), None, usage)
         context.close()
         opening = min(_OPENING, allowance // 2)
         shortened = text[:opening] + text[opening - allowance :]
         context = DraftContext(shortened, self._pools, self._runner.cache, scope)
-        return _State(reader, context, len(sequence.tokens), allowance, usage)
+        return _State(context, len(sequence.tokens), allowance, usage)

@@ -3,7 +3,7 @@
 from forerun.drafters.forced import ForcedSpec
 from forerun.drafters.head.spec import HeadDrafterSpec
 from forerun.drafters.lookup import LookupSpec
-from forerun.drafters.model_spec import DraftModelSpec
+from forerun.drafters.model_spec import DraftModelSpec, GeneralDrafterSpec
 from forerun.drafters.published.spec import PublishedSpec
 from forerun.drafters.recent import RecentSpec
 from forerun.drafters.spec import DrafterSpec
@@ -18,7 +18,7 @@ KINDS: list[type[DrafterSpec]] = [
 ]
 """What `speculative_model` can name, by a keyword or by a checkpoint."""
 
-AUTO: list[type[DrafterSpec]] = [PublishedSpec, DraftModelSpec, HeadDrafterSpec, RecentSpec]
+AUTO: list[type[DrafterSpec]] = [PublishedSpec, DraftModelSpec, GeneralDrafterSpec, HeadDrafterSpec, RecentSpec]
 """Best first. "auto" takes the first that it finds and has room for, and each later one that `joins_others`.
 
 The last has no weights, so it can still stand in once the memory is divided, if the chosen ones fail to load.

@@ -1,36 +1,14 @@
-"""Carries tokens to a draft model and its logits back, whether or not it shares the target's tokenizer."""
+"""Joins the vocabularies of a target and a draft model through the text that their tokens stand for."""
 
-import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
-
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from forerun.speculation.tree import Path, Token
 from forerun.text.tokenizer import Tokenizer
 
 _LAST_WORD = re.compile(rb"\s+\S*\Z")
 _LONGEST_WORD = 48  # bytes; text without spaces has to settle some time
-
-
-class Reader(Protocol):
-    """Turns one sequence's tokens into the draft model's."""
-
-    def settle(self, tokens: Sequence[Token]) -> Sequence[Token]:
-        """Read on. Returns the draft tokens that no later text can change."""
-
-    def rest(self, paths: Sequence[Path]) -> Sequence[Path]:
-        """The draft tokens after the settled ones, for each path, if that path were written."""
-
-
-class Vocabulary(Protocol):
-    def reader(self) -> Reader: ...
-
-    def to_target(self, logits: Tensor) -> Tensor:
-        """The draft model's logits over the target's token ids, where its noise and its penalties apply."""
 
 
 def share_tokens(target: Tokenizer, draft: Tokenizer) -> bool:
@@ -41,78 +19,73 @@ def share_tokens(target: Tokenizer, draft: Tokenizer) -> bool:
     return len(ours.items() & theirs.items()) >= 0.98 * min(len(ours), len(theirs))
 
 
-class SharedVocabulary:
-    """One tokenizer, though the two models may be padded to different sizes."""
-
-    def __init__(self, target_size: int, draft_size: int) -> None:
-        self._target_size = target_size
-        self._draft_size = draft_size
-
-    def reader(self) -> Reader:
-        return self
-
-    def settle(self, tokens: Sequence[Token]) -> Sequence[Token]:
-        return [token if token < self._draft_size else 0 for token in tokens]
-
-    def rest(self, paths: Sequence[Path]) -> Sequence[Path]:
-        return paths if self._target_size <= self._draft_size else [tuple(self.settle(path)) for path in paths]
-
-    def to_target(self, logits: Tensor) -> Tensor:
-        missing = self._target_size - self._draft_size
-        return functional.pad(logits, (0, missing), value=-math.inf) if missing else logits
+def ends_inside_character(text: bytes) -> bool:
+    return text[-4:].decode(errors="replace").endswith("\ufffd")
 
 
-class TextVocabulary:
-    """Two tokenizers, joined by the text. A draft token votes for the longest target token that it begins with."""
+class Vocabulary:
+    """One model's tokens, for pieces from the middle of a text."""
 
-    def __init__(self, target: Tokenizer, target_size: int, draft: Tokenizer, draft_size: int) -> None:
-        self.target = target
-        self._target_size = target_size
-        self._draft = draft
-        self._draft_size = draft_size
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.size = size
+        self.special_tokens = tokenizer.special_tokens
+        self.token_bytes = tokenizer.token_bytes
+        self._backend = tokenizer.backend
         # SentencePiece puts a space before a text, so a piece of one is encoded after a line break, which is cut off.
-        self._anchor = "\n" if b"".join(map(draft.token_bytes, draft.encode("a", False))) != b"a" else ""
-        self._anchor_tokens = len(draft.encode(self._anchor, False))
-        by_text = {target.token_bytes(token): token for token in range(target_size)}
-        texts = map(draft.token_bytes, range(draft_size))
-        votes = [
-            next((by_text[text[:end]] for end in range(len(text), 0, -1) if text[:end] in by_text), target_size)
-            for text in texts
-        ]
-        self._votes = torch.tensor(votes)
+        self._anchor = "\n" if self.decode(tokenizer.encode("a", False)) != b"a" else ""
+        self._anchor_tokens = len(tokenizer.encode(self._anchor, False))
 
-    def reader(self) -> Reader:
-        return _TextReader(self)
+    def decode(self, tokens: Sequence[Token]) -> bytes:
+        return b"".join(map(self.token_bytes, tokens))
 
-    def encode(self, text: bytes) -> list[Token]:
-        tokens = self._draft.encode(self._anchor + text.decode(errors="ignore"), False)[self._anchor_tokens :]
-        return [token for token in tokens if token < self._draft_size]
+    def encode(self, text: bytes) -> Path:
+        """Bytes that are no whole character are left out."""
+        return self._own(self._backend.encode(self._anchored(text), add_special_tokens=False).ids)
 
-    def to_target(self, logits: Tensor) -> Tensor:
-        self._votes = self._votes.to(logits.device)
-        result = logits.new_full((len(logits), self._target_size + 1), -math.inf)  # the last takes votes for nothing
-        result.scatter_reduce_(1, self._votes.expand_as(logits), logits, "amax")
-        return result[:, :-1].contiguous()
+    def encode_all(self, texts: Sequence[bytes]) -> list[Path]:
+        """The same for many texts."""
+        encodings = self._backend.encode_batch_fast([*map(self._anchored, texts)], add_special_tokens=False)
+        return [self._own(encoding.ids) for encoding in encodings]
+
+    def settle(self, text: bytes) -> tuple[list[Token], bytes]:
+        """The tokens that no further letter can change, and the rest of the text: its last word, or a little more."""
+        earliest = max(len(text) - _LONGEST_WORD, 0)
+        start = word.start() if (word := _LAST_WORD.search(text, earliest)) else earliest
+        while 0 < start < len(text) and text[start] & 0xC0 == 0x80:  # inside a character
+            start -= 1
+        tokens = list(self.encode(text)) if start else []
+        unsettled = len(text[start:].decode(errors="ignore").encode()) if start else 0
+        while tokens and unsettled > 0:
+            unsettled -= len(self.token_bytes(tokens.pop()))
+        return tokens, text[max(start + min(unsettled, 0), 0) :]
+
+    def _anchored(self, text: bytes) -> str:
+        return self._anchor + text.decode(errors="ignore")
+
+    def _own(self, tokens: list[Token]) -> Path:
+        return tuple([token for token in tokens[self._anchor_tokens :] if token < self.size])
 
 
-class _TextReader:
-    """The last word stays unsettled, since the next letters may change how it is cut into tokens."""
+class VocabularyPair:
+    """A target's vocabulary and a draft model's, with the places where they cut a text differently."""
 
-    def __init__(self, vocabulary: TextVocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._word = b""
+    def __init__(self, target: Vocabulary, draft: Vocabulary) -> None:
+        self.target, self.draft = target, draft
+        straddling: defaultdict[bytes, list[Token]] = defaultdict(list)
+        texts = [draft.token_bytes(token) for token in range(draft.size)]
+        self.word_starts: dict[Token, Path] = {}
+        """The target's tokens for each draft token that begins a word, and so is cut alike after any other word."""
+        for token, pieces in enumerate(target.encode_all(texts)):
+            if texts[token][:1] == b" " and texts[token][1:].isalpha():
+                self.word_starts[token] = pieces
+            for count in range(1, len(pieces)):
+                straddling[target.decode(pieces[:count])].append(token)
+        self.straddling = dict(straddling)
+        """The draft tokens that begin with some bytes, and go on past a border that the target draws after them."""
 
-    def settle(self, tokens: Sequence[Token]) -> Sequence[Token]:
-        text = self._after(tokens)
-        word = _LAST_WORD.search(text, max(len(text) - _LONGEST_WORD, 0))
-        cut = word.start() if word else max(len(text) - _LONGEST_WORD, 0)
-        while 0 < cut < len(text) and text[cut] & 0xC0 == 0x80:  # inside a character
-            cut -= 1
-        self._word = text[cut:]
-        return self._vocabulary.encode(text[:cut]) if cut else []
-
-    def rest(self, paths: Sequence[Path]) -> Sequence[Path]:
-        return [tuple(self._vocabulary.encode(self._after(path))) for path in paths]
-
-    def _after(self, tokens: Sequence[Token]) -> bytes:
-        return self._word + b"".join(map(self._vocabulary.target.token_bytes, tokens))
+    def spellings(self, text: bytes) -> list[Path]:
+        """The draft tokens of a text that will go on. Two line breaks are one token only if more space follows."""
+        whole = self.draft.encode(text)
+        if text.endswith(b"\n\n") and (apart := self.draft.encode(text[:-1]) + self.draft.encode(b"\n")) != whole:
+            return [whole, apart]
+        return [whole]

@@ -30,6 +30,8 @@ class Platform(ABC):
     """Roughly how many it does in a second, for sizing work that nobody has timed."""
     bulk_rows: int
     """Rows with which a pass over a prompt is sure to reach its full speed."""
+    general_drafter_bytes: float
+    """The least that a target's pass must read for a level of the general drafter to cost about a fifth as much."""
     library_dtype: Storage
     """The type in which PyTorch's own matmuls are a fair yardstick."""
     data_batch: tuple[int, int]
@@ -80,6 +82,7 @@ class HostPlatform(Platform):
     queues_work = False
     multiplications = 5e10  # two cores
     bulk_rows = 64
+    general_drafter_bytes = 0.5e9
     library_dtype = "float32"
     data_batch = 32, 256
     data_quantization = "int8"  # faster than floats, and it teaches nearly the same

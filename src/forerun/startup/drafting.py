@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
@@ -21,13 +22,22 @@ from forerun.startup.budget import Budget
 logger = logging.getLogger(__name__)
 
 
+class _Found(NamedTuple):
+    specs: list[DrafterSpec]
+    absences: list[str]
+    """Why there is no drafter of some kinds."""
+    failures: list[str]
+    """Of those that there are, but that cannot be used."""
+
+
 def choose_drafters(setup: Setup, budget: Budget) -> list[DrafterSpec]:
     """The drafters that the settings ask for and that fit, best first. Logs what was chosen."""
     settings = setup.config.speculation
     if settings.model is None:
         return []
     kinds = AUTO if settings.model == "auto" else [kind for kind in KINDS if kind.keyword == settings.model]
-    chosen, reasons = _find(kinds, setup, budget) if kinds else ([_named(settings.model, setup, budget)], [])
+    found = _find(kinds, setup, budget) if kinds else _Found([_named(settings.model, setup, budget)], [], [])
+    chosen = found.specs
     if settings.asynchronous and not chosen:
         raise InputError("speculative_async needs a draft model, and there is none. Name one in speculative_model.")
     is_missing = not chosen and settings.model != "auto" and not setup.config.learns
@@ -35,26 +45,26 @@ def choose_drafters(setup: Setup, budget: Budget) -> list[DrafterSpec]:
         if kind not in kinds:
             with suppress(NoDrafter):
                 chosen.append(kind.find(setup))
-    if kinds and (reasons or chosen[0].source):  # else the user gets just what was named
+    if kinds and (found.absences or found.failures or chosen[0].source):  # else the user gets just what was named
         # A fixed shape asks only the best. The others stand by in case that one fails to load.
-        _announce(chosen[:1] if settings.shape else chosen, reasons, logging.WARNING if is_missing else logging.INFO)
+        _announce(found._replace(specs=chosen[:1] if settings.shape else chosen), is_missing)
     return chosen
 
 
 def last_resort(setup: Setup, budget: Budget) -> list[DrafterSpec]:
     """What "auto" still has if the drafters that it chose turn out to be damaged while they load."""
-    return _find(AUTO[-1:], setup, budget)[0]
+    return _find(AUTO[-1:], setup, budget).specs
 
 
 def footprint_of(specs: Sequence[DrafterSpec]) -> Footprint:
     return sum((spec.footprint for spec in specs), Footprint())
 
 
-def go_on_without(title: str, error: ModelError, settings: SpeculationConfig) -> None:
-    """Only a drafter that "auto" picked unasked may be left out. One that the settings call for must work."""
+def going_on_without(title: str, error: ModelError, settings: SpeculationConfig) -> str:
+    """The warning for a drafter that "auto" picked unasked. One that the settings call for must work, so it raises."""
     if settings.model != "auto" or settings.method or settings.asynchronous:
         raise error
-    logger.warning("Going on without the %s: %s", title, error)
+    return f"Going on without the {title}: {error}"
 
 
 def create_policy(config: EngineConfig, target: Runner, drafters: Sequence[Drafter]) -> Policy | None:
@@ -73,11 +83,12 @@ def create_policy(config: EngineConfig, target: Runner, drafters: Sequence[Draft
     return Controller(safe, target.measure, keep_grown=settings.verification == "rejection")
 
 
-def _announce(chosen: Sequence[DrafterSpec], reasons: Sequence[str], level: int) -> None:
-    """One line. It says why there is no drafter with weights, if there is none."""
-    names = ", ".join(f"{spec} ({spec.storage})" if spec.source else str(spec) for spec in chosen)
-    why = "" if chosen[0].source else "".join(f" {reason}" for reason in reasons if reason)
-    logger.log(level, "Speculating with %s.%s", names, why)
+def _announce(found: _Found, is_missing: bool) -> None:
+    """One line. It says what failed, and why there is no drafter with weights if there is none."""
+    names = ", ".join(f"{spec} ({spec.storage})" if spec.source else str(spec) for spec in found.specs)
+    notes = found.failures if found.specs[0].source else found.failures + found.absences
+    level = logging.WARNING if is_missing or found.failures else logging.INFO
+    logger.log(level, "Speculating with %s.%s", names, "".join(f" {note}" for note in notes if note))
 
 
 def _named(name: str, setup: Setup, budget: Budget) -> DrafterSpec:
@@ -89,13 +100,13 @@ def _named(name: str, setup: Setup, budget: Budget) -> DrafterSpec:
     return _fitted(kind(setup, source), [], budget)
 
 
-def _find(kinds: Sequence[type[DrafterSpec]], setup: Setup, budget: Budget) -> tuple[list[DrafterSpec], list[str]]:
-    """The first of these kinds that can be had and those that join it, and the reasons why others do not exist."""
+def _find(kinds: Sequence[type[DrafterSpec]], setup: Setup, budget: Budget) -> _Found:
+    """The first of these kinds that can be had, and those that join it."""
     settings = setup.config.speculation
     # A fixed shape is filled by one drafter, and the rejection rule keeps one drafter's draws for a node.
     takes_one = settings.shape or settings.verification == "rejection"
     chosen: list[DrafterSpec] = []
-    reasons = []
+    absences, failures = [], []
     for kind in kinds:
         if settings.model != "auto":
             _check_settings(kind, str(kind.keyword), settings)
@@ -104,10 +115,10 @@ def _find(kinds: Sequence[type[DrafterSpec]], setup: Setup, budget: Budget) -> t
         try:
             chosen.append(_fitted(kind.find(setup), chosen, budget))
         except NoDrafter as reason:
-            reasons.append(str(reason))
+            absences.append(str(reason))
         except ModelError as error:
-            go_on_without(kind.title, error, settings)
-    return chosen, reasons
+            failures.append(going_on_without(kind.title, error, settings))
+    return _Found(chosen, absences, failures)
 
 
 def _foreign_settings(kind: type[DrafterSpec], settings: SpeculationConfig) -> list[str]:

@@ -21,7 +21,7 @@ from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget, own_sizes
 from forerun.startup.check_model import branches_of
-from forerun.startup.drafting import choose_drafters, create_policy, footprint_of, go_on_without, last_resort
+from forerun.startup.drafting import choose_drafters, create_policy, footprint_of, going_on_without, last_resort
 from forerun.startup.loader import ModelLoader
 from forerun.startup.profiling import working_memory
 from forerun.startup.selfcheck import check_drafter, checked
@@ -109,7 +109,7 @@ def _load_drafters(specs: list[DrafterSpec], loader: ModelLoader, host: Host) ->
                 check_drafter(loader.ops, branches_of(*spec.programs), spec.dtype, spec.storage, spec.formats)
             drafters[spec] = loader.load_drafter(spec, host)
         except ModelError as error:
-            go_on_without(spec.title, error, loader.config.speculation)
+            logger.warning(going_on_without(spec.title, error, loader.config.speculation))
     return drafters
 
 

@@ -126,7 +126,7 @@ class Tokenizer:
             raise InputError("Token ids must be whole numbers within the vocabulary.") from error
 
     def render_chat(self, messages: list[dict[str, Any]], /, chat_template: str | None = None, **options: Any) -> str:
-        """Run the chat template, or the one given. Only `forerun.chat` should: it checks and prepares the messages."""
+        """Run the chat template, or the one given. Users' messages go through `forerun.chat`, which checks them."""
         if chat_template is None and not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain prompts, or supply one as chat_template.")
         try:

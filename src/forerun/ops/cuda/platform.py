@@ -22,6 +22,7 @@ class CudaPlatform(Platform):
     queues_work = True
     multiplications = 3e13
     bulk_rows = 2048
+    general_drafter_bytes = 2e9  # its 30 layers take about a millisecond however few bytes they read
     library_dtype = "bfloat16"
     data_batch = 64, 1024
     data_quantization = None
