@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 from pydantic_core import PydanticUseDefault
 
 from forerun.config.counts import DeviceDefault, read_count
-from forerun.config.speculation import HAS_COMPILED_TREES, SELF, SpeculationConfig, merge_speculation
+from forerun.config.speculation import FLAT_NAMES, HAS_COMPILED_TREES, SELF, SpeculationConfig, merge_speculation
 from forerun.config.validation import STRICT, Settings
 from forerun.errors import InputError
 
@@ -262,14 +262,7 @@ class EngineConfig(Settings):
     @cached_property
     def speculation(self) -> SpeculationConfig:
         """The flat speculative arguments and `speculative_config`, as one."""
-        flat = {
-            "model": self.speculative_model,
-            "num_speculative_tokens": self.num_speculative_tokens,
-            "quantization": self.speculative_model_quantization,
-            "max_model_len": self.speculative_max_model_len,
-            "draft_tensor_parallel_size": self.speculative_draft_tensor_parallel_size,
-            "asynchronous": self.speculative_async,
-        }
+        flat = {key: getattr(self, name) for key, name in FLAT_NAMES.items()}
         merged = merge_speculation(flat, self.speculative_config or {})
         if self.learns and merged.model == "auto" and merged.method is None:
             merged = replace(merged, model=SELF)

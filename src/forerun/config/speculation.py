@@ -23,6 +23,15 @@ HAS_COMPILED_TREES = find_spec("forerun.speculation._trees") is not None
 """False in an install without a C++ compiler. The controller and the quick n-gram search need that module."""
 _FALLBACK_CHAIN = 4  # guesses; at the usual acceptance of 0.7 a fifth would be reached in one step of six
 DRAFT_MODEL_SETTINGS = ("speculative_async", "speculative_draft_tensor_parallel_size")
+FLAT_NAMES = {
+    "model": "speculative_model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "quantization": "speculative_model_quantization",
+    "max_model_len": "speculative_max_model_len",
+    "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
+    "asynchronous": "speculative_async",
+}
+"""The keys of `speculative_config` that are arguments of `LLM` too, with their names there."""
 _MODEL_ALIASES = {"none": None, "None": None, "ngram": LOOKUP, "self": SELF}
 _PUBLISHED = Literal["mtp", "eagle3", "dflash", "dspark"]
 _METHOD_ALIASES = {"eagle": "eagle3", "gemma4_mtp": "mtp", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
@@ -124,7 +133,7 @@ def merge_speculation(flat: Mapping[str, Any], dictionary: Mapping[str, Any]) ->
     for key, value in _with_plain_model(flat).items():
         if value != getattr(defaults, key) and given.setdefault(key, value) != value:
             raise InputError(
-                f"speculative_config sets {key} to {shown(given[key])}, but {_flat_name(key)} is {shown(value)}. "
+                f"speculative_config sets {key} to {shown(given[key])}, but {FLAT_NAMES[key]} is {shown(value)}. "
                 "Give only one of them."
             )
     _apply_vllm_keys(given)
@@ -137,16 +146,6 @@ def merge_speculation(flat: Mapping[str, Any], dictionary: Mapping[str, Any]) ->
         least = checked("prompt_lookup_min", given["prompt_lookup_min"], int)
         given.setdefault("prompt_lookup_max", max(least, defaults.prompt_lookup_max))
     return SpeculationConfig(**given)
-
-
-def _flat_name(key: str) -> str:
-    return {
-        "model": "speculative_model",
-        "quantization": "speculative_model_quantization",
-        "max_model_len": "speculative_max_model_len",
-        "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
-        "asynchronous": "speculative_async",
-    }.get(key, key)
 
 
 def _with_plain_model(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,7 +189,7 @@ def _refuse_idle_keys(given: Mapping[str, Any]) -> None:
     if not idle and "shape" in given:
         idle, reason = [key for key in _keys_that_shape_overrides(model) if given.get(key)], "shape fixes the tree"
     if idle:
-        raise InputError(f"{_flat_name(idle[0])} is set, but {reason}. Drop one of the two settings.")
+        raise InputError(f"{FLAT_NAMES.get(idle[0], idle[0])} is set, but {reason}. Drop one of the two settings.")
 
 
 def _keys_that_shape_overrides(model: str | None) -> tuple[str, ...]:
