@@ -15,9 +15,10 @@ import torch
 from forerun.errors import InputError, ModelError
 from forerun.ops import create_ops
 from forerun.ops.cpu import CpuOps, _core
-from forerun.ops.cpu.threads import available_threads, cgroup_quotas, keep_torch_serial
+from forerun.ops.cpu.threads import available_threads, cgroup_quotas
 from forerun.ops.recording import Routing
 from forerun.ops.state import Convolution, KeyValues, State
+from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.ops.types import QUANTIZATION_GROUP, RowSamplingParams
 from forerun.paging.layout import PAGE_SLOTS, StateSlots
 from forerun.runtime.batch import Guess, Segment, build_batch
@@ -108,7 +109,7 @@ def test_pytorch_turns_serial_on_the_calling_thread_only():
     usual = on_a_new_thread(torch.get_num_threads)
     on_a_new_thread(lambda: torch.set_num_threads(3))
     try:
-        assert on_a_new_thread(keep_torch_serial, torch.get_num_threads) == 1
+        assert on_a_new_thread(lambda: set_own_torch_threads(1), torch.get_num_threads) == 1
         assert on_a_new_thread(torch.get_num_threads) == 3
     finally:
         on_a_new_thread(lambda: torch.set_num_threads(usual))

@@ -14,6 +14,7 @@ from forerun.ops.cpu.seats import Seat, seats_for
 from forerun.ops.cpu.thread_count import candidate_counts, fastest_count, time_counts
 from forerun.ops.topology import Core, linux_cores
 from forerun.ops.types import RowSamplingParams
+from tests.core_jobs import record_jobs
 from tests.ops.programs import Bound, record
 
 MB = 1 << 20
@@ -133,9 +134,9 @@ def test_a_small_job_wakes_few_threads_and_each_looks_at_few_others():
     ops = CpuOps(threads=64)
     small, large = (ops.pack([torch.zeros(outputs, 576)], "int4") for outputs in (576, 8192))
     x = torch.ones(1, 576)
-    [job], _ = ops.record_jobs(lambda: ops.linear(x, small))
+    [job], _ = record_jobs(ops, lambda: ops.linear(x, small))
     assert job.threads <= 8
-    [job], looks = ops.record_jobs(lambda: ops.linear(x, large))
+    [job], looks = record_jobs(ops, lambda: ops.linear(x, large))
     assert job.threads == 64 and looks <= 64 * 8  # a scan of all by all would take 64 * 63
 
 
@@ -150,7 +151,7 @@ def test_a_small_job_wakes_few_threads_and_each_looks_at_few_others():
 )
 def test_one_row_of_logits_is_sampled_by_many_threads_with_one_result(draw):
     logits, ops = 3 * torch.randn(1, 128256, generator=torch.Generator().manual_seed(0)), CpuOps(threads=16)
-    jobs, _ = ops.record_jobs(lambda: ops.sample(logits, [draw], 5))
+    jobs, _ = record_jobs(ops, lambda: ops.sample(logits, [draw], 5))
     np.testing.assert_equal(ops.sample(logits, [draw], 5), CpuOps(threads=1).sample(logits, [draw], 5))
     assert jobs[0].threads == 16
     assert (jobs[-1].threads == 16) == (draw.temperature > 0 and not draw.top_k)  # where many logits can win

@@ -14,6 +14,7 @@ from forerun.runtime.loader import _Packer, load_parameters
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
 from forerun.runtime.spec import Storages, read_spec
+from tests.core_jobs import record_jobs
 
 CONTEXT = 4000
 # Each has one layer of each of its kinds, and a small vocabulary, which only makes its items fewer.
@@ -76,7 +77,7 @@ def logits(runner, guesses=()):
 
 def test_every_job_that_reads_much_has_an_item_for_each_of_16_threads(runner_on):
     runner = runner_on(16)
-    jobs, _ = runner.model.ops.record_jobs(lambda: logits(runner))
+    jobs, _ = record_jobs(runner.model.ops, lambda: logits(runner))
     cached = sum(pages.keys.nbytes + pages.values.nbytes for pages in runner.cache.state.pages.values())
     assert sum(job.bytes for job in jobs) > 0.99 * (runner.model.pass_bytes + cached)
     assert [job for job in jobs if job.items < 16 and job.bytes >= 64_000] == []

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -42,16 +41,6 @@ from forerun.step import MAX_GUESSES
 
 _BUILD = hashlib.sha256(Path(_core.__file__).read_bytes()).hexdigest()
 """No change of layout can leave this as it was. It is read at import, since an upgrade may replace the file later."""
-
-
-class Job(NamedTuple):
-    """Work that the core handed to its threads at once."""
-
-    items: int
-    bytes: int
-    """What it reads, or as many as take as long as its arithmetic."""
-    threads: int
-    seconds: float
 
 
 class CpuOps(MappingOps):
@@ -130,8 +119,3 @@ class CpuOps(MappingOps):
         tokens, scores = np.empty((len(draws), count), np.int64), np.empty((len(draws), count), np.float32)
         self._core.sample(logits.contiguous().numpy(), draws, tokens, scores)
         return Choices(tokens, scores)
-
-    def record_jobs(self, body: Callable[[], object]) -> tuple[list[Job], int]:
-        """For tests and profiles: the jobs that `body` causes, and how often a thread looked at another's share."""
-        jobs, looks = self._core.record_jobs(body)
-        return [Job(*fields) for fields in jobs], looks

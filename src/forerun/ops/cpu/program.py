@@ -12,10 +12,10 @@ from forerun.ops import operations as op
 from forerun.ops.base import Frame
 from forerun.ops.cpu import _core
 from forerun.ops.cpu.storage import packed, pages_view, states_view
-from forerun.ops.cpu.threads import keep_torch_serial
 from forerun.ops.parameters import Matrix, Parameters, Vector
 from forerun.ops.program import Program
 from forerun.ops.state import KeyValues, State
+from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.ops.types import Batch, LinearStack
 
 _LINE_FLOATS = 16  # each buffer begins on a line of the cache
@@ -94,7 +94,7 @@ class CoreProgram:
 
 class _CoreFrame(Frame):
     def __init__(self, program: CoreProgram, rows: int, batch: Batch | None, state: State) -> None:
-        keep_torch_serial()
+        set_own_torch_threads(1)  # PyTorch's other threads would spin on the core's cores after each of its ops
         self._program = program
         self._rows = rows
         self._buffers = torch.from_numpy(_new_floats(rows * program.row_floats))

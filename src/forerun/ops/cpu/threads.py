@@ -1,4 +1,4 @@
-"""How many threads the core may start, and how PyTorch's are kept out of their way."""
+"""How many threads the core may start."""
 
 import math
 import os
@@ -8,7 +8,6 @@ from pathlib import Path
 from forerun.errors import InputError
 from forerun.ops.cgroups import MEMBERSHIP, MOUNT, own_cgroups
 from forerun.ops.topology import allowed_cores
-from forerun.ops.torch_threads import set_own_torch_threads
 
 MOST_THREADS = 1024
 
@@ -35,8 +34,3 @@ def cgroup_quotas(mount: Path = MOUNT, membership: Path = MEMBERSHIP) -> Iterato
             fields = group.read("cpu.max").split()
         if len(fields) == 2 and all(field.isdecimal() for field in fields):
             yield int(fields[0]) / int(fields[1])
-
-
-def keep_torch_serial() -> None:
-    """Make PyTorch's ops on the calling thread use no others, which would spin on the core's cores after each op."""
-    set_own_torch_threads(1)
