@@ -44,7 +44,7 @@ class KVCache:
             self._ops.advance(recurrent, states, segment.state, end, path)
 
 
-def allocate(ops: Ops, kinds: Mapping[Kind, int], sizes: CacheSizes, dtype: Storage) -> State:
+def allocate(ops: Ops, kinds: Mapping[Kind, int] | Mapping[KeyValues, int], sizes: CacheSizes, dtype: Storage) -> State:
     """For this many layers of each kind."""
     pages, recurrent = {}, {}
     for kind, layers in kinds.items():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from forerun.ops.replay import Replayed, Taps
 from forerun.ops.transfer import upload
+from forerun.ops.types import Batch
 from forerun.paging.layout import PAGE_SLOTS, StateSlots
 from forerun.runtime.batch import Guess, Segment, build_batch
 from forerun.runtime.cache import SCRATCH_PAGES, KVCache
@@ -65,7 +66,8 @@ class Runner:
         """
         device = self.model.ops.device
         wanted = Taps(taps, upload(np.array(tapped), device)) if taps and tapped else None
-        x, hidden = self._states_from(start, segments, wanted) if start else self._states(segments, wanted)
+        batch = build_batch(segments, device)
+        x, hidden = self._run_from(start, batch, wanted) if start else self.model.run(batch, self.cache.state, wanted)
         if not outputs:
             return Scores(x.new_empty(0, self.model.spec.vocab_size), hidden)
         consecutive = list(outputs) == list(range(outputs[0], outputs[-1] + 1))
@@ -125,11 +127,8 @@ class Runner:
         # The faster half: the slower holds interruptions, and the fastest alone is luck.
         return {rows: fmean(sorted(times)[: len(times) // 2]) for rows, times in timings.items()}
 
-    def _states(self, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
-        return self.model.run(build_batch(segments, self.model.ops.device), self.cache.state, taps)
-
-    def _states_from(self, start: Start, segments: Sequence[Segment], taps: Taps | None) -> Replayed:
-        batch, (done, x), hidden = build_batch(segments, self.model.ops.device), start, []
+    def _run_from(self, start: Start, batch: Batch, taps: Taps | None) -> Replayed:
+        (done, x), hidden = start, []
         for layers in sorted({*(taps.layers if taps else ()), self.model.spec.layers}):
             x, done = self.model.run_layers(x, batch, self.cache.state, range(done, layers)).clone(), layers
             if taps and layers in taps.layers:

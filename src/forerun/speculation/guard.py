@@ -57,12 +57,19 @@ class _Guard:
     def grow(self, tips: Tips) -> Candidates:
         """Drops guesses that the target has no token for. A confidence that is no probability fails its sequence."""
         served = {s: paths for s, paths in tips.items() if s not in self._abandoned} if self._abandoned else tips
-        grown: Candidates | None = self._try(served, self._checked, served) if served else None
-        return grown.for_tips(served, tips) if grown else NO_CANDIDATES.for_tips({}, tips)
+        try:
+            if served:
+                return self._checked(served).for_tips(served, tips)
+        except Exception as error:
+            self._fail(served, error)
+        return NO_CANDIDATES.for_tips({}, tips)
 
     def release(self, sequence: SequenceState) -> None:
-        self._try([], self._inner.release, sequence)
         self._abandoned.discard(sequence)
+        try:
+            self._inner.release(sequence)
+        except Exception as error:
+            self._fail((), error)
 
     def _checked(self, tips: Tips) -> Candidates:
         grown: Candidates = self._inner.grow(tips)
@@ -80,13 +87,6 @@ class _Guard:
             self._fail(failed, ValueError(cause))
             sound[[sequence in failed for sequence in owners]] = False
         return Candidates(np.where(sound, tokens, NO_TOKEN), np.where(sound, confidences, 0.0), kinds)
-
-    def _try(self, sequences: Iterable[SequenceState], call: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return call(*arguments)
-        except Exception as error:
-            self._fail(sequences, error)
-            return None
 
     def _fail(self, sequences: Iterable[SequenceState], error: Exception) -> None:
         self._abandoned.update(sequences)

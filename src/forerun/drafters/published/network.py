@@ -16,8 +16,9 @@ from forerun.ops.program import Program
 from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
 from forerun.ops.types import Batch, Storage
-from forerun.paging.layout import PAGE_SLOTS, pages_for
+from forerun.paging.layout import PAGE_SLOTS, CacheSizes, pages_for
 from forerun.runtime.batch import Segment, build_batch
+from forerun.runtime.cache import allocate
 from forerun.runtime.loader import pack_parameters
 from forerun.runtime.model import Model
 from forerun.runtime.runner import Runner
@@ -95,8 +96,8 @@ class Network:
         self.design = design
         self.target = target
         self.pages = target.cache.sizes.pages
-        self.state = self._new_state(design, self.pages, dtype)
-        self.scratch = self._new_state(design, TIMED_PAGES, dtype)
+        self.state = allocate(ops, design.caches, CacheSizes(self.pages, window_pages=self.pages), dtype)
+        self.scratch = allocate(ops, design.caches, CacheSizes(TIMED_PAGES, window_pages=TIMED_PAGES), dtype)
         parameters = design.load(target.model)
         own = {name: program for name, program in design.programs.items() if name not in design.kind.self_loaded}
         self._replays = {name: Replay(ops, program, parameters) for name, program in own.items()}
@@ -109,7 +110,3 @@ class Network:
 
     def run_layers(self, x: Tensor, batch: Batch, state: State, layers: range) -> Tensor:
         return self._replays["body"].run_layers(x, batch, state, layers)
-
-    def _new_state(self, design: Design, pages: int, dtype: Storage) -> State:
-        caches = design.caches.items()
-        return State({kind: self.ops.new_pages(kind, n, pages, getattr(torch, dtype)) for kind, n in caches}, {})
