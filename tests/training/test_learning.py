@@ -34,7 +34,7 @@ from tests.engines import worker_of
 from tests.families.conftest import cases as cases
 from tests.heads import load_runner, write_exact_model
 from tests.observers import PARAMS, PROMPTS, trees_and_readers
-from tests.scripted import llm_with
+from tests.scripted import SteadyCost, llm_with
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +109,15 @@ def assert_rows_are_the_targets(examples, target):
         assert [text[:-1]] == table.texts(table.previous[row[None]]).tolist()
         logits = runner.run([Segment(range(32), 0, text)], [len(text) - 1]).logits.log_softmax(1)[0]
         torch.testing.assert_close(table.logprobs[row].float(), logits.topk(32).values, atol=0.05, rtol=0)
+
+
+def test_no_head_is_learnt_where_rows_are_too_dear_for_it_to_pay(tiny_target, cache, caplog, monkeypatch):
+    monkeypatch.setattr("forerun.runtime.runner.Runner.measure", lambda runner: SteadyCost({1: 1.0, 2: 1.4, 8: 3.0}))
+    with LLM(tiny_target, learn=True) as llm:
+        wait_for(lambda: not stats(llm).active)
+        assert ask(llm, [0])[0].outputs[0].finish_reason == "length"
+    assert any("no head could pay here" in line and "1.4 plain" in line for line in warnings(caplog))
+    assert not files(cache)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ Load = Sequence[tuple[int, int]]
 """For each sequence of a pass: its rows, and the tokens that they attend to."""
 
 _TABLE_ROWS = 64  # each count up to a whole tree has a cost of its own; larger passes go by a straight line
+_LONGEST_CHAIN = 6  # a longer chain adds too little to change the estimate of a drafter's saving
 _OUTLIER = 1.6  # a pass that takes this many times its estimate was probably interrupted
 _OUTLIERS_BELIEVED = 3  # so many in a row mean that the machine has changed
 _STALE = 1.5  # how far the common scale may drift before the table's shape is in doubt too
@@ -101,3 +102,13 @@ class PassCost:
         if not self._passes % _FADING_PASSES:
             for rows, measured in self._measured.items():
                 table[rows] += _FADING * (measured - table[rows])
+
+
+def chain_saving(acceptance: float, target: PassCost, batch: int = 1, call: float = 0.0, levels: int = 1) -> float:
+    """Seconds that the best chain saves on each token, if a `call` of the drafter guesses so many `levels`."""
+    plain = best = target.rows(batch)
+    tokens = 1.0
+    for depth in range(1, _LONGEST_CHAIN + 1):
+        tokens += acceptance**depth
+        best = min(best, (target.rows(batch * (depth + 1)) + math.ceil(depth / levels) * call) / tokens)
+    return (plain - best) / batch

@@ -1,9 +1,8 @@
 """Whether it pays for a drafter to read the text that it has not seen, such as a prompt, and what a level then owes."""
 
-import math
 from collections.abc import Mapping, Sequence
 
-from forerun.runtime.cost import Load, PassCost
+from forerun.runtime.cost import Load, PassCost, chain_saving
 from forerun.speculation._trees import SequenceRecord
 from forerun.speculation.candidates import Tips
 from forerun.speculation.drafter import Drafter
@@ -14,7 +13,6 @@ _READING_SHARE = 0.3  # of a sequence's expected decoding time, about the most t
 _READING_ROWS = 256  # a pass this long shows how fast a drafter reads
 _ROUTINE_BACKLOG = 8  # tokens; a drafter that keeps up with a text is this far behind after a lucky step
 _PROBE_TOKENS = 96  # a backlog grows faster than the time saved for probes, so a probe reads only the end of a text
-_LONGEST_CHAIN = 6  # a longer chain adds too little to change the estimate of a drafter's saving
 _MOST_ACCEPTANCE = 0.6  # counted on when estimating a step's levels, which keeps them at 2.5 or fewer
 
 
@@ -89,13 +87,7 @@ class CatchUp:
     def _saving(self, usual: Sequence[float], target: PassCost, batch: int) -> float:
         """Seconds that the drafter's best chain saves on each token of a sequence, against plain decoding."""
         acceptance = usual[0] + usual[1] / 2  # a tree has room for some second guesses
-        plain = best = target.rows(batch)
-        tokens, level = 1.0, self.cost.rows(batch)
-        for depth in range(1, _LONGEST_CHAIN + 1):
-            tokens += acceptance**depth
-            drafting = math.ceil(depth / self.drafter.levels) * level
-            best = min(best, (target.rows(batch * (depth + 1)) + drafting) / tokens)
-        return (plain - best) / batch
+        return chain_saving(acceptance, target, batch, self.cost.rows(batch), self.drafter.levels)
 
 
 def load_of(tips: Tips, backlogs: Mapping[SequenceState, int] | None = None) -> Load:

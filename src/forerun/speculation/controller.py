@@ -35,6 +35,8 @@ class Controller(Policy):
     draws have no say in whether they are used. That rule does not use the target's noise either.
     """
 
+    cost: PassCost
+
     def __init__(
         self,
         drafters: Sequence[Drafter],
@@ -64,16 +66,16 @@ class Controller(Policy):
             self._measure_target()
         # Prompts are read whatever is guessed, so a second is worth what it would buy in a step without them.
         decoding = [each for each in load if each[0] == 1]
-        plain_seconds = self._cost.seconds(decoding)
+        plain_seconds = self.cost.seconds(decoding)
         throughput = max(self._step_tokens / self._step_length, 1.0) * len(decoding) / plain_seconds
         self._decoding_seconds += plain_seconds
         self._probe_seconds += _PROBE_SHARE * plain_seconds
 
-        curve = self._cost.curve(sum(rows for rows, _ in load))
+        curve = self.cost.curve(sum(rows for rows, _ in load))
         forest = self._forest = Forest(self._calibration, curve, throughput, len(decoding))
         records = {draft.sequence: self._record(draft.sequence) for draft in drafts}
         for draft, (sequence, record) in zip(drafts, records.items(), strict=True):
-            guess_cost = throughput * self._cost.attending(len(sequence.tokens)) + _LEAST_GAIN
+            guess_cost = throughput * self.cost.attending(len(sequence.tokens)) + _LEAST_GAIN
             forest.add_tree(sequence, record, draft.max_nodes, draft.max_depth, guess_cost)
 
         drafting_seconds = self._grow(forest, records, throughput, len(decoding), may_probe=not prefilling)
@@ -94,7 +96,7 @@ class Controller(Policy):
         self._step_length += _SMOOTHING * (1 + extra_seconds / plain_seconds - self._step_length)
 
     def observe(self, load: Load, seconds: float) -> None:
-        self._cost.observe(load, seconds)
+        self.cost.observe(load, seconds)
 
     def commit(self, sequence: SequenceState, tokens: Sequence[Token]) -> None:
         if self._forest:
@@ -123,7 +125,7 @@ class Controller(Policy):
                 free[number] = [sequence for sequence in records if drafter.backlog(sequence, 0) is not None]
             else:
                 usual = [self._calibration.usual(number, hot) for hot in (False, True)]
-                paid[number] = CatchUp(drafter, records, usual, self._lengths, self._cost, throughput, batch)
+                paid[number] = CatchUp(drafter, records, usual, self._lengths, self.cost, throughput, batch)
         seconds = 0.0
         while True:
             for number, sequences in free.items():
@@ -194,13 +196,13 @@ class Controller(Policy):
 
     def _measure_target(self) -> None:
         began = self._clock()
-        self._cost = self._measure()
+        self.cost = self._measure()
         self._measuring_seconds = self._clock() - began
         self._decoding_seconds = 0.0  # since then
         self._root_only = False
 
     def _measurement_is_due(self) -> bool:
-        if not (self._cost.stale or self._root_only):
+        if not (self.cost.stale or self._root_only):
             return False
-        share = _PROBE_SHARE if self._cost.stale else _ROOT_ONLY_SHARE
+        share = _PROBE_SHARE if self.cost.stale else _ROOT_ONLY_SHARE
         return self._decoding_seconds > min(self._measuring_seconds / share, _LONGEST_WAIT)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from forerun.runtime.cost import Load
+from forerun.runtime.cost import Load, PassCost
 from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.sequence import SequenceState
@@ -11,6 +11,9 @@ from forerun.speculation.tree import Token
 
 
 class Policy(ABC):
+    cost: PassCost | None = None
+    """What the target's passes cost, if the policy weighs that."""
+
     def __init__(self, drafters: Sequence[Drafter]) -> None:
         """`drafters` run from the least informed to the best."""
         self.drafters = drafters

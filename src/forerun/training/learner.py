@@ -18,6 +18,7 @@ from forerun.drafters.head.folder import Head, heads_folder
 from forerun.drafters.head.model import head_spec
 from forerun.engine.idle import LearningStats, Pause, Stopped
 from forerun.errors import ForerunError, InputError
+from forerun.runtime.cost import chain_saving
 from forerun.speculation.guard import guarded
 from forerun.text.tokenizer import Tokenizer
 from forerun.training.dataset import Dataset
@@ -34,6 +35,9 @@ from forerun.training.trainer import Trainer, fitting_threads
 from forerun.worker import Worker
 
 logger = logging.getLogger("forerun.training")
+
+_GOOD_ACCEPTANCE = 0.6  # about what a head has after an hour of learning
+_LEAST_SAVING = 0.25  # of plain decoding's time. The head's own levels take a tenth, and lookup saves a tenth too.
 
 
 class Learner:
@@ -57,7 +61,8 @@ class Learner:
         pause = ServingPauser(serve)
         try:
             with self._claims:
-                self._learn(pause)
+                if self._could_pay():
+                    self._learn(pause)
         except Stopped:
             pass
         except Exception as error:
@@ -66,6 +71,17 @@ class Learner:
         give_back(self._worker.runner.model.ops.platform, pause)
         del self._worker
         self.stats = replace(self.stats, active=False)
+
+    def _could_pay(self) -> bool:
+        """Whether a good head would be worth its rows, even if it took no time itself. With experts it may not be."""
+        cost = self._worker.policy.cost if self._worker.policy else None
+        if cost is None or chain_saving(_GOOD_ACCEPTANCE, cost) >= _LEAST_SAVING * cost.rows(1):
+            return True
+        logger.warning(
+            "Not learning, since no head could pay here: a pass that checks one guess takes %.1f plain passes.",
+            cost.rows(2) / cost.rows(1),
+        )
+        return False
 
     def _learn(self, pause: Pauser) -> None:
         threads = fitting_threads(self._config)
