@@ -149,6 +149,15 @@ class Source:
             if not (self.folder / file).is_file():
                 raise ModelError(f"{self.name} is incomplete: {file} is missing. Download or copy the model again.")
 
+    def fetch_matching(self, patterns: Sequence[str]) -> None:
+        """Download the files that match. The hub is asked only if its listing in the cache shows some missing."""
+        if self.on_hub:
+            with _explained(self.name, self.folder.name, self.hub):
+                try:
+                    self.hub.snapshot(self.name, self.folder.name, patterns, cached_only=True)
+                except errors.LocalEntryNotFoundError:
+                    self.hub.snapshot(self.name, self.folder.name, patterns)
+
     def peek(self, file: str) -> bytes:
         """The first bytes of a file on the hub. There are none if that fails, and the download will say why."""
         url = hf_hub_url(self.name, file, revision=self.folder.name)
