@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Iterable
-from itertools import groupby
 
 import typer
 
+from forerun.chat.attribution import Attribution
 from forerun.chat.parts import Part, Reasoning, Text
 from forerun.cli.terminal import console, printable
 from forerun.outputs import Update
@@ -25,18 +25,14 @@ class Printer:
         screen = console(stderr=False)
         self.color = screen.is_terminal and not screen.no_color if color is None else color
         self._exact = not (self.color or sys.stdout.isatty())
-        self._unprinted = ""
-        self._sources: list[str | None] = []
-        """For each character that the engine has written and that is not printed yet, its drafter."""
+        self._attribution = Attribution()
         self._line_is_open = False
         self._thinking = False
 
     def write(self, update: Update, parts: Iterable[Part] | None = None) -> None:
         """`parts` are what a reader has made of the update."""
         if self.color:
-            for text, source in zip(update.token_texts, update.sources, strict=True):
-                self._unprinted += text
-                self._sources += [source] * len(text)
+            self._attribution.add(update)
         self.write_parts(parts if self.color and parts is not None else [Text(update.text)])
 
     def write_parts(self, parts: Iterable[Part]) -> None:
@@ -47,23 +43,14 @@ class Printer:
                 self.end_line()
                 print()
             self._thinking = isinstance(part, Reasoning)
-            for source, run in groupby(zip(self._sources_of(part.text), part.text, strict=True), lambda pair: pair[0]):
-                self._put("".join(character for _, character in run), source)
+            for text, source in self._attribution.runs(part.text):
+                self._put(text, source)
         sys.stdout.flush()
 
     def end_line(self) -> None:
         if self._line_is_open:
             self._line_is_open = False
             print(flush=True)
-
-    def _sources_of(self, text: str) -> list[str | None]:
-        """Whatever came before `text` was a tag or a space that the reader dropped."""
-        if (start := self._unprinted.find(text)) < 0:
-            return [None] * len(text)
-        end = start + len(text)
-        sources = self._sources[start:end]
-        self._unprinted, self._sources = self._unprinted[end:], self._sources[end:]
-        return sources
 
     def _put(self, text: str, source: str | None) -> None:
         self._line_is_open = not text.endswith("\n")

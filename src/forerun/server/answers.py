@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from forerun.chat.attribution import Attribution
 from forerun.chat.parts import Arguments, CallStart, Reasoning, Text
 from forerun.outputs import Logprob, PositionLogprobs, Update
 from forerun.server.completions import ChatCompletionRequest, ChoicesRequest
@@ -165,6 +166,7 @@ class ChatAnswer(ChoicesAnswer):
         self._about_the_prompt: Json = {"prompt_token_ids": job.prompts[0]} if self._returns_ids else {}
         self._readers = [job.new_reader() for _ in range(job.params.n)]
         self._calls = [0] * job.params.n
+        self._drafting = [_Drafting() for _ in self._readers] if request.stream_options.include_drafters else None
 
     def opening(self) -> list[Json]:
         role = {"role": "assistant", "content": ""}
@@ -192,8 +194,10 @@ class ChatAnswer(ChoicesAnswer):
 
     def _deltas(self, index: int, update: Update) -> list[Json]:
         deltas = [_chat_delta(index, change) for change in self._changes(index, update)]
-        if update.logprobs or (self._returns_ids and update.token_ids):
+        if update.logprobs or ((self._returns_ids or self._drafting) and update.token_ids):
             deltas = deltas or [_chat_delta(index, {})]
+        if self._drafting:
+            self._drafting[index].annotate(deltas, update)
         if update.logprobs:
             scored = zip(update.token_ids, update.logprobs, strict=True)
             deltas[0]["logprobs"] = {"content": [self._position(token, position) for token, position in scored]}
@@ -238,6 +242,23 @@ class ChatAnswer(ChoicesAnswer):
 
         likeliest = sorted(position, key=lambda other: position[other].rank)[: self._job.params.logprobs]
         return entry(token) | {"top_logprobs": [entry(other) for other in likeliest]}
+
+
+class _Drafting:
+    """What `stream_options.include_drafters` adds to the chunks of one choice."""
+
+    def __init__(self) -> None:
+        self._attribution = Attribution()
+        self._tokens = self._passes = 0
+
+    def annotate(self, deltas: list[Json], update: Update) -> None:
+        self._attribution.add(update)
+        self._tokens += len(update.token_ids)
+        self._passes += update.speculation.passes
+        for delta in deltas:
+            delta["progress"] = {"tokens": self._tokens, "passes": self._passes}
+            if text := delta["delta"].get("content") or delta["delta"].get("reasoning"):
+                delta["drafters"] = [{"text": run, "drafter": name} for run, name in self._attribution.runs(text)]
 
 
 def _prompt_scores(positions: list[PositionLogprobs | None]) -> Json:

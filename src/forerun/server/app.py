@@ -9,6 +9,7 @@ from forerun.server.errors import install_error_handlers
 from forerun.server.hosts import RefuseForeignPages
 from forerun.server.metrics import CountRequests
 from forerun.server.models.pool import Models, ReleaseModels
+from forerun.server.page import add_page
 from forerun.server.routes import make_router
 
 
@@ -18,6 +19,7 @@ def make_app(models: Models) -> FastAPI:
     app = FastAPI(title="Forerun", docs_url=None, redoc_url=None)
     app.state.generations = models.generations
     app.include_router(make_router(models))
+    add_page(app)
     install_error_handlers(app)
     app.add_middleware(ReleaseModels)
     if config.api_keys:

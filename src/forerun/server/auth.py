@@ -10,9 +10,11 @@ from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 
 from forerun.config.scope import NO_SCOPE, Scope
+from forerun.server import page
 from forerun.server.errors import ApiError
 
 _SCOPE = "forerun.scope"
+_UNGUARDED = {"/health", "", *page.FILES}  # The bare root path is redirected to the page.
 
 
 def scope_of(request: HTTPConnection) -> Scope:
@@ -21,7 +23,7 @@ def scope_of(request: HTTPConnection) -> Scope:
 
 
 class RequireApiKey:
-    """Guards every path but /health, before any of the body is read."""
+    """Guards every path but /health and the page's files, before any of the body is read."""
 
     def __init__(self, app: asgi.ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
@@ -29,7 +31,7 @@ class RequireApiKey:
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     async def __call__(self, request: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        unguarded = ("/health", request.get("root_path", "") + "/health")
+        unguarded = (root + path for root in ("", request.get("root_path", "")) for path in _UNGUARDED)
         if request["type"] == "lifespan" or request["path"] in unguarded:
             await self._app(request, receive, send)
         elif digest := self._accepted(Headers(scope=request)):

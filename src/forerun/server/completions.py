@@ -96,6 +96,9 @@ class CompletionRequest(ChoicesRequest):
         return self.n * len(self.prompts)
 
     def sampling(self) -> Json:
+        if self.stream_options.include_drafters:
+            message = "stream_options.include_drafters is only for /v1/chat/completions. Leave it out."
+            raise ApiError(400, message, param="stream_options.include_drafters")
         scored = self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
         if self._token_limit() == 0 and scored is None:
             if not self.echo:

@@ -106,6 +106,7 @@ class Options(ContentPart):
 
 class StreamOptions(Options):
     include_usage: bool = False
+    include_drafters: bool = False
 
 
 class Body(ContentPart):
