@@ -5,7 +5,6 @@ import pytest
 import typer
 
 from forerun.cli import app
-from forerun.cli.help import EXAMPLES
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -26,7 +25,7 @@ def test_flags_are_grouped_by_subject(forerun):
     } == headings
 
 
-@pytest.mark.parametrize("name", sorted(EXAMPLES.keys() - {"serve"}))
+@pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_help_has_an_example_that_parses(forerun, name):
     examples = re.findall(rf"^  forerun {name}\b(.*)", forerun(name, "--help").out, re.MULTILINE)
     assert examples

@@ -12,7 +12,7 @@ _MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EXAMPLES = {
     "generate": [f'{_MODEL} "Why is the sky blue?"', f"{_MODEL} --input in.csv --output out.csv"],
     "chat": [f"{_MODEL} --temperature 0.7", "--url http://127.0.0.1:8000"],
-    "serve": [f"{_MODEL} --port 8000"],
+    "serve": [f"{_MODEL} --port 8000", f"{_MODEL} sentence-transformers/all-MiniLM-L6-v2"],
     "train": [f"{_MODEL} --minutes 30"],
     "bench": [_MODEL],
     "plan": ["bench.json --tokens-per-day 20M --price-per-hour 0.08"],
@@ -28,7 +28,7 @@ _GROUPS = {
     "Model": "revision|tokenizer.*|hf_.*|download_dir|dtype|quantization|load_format|lora_.*|max_model_len",
     "Speculation": ".*speculative_.*",
     "Learning": "learn|learn_.*",
-    "Hardware and memory": "|".join(documented(EngineConfig)),
+    "Hardware and memory": "|".join([*documented(EngineConfig), "memory_gb", "idle_timeout"]),
 }
 """Each heading, with a pattern for the names of its flags. A flag goes under the first that matches."""
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import typer
-from typer.core import TyperCommand
 
 from forerun.chat.formats import ToolFormat
 from forerun.chat.thoughts import ReasoningParser
 from forerun.cli.flags import NO_MODEL, json_object, json_texts, settings_as_flags
+from forerun.cli.help import GroupedHelp
 from forerun.cli.options import KEY_VARIABLES
 from forerun.cli.serve_models import Service, plan_service
 from forerun.cli.terminal import printable
@@ -22,7 +22,7 @@ from forerun.server.port import claim_port, is_loopback
 from forerun.server.settings import ModelConfig, ServerConfig
 
 
-class ServeCommand(TyperCommand):
+class ServeCommand(GroupedHelp):
     """Also takes the command lines of `vllm serve`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

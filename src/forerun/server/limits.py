@@ -25,6 +25,8 @@ MAX_STORED_RESPONSES = 4096
 MAX_STORED_BYTES = 128 * 1024 * 1024
 LEAST_STORED_SHARE = 4 * MAX_BODY_BYTES
 """Of one API key, however many there are, so that its longest conversation can be stored."""
+MAX_ENCODED_TEXTS = 2048
+"""To embed or to rerank, as at OpenAI."""
 MAX_TOOLS = 128
 MAX_SAMPLES = 128
 """Prompts times `n`, unless `--max-n` is more."""

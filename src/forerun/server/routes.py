@@ -24,6 +24,7 @@ from forerun.server.models.pool import Models
 from forerun.server.models.slot import Slot
 from forerun.server.responses import routes as responses
 from forerun.server.responses.store import ResponseStores
+from forerun.server.retrieval import routes as retrieval
 from forerun.server.streaming import Delivery
 from forerun.server.wire import JsonResponse
 from forerun.version import installed_version
@@ -73,6 +74,7 @@ def make_router(models: Models) -> APIRouter:
 
     responses.add_routes(router, models, ResponseStores(len(models.server.api_keys)))
     messages.add_routes(router, models)
+    retrieval.add_routes(router, models)
 
     @router.get("/v1/models")
     async def list_models() -> Response:
