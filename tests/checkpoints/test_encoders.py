@@ -75,6 +75,7 @@ def test_the_parameters_of_all_modules_count_and_an_unused_pickle_does_no_harm(t
         ({"config.json": {"transformers_weights": "adapter_model.bin"}}, "transformers_weights"),
         ({"sentence_bert_config.json": {"model_args": {"variant": "other"}}}, "model_args.variant"),
         ({"sentence_bert_config.json": {"tokenizer_name_or_path": "owner/other"}}, "tokenizer_name_or_path"),
+        ({"config.json": {"configuration_files": ["config.1.json"]}}, "configuration_files"),
         ({"adapter_config.json": {}}, "adapter"),
     ],
 )

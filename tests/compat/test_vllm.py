@@ -32,7 +32,7 @@ def test_an_argument_without_effect_is_dropped_with_a_notice_in_both(caplog, cap
 @pytest.mark.parametrize(
     ("name", "value", "flags"),
     [
-        ("task", "embed", "--task embed"),
+        ("task", "classify", "--task classify"),
         ("pipeline_parallel_size", 2, "-pp 2"),
     ],
 )
@@ -41,3 +41,9 @@ def test_a_value_that_cannot_be_obeyed_is_refused_in_both(name, value, flags):
         engine_config(model="m", **{name: value})
     with pytest.raises(InputError, match=f"--{name.replace('_', '-')} must be"):
         translate(["m", *flags.split()])
+
+
+def test_only_the_server_takes_the_flags_of_an_encoder():
+    assert translate(["m", "--runner", "pooling", "--task", "embed"]) == ["m"]
+    with pytest.raises(InputError, match="runner must be"):
+        engine_config(model="m", runner="pooling")

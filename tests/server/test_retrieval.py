@@ -1,12 +1,15 @@
 """Embeddings and reranking, against sentence-transformers used directly."""
 
 import importlib.util
+import json
+import shutil
 import threading
 from contextlib import closing
 
 import numpy as np
 import pytest
 
+from forerun.bench.peers.endpoint import Endpoint
 from forerun.config import EngineConfig
 from forerun.server.models.encoders import EmbeddingModel
 from forerun.server.models.kinds import KINDS
@@ -62,7 +65,7 @@ def roberta(library, embedder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(roberta, tiny_target):
-    models = listed(tiny=tiny_target, embed=EMBEDDER, rerank=RERANKER, roberta=roberta[0])
+    models = listed(embed=EMBEDDER, tiny=tiny_target, rerank=RERANKER, roberta=roberta[0])
     with serving_models(models, KINDS, api_keys=("none",)) as server:
         yield server
 
@@ -131,6 +134,7 @@ def test_scores_match_the_librarys_and_come_best_first(served, reranker):
         (EMBED, {"input": "a", "truncate_prompt_tokens": 257}, "from 1 to 256"),
         (EMBED, {"input": LONG, "truncate_prompt_tokens": 1}, "cannot be cut"),
         (EMBED, {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        (EMBED, {"input": "a", "normalize": False}, "normalize: This server does not support"),
         (EMBED, {"input": "a", "model": "tiny"}, "writes text"),
         (EMBED, {"input": "a", "model": "rerank"}, "/v1/rerank"),
         ("/v1/completions", {"prompt": "a", "model": "embed"}, "/v1/embeddings"),
@@ -143,6 +147,11 @@ def test_scores_match_the_librarys_and_come_best_first(served, reranker):
 def test_a_bad_request_is_refused_with_its_cause(served, route, body, cause):
     status, answer = served.call(route, body)
     assert status == 400 and cause in answer["error"]["message"]
+
+
+def test_a_client_that_takes_the_first_model_gets_one_that_writes(served, monkeypatch):
+    monkeypatch.setenv("KEY", served.key)
+    assert Endpoint("server", f"http://127.0.0.1:{served.port}", "KEY").models()[0] == "tiny"
 
 
 def test_both_routes_need_the_key(served):
@@ -164,6 +173,14 @@ def test_a_request_stops_within_a_batch_when_its_client_leaves(served, monkeypat
     left.set()
     wait_until(lambda: served.metric("vllm:request_success_total", model_name="embed", finished_reason="abort"))
     assert len(batches) == 1
+
+
+def test_an_encoder_that_lacks_weights_is_not_filled_at_random(roberta, tiny_target, tmp_path):
+    config = shutil.copytree(roberta[0], tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2}))
+    with serving_models(listed(tiny=tiny_target, embed=config.parent), KINDS) as server:
+        status, answer = server.call(EMBED, {"input": "a"})
+    assert status == 503 and "fewer weights" in answer["error"]["message"]
 
 
 def test_without_the_library_an_encoders_requests_say_how_to_install_it(roberta, tiny_target, monkeypatch):

@@ -323,7 +323,7 @@ def test_bad_requests_leave_a_stream_beside_them_untouched(server, client):
     assert text == chat(client, **fields).choices[0].message.content
 
 
-def test_the_key_guards_everything_but_health(server):
+def test_the_key_guards_everything_but_health_and_the_page(server):
     for authorization in "", "Bearer wrong", f"Basic {server.key}", f"Bearer {server.key}x", "Bearer \xe9":
         for path, body in (CHAT, {}), ("/v1/models", None), ("/metrics", None), ("/tokenize", {}), ("/nowhere", None):
             status, answer = server.call(path, body, Authorization=authorization)

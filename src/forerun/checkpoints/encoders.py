@@ -28,7 +28,10 @@ _WEIGHTS = (WEIGHTS, INDEX, "model-*.safetensors")
 _WITH_WEIGHTS = ("Transformer", "Dense", "LayerNorm")
 _WITHOUT_WEIGHTS = ("Pooling", "Normalize", "Dropout", "LogitScore")
 _ACTIVATION = re.compile(r"\w+|torch\.nn\.(modules\.(activation|linear)\.)?[A-Z]\w*")
-_LOADS_MORE = re.compile(r"auto_map|quantization_config|tokenizer_name_or_path|transformers_weights|.*kernel_config")
+_LOADS_MORE = re.compile(
+    r"auto_map|_?configuration_files?|gguf_file|kernel_config|quantization_config"
+    r"|tokenizer_name_or_path|transformers_weights"
+)
 _HARMLESS_ARGUMENTS = {"add_pooling_layer", "attn_implementation", "dtype", "torch_dtype", "trust_remote_code"}
 
 

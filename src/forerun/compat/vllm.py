@@ -52,11 +52,11 @@ _TABLE: dict[str, VllmArgument] = {
     "enable_lora": VllmArgument(bool, _ONE_ADAPTER, allowed=(False,), only_in="python"),
     "skip_tokenizer_init": VllmArgument(bool, "the tokenizer is always loaded", allowed=(False,)),
     "reasoning_parser": VllmArgument(str, "chat tells the format of thoughts from the template", only_in="python"),
-    "runner": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
+    "runner": VllmArgument(str, "LLM only generates text", allowed=("auto", "generate"), only_in="python"),
     "speculative_disable_by_batch_size": VllmArgument(int, "the controller backs off by itself"),
     "guided_decoding_backend": VllmArgument(str, "structured output always uses llguidance"),
     "tokenizer_mode": VllmArgument(str, "the model's fast tokenizer is used", allowed=("auto", "hf")),
-    "task": VllmArgument(str, "Forerun only generates text", allowed=("auto", "generate")),
+    "task": VllmArgument(str, "LLM only generates text", allowed=("auto", "generate"), only_in="python"),
     "chat_template_content_format": VllmArgument(str, "templates get content as a string", only_in="serve"),
     "disable_fastapi_docs": VllmArgument(bool, "there are no documentation pages", only_in="serve"),
     "disable_frontend_multiprocessing": VllmArgument(bool, "the server is one process", only_in="serve"),
@@ -69,6 +69,9 @@ _TABLE: dict[str, VllmArgument] = {
 
 VLLM_ARGUMENTS = {name: each for name, each in _TABLE.items() if each.only_in != "serve"}
 VLLM_FLAGS = {"--" + name.replace("_", "-"): each for name, each in _TABLE.items() if each.only_in != "python"}
+_FROM_FILES = "a model's files tell whether it writes, embeds or reranks"
+VLLM_FLAGS["--runner"] = VllmArgument(str, _FROM_FILES, allowed=("auto", "generate", "pooling"))
+VLLM_FLAGS["--task"] = VllmArgument(str, _FROM_FILES, allowed=("auto", "generate", "embed", "score"))
 _MERGED = "each adapter of --lora-modules is merged into a model of its own"
 VLLM_FLAGS["--enable-lora"] = VllmArgument(bool, _MERGED)
 VLLM_FLAGS |= {f"--max-{name}": VllmArgument(int, _MERGED) for name in ("loras", "cpu-loras", "lora-rank")}

@@ -13,6 +13,7 @@ from forerun.errors import GenerationError, InputError
 _CONNECT_SECONDS = 10
 _SILENT_SECONDS = 1800  # the last of a large batch waits for all the others' prompts
 _ERROR_CHARACTERS = 2000
+_ENCODERS = ("embed", "rerank")
 
 
 class Refusal(GenerationError):
@@ -51,7 +52,7 @@ class Endpoint:
         )
 
     def models(self) -> list[str]:
-        """At least one. Call this first: it finds out where the server has its routes."""
+        """At least one, and those that write text before any others. Call this first: it finds the server's routes."""
         for base in self._bases[1:]:
             with suppress(Refusal):
                 return self._listed()
@@ -60,7 +61,8 @@ class Endpoint:
 
     def _listed(self) -> list[str]:
         with self.request("/models") as response:
-            first, *others = [str(each["id"]) for each in json.loads(response.read())["data"]]
+            cards = sorted(json.loads(response.read())["data"], key=lambda card: card.get("kind") in _ENCODERS)
+            first, *others = [str(card["id"]) for card in cards]
             return [first, *others]
 
     def events(self, response: httpx2.Response) -> Iterator[dict[str, Any]]:

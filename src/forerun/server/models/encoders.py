@@ -96,11 +96,15 @@ class Encoder(Model):
             hook = set_tqdm_hook(lambda make, arguments, given: make(*arguments, **given | {"disable": True}))
             try:
                 make = getattr(sentence_transformers, self._CLASS)
-                return make(str(files.folder), device=device, local_files_only=True, model_kwargs=options)
+                model = make(str(files.folder), device=device, local_files_only=True, model_kwargs=options)
             except Exception as error:  # The library lets through those of everything that it builds.
                 raise ModelError(f"sentence-transformers cannot load {settings.model}: {error}") from error
             finally:
                 set_tqdm_hook(hook)
+        # transformers fills absent weights at random. Many encoders come without BERT's pooler, which they do not use.
+        if sum(each.numel() for name, each in model.named_parameters() if ".pooler." not in name) > files.parameters:
+            raise ModelError(f"{settings.model} has fewer weights than its config needs. Download or copy it again.")
+        return model
 
 
 class EmbeddingModel(Encoder):

@@ -20,6 +20,13 @@ def _as_texts(given: Any) -> Any:
     return [given] if isinstance(given, str) else given
 
 
+def _refuse(given: Any) -> None:
+    raise ValueError("This server does not support that field, which would change the answer. Leave it out")
+
+
+_Lacked = Annotated[None, BeforeValidator(_refuse)]
+
+
 class EncodingRequest(Body):
     truncate_prompt_tokens: Annotated[Whole, Field(ge=-1)] | None = None
     """-1 is the model's length."""
@@ -28,7 +35,7 @@ class EncodingRequest(Body):
     add_special_tokens: Literal[True] = True
     truncation_side: Literal["right"] = "right"
     use_activation: Literal[True] = True
-    instruction: None = None
+    instruction: _Lacked = None
 
     def cut_at(self, longest: int) -> int | None:
         """The length to which inputs are cut, if the request asks for that."""
@@ -50,8 +57,8 @@ class EmbeddingRequest(EncodingRequest):
     dimensions: Annotated[Whole, Field(ge=1)] | None = None
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "little"
-    normalize: None = None
-    prompt_name: None = None
+    normalize: _Lacked = None
+    prompt_name: _Lacked = None
 
 
 class RerankRequest(EncodingRequest):
