@@ -5,7 +5,7 @@ import { chatModels, streamChat } from "./api.js";
 
 const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
 // Requests of one user may be guessed from that user's earlier answers.
-const user = crypto.getRandomValues(new Uint32Array(4)).join("-");
+const user = (localStorage.user ??= crypto.getRandomValues(new Uint32Array(4)).join("-"));
 let history = [];
 let running = null;
 
