@@ -32,8 +32,9 @@ if(FORERUN_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
 
   # Standard C++, so it builds even where the kernels do not.
-  nanobind_add_module(_trees NOMINSIZE csrc/speculation/calibration.cpp csrc/speculation/growth.cpp
-                      csrc/speculation/module.cpp csrc/speculation/ngrams.cpp csrc/speculation/selection.cpp)
+  nanobind_add_module(_trees NOMINSIZE csrc/speculation/answers.cpp csrc/speculation/calibration.cpp
+                      csrc/speculation/growth.cpp csrc/speculation/module.cpp csrc/speculation/ngrams.cpp
+                      csrc/speculation/selection.cpp)
   install(TARGETS _trees LIBRARY DESTINATION forerun/speculation)
 endif()
 

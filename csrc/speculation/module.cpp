@@ -119,13 +119,13 @@ bool are_sound(Matrix<int64_t> tokens, Matrix<double> confidences, int64_t vocab
   return true;
 }
 
+Noise noise_of(nb::handle draw) {
+  return {nb::cast<double>(draw.attr("temperature")), nb::cast<uint64_t>(draw.attr("key"))};
+}
+
 void set_noise(BoundForest& forest, const BoundLevel& level, nb::list draws) {
   require(draws.size() == level.tips.size(), "Each tip needs a draw.");
-  for (size_t row = 0; row < draws.size(); row++) {
-    const nb::object draw = draws[row];
-    forest.set_noise(level.tips[row],
-                     {nb::cast<double>(draw.attr("temperature")), nb::cast<uint64_t>(draw.attr("key"))});
-  }
+  for (size_t row = 0; row < draws.size(); row++) forest.set_noise(level.tips[row], noise_of(draws[row]));
 }
 
 nb::list selected(BoundForest& forest, nb::list drafters) {
@@ -153,17 +153,21 @@ void init_table(NgramTable* table, std::vector<Token> text, const std::vector<To
   new (table) NgramTable(std::move(text), shortest, longest);
 }
 
-void look_up(nb::dict searches, nb::dict tips, nb::ndarray<int64_t, nb::ndim<2>> tokens,
+void look_up(nb::list queries, nb::ndarray<int64_t, nb::ndim<2>> tokens,
              nb::ndarray<double, nb::ndim<2>> confidences, nb::ndarray<int64_t, nb::ndim<2>> kinds) {
   const size_t rows = tokens.shape(0), width = tokens.shape(1);
   auto fits = [&](const auto& array) { return array.shape(0) == rows && array.shape(1) == width; };
   require(fits(confidences) && fits(kinds), "The arrays must have one shape.");
   size_t row = 0;
-  for (const auto [sequence, paths] : tips) {
-    NgramSearch& search = nb::cast<NgramSearch&>(searches[sequence]);
+  for (nb::handle query : queries) {
+    NgramSearch& search = nb::cast<NgramSearch&>(query[0]);
+    const nb::object earlier = query[1], paths = query[2], draws = query[3];
+    const AnswerIndex* answers = earlier.is_none() ? nullptr : &nb::cast<const AnswerIndex&>(earlier);
+    const size_t first_row = row;
     for (nb::handle path : paths) {
       require(row < rows, "Each array needs a row for each tip.");
-      Candidates found = search.continuations(nb::cast<Path>(path));
+      const Noise noise = draws.is_none() ? Noise() : noise_of(draws[row - first_row]);
+      Candidates found = search.continuations(nb::cast<Path>(path), answers, noise);
       found.resize(width, {NO_TOKEN, 0, 0});
       for (size_t rank = 0; rank < width; rank++) {
         tokens(row, rank) = found[rank].token;
@@ -227,6 +231,10 @@ NB_MODULE(_trees, module) {
         for (size_t at = search.tokens_read(); at < tokens.size(); at++) added.push_back(nb::cast<Token>(tokens[at]));
         if (!added.empty()) search.read(added);
       });
-  module.def("look_up", look_up, "searches"_a, "tips"_a, "tokens"_a.noconvert(), "confidences"_a.noconvert(),
+  nb::class_<AnswerIndex>(module, "AnswerIndex")
+      .def(nb::init<int>())
+      .def("add", &AnswerIndex::add)
+      .def("bytes", &AnswerIndex::bytes);
+  module.def("look_up", look_up, "queries"_a, "tokens"_a.noconvert(), "confidences"_a.noconvert(),
              "kinds"_a.noconvert());
 }

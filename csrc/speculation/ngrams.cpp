@@ -17,10 +17,25 @@ double odds_of(int length, bool is_predicted) { return 0.2 * std::pow(length, 1.
 // Lengths within a factor of two are of one kind, and those in the prediction are counted apart.
 int kind_of(int length, bool is_predicted) { return (std::ilogb(length) + 1) * (is_predicted ? -1 : 1); }
 
-uint32_t hash_before(const std::vector<Token>& text, int place, int n) {
-  uint32_t hash = 0;
-  for (int at = place - n; at < place; at++) hash = hash * 0x9E3779B1u + uint32_t(text[at]);
-  return hash;
+// The same for earlier answers. These were fitted to the answers of SmolLM2, by the squared error of the confidences.
+// A match that resumes beyond one differing token, such as a name, is nearly as good as an unbroken one.
+double odds_of(const AnswerIndex::Match& match) {
+  return 0.08 * std::pow(match.length, 1.8) * std::exp(0.45 * match.resumed);
+}
+constexpr double USED = 3;        // times the odds, for a token that the request's own text has too
+constexpr double NOVELTY = 2.3;   // odds of a new token, for each of a token that only one of several answers had there
+constexpr double DOUBT = 0.05;    // odds against the longest match. They fall with the number of answers that agree.
+constexpr int EARLIER_KINDS = 8;  // the first, above those of the own text
+
+// The target writes the token with the highest log probability + noise. Lookup knows the first term only roughly, so
+// it gives the second less than its full weight, and little at a low temperature, where most tokens are certain.
+double noise_factor(const Noise& noise, Token token) {
+  const double weight = std::min(0.45 * noise.temperature, 1.0), usual = 0.7;
+  return std::exp(weight * (noise.gumbel(token) - usual));
+}
+
+template <class List> auto find_token(List& list, Token token) {
+  return std::find_if(list.begin(), list.end(), [&](const auto& each) { return each.token == token; });
 }
 
 }  // namespace
@@ -57,10 +72,12 @@ void NgramTable::find(const std::vector<Token>& ending, int n, int from, std::ve
 NgramSearch::NgramSearch(std::shared_ptr<const NgramTable> known)
     : known_(known), written_({}, known->shortest, known->longest), text_(known->text), indexed_(int(text_.size())) {
   prompt_start_ = int(std::find(text_.begin(), text_.end(), NO_TOKEN) - text_.begin()) + 1;
+  mark_used(text_);
 }
 
 void NgramSearch::read(const std::vector<Token>& tokens) {
   text_.insert(text_.end(), tokens.begin(), tokens.end());
+  mark_used(tokens);
   for (const int end = std::min(int(text_.size()), indexed_ + CATCH_UP); indexed_ < end; indexed_++)
     written_.add(text_, indexed_);
   std::vector<Match> matches = search();
@@ -68,8 +85,23 @@ void NgramSearch::read(const std::vector<Token>& tokens) {
   found_ = {{Path(), ranked(matches)}};
 }
 
-Candidates NgramSearch::continuations(const Path& path) {
+Candidates NgramSearch::continuations(const Path& path, const AnswerIndex* earlier, const Noise& noise) {
   text_.insert(text_.end(), path.begin(), path.end());
+  Candidates candidates = own_odds(path);
+  double total = 1;  // the odds of a token that is not listed
+  if (earlier) total += add_votes(earlier->matches(text_, known_->shortest), candidates);
+  text_.resize(text_.size() - path.size());
+
+  if (noise.temperature > 0)
+    for (Candidate& each : candidates) each.confidence *= noise_factor(noise, each.token);
+  for (Candidate& each : candidates) total += each.confidence;
+  for (Candidate& each : candidates) each.confidence /= total;
+  std::stable_sort(candidates.begin(), candidates.end(), [](auto& a, auto& b) { return a.confidence > b.confidence; });
+  return candidates;
+}
+
+// The tokens that follow the matches in the request's own text, which ends with `path`. A confidence is still odds.
+Candidates NgramSearch::own_odds(const Path& path) {
   std::vector<Match>& matches = found_[path];
   if (matches.empty() && !path.empty())  // those of its parent that its token bears out; no search finds longer ones
     for (const Match& match : found_[Path(path.begin(), path.end() - 1)])
@@ -78,22 +110,54 @@ Candidates NgramSearch::continuations(const Path& path) {
   if (matches.empty()) matches = search();
 
   Candidates candidates;
-  double total = 1;  // the odds that no match goes on
   for (const auto [length, place] : matches) {
     const Token token = text_[place];
     if (token == NO_TOKEN) continue;
     const bool is_predicted = place < prompt_start_;
-    auto same = std::find_if(candidates.begin(), candidates.end(), [&](auto& each) { return each.token == token; });
+    auto same = find_token(candidates, token);
     // Matches that agree are not independent, so all but the first count half.
     const double odds = odds_of(length, is_predicted) / (same == candidates.end() ? 1 : 2);
     if (same == candidates.end()) candidates.push_back({token, odds, kind_of(length, is_predicted)});
     else same->confidence += odds;
+  }
+  return candidates;
+}
+
+// Adds the odds of what earlier answers went on with. Returns the odds that they add for a token that none of them had:
+// as in Good-Turing estimation, many tokens that were each seen once mean that the next is likely to be new too.
+double NgramSearch::add_votes(const std::vector<AnswerIndex::Match>& matches, Candidates& candidates) const {
+  struct Votes {
+    Token token;
+    int count = 0, longest = 0;
+    double odds = 0;
+  };
+  std::vector<Votes> votes;
+  double total = 0, unlisted = 0;
+  for (const AnswerIndex::Match& match : matches) {
+    auto same = find_token(votes, match.next);
+    if (same == votes.end()) same = votes.insert(same, {match.next});
+    const double odds = odds_of(match);
+    *same = {match.next, same->count + 1, std::max(same->longest, match.length), same->odds + odds};
     total += odds;
   }
-  text_.resize(text_.size() - path.size());
-  for (Candidate& each : candidates) each.confidence /= total;
-  std::stable_sort(candidates.begin(), candidates.end(), [](auto& a, auto& b) { return a.confidence > b.confidence; });
-  return candidates;
+  for (auto [token, count, longest, odds] : votes) {
+    if (count == 1) unlisted += NOVELTY * odds * (1 - odds / total);
+    if (size_t(token) < is_used_.size() && is_used_[token]) odds *= USED;
+    unlisted += DOUBT * odds / count;
+    auto same = find_token(candidates, token);
+    if (same == candidates.end()) same = candidates.insert(same, {token, 0, 0});
+    if (odds > same->confidence) same->kind = EARLIER_KINDS + std::ilogb(longest);
+    same->confidence += odds;
+  }
+  return unlisted;
+}
+
+void NgramSearch::mark_used(const std::vector<Token>& tokens) {
+  for (Token token : tokens) {
+    if (token == NO_TOKEN) continue;
+    if (size_t(token) >= is_used_.size()) is_used_.resize(token + 1);
+    is_used_[token] = true;
+  }
 }
 
 // Takes the longest known n-gram that ends the text, and measures the match at a few of its places.

@@ -138,3 +138,12 @@ def test_a_full_context_drops_whole_turns_from_the_oldest(forerun, tiny_target, 
     drops = sum(before[1] != after[1] for before, after in pairwise(seen))
     assert 0 < ended.err.count("The context is full") == drops <= 5
     assert len(json.loads((tmp_path / "all").read_bytes())["messages"]) == 25
+
+
+def test_each_session_is_one_user_of_a_server(forerun, tiny_target):
+    with scripted_server(tiny_target) as server:
+        server.worker.text = "Yes"
+        for _ in range(2):
+            forerun("chat", "--url", f"http://127.0.0.1:{server.port}", stdin=b"One\nTwo\n")
+        users = [each.scope.user for each in server.worker.admitted]
+    assert None not in users and users[0] == users[1] != users[2] == users[3]

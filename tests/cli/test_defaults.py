@@ -41,7 +41,9 @@ def test_a_server_is_sent_only_the_flags_that_were_typed(forerun, tiny_target, m
         server.worker.text = "Yes"
         assert forerun("chat", "--url", f"http://127.0.0.1:{server.port}", *flags, stdin=b"Hi\n").out == "Yes\n"
     [body] = bodies
-    assert {key: body[key] for key in body.keys() - {"model", "messages", "stream", "stream_options"}} == expected
+    assert {
+        key: body[key] for key in body.keys() - {"model", "user", "messages", "stream", "stream_options"}
+    } == expected
 
 
 @pytest.mark.parametrize("path", ["/llm", "/llm/", "/llm/v1", "/llm/v1/"])

@@ -26,7 +26,7 @@ def test_guesses_go_on_from_earlier_guesses_and_leave_no_trace():
     assert [guesses(sequence, path, drafter) for path in [(2, 3), (2, 3, 4, 1), ()]] == [[4], [2], [2]]
 
 
-def test_requests_share_nothing():
+def test_open_requests_share_nothing():
     drafter = LookupDrafter(1, 4, 3)
     assert guesses(sequence_of([1, 2, 1]), drafter=drafter) == [2]
     assert guesses(sequence_of([7, 8, 1]), drafter=drafter) == []

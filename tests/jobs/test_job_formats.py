@@ -181,3 +181,12 @@ def test_a_table_without_its_digest_is_the_jobs_own_unless_it_was_edited(run, mo
     Path(".out.csv.sha256").unlink()
     Path("out.csv").write_bytes(edited := Path("out.csv").read_bytes().replace(b"Yes", b"No", 1))
     assert (run("in.txt", "out.csv").status, Path("out.csv").read_bytes()) == (2, edited)
+
+
+def test_the_rows_of_an_openai_batch_guess_from_each_others_answers(run):
+    body = {"prompt": [5, 6], "max_tokens": 24, "temperature": 0, "ignore_eos": True}
+    write_lines("in.jsonl", [request(name, body | {"user": name}, "/v1/completions") for name in "ab"])
+    run("in.jsonl", "out.jsonl", "--max-num-seqs", 1, "--speculative-config", '{"model": "[ngram]", "shape": [1, 1]}')
+    usages = [each["response"]["body"]["usage"] for each in read_lines("out.jsonl", "custom_id").values()]
+    first, second = (each["completion_tokens_details"]["accepted_prediction_tokens"] for each in usages)
+    assert second > first

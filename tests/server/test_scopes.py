@@ -9,14 +9,11 @@ import pytest
 
 from forerun import LLM
 from forerun.drafters import trimmed
-from forerun.drafters.recent import RecentDrafter
-from forerun.ops import create_ops
 from forerun.server import limits
 from tests.families.conftest import cases as cases
-from tests.scripted import fixed, llm_with
 from tests.server.process import PATIENCE
 from tests.server.scripted import scripted_server, serving
-from tests.tiny import VOCAB_SIZE, write_tiny_model
+from tests.tiny import write_tiny_model
 
 ANN, BOB = "ann", "bob"
 SECRET, OTHER = list(range(20, 120)), list(range(120, 220))
@@ -68,11 +65,73 @@ def test_cached_tokens_and_saved_states(cases, family):
         assert_only_the_same_scope_notices(server, [{"prompt": SECRET}, {"prompt": OTHER}])
 
 
-def test_guesses_from_the_table_of_recent_tokens(tiny_target):
-    """The prompts are shorter than a page, so only the table links the requests."""
-    policy = fixed(RecentDrafter(create_ops(device="cpu"), VOCAB_SIZE, width=1), (1, 1))
-    with two_keys(llm_with(policy, tiny_target, device="cpu")) as server:
-        assert_only_the_same_scope_notices(server, [{"prompt": SECRET[:4]}, {"prompt": OTHER[:4]}])
+ROUTES = {
+    "/v1/completions": {"prompt": SECRET[:4], "max_tokens": 12},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 12},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12},
+}
+
+
+@contextmanager
+def answer_sharing(model, **settings):
+    """Yields a function that tells whether one request changes how many guesses the next one accepts."""
+    llm = LLM(model, speculative_config={"model": "[ngram]", "shape": [1, 1, 1]})
+    with serving(llm.engine, **settings) as server:
+
+        def accepted(path, key=ANN, **fields):
+            server.key = key
+            before = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+            status, answer = server.call(path, ROUTES[path] | {"temperature": 0, "ignore_eos": True} | fields)
+            assert status == 200, answer
+            return server.metric("vllm:spec_decode_num_accepted_tokens_total") - before
+
+        def shared(first, second, path="/v1/completions"):
+            llm.reset_prefix_cache()
+            alone = accepted(path, **second)
+            llm.reset_prefix_cache()
+            accepted(path, **first)
+            return accepted(path, **second) != alone
+
+        yield shared
+
+
+def test_earlier_answers_are_shared_only_by_requests_that_name_the_same_user(tiny_target):
+    eve, cached, salted = {"user": "eve"}, {"prompt_cache_key": "k"}, {"cache_salt": "s"}
+    eves_messages = {"metadata": {"user_id": "eve"}}
+    with answer_sharing(tiny_target, api_keys=(ANN, BOB)) as shared:
+        for path in ROUTES:
+            assert [shared(each, each, path) for each in ({}, eve, cached, salted)] == [False, True, True, True], path
+        for first, second in [
+            (eve, {}),
+            ({}, eve),
+            (eve, {"user": "max"}),
+            (eve, eve | {"key": BOB}),
+            (eve, eve | salted),
+            (eve, {"prompt_cache_key": "eve"}),
+            ({"user": ""}, {"user": ""}),
+            (eve | cached, {"user": "max"} | cached),
+            (eve | salted, {"user": "max"} | salted),
+            (cached | {"safety_identifier": "eve"}, cached | {"safety_identifier": "max"}),
+            (eve | {"speculate": False}, eve),
+        ]:
+            assert not shared(first, second), (first, second)
+        others = eves_messages, {"metadata": {"user_id": "max"}}, {"metadata": {}}, eves_messages | {"key": BOB}
+        assert [shared(eves_messages, each, "/v1/messages") for each in others] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("keys", [(), (ANN, BOB)])
+def test_the_operator_can_say_that_a_key_is_one_user(tiny_target, keys):
+    with answer_sharing(tiny_target, api_keys=keys, one_user_per_key=True) as shared:
+        assert shared({}, {}) and shared({"prompt_cache_key": "a"}, {"prompt_cache_key": "b"})
+        assert not shared({"cache_salt": "s"}, {}) and not shared({"speculate": False}, {})
+        assert shared({}, {"key": BOB}) == (not keys)
+
+
+def test_a_user_does_not_divide_the_prefix_cache(tiny_target):
+    with two_keys(LLM(tiny_target, speculative_model=None)) as server:
+        complete(server, ANN, SECRET, user="eve")
+        assert complete(server, ANN, SECRET)[1]["prompt_tokens_details"]["cached_tokens"] > 0
 
 
 @pytest.fixture(scope="module")

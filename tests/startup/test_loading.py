@@ -76,15 +76,15 @@ def test_auto_goes_on_with_lookup_if_the_sibling_cannot_be_had(tiny_target, tmp_
     sibling(tmp_path)
     drafters = LLM(tiny_target).engine.info.drafters
     assert "lookup" in drafters and "model" not in drafters
-    assert "with recent tokens, lookup" in caplog.text and str(tmp_path) in caplog.text
+    assert "with lookup" in caplog.text and str(tmp_path) in caplog.text
 
 
-def test_auto_takes_recent_tokens_if_the_sibling_fails_while_it_loads(tiny_target, tmp_path, sibling, caplog):
+def test_auto_goes_on_with_lookup_if_the_sibling_fails_while_it_loads(tiny_target, tmp_path, sibling, caplog):
     folder = write_tiny_model(tmp_path)
     (folder / "tokenizer.json").write_text("{")  # which is read only after the target has loaded
     sibling(folder)
     with LLM(tiny_target) as llm:
-        assert llm.engine.info.drafters == ("grammar", "lookup", "recent")
+        assert llm.engine.info.drafters == ("grammar", "lookup")
     assert "Going on without the draft model" in caplog.text
 
 

@@ -179,7 +179,7 @@ def _entrant(name: str, lineup: Lineup, configs: Mapping[str, EngineConfig], pea
         description = "no speculation" if name == PLAIN else "plain again: its distance from 1 is the noise"
         flags = engine_flags(with_drafter(next(iter(configs.values())), None))
     else:
-        known = {"model": "a draft model", "head": "a head", "recent": "recent tokens", "lookup": "lookup"}
+        known = {"model": "a draft model", "head": "a head", "lookup": "lookup"}
         known |= {kind.name: f"the model's {kind.title}" for kind in LAYOUTS}
         drafters = reversed(lineup.modes[name].llm.engine.info.drafters)
         description = " and ".join(known[each] for each in drafters if each in known) or "no drafter"

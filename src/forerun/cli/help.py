@@ -21,7 +21,7 @@ EXAMPLES = {
 
 _OWN = "Options"
 _GROUPS = {
-    "Access": "api_key|allow_credentials|allowed_.*|ssl_.*|root_path",
+    "Access": "api_key|one_user_per_key|allow_credentials|allowed_.*|ssl_.*|root_path",
     "Sampling": "|".join([*documented(SamplingParams).keys() - {"json_schema"}, ".*generation_config"]),
     "Structured output": "|".join([*documented(StructuredOutputsParams), "json_schema"]),
     "Chat template": ".*chat_template.*|allow_control_tokens|.*_parser",

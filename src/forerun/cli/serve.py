@@ -73,6 +73,14 @@ def serve(
         list[str] | None,
         typer.Option(help=f"Require this key; by default {' or '.join(KEY_VARIABLES)}. May be repeated."),
     ] = None,
+    one_user_per_key: Annotated[
+        bool,
+        typer.Option(
+            "--one-user-per-key",
+            help="Guess from all of a key's earlier answers, or from all if there is no key. It is faster, but lets "
+            "those who share a key test guesses at each other's answers.",
+        ),
+    ] = False,
     max_queued_requests: Annotated[
         int, typer.Option(min=0, help="Most samples that wait beyond --max-num-seqs; more get HTTP 429.")
     ] = ServerConfig.max_queued_requests,
@@ -143,6 +151,7 @@ def serve(
         engine=config.learning_by_default(shared=len(set(settings.api_keys)) > 1),
         idle_timeout=idle_timeout,
         max_n=max_n,
+        one_user_per_key=one_user_per_key,
         tool_format=tool_call_parser,
         reasoning_parser=reasoning_parser,
         use_generation_config=generation_config == "auto",

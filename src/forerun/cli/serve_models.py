@@ -18,6 +18,7 @@ _MODEL_KEYS = (
     "lora_modules",
     "idle_timeout",
     "max_n",
+    "one_user_per_key",
     "tool_call_parser",
     "reasoning_parser",
     "generation_config",

@@ -1,7 +1,7 @@
 """Which requests may share what earlier ones left behind."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
@@ -16,11 +16,13 @@ _State = TypeVar("_State")
 class Scope:
     """Requests share cached prefixes, drafters' tables and stored responses only within one scope.
 
-    Both fields are SHA-256 digests, or empty where there is no API key or no `cache_salt`.
+    The fields are SHA-256 digests, or empty where there is no API key, no `cache_salt` or only one user.
     """
 
     key: bytes = field(default=b"", repr=False)
     salt: bytes = field(default=b"", repr=False)
+    user: bytes | None = field(default=b"", repr=False, compare=False)
+    """Who in the scope is asking, or None if that is unknown. It divides lookup's earlier answers, and nothing else."""
 
     def within(self, cache_salt: str | None) -> Self:
         """The part of this scope that a request's `cache_salt` names."""
@@ -29,6 +31,12 @@ class Scope:
         if not isinstance(cache_salt, str) or not cache_salt:
             raise InputError(f"cache_salt must be a text that is not empty, not {shown(cache_salt)}.")
         return replace(self, salt=hashlib.sha256(self.salt + cache_salt.encode(errors="surrogatepass")).digest())
+
+    def for_user(self, labels: Mapping[str, object]) -> Self:
+        """Where a key may serve many people, requests are one user's only if they have the same salt and `labels`."""
+        if not (labels or self.salt):
+            return replace(self, user=None)
+        return replace(self, user=hashlib.sha256(ascii(labels).encode()).digest())
 
     @property
     def digest(self) -> bytes:

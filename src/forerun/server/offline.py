@@ -33,9 +33,8 @@ class Offline:
 
     def __init__(self, engine: "Engine", defaults: SamplingDefaults, think_first: bool | None = None) -> None:
         self._model, self._tokenizer = engine.config.model, engine.tokenizer
-        self._prompter = Prompter(
-            engine, ModelConfig(names=(self._model,), engine=engine.config), defaults, think_first
-        )
+        config = ModelConfig(names=(self._model,), engine=engine.config, one_user_per_key=True)
+        self._prompter = Prompter(engine, config, defaults, think_first)
         self._store = ResponseStore()
 
     def prepare(self, url: str, given: Json) -> tuple[Job, Answer]:

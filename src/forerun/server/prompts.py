@@ -41,6 +41,7 @@ class Prompter:
         self._preparer = engine.preparer
         self._defaults = defaults
         self._max_n = config.max_n
+        self._one_user_per_key = config.one_user_per_key
         self._options: Json = {"default_variables": config.default_chat_template_kwargs, "think_first": think_first}
         self._most_bytes = max(limits.MAX_PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * engine.limits.context)
         self._most_tokenized = max(limits.MAX_TOKENIZED_BYTES, self._most_bytes)
@@ -67,7 +68,7 @@ class Prompter:
                     prompts[place] = self._tokenizer.encode(given[place], body.add_special_tokens)
                 self._limits.check_length(len(prompts[place]), params)
         echoes = [each if isinstance(each, str) else self.decode(each) for each in given] if body.echo else None
-        return Job(prompts, params, scope.within(body.cache_salt), echoes)
+        return Job(prompts, params, self._scope(body, scope), echoes)
 
     def chat(self, body: ChatBody, conversation: Conversation, scope: Scope) -> Job:
         most_messages = max(limits.FEW_MESSAGES, self._limits.context // limits.TOKENS_PER_MESSAGE)
@@ -76,7 +77,7 @@ class Prompter:
         self._check_count(characters, limits.UNRENDERED_FACTOR * self._most_bytes, "characters of messages and tools")
         self._check_values(values, self._most_bytes)
 
-        request, scope = self._request(body, conversation), scope.within(body.cache_salt)
+        request, scope = self._request(body, conversation), self._scope(body, scope)
         turn = next_turn(self.template, request)
         compile_one = partial(self._preparer.compiled, scope=scope)
         with naming_the_tool(request, compile_one):
@@ -120,6 +121,10 @@ class Prompter:
             if not 0 <= token < vocab_size:
                 raise ApiError(400, f"Token id {token} is outside the vocabulary, 0 to {vocab_size - 1:,}.")
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def _scope(self, body: GenerationRequest, of_key: Scope) -> Scope:
+        scope = of_key.within(body.cache_salt)
+        return scope if self._one_user_per_key else scope.for_user(body.user_labels())
 
     def _request(self, body: ChatBody, conversation: Conversation) -> ChatRequest:
         return ChatRequest(conversation, self._params(body), TurnOptions(**body.turn_options(), **self._options))

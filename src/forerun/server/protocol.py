@@ -118,6 +118,11 @@ class Body(ContentPart):
         dialects.judge(self.model_extra or {})
         return self
 
+    def user_labels(self) -> Json:
+        """The fields that say whose request this is."""
+        others = self.model_extra or {}
+        return {name: others[name] for name in ("user", "prompt_cache_key", "safety_identifier") if others.get(name)}
+
 
 class Sampling(ContentPart):
     """The fields that go to `SamplingParams` as they are."""

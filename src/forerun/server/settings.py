@@ -27,6 +27,8 @@ class ModelConfig:
     """Seconds, or below zero for never. By default a server's only model stays, and others leave after a while."""
     max_n: int = 128
     """Most samples that one request may ask for."""
+    one_user_per_key: bool = False
+    """Whether all requests of a key, or of a server without keys, share lookup's earlier answers."""
     tool_format: ToolFormat | None = None
     """By default it is told from the chat template."""
     reasoning_parser: ReasoningParser | None = None

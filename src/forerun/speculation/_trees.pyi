@@ -88,11 +88,18 @@ class NgramSearch:
     def follow(self, tokens: list[Token], /) -> None:
         """Catch up with the prompt and the answer so far."""
 
+class AnswerIndex:
+    """One user's earlier answers, up to `capacity` tokens of them."""
+
+    def __init__(self, capacity: int, /) -> None: ...
+    def add(self, tokens: list[Token], start: int, /) -> None:
+        """The answer is `tokens` from `start` on. The end of its prompt can match, but is never guessed."""
+    def bytes(self) -> int: ...
+
 def look_up(
-    searches: dict[SequenceState, NgramSearch],
-    tips: dict[SequenceState, Sequence[Path]],
+    queries: list[tuple[NgramSearch, AnswerIndex | None, Sequence[Path], list[RowSamplingParams] | None]],
     tokens: NDArray[np.int64],
     confidences: NDArray[np.float64],
     kinds: NDArray[np.int64],
 ) -> None:
-    """Fill the arrays of `Candidates` with the tokens that followed the longest matches."""
+    """Fill the arrays of `Candidates`. A query has one sequence's tips and, if it is sampled, the draw after each."""

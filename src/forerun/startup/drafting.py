@@ -51,11 +51,6 @@ def choose_drafters(setup: Setup, budget: Budget) -> list[DrafterSpec]:
     return chosen
 
 
-def last_resort(setup: Setup, budget: Budget) -> list[DrafterSpec]:
-    """What "auto" still has if the drafters that it chose turn out to be damaged while they load."""
-    return _find(AUTO[-1:], setup, budget).specs
-
-
 def footprint_of(specs: Sequence[DrafterSpec]) -> Footprint:
     return sum((spec.footprint for spec in specs), Footprint())
 

@@ -21,7 +21,7 @@ from forerun.sampling.grammar import GrammarCompiler
 from forerun.speculation.drafter import Drafter
 from forerun.startup.budget import Budget, own_sizes
 from forerun.startup.check_model import branches_of
-from forerun.startup.drafting import choose_drafters, create_policy, footprint_of, going_on_without, last_resort
+from forerun.startup.drafting import choose_drafters, create_policy, footprint_of, going_on_without
 from forerun.startup.loader import ModelLoader
 from forerun.startup.profiling import working_memory
 from forerun.startup.selfcheck import check_drafter, checked
@@ -66,8 +66,6 @@ def load_worker(
     use_sample_text(runner, tokenizer)
     host = Host(runner, tokenizer, sizes, loader.load_draft_model, disk)
     drafters = _load_drafters(specs, loader, host)
-    if len(drafters) < len(specs) and not any(each.source for each in drafters):
-        drafters = _load_drafters(last_resort(setup, budget), loader, host) | drafters
     policy = create_policy(config, runner, list(drafters.values()))
     model, ops, footprint = runner.model, loader.ops, footprint_of(list(drafters))
     info = WorkerInfo(

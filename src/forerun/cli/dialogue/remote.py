@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import secrets
 import time
 from typing import Any
 
@@ -26,7 +27,8 @@ class RemotePartner(Partner):
         listed = self._endpoint.models()
         if model is not None and model not in listed:
             raise InputError(f"The server has no model {model}, only {', '.join(listed)}. Leave MODEL out.")
-        self._body = {"model": model or listed[0]}
+        # With a `user`, the server guesses from this session's earlier answers. Nobody else can know a random one.
+        self._body = {"model": model or listed[0], "user": secrets.token_hex(16)}
         self._color = color
         notice(f"Talking to {self._body['model']}.", style="dim")
 

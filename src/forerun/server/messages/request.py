@@ -92,6 +92,11 @@ class CountTokensRequest(OneAnswerBody):
             raise ApiError(400, message, param="tool_choice", code="unsupported_value")
         return options | only_call_of(choice.name)
 
+    def user_labels(self) -> Json:
+        metadata = (self.model_extra or {}).get("metadata")
+        user = metadata.get("user_id") if isinstance(metadata, dict) else None
+        return super().user_labels() | ({"user_id": user} if user else {})
+
     def _effort(self) -> Effort | None:
         return agreed(self.output_config.effort, "reasoning_effort", self.reasoning_effort)
 
