@@ -7,7 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.config import EngineConfig
 from forerun.errors import ModelError
+from forerun.ops.reference import ReferenceOps
+from forerun.runtime.loader import load_model
 from tests.families.cases import build, config_of
 from tests.oracle import assert_close, load, load_oracle, oracle_logits, our_logits
 from tests.tiny import write_tiny_model, write_tiny_tokenizer
@@ -130,3 +133,12 @@ def test_adapter_for_another_base_is_refused(tiny_target, tmp_path, shapes, mess
     write_adapter(tmp_path, tiny_target, {name: random(*shape) for name, shape in shapes.items()})
     with pytest.raises(ModelError, match=message):
         load(tmp_path)
+
+
+def test_lora_path_goes_onto_the_given_model_whatever_base_it_names(tiny_target, tmp_path):
+    oracle = load_oracle(tiny_target)
+    adapter = write_adapter(tmp_path, "/of/another/machine", adapt_linear(oracle, QUERY, 64, 64, 2))
+    checkpoint = Checkpoint.of(EngineConfig(model=str(tiny_target), lora_path=str(adapter)))
+    assert_close(our_logits(load_model(checkpoint, ReferenceOps(), "float32")), oracle_logits(oracle))
+    with pytest.raises(ModelError, match="is no LoRA adapter"):
+        Checkpoint.of(EngineConfig(model=str(tiny_target), lora_path=str(tiny_target)))

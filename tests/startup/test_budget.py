@@ -6,6 +6,7 @@ import pytest
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
+from forerun.config.room import Room
 from forerun.errors import ModelError
 from forerun.ops import create_ops
 from forerun.ops.platform import Memory
@@ -146,3 +147,19 @@ def test_a_pass_is_charged_for_the_experts_that_its_rows_choose(checkpoint):
 def test_routers_are_counted_in_the_type_that_was_asked_for(checkpoint):
     spec = read_spec(checkpoint(config_of("granitemoe")))
     assert 2 * spec.weight_bytes("bfloat16") == spec.weight_bytes("float32")
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_among_several_models_a_long_context_leaves_half_of_the_room_to_the_others(checkpoint, model):
+    spec = read_spec(checkpoint(MODELS[model] | {"max_position_embeddings": 10**7}))
+    room = Room(budget._WORKSPACE + spec.weight_bytes("float32") + (free := 200_000_000), shared=True)
+    shared = Budget(EngineConfig(model=model), spec, "float32", Memory(1 << 50, 0), room=room)
+    sizes, longest = shared.cache(Footprint())
+    assert longest > 8192 and shared.total(sizes, Footprint()) <= room.limit - 0.45 * free
+
+
+def test_among_several_models_a_cache_holds_one_text_however_much_is_free(checkpoint):
+    spec = read_spec(checkpoint(MODELS["full"] | {"max_position_embeddings": LONG}))
+    shared = Budget(EngineConfig(model="m"), spec, "float32", Memory(1 << 50, 0), room=Room(1 << 40, shared=True))
+    sizes, longest = shared.cache(Footprint())
+    assert longest == LONG and sizes.pages * PAGE_SLOTS < LONG + MAX_GUESSES + PAGE_SLOTS

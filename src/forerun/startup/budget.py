@@ -72,11 +72,10 @@ class Budget:
         longest, override = pages_for(self._context + MAX_GUESSES), config.num_gpu_blocks_override
         wanted = usable
         if config.gpu_memory_utilization is None and not override:
-            if self._has_neighbours:  # Beyond a text of the usual length, it leaves them half of what there is.
-                least = pages_for((config.max_model_len or min(self._context, _USUAL_CONTEXT)) + MAX_GUESSES)
-                pages = max(least, self._pages_within(usable // 2, max(longest, pages_for(_USUAL_CONTEXT)), both, 1, 1))
-                longest = min(longest, pages)
-                wanted = both.cache_bytes(self._for_one_text(pages, min(config.max_num_seqs, _SHARED_TEXTS)))
+            if self._has_neighbours:  # One text's. Beyond the usual length, it leaves them half of what there is.
+                usual = pages_for((config.max_model_len or min(self._context, _USUAL_CONTEXT)) + MAX_GUESSES)
+                longest = max(usual, self._pages_within(usable // 2, longest, both, 1, 1))
+                wanted = both.cache_bytes(self._for_one_text(longest, min(config.max_num_seqs, _SHARED_TEXTS)))
             elif self._is_shared:  # RAM is shared with other programs, so it is one whole text's or else the weights'.
                 wanted = max(both.cache_bytes(self._for_one_text(longest, 1)), self._target.weights)
         share = min(spare, int(min(usable, wanted) * _BATCHING_SHARE))
