@@ -55,8 +55,8 @@ class Endpoint:
 
 
 @contextmanager
-def running_server(model, *flags, key, log):
-    command = [sys.executable, "-c", "from forerun.cli import main; main()", "serve", model, "--port", "0", *flags]
+def running_server(*arguments, key, log):
+    command = [sys.executable, "-c", "from forerun.cli import main; main()", "serve", *arguments, "--port", "0"]
     environment = os.environ | {"FORERUN_API_KEY": "", "VLLM_API_KEY": key}
     with log.open("w") as sink, subprocess.Popen(command, stdout=sink, stderr=sink, env=environment) as process:
 
