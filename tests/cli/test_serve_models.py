@@ -139,6 +139,7 @@ def test_a_command_line_that_is_unclear_is_refused(plan, line, message):
         ("model: a\nhf-overrides: &x {a: *x}", 2, "cannot be read"),
         ("models:\n\t- a", 2, "not YAML"),
         ("model: a\n---\nmodel: b", 2, "not YAML"),
+        ("port:\xa01\nmodel: a", 2, "no-break space"),
         ("- a\n- b", 1, "key: value"),
         ("models: a", 1, "must be a list"),
         ("models:\n- a\n- dtype: half", 3, "no `model"),

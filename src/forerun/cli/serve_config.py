@@ -82,7 +82,9 @@ class ConfigFile:
             """The settings outside the list of models."""
         except yaml.MarkedYAMLError as error:
             begun = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-            raise InputError(f"{self._place(error.problem_mark)}: This is not YAML: {error.problem}{begun}.") from None
+            hint = " The file has a no-break space, which YAML takes for a letter." if b"\xc2\xa0" in data else ""
+            message = f"This is not YAML: {error.problem}{begun}.{hint}"
+            raise InputError(f"{self._place(error.problem_mark)}: {message}") from None
         except yaml.reader.ReaderError as error:
             line = data[: error.position].count(b"\n") + 1
             raise InputError(f"{path}, line {line}: This is not text ({error.reason}). Save it as UTF-8.") from None

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from forerun.config.room import ALONE, Room
+from forerun.engine.idle import note_busy
 from forerun.errors import ForerunError, ModelError
 from forerun.server.errors import ApiError
 from forerun.server.logs import loading_progress, memory_in_use
@@ -153,8 +154,12 @@ class Slot:
         return self.kind
 
     def _load(self, room: Room) -> Model:
-        with loading_progress(self.name):
-            return self._find_kind()(self.config, self.metrics, room)
+        note_busy(True)  # Other models stop learning meanwhile, as they do for a request.
+        try:
+            with loading_progress(self.name):
+                return self._find_kind()(self.config, self.metrics, room)
+        finally:
+            note_busy(False)
 
     def _take(self, model: Model) -> None:
         """Those who waited get the model even if another wants its room already, or two could take turns in vain."""
