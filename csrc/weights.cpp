@@ -18,7 +18,7 @@ Format format_of(Storage storage) {
 }
 
 template <class SourceRows, class PackPanel>
-Weights pack_rows(const Kernels& kernels, Workspace& workspace, const SourceRows& sources, long inputs,
+Weights pack_rows(const Kernels& kernels, const Seats& seats, const SourceRows& sources, long inputs,
                   const Format& format, const int64_t* order, const float* bias, Activation activation,
                   PackPanel pack) {
   const bool gated = activation >= Activation::swiglu;
@@ -32,8 +32,8 @@ Weights pack_rows(const Kernels& kernels, Workspace& workspace, const SourceRows
   const long bias_at = panels * matrix.panel_bytes, order_at = bias_at + (bias ? places * long(sizeof(float)) : 0);
   const long bytes = order_at + (order ? inputs * long(sizeof(int32_t)) : 0);
 
-  std::lock_guard turn(workspace.mutex);
-  std::shared_ptr<char> memory = workspace.weights.allocate(bytes);
+  thread_local Arena arena;  // Each model loads on its own thread, so none keeps a mapping of another's alive.
+  std::shared_ptr<char> memory = arena.allocate(bytes);
   matrix.data = memory.get();
   if (bias) matrix.bias = reinterpret_cast<float*>(matrix.data + bias_at);
   if (order) std::copy_n(order, inputs, matrix.order = reinterpret_cast<int32_t*>(matrix.data + order_at));
@@ -45,6 +45,8 @@ Weights pack_rows(const Kernels& kernels, Workspace& workspace, const SourceRows
     if (bias) matrix.bias[place] = bias[row];
   }
   std::atomic<bool> fits{true};
+  Workspace& workspace = Workspace::shared(seats, Workspace::Use::packing);
+  std::lock_guard turn(workspace.mutex);
   workspace.pool.run({panels, places * inputs * long(sizeof(float))}, [&](long panel, int) {
     if (!pack(matrix, panel, &placed[panel * 2 * lanes])) fits = false;
   });
@@ -95,7 +97,7 @@ Weights Core::pack(const std::vector<Part>& parts, long inputs, Storage storage,
   for (const Part& part : parts)
     for (long row = 0; row < part.rows; row++)
       sources.push_back({part.data + row * inputs * element_bytes(part.storage), part.storage});
-  return pack_rows(kernels_, Workspace::shared(seats_), sources, inputs, format_of(storage), nullptr, bias,
+  return pack_rows(kernels_, seats_, sources, inputs, format_of(storage), nullptr, bias,
                    activation, [&](const Matrix& matrix, long panel, const SourceRow* rows) {
                      return kernels_.pack(matrix, panel, rows, nullptr);
                    });
@@ -115,7 +117,7 @@ Weights Core::pack(const std::vector<QuantizedPart>& parts, long inputs, const F
     for (long row = 0; row < rows; row++)
       sources.push_back({first.codes + row * bytes[0], first.scales + row * bytes[1], first.offsets + row * bytes[2],
                          first.group_scales + row * bytes[3], first.group_minimums + row * bytes[4]});
-  return pack_rows(kernels_, Workspace::shared(seats_), sources, inputs, format, order, bias, activation,
+  return pack_rows(kernels_, seats_, sources, inputs, format, order, bias, activation,
                    [&](const Matrix& matrix, long panel, const QuantizedRow* rows) {
                      return kernels_.pack(matrix, panel, nullptr, rows);
                    });

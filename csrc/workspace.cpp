@@ -10,12 +10,12 @@ std::atomic<Workspace*> newest{nullptr};  // no lock, since a fork could catch o
 
 }  // namespace
 
-Workspace& Workspace::shared(const Seats& seats) {
+Workspace& Workspace::shared(const Seats& seats, Use use) {
   for (;;) {
     Workspace* head = newest;
     for (Workspace* workspace = head; workspace; workspace = workspace->older)
-      if (workspace->pool.seats() == seats) return *workspace;
-    auto fresh = std::make_unique<Workspace>(seats);
+      if (workspace->use == use && workspace->pool.seats() == seats) return *workspace;
+    auto fresh = std::make_unique<Workspace>(seats, use);
     fresh->older = head;
     if (newest.compare_exchange_strong(head, fresh.get())) return *fresh.release();
   }

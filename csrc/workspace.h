@@ -8,10 +8,13 @@ namespace forerun {
 
 // Hold `mutex` while using any other member.
 struct Workspace {
-  // One for each set of seats. The child of a fork, which has none of the threads, starts afresh.
-  static Workspace& shared(const Seats&);
+  // Packing a large matrix takes seconds, for which no other model's passes should wait.
+  enum class Use { passes, packing };
 
-  explicit Workspace(const Seats& seats) : pool(*new Pool(seats)), held(seats.size()) {}
+  // One for each set of seats and each use. The child of a fork, which has none of the threads, starts afresh.
+  static Workspace& shared(const Seats&, Use = Use::passes);
+
+  Workspace(const Seats& seats, Use use) : use(use), pool(*new Pool(seats)), held(seats.size()) {}
 
   // Room for `floats` for each thread; call the result with the thread's index.
   auto thread_scratch(long floats) {
@@ -26,9 +29,9 @@ struct Workspace {
     MatMul product;
   };
 
+  const Use use;
   std::mutex mutex;
   Pool& pool;
-  Arena weights;
   Scratch prepared, row_scales, per_thread, expert_hidden, expert_results, span_sums, shortlists;
   std::vector<Held> held;  // for each thread
   long products_begun = 0;

@@ -155,3 +155,9 @@ def test_one_row_of_logits_is_sampled_by_many_threads_with_one_result(draw):
     np.testing.assert_equal(ops.sample(logits, [draw], 5), CpuOps(threads=1).sample(logits, [draw], 5))
     assert jobs[0].threads == 16
     assert (jobs[-1].threads == 16) == (draw.temperature > 0 and not draw.top_k)  # where many logits can win
+
+
+def test_packing_takes_no_turn_on_the_threads_that_run_passes():
+    ops = CpuOps(threads=2)
+    jobs, _ = record_jobs(ops, lambda: ops.pack([torch.zeros(512, 512)], "int4"))
+    assert jobs == []
