@@ -46,7 +46,7 @@ find_package(Threads REQUIRED)
 
 add_library(core STATIC csrc/sample.cpp csrc/core.cpp csrc/dispatch.cpp csrc/memory.cpp csrc/placement.cpp
             csrc/pool.cpp csrc/program.cpp csrc/weights.cpp csrc/workspace.cpp csrc/pass/attention.cpp
-            csrc/pass/matmul.cpp csrc/pass/recurrent.cpp csrc/pass/rows.cpp)
+            csrc/pass/matmul.cpp csrc/pass/recurrent.cpp csrc/pass/rows.cpp csrc/pass/selection.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC Threads::Threads)
 

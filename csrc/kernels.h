@@ -13,7 +13,7 @@ constexpr long PAGE_SCALES_BYTES = 2 * PAGE_SLOTS * sizeof(float);  // at the en
 
 enum class Storage { float32, float16, bfloat16, int8, int5, int4 };
 enum class Activation { none, gelu_tanh, swiglu, geglu, clamped_swiglu };  // those from swiglu on have a gate
-enum class Function { identity, silu, sigmoid, gelu_tanh, tanh };
+enum class Function { identity, silu, sigmoid, gelu_tanh, tanh, signed_sqrt };
 
 enum class Offset { none, minimum, zero_point };
 
@@ -204,7 +204,7 @@ struct Kernels : MatMulKernels {
 
   // These three take `count` floats. `mean_square` is null, or stands in for that of the floats.
   void (*normalize)(const Norm&, const float* from, float* to, long count, const float* mean_square);
-  float (*sum_squares)(const float* x, long count);
+  float (*dot)(const float* first, const float* second, long count);
   void (*map)(Function, float scale, const float* weights, const float* from, float* to, long count);
   // `angles` has the cosines of `pairs` angles, and then their sines.
   void (*rotate)(const float* angles, long pairs, long heads, long head_dim, const float* from, float* to);
@@ -215,6 +215,11 @@ struct Kernels : MatMulKernels {
   void (*attend)(const AttentionPass&, const QueryTile&, long first_span, long end_span, float* sums, float* scratch);
   // Writes the result of one query of the tile, from the sums of all the tile's spans. It overwrites those.
   void (*merge_spans)(const AttentionPass&, const QueryTile&, long query, long spans, float* sums);
+  // Writes ops.operations.Select's score of each group that ends in this span of the row. Scratch: as for `attend`.
+  void (*score_groups)(const AttentionPass&, long row, long group, long span, float* scores, float* scratch);
+  // Copies one head's keys and values from these slots to the first `count` slots of head 0 of `copy`.
+  void (*copy_slots)(const Pages&, long head, const int64_t* table, const long* slots, long count, const Pages& copy,
+                     const int64_t* copy_table);
   // One token: writes its record and its result, and the state after it. `to` may be `from`. Scratch: key_dim floats.
   void (*recur)(const DeltaHead&, const DeltaInput&, const float* from, float* to, float* record, float* out,
                 float* scratch);

@@ -46,9 +46,15 @@ struct Checker {
     divides(long(s.norm.weight.size()), s.x.width);
     optional(s.norm.bias, long(s.norm.weight.size()));
   }
-  void operator()(const step::SumSquares& s) const {
-    operand(s.x, s.x.width);
+  void operator()(const step::Dot& s) const {
+    operand(s.first, s.first.width);
+    operand(s.second, s.first.width);
     result(s.out, 1);
+  }
+  void operator()(const step::Join& s) const {
+    long width = 0;
+    for (const Columns& part : s.parts) operand(part, part.width), width += part.width;
+    result(s.out, width);
   }
   void operator()(const step::MatMul& s) const {
     operand(s.x, s.x.width);
@@ -70,7 +76,15 @@ struct Checker {
   }
   void operator()(const step::Attend& s) const {
     same_width(s.out, s.queries);
-    require(s.window >= 0, "A window cannot be negative.");
+    require(s.window >= 0 && s.last >= 0, "A window cannot be negative.");
+    optional(s.selection, s.selection.width);
+    require(!s.selection.width || (s.group > 0 && !s.window && !s.last && s.sinks.empty()),
+            "Attention over a selection needs groups, and has no window and no sinks.");
+  }
+  void operator()(const step::Select& s) const {
+    operand(s.queries, s.queries.width);
+    result(s.out, s.out.width);
+    require(s.group > 0, "A group cannot be empty.");
   }
   void operator()(const step::Route& s) const {
     operand(s.logits, s.logits.width);
@@ -113,7 +127,8 @@ struct Checker {
   }
   void operator()(const step::Combine& s) const {
     same_width(s.out, s.first);
-    operand(s.second, s.second.width == 1 ? 1 : s.first.width);
+    operand(s.second, s.second.width);
+    divides(s.second.width, s.first.width);
   }
 };
 
@@ -129,7 +144,7 @@ bool overwrites(const step::MatMul& writer, const step::MatMul& other) {
 long Program::table_for(const step::RoPE& step) const {
   for (long place = 0; place < long(steps_.size()); place++) {
     const auto* known = std::get_if<step::RoPE>(&steps_[place]);
-    if (known && known->gain == step.gain && known->frequencies == step.frequencies &&
+    if (known && known->gain == step.gain && known->shift == step.shift && known->frequencies == step.frequencies &&
         known->long_frequencies == step.long_frequencies)
       return place;
   }

@@ -23,7 +23,7 @@ struct OwnedNorm {
   Norm view() const { return {optional(weight), optional(bias), eps}; }
 };
 
-// A tap, or a sum across ranks: the caller's to do.
+// A tap, a sum across ranks or n-gram embeddings: the caller's to do.
 struct Skip {};
 
 struct Embed {
@@ -38,8 +38,8 @@ struct Normalize {
   OwnedNorm norm;  // as wide as a run of columns
 };
 
-struct SumSquares {
-  Columns out, x;
+struct Dot {
+  Columns out, first, second;
   float scale;
 };
 
@@ -57,6 +57,7 @@ struct RoPE {
   Floats frequencies;
   float gain;
   Floats long_frequencies{};  // If any, for the rows whose position has LONG_TEXT added.
+  long shift = 0;
   long table = 0;             // Program::add sets it. Steps with equal angles have the same.
 };
 
@@ -72,6 +73,14 @@ struct Attend {
   long storage, layer, window;
   float scale;
   Floats sinks;
+  long last = 0;
+  Columns selection{};
+  long group = 1;
+};
+
+struct Select {
+  Columns out, queries;
+  long storage, layer, group;
 };
 
 struct Route {
@@ -109,8 +118,13 @@ struct Combine {
   bool multiply;
 };
 
-using Any = std::variant<Skip, Embed, Normalize, SumSquares, MatMul, RoPE, Store, Attend, Route, Experts, Convolve,
-                         GatedDeltaRule, Map, Combine>;
+struct Join {
+  Columns out;
+  std::vector<Columns> parts;
+};
+
+using Any = std::variant<Skip, Embed, Normalize, Dot, Join, MatMul, RoPE, Store, Attend, Select, Route, Experts,
+                         Convolve, GatedDeltaRule, Map, Combine>;
 
 }  // namespace step
 

@@ -66,7 +66,7 @@ def write_perturbed_copy(source, folder, noise=0.07, seed=1):
     random = _Weights(seed).random
     tensors = load_file(folder / "model.safetensors")
     for name, old in sorted(tensors.items()):
-        if old.numel() > 1:
+        if old.numel() > 1 and old.is_floating_point():
             tensors[name] = (old + noise * old.std() * random(*old.shape)).to(old.dtype)
     _save({name: tensor.clone() for name, tensor in tensors.items()}, folder)
     return folder

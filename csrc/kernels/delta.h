@@ -14,7 +14,7 @@ INLINE Floats updated(const float* state, float decay, float key, Floats update)
 }
 
 void to_unit_length(const float* from, float* to, long count, float gain) {
-  float scale = gain / __builtin_sqrtf(sum_squares(from, count) + 1e-6f);
+  float scale = gain / __builtin_sqrtf(dot(from, from, count) + 1e-6f);
   for (long i = 0; i < count; i++) to[i] = from[i] * scale;
 }
 

@@ -14,7 +14,17 @@ INLINE float squares_around(float mean, const float* x, long count) {
   return sum_of(squares);
 }
 
-[[maybe_unused]] float sum_squares(const float* x, long count) { return squares_around(0, x, count); }
+[[maybe_unused]] float dot(const float* first, const float* second, long count) {
+  Floats sums = {};
+  for (long i = 0; i < count; i += LANES) sums += load_some(first + i, count - i) * load_some(second + i, count - i);
+  return sum_of(sums);
+}
+
+INLINE Floats signed_sqrt(Floats x) {
+  Floats root = max(magnitude(x), splat(1e-6f));
+  for (long lane = 0; lane < LANES; lane++) root[lane] = __builtin_sqrtf(root[lane]);
+  return x > 0 ? root : x < 0 ? -root : x;
+}
 
 void normalize(const Norm& norm, const float* from, float* to, long count, const float* mean_square) {
   float mean = 0;
@@ -39,6 +49,7 @@ void normalize(const Norm& norm, const float* from, float* to, long count, const
     else if (function == Function::sigmoid) x = sigmoid(x);
     else if (function == Function::gelu_tanh) x = gelu_tanh(x);
     else if (function == Function::tanh) x = 2 * sigmoid(2 * x) - 1;
+    else if (function == Function::signed_sqrt) x = signed_sqrt(x);
     x *= scale;
     store_some(to + i, weights ? x * load_some(weights + i, count - i) : x, count - i);
   }

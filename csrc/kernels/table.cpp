@@ -4,10 +4,11 @@
 #if !defined(FORERUN_VNNI) && !defined(FORERUN_NEON_DOT)
 #include "attention.h"
 #include "sample.h"
+#include "selection.h"
 #include "delta.h"
 #define OTHER_KERNELS                                                                                             \
-  normalize, sum_squares, map, rotate, store_row, move_slot, attend, merge_spans, recur, apply, find_peaks, shortlist, \
-      filter_floor, sample
+  normalize, dot, map, rotate, store_row, move_slot, attend, merge_spans, score_groups, copy_slots, recur, apply, \
+      find_peaks, shortlist, filter_floor, sample
 #endif
 
 namespace forerun {

@@ -87,8 +87,10 @@ void Pass::run(const step::Attend& step) {
           "The number of heads must be a multiple of the number of key heads.");
   const long heads = step.queries.width / pages.head_dim;
   require(step.sinks.empty() || long(step.sinks.size()) == heads, "Each head needs one sink.");
-  const Attention attention{heads, pages.kv_heads, pages.head_dim, step.scale, step.window, step::optional(step.sinks)};
+  const long window = step.last ? step.last : step.window;
+  const Attention attention{heads, pages.kv_heads, pages.head_dim, step.scale, window, step::optional(step.sinks)};
   const AttentionPass pass{&attention, &pages, step.layer, placed.rows.data(), rows_of(step.queries), at(step.out, 0)};
+  if (step.selection.width && attend_to_selection(step, pass)) return;
   tile_queries(attention, placed);
   long spans = 0, floats = 0, most_floats = 0;
   for (TileSpans& each : tiles_) {

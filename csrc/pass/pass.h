@@ -25,7 +25,8 @@ class Pass {
   void run(const step::Skip&) {}
   void run(const step::Embed&);
   void run(const step::Normalize&);
-  void run(const step::SumSquares&);
+  void run(const step::Dot&);
+  void run(const step::Join&);
   void run(const step::RoPE&);
   void run(const step::Map&);
   void run(const step::Combine&);
@@ -42,6 +43,9 @@ class Pass {
   // attention.cpp
   void run(const step::Store&);
   void run(const step::Attend&);
+
+  // selection.cpp
+  void run(const step::Select&);
 
   // recurrent.cpp
   void run(const step::Convolve&);
@@ -97,6 +101,8 @@ class Pass {
   const Placed& place(long storage, long layer, bool sliding);
   void tile_queries(const Attention&, const Placed&);
   void attend_by_span(const AttentionPass&, long floats, long bytes);
+  // False, with nothing done, if every row keeps all its groups.
+  bool attend_to_selection(const step::Attend&, const AttentionPass&);
   template <class Kind> const States& checked_states(long storage, long layer, const Kind&) const;
 
   const Kernels& kernels_;

@@ -42,9 +42,17 @@ void Pass::run(const step::Normalize& step) {
   });
 }
 
-void Pass::run(const step::SumSquares& step) {
-  each_row(step.x.width,
-           [&](long row) { *at(step.out, row) = kernels_.sum_squares(at(step.x, row), step.x.width) * step.scale; });
+void Pass::run(const step::Dot& step) {
+  each_row(step.first.width, [&](long row) {
+    *at(step.out, row) = kernels_.dot(at(step.first, row), at(step.second, row), step.first.width) * step.scale;
+  });
+}
+
+void Pass::run(const step::Join& step) {
+  each_row(step.out.width, [&](long row) {
+    float* out = at(step.out, row);
+    for (const Columns& part : step.parts) out = std::copy_n(at(part, row), part.width, out);
+  });
 }
 
 // For each row, the cosines and then the sines. Steps with equal frequencies share one table.
@@ -59,7 +67,7 @@ const float* Pass::rotations(const step::RoPE& step) {
     const bool is_long = position >= step::LONG_TEXT && !step.long_frequencies.empty();
     const step::Floats& frequencies = is_long ? step.long_frequencies : step.frequencies;
     for (long i = 0; i < pairs; i++) {
-      float angle = float(position % step::LONG_TEXT) * frequencies[i];
+      float angle = float(position % step::LONG_TEXT + step.shift) * frequencies[i];
       table[2 * row * pairs + i] = std::cos(angle) * step.gain;
       table[(2 * row + 1) * pairs + i] = std::sin(angle) * step.gain;
     }
@@ -84,11 +92,14 @@ void Pass::run(const step::Map& step) {
 }
 
 void Pass::run(const step::Combine& step) {
+  const long run = step.first.width / step.second.width;
   auto combine = [&](auto operation) {
     each_row(step.out.width, [&](long row) {
       const float *first = at(step.first, row), *end = first + step.out.width, *second = at(step.second, row);
-      if (step.second.width > 1) std::transform(first, end, second, at(step.out, row), operation);
-      else std::transform(first, end, at(step.out, row), [=, y = *second](float x) { return operation(x, y); });
+      float* out = at(step.out, row);
+      if (run == 1) return void(std::transform(first, end, second, out, operation));
+      for (; first < end; first += run, second++)
+        out = std::transform(first, first + run, out, [=, y = *second](float x) { return operation(x, y); });
     });
   };
   if (step.multiply) combine(std::multiplies<float>());

@@ -271,6 +271,7 @@ NB_MODULE(_core, module) {
       .value("clamped_swiglu", Activation::clamped_swiglu);
   nb::enum_<Function>(module, "Function")
       .value("identity", Function::identity)
+      .value("signed_sqrt", Function::signed_sqrt)
       .value("silu", Function::silu)
       .value("sigmoid", Function::sigmoid)
       .value("gelu_tanh", Function::gelu_tanh)

@@ -20,6 +20,14 @@ template <> struct Given<Columns> {
     return std::apply([](auto... fields) { return Columns{fields...}; }, value);
   }
 };
+template <> struct Given<std::vector<Columns>> {
+  using Type = std::vector<Operand>;
+  static std::vector<Columns> convert(const Type& values) {
+    std::vector<Columns> converted;
+    for (const Operand& value : values) converted.push_back(Given<Columns>::convert(value));
+    return converted;
+  }
+};
 template <> struct Given<step::Floats> {
   using Type = Vector;
   static step::Floats convert(const Vector& value) { return {value.data(), value.data() + value.size()}; }
@@ -47,11 +55,13 @@ void define_program(nb::module_& module) {
       .def("skip", add<step::Skip>)
       .def("embed", add<step::Embed, C, Weights, bool, long, long>)
       .def("normalize", add<step::Normalize, C, C, C, OwnedNorm>)
-      .def("sum_squares", add<step::SumSquares, C, C, float>)
+      .def("dot", add<step::Dot, C, C, C, float>)
+      .def("join", add<step::Join, C, std::vector<C>>)
       .def("product", add<step::MatMul, C, C, C, Weights, OwnedNorm>)
-      .def("rotate", add<step::RoPE, C, C, long, Floats, float, Floats>)
+      .def("rotate", add<step::RoPE, C, C, long, Floats, float, Floats, long>)
       .def("store", add<step::Store, C, C, long, long, bool>)
-      .def("attend", add<step::Attend, C, C, long, long, long, float, Floats>)
+      .def("attend", add<step::Attend, C, C, long, long, long, float, Floats, long, C, long>)
+      .def("select", add<step::Select, C, C, long, long, long>)
       .def("route", add<step::Route, C, C, bool, Floats>)
       .def("experts", add<step::Experts, C, C, C, C, Stack, Stack>)
       .def("convolve", add<step::Convolve, C, C, long, long, Floats, Floats>)

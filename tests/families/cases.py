@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
+from tests.oracle import TEXT
 from tests.tiny import CONTEXT, EOS, write_tiny_tokenizer
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -39,6 +40,16 @@ _QWEN3_5 = {
     "linear_num_value_heads": 6,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [1, 1, 1]},
 }
+_QWEN4 = _QWEN3_5 | {
+    "rope_parameters": _QWEN3_5["rope_parameters"] | {"partial_rotary_factor": 0.25},
+    "hc_lowrank": 11,
+    "indexer_n_heads": 17,  # so many that no two groups score 0, a tie which transformers leaves to chance
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 10,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+}
+_QWEN4_MOE = _QWEN4 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 52, "ngram_vocab_size_base": 50}
 _GEMMA4 = {"head_dim": 12, "global_head_dim": 24, "hidden_size_per_layer_input": 0, **_MIXED}
 
 CONFIGS = {
@@ -94,6 +105,29 @@ CONFIGS = {
         **_QWEN3_5,
         **_QWEN_EXPERTS,
     },
+    "qwen4": {"model_type": "qwen4_text", **_QWEN4, "hc_count": 3, "indexer_budget": 6, "indexer_compress_ratio": 3},
+    "qwen4_exp": {
+        "model_type": "qwen4_exp_text",
+        **_QWEN4_MOE,
+        "layer_types": ["linear_attention", FULL],
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 30,
+        "heads_per_ngram": 3,
+        "split_ngram_parts": 4,
+        "eos_token_id": [TEXT[8], EOS],  # the texts and trees of the tests hold the token that cuts n-grams
+    },
+    "qwen4_moe": {
+        "model_type": "qwen4_moe_text",
+        **_QWEN4_MOE,
+        "num_hidden_layers": 3,
+        "ple_layer_ids": [1, 3],
+        "ngram_size": 4,
+        "heads_per_ngram": 2,
+        "ple_conv_kernel_size": 3,
+        "split_ngram_parts": 2,
+        "eos_token_id": 13,
+    },
     "lfm2": {"full_attn_idxs": [1], "conv_bias": True, "block_ff_dim": 160, "block_multiple_of": 12},
 }
 """A name before its hyphen is the family's."""
@@ -134,6 +168,8 @@ def _randomize(model):
     """transformers starts norms, biases and scalars at 0 or 1, where a mistake in their use would not show."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith(("lm_head.weight", "embed_tokens.weight", "wte.weight")):
             tensor.copy_(noise * 2 / tensor.shape[-1] ** 0.5)

@@ -11,7 +11,7 @@ from tests.oracle import TEXT, assert_close, load, new_runner, our_logits
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("name", ["llama", "granite", "gemma4", "qwen3_5"])
+@pytest.mark.parametrize("name", ["llama", "granite", "gemma4", "qwen3_5", "qwen4_exp"])
 def test_layers_run_one_by_one_give_the_hidden_states_of_transformers_and_the_bits_of_one_pass(case, backend):
     with torch.no_grad():
         expected = case.oracle(torch.tensor([TEXT]), output_hidden_states=True).hidden_states

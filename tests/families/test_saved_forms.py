@@ -25,6 +25,7 @@ WRAPPERS = {
     },
     "qwen3_5": {"vision_config": QWEN, "tie_word_embeddings": True},
     "qwen3_5_moe": {"vision_config": QWEN},
+    "qwen4_exp": {"vision_config": QWEN},
     "lfm2": {"model_type": "lfm2_vl", "vision_config": SIGLIP, "projector_hidden_size": 8},
 }
 

@@ -48,22 +48,22 @@ def parameters_of(program, ops, storage="float32", tensor=tensor_of):
     matrices, vectors = {}, {}
     for each in program.parameters:
         if not isinstance(each, Matrix):
-            vectors[each] = (tensor(each.part, 0) + each.offset).to(ops.device)
+            vectors[each] = each.prepared(tensor(each.part, 0)).to(ops.device)
         else:
             matrices[each] = ops.stack([pack(each, n) for n in range(each.experts)]) if each.experts else pack(each, 0)
     return Parameters(matrices, vectors)
 
 
 class Bound:
-    """A program on a back end, with 12 pages, 3 running slots and 2 saved ones. All hold NaN until they are written."""
+    """A program on a back end, with its pages, 3 running slots and 2 saved ones. All hold NaN until written."""
 
-    def __init__(self, ops, program, storage="float32", dtype=torch.float32, parameters=None):
+    def __init__(self, ops, program, storage="float32", dtype=torch.float32, parameters=None, pages=12):
         self.ops, self.program = ops, program
         self.replay = Replay(ops, program, parameters or parameters_of(program, ops, storage))
         self.state = State({}, {})
         for kind, layers in program.state.items():
             if isinstance(kind, KeyValues):
-                stored = self.state.pages[kind] = ops.new_pages(kind, layers, 12, dtype)
+                stored = self.state.pages[kind] = ops.new_pages(kind, layers, pages, dtype)
                 unwritten = -1 if dtype == torch.int8 else torch.nan  # four such bytes are a NaN
                 stored.keys.fill_(unwritten), stored.values.fill_(unwritten)
             else:

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from forerun.ops.operations import Embed, Norm, Normalize, SumSquares
-from forerun.ops.recording import Rotary, Span
+from forerun.ops.operations import Embed, Norm, Normalize
+from forerun.ops.recording import Rotary
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.batch import Segment
 from tests.ops.programs import Bound, record, tensor_of
 
 
 def with_given_mean_square(weights, x, y):
-    squares = weights.recording.add(Span.of(1), SumSquares, y.columns, 0.01)
+    squares = y.dot(y, 0.01)
     return weights.recording.add(x.span, Normalize, x.columns, Norm(None, 1e-6), x.span.width, squares.columns)
 
 

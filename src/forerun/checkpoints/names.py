@@ -44,7 +44,7 @@ def _candidates(name: str) -> Iterator[Location]:
         return
     module, role, kind = projection.groups()
     fused = _FUSED.get(role, role)
-    yield Location(f"{module}.{fused}_proj.{kind}")
+    yield Location(f"{module}.{'index_qk' if module.endswith('.indexer') else fused}_proj.{kind}")
     if expert := _EXPERT.fullmatch(module):
         block, number = expert["block"], int(expert["number"])
         yield Location(f"{module}.{_NUMBERED[role]}.{kind}")

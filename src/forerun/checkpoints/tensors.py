@@ -4,24 +4,29 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, count, groupby, pairwise, takewhile
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.lora import Adapter
 from forerun.checkpoints.names import OTHER_PARTS, Location, locate, short_name
+from forerun.checkpoints.ngrams import FileRows, Shard, checked_ngrams
 from forerun.checkpoints.safetensors import StoredTensor, list_tensors
 from forerun.errors import ModelError
-from forerun.ops.blocks import MatrixPart
-from forerun.ops.parameters import Part
+from forerun.ops.blocks import MatrixPart, widened
+from forerun.ops.parameters import Ngrams, NgramTable, Part
 
 logger = logging.getLogger(__name__)
 
 _CONSTANTS = r"rotary_emb\.inv_freq$"  # older checkpoints save them
 _DRAFTING_MODULES = r"^mtp\."  # multi-token prediction
 _INTEGERS = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.uint8}
+_NGRAM_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 _ROWS_AT_ONCE = 4096
+_STAND_IN_ROWS = 1021  # a prime
 
 
 class TensorSource(ABC):
@@ -39,6 +44,13 @@ class TensorSource(ABC):
     def integers(self, name: str, length: int) -> torch.Tensor:
         """A list of tokens or of marks, as int64."""
         raise ModelError(f"The tensor {name} can only be read from safetensors. Use the drafter in that format.")
+
+    def ngrams(self, table: NgramTable) -> Ngrams:
+        """A source without files gives a small table, which all heads share."""
+        part = Part(f"{table.module}.ngram_embedding.weight", (_STAND_IN_ROWS, table.width), ())
+        (rows,) = widened(self.read([part]), torch.float32)
+        sizes = np.full(table.count, _STAND_IN_ROWS)
+        return Ngrams(np.arange(table.length) * 2 + 3, sizes, sizes * 0, rows.float().cpu().numpy().__getitem__)
 
     def tie(self, embeddings: str, output: str) -> bool:
         """Whether these two, which the config ties, are indeed one matrix. It is asked before either is read."""
@@ -83,6 +95,32 @@ class FileTensors(TensorSource):
             )
         return stored.map(_INTEGERS[stored.dtype]).to(torch.int64, copy=True)
 
+    def ngrams(self, table: NgramTable) -> Ngrams:
+        module = short_name(f"{table.module}.ngram_embedding")
+        names = list(takewhile(self.holds, (f"{module}.shard_{number}.weight" for number in count())))
+        names = names or [self._locate(Part(f"{module}.weight", (), ())).name]
+        shards, scale = [self._tensors[name] for name in names], f"{module}.weight_scale"
+        kind, is_scaled = shards[0].dtype, self.holds(scale)
+        if self._adapter and not self._adapter.targets.isdisjoint([f"{module}.weight", *names]):
+            raise ModelError(f"The adapter {self._name} changes {module}, which stays in its file. Merge it first.")
+        for each in shards:
+            is_readable = each.dtype == kind and kind in _NGRAM_TYPES and is_scaled >= kind.startswith("F8")
+            if not is_readable or each.shape[1:] != (table.width,):
+                raise ModelError(
+                    f"{each.name} in {self._name} holds {list(each.shape)} of {each.dtype}, but Forerun reads n-gram "
+                    f"embeddings only as rows of {table.width} floats, or in FP8 with one weight_scale for them all."
+                )
+        dtype, factor = _NGRAM_TYPES[kind], self._scalar(scale) if is_scaled else 1.0
+
+        def decode(data: NDArray[np.uint8]) -> NDArray[np.float32]:
+            return (torch.from_numpy(data).view(dtype).float() * factor).numpy()
+
+        rows = FileRows([Shard(s.path, s.start, s.shape[0]) for s in shards], table.width * dtype.itemsize, decode)
+        lengths = {"layer_multipliers": table.length, "ngram_heads_vocab_sizes": table.count}
+        lengths = {f"{table.module}.{n}": size for n, size in (lengths | {"ngram_heads_offsets": table.count}).items()}
+        self.used.update(names, map(short_name, [*lengths, scale]))
+        return checked_ngrams(self._name, table, [self.integers(*each).tolist() for each in lengths.items()], rows)
+
     def tie(self, embeddings: str, output: str) -> bool:
         names = short_name(embeddings), short_name(output)
         for name, other in (names, names[::-1]):  # either name may be the one that was saved
@@ -114,6 +152,11 @@ class FileTensors(TensorSource):
             logger.warning(
                 "%s holds %d tensors that its config has no use for, such as %s.", self._name, len(names), names[0]
             )
+
+    def _scalar(self, name: str) -> float:
+        if (stored := self._tensors[name].read()).numel() != 1:
+            raise ModelError(f"{name} in {self._name} holds {stored.numel():,} numbers, and Forerun reads only one.")
+        return float(stored)
 
     def _locate(self, part: Part) -> Location:
         location = locate(part.name, self._tensors)

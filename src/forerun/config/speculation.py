@@ -34,7 +34,9 @@ FLAT_NAMES = {
 """The keys of `speculative_config` that are arguments of `LLM` too, with their names there."""
 _MODEL_ALIASES = {"none": None, "None": None, "ngram": LOOKUP, "self": SELF}
 _PUBLISHED = Literal["mtp", "eagle3", "dflash", "dspark"]
-_METHOD_ALIASES = {"eagle": "eagle3", "gemma4_mtp": "mtp", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
+_METHOD_ALIASES = {"eagle": "eagle3"} | {
+    f"{name}_mtp": "mtp" for name in ("gemma4", "qwen3_5", "qwen3_next", "qwen4_exp")
+}
 _DRAFT_MODEL_KEYS = ("quantization", "revision", "max_model_len", "draft_tensor_parallel_size", "asynchronous")
 _LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
 _Guesses = Annotated[int, Field(ge=1, le=MAX_GUESSES)]

@@ -69,7 +69,7 @@ def saving(model: Model) -> float:
 def worth_trimming(model: Model) -> bool:
     """On a GPU, the further launches would cost more than they save."""
     least = max(_LEAST_SAVING, _LEAST_SAVED_BYTES / model.pass_bytes)
-    return not model.ops.platform.queues_work and saving(model) >= least
+    return model.spec.last_norm is not None and not model.ops.platform.queues_work and saving(model) >= least
 
 
 class TrimmedOutput:

@@ -23,6 +23,8 @@ from forerun.families.qwen3 import Qwen3
 from forerun.families.qwen3_5 import Qwen35
 from forerun.families.qwen3_5_moe import Qwen35Moe
 from forerun.families.qwen3_moe import Qwen3Moe
+from forerun.families.qwen4 import Qwen4
+from forerun.families.qwen4_moe import Qwen4Exp, Qwen4Moe
 from forerun.families.smollm3 import SmolLm3
 
 __all__ = ["FAMILIES", "Family", "read_family"]
@@ -46,6 +48,9 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35Moe,
     "qwen3_moe": Qwen3Moe,
+    "qwen4": Qwen4,
+    "qwen4_exp": Qwen4Exp,
+    "qwen4_moe": Qwen4Moe,
     "smollm3": SmolLm3,
 }
 _OTHER_TYPES = {
@@ -56,6 +61,9 @@ _OTHER_TYPES = {
     "lfm2_vl": "lfm2",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_5_text": "qwen3_5",
+    "qwen4_exp_text": "qwen4_exp",
+    "qwen4_moe_text": "qwen4_moe",
+    "qwen4_text": "qwen4",
 }
 """Where a family has a text-only type and a multimodal one, those that are not its name."""
 

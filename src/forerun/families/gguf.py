@@ -33,6 +33,28 @@ class Varies:
 
 
 @dataclass(frozen=True)
+class Common:
+    """The one value other than 0 in a key's list for the blocks, or `otherwise` if all are 0."""
+
+    key: str
+    otherwise: Any = None
+
+
+@dataclass(frozen=True)
+class Holders:
+    """The layers that have this tensor, counted from 1."""
+
+    tensor: str
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The inputs of this matrix in the first layer that has it, or None if none has."""
+
+    tensor: str
+
+
+@dataclass(frozen=True)
 class Holds:
     """Whether some layer has this tensor, but not the tensor `without`."""
 
@@ -86,6 +108,8 @@ class Gguf:
 
     tensors: Mapping[str, str] = field(default_factory=dict)
     """Names in the file, by transformers' names, where the gguf package's table does not give them."""
+    named_as: str | None = None
+    """An architecture whose table in the gguf package gives the other names, if that has none for this one."""
     spare: tuple[str, ...] = ()
     """Regular expressions for tensors that a file may hold and the family does not read."""
     plus_one: tuple[str, ...] = ()

@@ -8,9 +8,9 @@ from forerun.families.gguf import Gguf, Key, LayerTypes
 from forerun.families.layer_types import periodic_types
 from forerun.families.qwen3 import Qwen3
 from forerun.families.rotary import read_rotary
-from forerun.ops.recording import Rotary, Value, Weights
+from forerun.ops.recording import Function, Rotary, Value, Weights
 
-_LINEAR = "linear_attention"
+LINEAR = "linear_attention"
 
 
 class Qwen35(Qwen3):
@@ -22,10 +22,12 @@ class Qwen35(Qwen3):
         "partial_rotary_factor": 0.25,
     }
     norm_offset = 1.0
+    output_gates: ClassVar[tuple[str, ...]] = ("silu", "swish")
+    """What a config may choose for the gate of the delta nets."""
     gguf = Gguf(
         ("qwen35",),
         {
-            "layer_types": LayerTypes({"ssm_a": _LINEAR}),
+            "layer_types": LayerTypes({"ssm_a": LINEAR}),
             "linear_conv_kernel_dim": Key("ssm.conv_kernel"),
             "linear_key_head_dim": Key("ssm.state_size"),
             "linear_num_key_heads": Key("ssm.group_count"),
@@ -39,7 +41,8 @@ class Qwen35(Qwen3):
 
     def read(self, config: Fields) -> None:
         config.allow_only("attn_output_gate", [True])
-        config.allow_only("output_gate_type", ["silu", "swish"])
+        config.allow_only("output_gate_type", self.output_gates)
+        self.output_gate: Function = "sigmoid" if config.get("output_gate_type") == "sigmoid" else "silu"
         super().read(config)
         self.conv_width = config.size("linear_conv_kernel_dim", 4, least=2, most=MOST_CONV_WIDTH)
         self.key_dim = config.size("linear_key_head_dim", 128, most=MOST_HEAD_DIM)
@@ -50,13 +53,13 @@ class Qwen35(Qwen3):
             raise config.invalid("linear_num_key_heads", f"a divisor of linear_num_value_heads ({self.value_heads})")
 
     def read_layer_types(self, config: Fields) -> list[str]:
-        return periodic_types(config, self.layers, config.integer("full_attention_interval", 4), _LINEAR)
+        return periodic_types(config, self.layers, config.integer("full_attention_interval", 4), LINEAR)
 
     def read_rotary(self, config: Fields, index: int) -> Rotary | None:
         return read_rotary(config, self.head_dim, partial=True)
 
     def attention(self, layer: Weights, x: Value, index: int) -> Value:
-        if self.layer_types[index] == _LINEAR:
+        if self.layer_types[index] == LINEAR:
             return self.delta_net(layer["linear_attn"], x)
         weights = layer["self_attn"]
         queries, keys = weights.rank.heads(self.heads, self.kv_heads, self.head_dim)
@@ -74,4 +77,4 @@ class Qwen35(Qwen3):
         q, k, v = weights.convolve(qkv, "conv1d", self.conv_width).apply("silu").split(keys, keys, values)
         recalled = weights.recur(q, k, v, beta, step, self.key_dim, ("A_log", "dt_bias"))
         normed = weights.norm(recalled, "norm", self.eps, self.value_dim)  # the one norm without the offset
-        return weights.linear(normed * gate.apply("silu"), "out_proj", self.hidden_size)
+        return weights.linear(normed * gate.apply(self.output_gate), "out_proj", self.hidden_size)

@@ -41,7 +41,7 @@ class Frame(ABC):
 
     @abstractmethod
     def run(self, first: int, end: int) -> None:
-        """Run these operations, passing over taps and sums across ranks. It reads nothing back from a device."""
+        """Run these operations, passing over those that are no `Kernel`. It reads nothing back from a device."""
 
     @abstractmethod
     def read(self, value: Columns) -> Tensor:

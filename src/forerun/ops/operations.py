@@ -6,10 +6,11 @@ Each gives a row the same bits whatever the other rows of its pass are, and writ
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from forerun.ops.parameters import Matrix, Vector
+from forerun.ops.parameters import Matrix, NgramTable, Vector
 from forerun.ops.state import Convolution, KeyValues, Recurrence
 
-Function = Literal["identity", "silu", "sigmoid", "gelu_tanh", "tanh"]
+Function = Literal["identity", "silu", "sigmoid", "gelu_tanh", "tanh", "signed_sqrt"]
+"""The last is sign(x) * sqrt(max(|x|, 1e-6))."""
 
 
 class Columns(NamedTuple):
@@ -60,6 +61,22 @@ class Embed:
 
 
 @dataclass(frozen=True)
+class EmbedNgrams:
+    """A row of the table for each head of each n-gram that ends with the row's token, the shortest n-gram's first.
+
+    An n-gram's hash is the XOR of its tokens times their multipliers, and a head reads row `hash % size + offset`. The
+    tokens before an earlier `end_token`, and before the text, count as `end_token`. A program has these first.
+    """
+
+    out: Columns
+    table: NgramTable
+    end_token: int
+    kind: Convolution
+    """It keeps the last tokens."""
+    layer: int
+
+
+@dataclass(frozen=True)
 class Normalize:
     """Normalizes each run of `size` columns by itself."""
 
@@ -72,12 +89,21 @@ class Normalize:
 
 
 @dataclass(frozen=True)
-class SumSquares:
-    """One column: the sum of a row's squares, times `scale`."""
+class Dot:
+    """One column: the sum of the products of two values' columns, times `scale`."""
 
     out: Columns
-    x: Columns
+    first: Columns
+    second: Columns
     scale: float
+
+
+@dataclass(frozen=True)
+class Join:
+    """The columns of the parts, side by side."""
+
+    out: Columns
+    parts: tuple[Columns, ...]
 
 
 @dataclass(frozen=True)
@@ -97,6 +123,8 @@ class RoPE:
     x: Columns
     head_dim: int
     rotary: Rotary
+    shift: int = 0
+    """Added to each position."""
 
 
 @dataclass(frozen=True)
@@ -120,10 +148,34 @@ class Attend:
     scale: float
     sinks: Vector | None = None
     """For each head, a score that joins the softmax but has no value."""
+    last: int | None = None
+    """A row attends to only this many positions, as under a window, although the cache keeps them all."""
+    selection: Columns | None = None
+    """What `Select` gave. Of a row's whole groups of `group` positions, it attends to these alone."""
+    group: int = 1
+
+    @property
+    def window(self) -> int | None:
+        return self.last or self.kind.window
 
     @property
     def heads(self) -> int:
         return self.queries.width // self.kind.head_dim
+
+
+@dataclass(frozen=True)
+class Select:
+    """The numbers of the best `out.width` among a row's whole groups of `group` positions, in ascending order.
+
+    A group's score is the sum over the heads of max(query @ key, 0), with the one key of its last position. Ties go to
+    the lower number. A row that has no more groups than it may keep gives 0, 1, 2 and so on.
+    """
+
+    out: Columns
+    queries: Columns
+    kind: KeyValues
+    layer: int
+    group: int
 
 
 @dataclass(frozen=True)
@@ -208,7 +260,7 @@ class Map:
 
 @dataclass(frozen=True)
 class Combine:
-    """Column by column. If `second` has one column, that goes with each of the first's."""
+    """Column by column. If `second` is narrower, each of its columns goes with an equal run of the first's."""
 
     out: Columns
     first: Columns
@@ -236,11 +288,13 @@ class Tap:
 Kernel = (
     Embed
     | Normalize
-    | SumSquares
+    | Dot
+    | Join
     | MatMul
     | RoPE
     | Store
     | Attend
+    | Select
     | Route
     | Experts
     | Convolve
@@ -248,12 +302,14 @@ Kernel = (
     | Map
     | Combine
 )
-"""What a back end runs. The other two operations are the same on all."""
+"""What a back end runs. `Replay` runs the other operations, which are the same on all."""
 
-Operation = Kernel | SumRanks | Tap
+Operation = Kernel | EmbedNgrams | SumRanks | Tap
 
 
 def operands(operation: Operation) -> list[Columns]:
+    if isinstance(operation, Join):
+        return list(operation.parts)
     return [value for name, value in vars(operation).items() if isinstance(value, Columns) and name != "out"]
 
 

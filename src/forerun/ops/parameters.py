@@ -1,9 +1,11 @@
 """How a program names the weights that it needs, before any is read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.ops.types import Activation, Linear, is_gated
@@ -40,8 +42,8 @@ class Matrix:
     inputs: int
     biases: tuple[Part, ...] = ()
     activation: Activation = "none"
-    role: Literal["layer", "table", "router"] = "layer"
-    """A table has a row for each token, and a storage of its own. A router is never quantized."""
+    role: Literal["layer", "precise", "table", "router"] = "layer"
+    """A table has a row for each token. It and a precise matrix keep eight bits, and a router is never quantized."""
     experts: int = 0
     """If not 0, there is one such matrix for each expert."""
     tied_to: "Matrix | None" = None
@@ -79,6 +81,39 @@ class Vector:
     part: Part
     offset: float = 0.0
     """Added to what is stored."""
+    dilation: int = 1
+    """How far apart the elements of its last axis are put, with zeros between them."""
+
+    def prepared(self, stored: Tensor) -> Tensor:
+        spread = stored.new_zeros(*stored.shape[:-1], (stored.shape[-1] - 1) * self.dilation + 1)
+        spread[..., :: self.dilation] = stored + self.offset
+        return spread
+
+
+@dataclass(frozen=True)
+class NgramTable:
+    """A module of hashed n-gram embeddings, for the n-grams from two tokens to `length`."""
+
+    module: str
+    length: int
+    heads: int
+    """For each of those n-grams."""
+    width: int
+    """Of a row, which is one head's embedding."""
+
+    @property
+    def count(self) -> int:
+        return (self.length - 1) * self.heads
+
+
+class Ngrams(NamedTuple):
+    """What an `NgramTable` stands for. The first multiplier is the last token's. Each head has a size and an offset."""
+
+    multipliers: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    read: Callable[[NDArray[np.int64]], NDArray[np.float32]]
+    """Gives the rows with these numbers."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +122,7 @@ class Parameters:
 
     matrices: Mapping[Matrix, Linear]
     vectors: Mapping[Vector, Tensor]
+    ngrams: Mapping[NgramTable, Ngrams] = field(default_factory=dict)
 
     def optional(self, vector: Vector | None) -> Tensor | None:
         return None if vector is None else self.vectors[vector]

@@ -9,6 +9,7 @@ from forerun.ops.operations import (
     Columns,
     Combine,
     Convolve,
+    EmbedNgrams,
     Experts,
     GatedDeltaRule,
     MatMul,
@@ -48,7 +49,12 @@ class Program:
     @cached_property
     def state(self) -> dict[Kind, int]:
         """How many layers keep each kind of state."""
-        return dict(Counter(op.kind for op in self.operations if isinstance(op, Store | Convolve | GatedDeltaRule)))
+        keeping = (op for op in self.operations if isinstance(op, Store | Convolve | GatedDeltaRule | EmbedNgrams))
+        return dict(Counter(kind for kind, _ in dict.fromkeys((op.kind, op.layer) for op in keeping)))
+
+    @cached_property
+    def ngram_embeddings(self) -> list[EmbedNgrams]:
+        return [operation for operation in self.operations if isinstance(operation, EmbedNgrams)]
 
     @cached_property
     def last_uses(self) -> list[list[int]]:

@@ -8,13 +8,25 @@ from typing import Any, Literal, NamedTuple
 
 from forerun.ops import operations as op
 from forerun.ops.operations import Columns, Function, Rotary
-from forerun.ops.parameters import EXPERT, Layout, Matrix, Part, Vector
+from forerun.ops.parameters import EXPERT, Layout, Matrix, NgramTable, Part, Vector
 from forerun.ops.program import Program, fused
 from forerun.ops.spans import Rank, Span
 from forerun.ops.state import Convolution, KeyValues, Kind, Recurrence
 from forerun.ops.types import Activation, Storage
 
-__all__ = ["Activation", "Function", "Rotary", "Span", "Storage", "Stored", "Value", "Weights", "record"]
+__all__ = [
+    "Activation",
+    "Function",
+    "Rotary",
+    "Selection",
+    "Span",
+    "Storage",
+    "Stored",
+    "Value",
+    "Weights",
+    "join",
+    "record",
+]
 
 
 @dataclass
@@ -40,8 +52,9 @@ class Recording:
 
     def programs(self, output: "Value") -> tuple[Program, Program]:
         """From the tokens to the last tap, and from there to `output`."""
-        end, last = max((place, tap.x) for place, tap in enumerate(self.operations, 1) if isinstance(tap, op.Tap))
-        return fused(self.operations[:end], last), fused(self.operations[end:], output.columns, (last,))
+        operations = sorted(self.operations, key=lambda operation: not isinstance(operation, op.EmbedNgrams))
+        end, last = max((place, tap.x) for place, tap in enumerate(operations, 1) if isinstance(tap, op.Tap))
+        return fused(operations[:end], last), fused(operations[end:], output.columns, (last,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +86,12 @@ class Value:
             for start, span in zip(starts, spans, strict=True)
         ]
 
-    def rotate(self, rotary: Rotary | None, head_dim: int) -> "Value":
-        return self if rotary is None else self._then(op.RoPE, head_dim, rotary)
+    def rotate(self, rotary: Rotary | None, head_dim: int, shift: int = 0) -> "Value":
+        return self if rotary is None else self._then(op.RoPE, head_dim, rotary, shift)
+
+    def dot(self, other: "Value", scale: float = 1.0) -> "Value":
+        """One column, summed over the ranks if the values are split."""
+        return _summed(self.recording.add(Span.of(1), op.Dot, self.columns, other.columns, scale), self.span)
 
     def tap(self) -> "Value":
         """Mark this as the hidden state after the embeddings, or after one more layer."""
@@ -84,6 +101,19 @@ class Value:
 
     def _then(self, operation: Callable[..., op.Operation], *fields: Any) -> "Value":
         return self.recording.add(self.span, operation, self.columns, *fields)
+
+
+def join(values: Sequence[Value]) -> Value:
+    """Values that every rank holds whole, side by side."""
+    span = Span.of(sum(value.span.width for value in values))
+    return values[0].recording.add(span, op.Join, tuple(value.columns for value in values))
+
+
+class Selection(NamedTuple):
+    """The groups of positions that each row is to attend to."""
+
+    numbers: Columns
+    group: int
 
 
 class Stored(NamedTuple):
@@ -121,16 +151,29 @@ class Weights:
             self.recording.embeddings = table
         return _summed(self.recording.add(Span.of(width), op.Embed, table, index, span.own[0].start), span)
 
+    def embed_ngrams(self, module: str, length: int, heads: int, width: int, end_token: int) -> Value:
+        """Every rank reads whole rows. `heads` is for each n-gram, and `width` is that of them all."""
+        table = NgramTable(self.prefix + module, length, heads, width // heads // (length - 1))
+        kind = Convolution(length, length)
+        return self.recording.add(
+            Span.of(width), op.EmbedNgrams, table, end_token, kind, self.recording.new_layer(kind)
+        )
+
     def logits(self, x: Value, module: str, vocab_size: int, tied: bool) -> Value:
         span = self.rank.share(vocab_size)
         tied_to = self.recording.embeddings if tied else None
         table = replace(self._matrix(x.span, {module: span}), role="table", tied_to=tied_to)
         return self.recording.add(span, op.MatMul, x.columns, table)
 
-    def project(self, x: Value, modules: Mapping[str, Span | int], bias: bool = False) -> list[Value]:
-        """One product for several modules that read `x`, each given with its outputs."""
+    def project(
+        self, x: Value, modules: Mapping[str, Span | int], bias: bool = False, precise: bool = False
+    ) -> list[Value]:
+        """One product for several modules that read `x`, each given with its outputs.
+
+        `precise` is for a small matrix that steers much else, which is never rounded to fewer than eight bits.
+        """
         assert not x.span.held, "a split value goes through `linear`"
-        matrix = self._matrix(x.span, modules, bias)
+        matrix = replace(self._matrix(x.span, modules, bias), role="precise" if precise else "layer")
         return self.recording.add(Span.of(matrix.outputs), op.MatMul, x.columns, matrix).split(*modules.values())
 
     def project_joined(self, xs: Sequence[Value], modules: Mapping[str, Span | int], bias: bool = False) -> list[Value]:
@@ -180,27 +223,45 @@ class Weights:
         mean_square = None
         if span.held:
             assert not bias, "a layer norm cannot be split"
-            mean_square = _summed(self.recording.add(Span.of(1), op.SumSquares, x.columns, 1 / span.held), span).columns
+            mean_square = x.dot(x, 1 / span.held).columns
         return self.recording.add(x.span, op.Normalize, x.columns, norm, span.width, mean_square)
 
-    def scale(self, x: Value, tensor: str, width: Span | int, factor: float = 1.0) -> Value:
-        """x times a tensor, which has `x.span` for its width, or 1."""
-        return self.recording.add(x.span, op.Map, x.columns, "identity", factor, self._vector(tensor, Span.of(width)))
+    def scale(self, x: Value, tensor: str, width: Span | int, factor: float = 1.0, offset: float = 0.0) -> Value:
+        """x times `offset` plus a tensor, which has `x.span` for its width, or 1."""
+        vector = self._vector(tensor, Span.of(width), offset=offset)
+        return self.recording.add(x.span, op.Map, x.columns, "identity", factor, vector)
 
     def store(self, keys: Value, values: Value, head_dim: int, window: int | None = None) -> Stored:
         kind = KeyValues(keys.span.width // head_dim, head_dim, window)
         stored = Stored(kind, self.recording.new_layer(kind))
-        self.recording.operations.append(op.Store(keys.columns, values.columns, *stored))
+        self.overwrite(stored, keys, values)
         self.recording.stored[self.recording.taps - 1] = stored
         return stored
+
+    def overwrite(self, stored: Stored, keys: Value, values: Value) -> None:
+        self.recording.operations.append(op.Store(keys.columns, values.columns, *stored))
 
     def stored_by(self, layer: int) -> Stored:
         """The keys and values of an earlier layer, for one that has none of its own."""
         return self.recording.stored[layer]
 
-    def attend(self, queries: Value, stored: Stored, scale: float, sinks: str | None = None) -> Value:
+    def attend(
+        self,
+        queries: Value,
+        stored: Stored,
+        scale: float,
+        sinks: str | None = None,
+        last: int | None = None,
+        selection: Selection | None = None,
+    ) -> Value:
         vector = self._vector(sinks, queries.span.per_head(stored.kind.head_dim)) if sinks else None
-        return self.recording.add(queries.span, op.Attend, queries.columns, *stored, scale, vector)
+        return self.recording.add(
+            queries.span, op.Attend, queries.columns, *stored, scale, vector, last, *selection or ()
+        )
+
+    def select(self, queries: Value, stored: Stored, count: int, group: int) -> Selection:
+        """The `count` groups of positions whose last keys suit the queries best."""
+        return Selection(self.recording.add(Span.of(count), op.Select, queries.columns, *stored, group).columns, group)
 
     def route(
         self,
@@ -227,9 +288,9 @@ class Weights:
         matrices = replace(up, activation=activation, experts=routing.experts), replace(down, experts=routing.experts)
         return _summed(self.recording.add(x.span, op.Experts, x.columns, routing.chosen, *matrices), span)
 
-    def convolve(self, x: Value, module: str, width: int, bias: bool = False) -> Value:
-        kind = Convolution(x.span.width, width)
-        weight = self._vector(f"{module}.weight", x.span, (1, width))
+    def convolve(self, x: Value, module: str, width: int, bias: bool = False, dilation: int = 1) -> Value:
+        kind = Convolution(x.span.width, (width - 1) * dilation + 1)
+        weight = replace(self._vector(f"{module}.weight", x.span, (1, width)), dilation=dilation)
         biases = self._vector(f"{module}.bias", x.span) if bias else None
         return self.recording.add(x.span, op.Convolve, x.columns, kind, self.recording.new_layer(kind), weight, biases)
 

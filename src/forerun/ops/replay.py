@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun.ops.base import AddUp, Frame, Ops, Pass, Results
+from forerun.ops.ngrams import NgramEmbedder
 from forerun.ops.operations import SumRanks
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
@@ -39,6 +40,8 @@ class Replay:
         self._program = program
         self._begin = ops.bind(program, parameters)
         self._add_up = add_up
+        self._embedders = [NgramEmbedder(ops, each, parameters.ngrams[each.table]) for each in program.ngram_embeddings]
+        self._inputs = [*(each.out for each in program.ngram_embeddings), *program.inputs]
         self._sums = [place for place, operation in enumerate(program.operations) if isinstance(operation, SumRanks)]
 
     def run(
@@ -49,6 +52,7 @@ class Replay:
         taps: Taps | None = None,
     ) -> Replayed:
         program, graphs, layers = self._program, self._ops.graphs, tuple(taps.layers if taps else ())
+        inputs = [*self._embed_ngrams(batch, state), *inputs]
         if graphs and len(program.operations) >= _FEWEST_CAPTURED:
             floats = program.output.width + sum(program.taps[count][1].width for count in layers)
             work = Pass(partial(self._launch, layers, None), layers, 4 * floats, self._add_up)
@@ -60,12 +64,16 @@ class Replay:
 
     def run_layers(self, x: Tensor | None, batch: Batch, state: State, layers: range) -> Tensor:
         """The hidden state after these layers, given the one before them. Without it they must be the first."""
-        inputs, graphs = [] if x is None else [x], self._ops.graphs
+        inputs, graphs = self._embed_ngrams(batch, state) + ([] if x is None else [x]), self._ops.graphs
         if not (graphs and layers):
             return self._launch_layers(layers, inputs, batch, state)[0]
         floats = self._program.taps[layers.stop][1].width
         work = Pass(partial(self._launch_layers, layers), (layers, x is None), 4 * floats, self._add_up)
         return graphs.run(self, work, inputs, batch, state)[0]
+
+    def _embed_ngrams(self, batch: Batch | None, state: State) -> list[Tensor]:
+        """They come from the host, which no graph can wait for, so they are made first and given to the pass."""
+        return [] if batch is None else [embed(batch, state) for embed in self._embedders]
 
     def _launch(
         self, taps: Sequence[int], rows: Tensor | None, inputs: Sequence[Tensor], batch: Batch | None, state: State
@@ -73,7 +81,7 @@ class Replay:
         """The output, then the hidden states at each tap: of `rows`, or of all rows."""
         program = self._program
         frame = self._begin(len(inputs[0]) if batch is None else batch.rows, batch, state)
-        for value, tensor in zip(program.inputs, inputs, strict=True):
+        for value, tensor in zip(self._inputs, inputs, strict=True):
             frame.write(value, tensor)
         hidden, done = [], 0
         for layers in taps:
@@ -88,8 +96,10 @@ class Replay:
         assert batch is not None
         frame, taps = self._begin(batch.rows, batch, state), self._program.taps
         (first, before), (end, after) = taps[layers.start], taps[layers.stop]
+        for value, tensor in zip(self._inputs[: len(self._embedders)], inputs, strict=False):
+            frame.write(value, tensor)
         self._run(frame, 0, taps[0][0])  # a layer may read more of the embeddings than its input
-        for x in inputs:
+        for x in inputs[len(self._embedders) :]:
             frame.write(before, x)
         self._run(frame, first, end)
         return [frame.read(after)]

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from forerun.ops.base import Frame
-from forerun.ops.operations import Columns, Kernel, SumRanks, Tap, result
+from forerun.ops.operations import Columns, EmbedNgrams, Kernel, SumRanks, Tap, result
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import State
@@ -31,7 +31,7 @@ class TensorFrame(Frame):
 
     def run(self, first: int, end: int) -> None:
         for operation, dead in zip(self.program.operations[first:end], self.program.last_uses[first:end], strict=True):
-            if not isinstance(operation, SumRanks | Tap):
+            if not isinstance(operation, EmbedNgrams | SumRanks | Tap):
                 tensor, out = self.compute(operation), result(operation)
                 if out is not None and tensor is not None:
                     self.write(out, tensor)

@@ -97,7 +97,7 @@ class Follower:
                     model.run(self._batch(columns), cache.scratch if is_scratch else cache.state, taps)
                 case ["layers", columns, is_scratch, first, end]:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
-                    x = self._receive(batch.rows, model.spec.hidden_size)
+                    x = self._receive(batch.rows, model.spec.tap_width)
                     model.run_layers(x, batch, state, range(first, end))
                 case ["first", columns, is_scratch, layers]:
                     model.run_first(self._batch(columns), cache.scratch if is_scratch else cache.state, layers)
@@ -105,7 +105,7 @@ class Follower:
                     batch, state = self._batch(columns), cache.scratch if is_scratch else cache.state
                     self._attached[index](self._receive(batch.rows, width), batch, state)
                 case ["logits", rows]:
-                    model.logits(self._receive(rows, model.spec.hidden_size))
+                    model.logits(self._receive(rows, model.spec.tap_width))
 
     def _batch(self, columns: list[Any]) -> Batch:
         *first, page_table, window_table, states = columns

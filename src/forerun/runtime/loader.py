@@ -14,7 +14,7 @@ from forerun.checkpoints.tensors import TensorSource
 from forerun.errors import ModelError
 from forerun.ops.base import MappingOps, Ops
 from forerun.ops.blocks import MatrixPart, QuantizedMatrix, widened
-from forerun.ops.parameters import Matrix, Parameters, Part, Vector
+from forerun.ops.parameters import Matrix, Ngrams, NgramTable, Parameters, Part, Vector
 from forerun.ops.types import Linear, Storage
 from forerun.runtime.model import Model
 from forerun.runtime.spec import ModelSpec, Storages, read_spec
@@ -34,7 +34,7 @@ def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages:
     cache = WeightCache(checkpoint, _matrices_of(spec), ops, storages) if isinstance(ops, MappingOps) else None
     source = open_tensors(checkpoint, dtype)
     packer = _Packer(source, ops, storages)
-    found = cache.find() if cache else None
+    ngrams, found = packer.ngrams(spec), cache.find() if cache else None
     source.used |= found.used if found else set()
     matrices, vectors = found.matrices if found else packer.matrices(spec), packer.vectors(spec)
     source.check_all_used(spec.unused)
@@ -42,7 +42,7 @@ def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages:
         del matrices  # the file's memory, which other processes share, takes their place
         found = cache.find()
         matrices = found.matrices if found else packer.matrices(spec)
-    return Parameters(matrices, vectors)
+    return Parameters(matrices, vectors, ngrams)
 
 
 def stand_in(spec: ModelSpec, ops: Ops, storages: Storages, device: torch.device) -> Model:
@@ -61,7 +61,7 @@ def blank_stand_in(spec: ModelSpec, ops: Ops, storages: Storages) -> Model:
     for matrix in _matrices_of(spec):
         first_row = replace(matrix, parts=(replace(matrix.parts[0], rows=(range(1),)),))
         matrices[matrix] = packer._matrix(matrix if matrix in multiplied else first_row)
-    return Model(spec, ops, Parameters(matrices, packer.vectors(spec)))
+    return Model(spec, ops, Parameters(matrices, packer.vectors(spec), packer.ngrams(spec)))
 
 
 def _matrices_of(spec: ModelSpec) -> list[Matrix]:
@@ -75,7 +75,7 @@ class _Packer:
         self._storages = storages
 
     def load(self, spec: ModelSpec) -> Parameters:
-        return Parameters(self.matrices(spec), self.vectors(spec))
+        return Parameters(self.matrices(spec), self.vectors(spec), self.ngrams(spec))
 
     def matrices(self, spec: ModelSpec) -> dict[Matrix, Linear]:
         embeddings, output = spec.embeddings, spec.output
@@ -87,7 +87,10 @@ class _Packer:
 
     def vectors(self, spec: ModelSpec) -> dict[Vector, Tensor]:
         vectors = (each for each in (*spec.body.parameters, *spec.head.parameters) if isinstance(each, Vector))
-        return {vector: (self._vector([vector.part]) + vector.offset).to(self._ops.device) for vector in vectors}
+        return {vector: vector.prepared(self._vector([vector.part])).to(self._ops.device) for vector in vectors}
+
+    def ngrams(self, spec: ModelSpec) -> dict[NgramTable, Ngrams]:
+        return {each.table: self._source.ngrams(each.table) for each in spec.body.ngram_embeddings}
 
     def _matrix(self, matrix: Matrix) -> Linear:
         if not matrix.experts:
@@ -125,7 +128,7 @@ def pack_parameters(named: Sequence[Matrix | Vector], source: TensorSource, ops:
     """For programs that are no whole model. Matrices with the same contents are packed once."""
     packer, matrices = _Packer(source, ops, storages), [each for each in named if isinstance(each, Matrix)]
     packed = {contents: packer._matrix(matrix) for contents, matrix in {m.contents: m for m in matrices}.items()}
-    vectors = {v: (packer._vector([v.part]) + v.offset).to(ops.device) for v in named if isinstance(v, Vector)}
+    vectors = {v: v.prepared(packer._vector([v.part])).to(ops.device) for v in named if isinstance(v, Vector)}
     return Parameters({matrix: packed[matrix.contents] for matrix in matrices}, vectors)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.base import AddUp, Ops
-from forerun.ops.operations import Map, MatMul
+from forerun.ops.operations import Map
 from forerun.ops.parameters import Parameters
 from forerun.ops.replay import Replay, Replayed, Taps
 from forerun.ops.state import State
@@ -64,7 +64,9 @@ class Model:
     @property
     def pass_bytes(self) -> int:
         """Bytes of weights that a pass over one row reads."""
-        return self.layer_bytes() + self.output.nbytes
+        return self.layer_bytes() + sum(
+            self.parameters.matrices[each].nbytes for each, _ in self.spec.head.multiplied()
+        )
 
     def layer_bytes(self, layers: range | None = None) -> int:
         """The part of that which these layers read."""
@@ -73,8 +75,7 @@ class Model:
 
     @property
     def output_norm(self) -> OutputNorm:
-        operations, vectors = self.spec.head.operations, self.parameters.vectors
-        (norm,) = (operation.norm for operation in operations if isinstance(operation, MatMul))
+        operations, vectors, norm = self.spec.head.operations, self.parameters.vectors, self.spec.last_norm
         assert norm and norm.weight
         scale = math.prod(operation.scale for operation in operations if isinstance(operation, Map))
         return OutputNorm(vectors[norm.weight] * scale, vectors[norm.bias] * scale if norm.bias else None)

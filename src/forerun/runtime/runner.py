@@ -146,7 +146,7 @@ class Runner:
         """[rows, layers, width]: inputs for each layer. Only routing depends on them, so only experts get real ones."""
         spec, rows = self.model.spec, max(_TIMED_ROWS)
         if not spec.has_experts:
-            return torch.ones(rows, 1, spec.hidden_size).expand(-1, spec.layers, -1)
+            return torch.ones(rows, 1, spec.tap_width).expand(-1, spec.layers, -1)
         taps = Taps(range(spec.layers), torch.arange(rows))
         hidden = self.model.run(build_batch(self.sample(rows)), self.cache.scratch, taps).hidden
         assert hidden is not None

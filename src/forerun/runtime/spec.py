@@ -13,7 +13,7 @@ from forerun.errors import InputError, ModelError
 from forerun.families import Family, read_family
 from forerun.ops.base import Ops, PackedBytes
 from forerun.ops.blocks import ROUNDED, BlockFormat
-from forerun.ops.operations import Attend, GatedDeltaRule, RoPE
+from forerun.ops.operations import Attend, GatedDeltaRule, MatMul, RoPE, Select
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
@@ -40,7 +40,7 @@ class Storages(NamedTuple):
         return cls(layer, "int8" if layer == "int4" else layer, dtype)
 
     def of_matrix(self, matrix: Matrix) -> Storage:
-        return getattr(self, matrix.role)
+        return self.table if matrix.role == "precise" else getattr(self, matrix.role)
 
     def keeps(self, form: BlockFormat, matrix: Matrix, part: Part) -> bool:
         """A quantized part stays as it is, unless it has more bits than were asked for or a rank cuts a group."""
@@ -68,7 +68,12 @@ class ModelSpec:
         """From the tokens to the last hidden state, and from there to the logits."""
         assert recording.embeddings is not None and recording.taps == self.layers + 1
         self.embeddings = recording.embeddings
-        (self.output,) = (matrix for matrix, _ in self.head.multiplied())
+        *_, last = (operation for operation in self.head.operations if isinstance(operation, MatMul))
+        self.output = last.matrix
+        self.last_norm = last.norm
+        """All that lies between the last hidden state and the output layer. None if that mixes residual streams."""
+        self.tap_width = self.body.output.width
+        """Of a hidden state between two layers: `hidden_size` for each residual stream."""
         windows = {kind.window for kind in self.body.state if isinstance(kind, KeyValues) and kind.window}
         if len(windows) > 1:
             raise ModelError(f"The model's layers have {len(windows)} sizes of window, and Forerun supports one.")
@@ -112,12 +117,21 @@ class ModelSpec:
     @property
     def attention_flops(self) -> int:
         """Arithmetic of one row on one token of its context, which every layer sees."""
-        return sum(4 * op.queries.width for op in self.body.operations if isinstance(op, Attend))
+        return sum(self.attention_cost("float32", sliding)[1] for sliding in (False, True))
 
     def attention_cost(self, dtype: Storage, sliding: bool) -> tuple[float, int]:
-        """The bytes read, and one row's arithmetic, for each token that the sliding or the other layers see."""
-        layers = [op for op in self.body.operations if isinstance(op, Attend) and bool(op.kind.window) == sliding]
-        return sum(_token_bytes(op.kind, dtype) for op in layers), sum(4 * op.queries.width for op in layers)
+        """The bytes read, and one row's arithmetic, for each token that the sliding or the other layers see.
+
+        Under an indexer, only its own reading of keys goes on growing with the context.
+        """
+        read, used = 0.0, 0
+        for op in self.body.operations:
+            if isinstance(op, Attend | Select) and bool(op.kind.window) == sliding:
+                halves = (
+                    1 if isinstance(op, Select) else 0 if op.last or op.selection else 2
+                )  # the keys, and the values
+                read, used = read + halves * _token_bytes(op.kind, dtype) / 2, used + halves * 2 * op.queries.width
+        return read, used
 
     def weight_bytes(self, storage: Storage) -> int:
         """Memory for the matrices. Norms, biases and the C++ core's padding add a little."""

@@ -8,7 +8,7 @@ from forerun.families.base import Family
 from forerun.ops import operations as op
 from forerun.ops.parameters import Matrix, Vector
 from forerun.ops.program import Program
-from forerun.ops.recording import Activation, Function, Rotary, Span, Storage, Value, Weights
+from forerun.ops.recording import Activation, Function, Rotary, Storage, Value, Weights, join
 from forerun.runtime.spec import ModelSpec
 
 WINDOW = 100
@@ -50,6 +50,24 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Its queries and keys are signs, so that no rounding can change which groups a row attends to."""
+
+    head_dim: int
+    group: int
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        dim, copies = self.head_dim, 3 * self.head_dim // _WIDTH + 1
+        signs = join([(x * 1e9).apply("tanh")] * copies)
+        keys, _, queries = signs.split(dim, copies * _WIDTH - 3 * dim, 2 * dim)
+        indexed = weights.store(keys, keys, dim)
+        q, k, v = weights.project(x, {"q": 4 * dim, "k": dim, "v": dim})
+        selection = weights.select(queries, indexed, 40, self.group)
+        attended = weights.attend(q, weights.store(k, v, dim), dim**-0.5, selection=selection)
+        return weights.linear(join([attended, weights.attend(keys, indexed, 0, last=self.group)]), "out", _WIDTH)
+
+
+@dataclass(frozen=True)
 class Experts:
     activation: Activation
 
@@ -74,11 +92,11 @@ class LayerNorm:
 
 
 @dataclass(frozen=True)
-class SumSquares:
-    """Of a norm over a value that is split among ranks."""
+class Dot:
+    """As in a norm over a value that is split among ranks."""
 
     def __call__(self, weights: Weights, x: Value) -> Value:
-        return x * weights.recording.add(Span.of(1), op.SumSquares, x.columns, 1 / _WIDTH)
+        return x * x.dot(x, 1 / _WIDTH)
 
 
 @dataclass(frozen=True)
@@ -125,7 +143,8 @@ def usual_branches(head_dim: int = 128) -> Branches:
     return {
         "matrix products": [Mlp("swiglu")],
         "attention": [Attention(head_dim), Attention(head_dim, sliding=True, sinks=True)],
-        "norms": [LayerNorm(), SumSquares()],
+        "indexers": [Indexer(head_dim, 4)],
+        "norms": [LayerNorm(), Dot()],
         "experts": [Experts("swiglu")],
         "convolutions": [Convolution(4)],
         "recurrences": [Recurrence(head_dim, head_dim)],
@@ -144,8 +163,8 @@ def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
             | op.MatMul(norm=op.Norm(bias=Vector()), matrix=Matrix(activation="none"))
         ):
             return "norms", LayerNorm()
-        case op.SumSquares():
-            return "norms", SumSquares()
+        case op.Dot():
+            return "norms", Dot()
         case op.RoPE(head_dim=dim, rotary=Rotary(frequencies=turns, gain=gain)) if (2 * len(turns), gain) != (dim, 1):
             return "attention", Attention(dim, pairs=len(turns), gain=gain)
         case op.Route(renormalize=renormalize, scales=scales) if scales or not renormalize:
@@ -154,6 +173,8 @@ def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
             return "matrix products", Mlp(matrix.activation)
         case op.Attend(kind=kind, sinks=sinks):
             return "attention", Attention(kind.head_dim, kind.window is not None, sinks is not None)
+        case op.Select(kind=kind, group=group):
+            return "indexers", Indexer(kind.head_dim, group)
         case op.Experts(up=up):
             return "experts", Experts(up.activation)
         case op.Convolve():

@@ -63,7 +63,7 @@ def _profile(ops: Ops, config: EngineConfig, spec: ModelSpec, dtype: Storage, sc
     if graphs := None if config.enforce_eager else ops.new_graphs(_most_rows(config), 1):
         # Graphs keep their working memory to themselves, as well as their page tables and each one's results.
         rows = graphs.buckets[-1]
-        kept = 2 * 8 * rows * len(pages) + _RESULTS_KEPT * 4 * sum(graphs.buckets) * spec.hidden_size
+        kept = 2 * 8 * rows * len(pages) + _RESULTS_KEPT * 4 * sum(graphs.buckets) * spec.tap_width
         own = taken(partial(step, rows, 0)) + kept
         needed += own if config.speculation.model in (None, "[ngram]") else 2 * own
     return needed

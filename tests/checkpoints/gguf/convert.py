@@ -63,6 +63,11 @@ CHANGES = {
     "gpt_oss": {"head_dim": 6, "num_local_experts": 3, "intermediate_size": 8, "rope_theta": 1e3},
     "qwen3_5": _QWEN3_5 | {"mtp_num_hidden_layers": 1},
     "qwen3_5_moe": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 10},
+    "qwen4_exp": _QWEN3_5
+    | _EXPERTS
+    | {"shared_expert_intermediate_size": 10, "hc_count": 2, "hc_lowrank": 3, "indexer_head_dim": 4}
+    | {"ple_embed_dim": 12, "ngram_size": 3, "ple_conv_kernel_size": 4, "ngram_vocab_size_base": 11}
+    | {"make_ngram_vocab_size_divisible_by": 4, "eos_token_id": TOKENS[-4], "mtp_num_hidden_layers": 1},
     "lfm2": {"layer_types": ["conv", _FULL], "conv_bias": False, "conv_L_cache": 3, "norm_eps": 1e-3}
     | {"block_ff_dim": 30, "block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "rope_theta": 1e3},
 }
@@ -83,7 +88,8 @@ def main(source):
             sizes = {"vocab_size": VOCAB_SIZE} if name == "gpt2" else _SIZES
             case = build(Path(folder), config_of(name, **sizes | changes))
             oracle = case.oracle
-            oracle.load_state_dict({key: tensor.half() for key, tensor in oracle.state_dict().items()})
+            floats = {key: tensor for key, tensor in oracle.state_dict().items() if tensor.is_floating_point()}
+            oracle.load_state_dict({key: tensor.half() for key, tensor in floats.items()}, strict=False)
             config = (case.folder / "config.json").read_text()
             oracle.save_pretrained(folder)
             (case.folder / "config.json").write_text(config)
@@ -91,7 +97,7 @@ def main(source):
             converter = conversion.get_model_class(type(oracle).__name__)
             converter.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
             converter.no_mtp = name == "qwen3_5_moe"
-            if name == "qwen3_5":
+            if name in ("qwen3_5", "qwen4_exp"):
                 _add_drafting_layer(case.folder / "model.safetensors")
             fuse = {"fuse_qkv": name in FUSED, "fuse_gate_up_exps": name in FUSED}
             converter(
@@ -105,7 +111,12 @@ def _add_drafting_layer(path):
     tensors, last = load_file(path), "model.layers.1."
     layer = {name.replace(last, "mtp.layers.0."): tensors[name].clone() for name in tensors if name.startswith(last)}
     norms = {f"mtp.{name}.weight": torch.ones(24) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    save_file(tensors | layer | norms | {"mtp.fc.weight": torch.ones(24, 48)}, path)
+    mixer = {name.replace("model.", "mtp."): tensors[name].clone() for name in tensors if "_mixer." in name}
+    own = {"mtp.fc.weight": torch.ones(24, 48)}
+    if mixer:  # Qwen4's. Its projections differ, so that a test can tell which half of the file's is which.
+        own = {"mtp.fc_embedding.weight": torch.eye(24), "mtp.fc_hidden.weight": torch.eye(24).flip(0)}
+        norms = {"mtp.pre_fc_norm_embedding.weight": torch.ones(24), "mtp.pre_fc_norm_hidden.weight": torch.ones(48)}
+    save_file(tensors | layer | norms | mixer | own, path)
 
 
 if __name__ == "__main__":

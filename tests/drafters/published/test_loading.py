@@ -13,7 +13,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.readers import open_tensors
 from forerun.config import EngineConfig
 from forerun.drafters.published.multi_token import MultiToken
-from forerun.drafters.published.network import Network
+from forerun.drafters.published.network import Design, Network
 from forerun.drafters.published.target import Target
 from forerun.drafters.spec import Setup
 from forerun.errors import InputError, ModelError
@@ -22,7 +22,7 @@ from forerun.ops.platform import Memory
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.batch import Segment
 from forerun.runtime.loader import load_model
-from forerun.runtime.spec import read_spec
+from forerun.runtime.spec import Storages, read_spec
 from forerun.startup.budget import Budget
 from forerun.startup.drafting import choose_drafters
 from tests.checkpoints.gguf.convert import FOLDER
@@ -158,6 +158,22 @@ def test_module_in_a_file_of_llama_cpps_converter_has_the_weights_that_were_conv
     torch.testing.assert_close(states.square().mean(1), torch.full((2,), 4.0), atol=0.05, rtol=0)  # a gain of 1 + 1
     without = Checkpoint.open(FOLDER / "qwen3_5_moe.gguf")
     assert not MultiToken.is_built_into(Target(without, read_spec(without)))
+
+
+def test_qwen4s_module_drafts_from_a_converted_file_as_from_its_two_projections():
+    """The converter joined them. They were the identity for the token, and a reversal for each stream."""
+    checkpoint = Checkpoint.open(FOLDER / "qwen4_exp.gguf")
+    design, runner = choose(checkpoint.name).design, new_runner(load_model(checkpoint, ReferenceOps(), "float32"))
+    apart = {"mtp.fc_embedding.weight": torch.eye(24), "mtp.fc_hidden.weight": torch.eye(24).flip(0)}
+    stored = open_tensors(checkpoint, torch.float32)
+    tensors = mock.Mock(holds=apart.__contains__)
+    tensors.read = lambda parts: [apart[parts[0].name]] if parts[0].name in apart else stored.read(parts)
+    streams, logits = torch.randn(2, 48), []
+    for each in (design, Design(design.kind, tensors, design.storages, design.storages)):
+        each.storages = Storages.of("float32")
+        network = Network(each, runner, "float32")
+        logits.append(network.run("head", network.run("body", streams, network.batch([Segment([0], 0, [5, 6])]))))
+    torch.testing.assert_close(*logits)
 
 
 def test_folder_of_speculators_stands_for_its_target_and_itself(cases, tmp_path):

@@ -26,9 +26,8 @@ from forerun.ops.cuda.backend import CudaOps
 from forerun.ops.cuda.matrix import Matrix, operand_type
 from forerun.ops.cuda.pieces import lay_out
 from forerun.ops.cuda.sample import best_choices
-from forerun.ops.operations import SumSquares
 from forerun.ops.parameters import Parameters, Vector
-from forerun.ops.recording import Rotary, Span
+from forerun.ops.recording import Rotary
 from forerun.ops.replay import Replay
 from forerun.ops.state import KeyValues, State
 from forerun.ops.types import BAND, RowSamplingParams, step_inputs
@@ -145,8 +144,15 @@ def wide_heads(head_dim, heads, kv_heads):
     return record(forward, (heads + 2 * kv_heads) * head_dim)
 
 
+def indexer(weights, q, kv, index):
+    """At the shape of Qwen3.8-Flash-Next."""
+    queries, keys = index.split(512, 128)
+    selection = weights.select(queries, weights.store(keys, keys, 128), 512, 4)
+    return weights.attend(q, weights.store(*kv.split(512, 512), 256), 1.0, selection=selection)
+
+
 def small_operations(weights, x):
-    return x.apply("tanh") * weights.recording.add(Span.of(1), SumSquares, x.columns, 1.0)
+    return x.apply("tanh") * x.dot(x).apply("signed_sqrt")
 
 
 def feed_forward(weights, x):
@@ -161,6 +167,7 @@ MODELS = {
     "delta net": partial(run, record(delta_net, 8192, 32, 32)),
     "heads of 256": partial(run, wide_heads(256, 16, 2)),
     "heads of 512": partial(run, wide_heads(512, 32, 4)),
+    "indexer": partial(run, record(indexer, 6144, 1024, 640)),
     "small operations": partial(run, record(small_operations, 4096)),
 }
 
@@ -218,13 +225,14 @@ def all_cases():
         *((shape, weights, EVERY_TILE) for shape in LLAMAS for weights in llamas),
         *(("experts", weights, EVERY_TILE) for weights in experts),
         *(("feed-forward", weights, EVERY_TILE) for weights in alone),
+        ("indexer", Stored(), FEW_ROWS),
         *((name, Stored(), FEW_ROWS) for name in ("delta net", "heads of 256", "heads of 512", "small operations")),
     ]
 
 
 SAMPLE = {
     80: [(name, Stored(), FEW_ROWS) for name in ("8B", "delta net", "heads of 512", "small operations")],
-    90: [("70B", Stored("int4"), FEW_ROWS), ("feed-forward", Stored(), (2048,))],
+    90: [("70B", Stored("int4"), FEW_ROWS), ("feed-forward", Stored(), (2048,)), ("indexer", Stored(), FEW_ROWS)],
     100: [("experts", Stored(formats=("MXFP4",), scattered=True), FEW_ROWS)],
 }
 """A kernel takes a second or more to compile, so by default the architectures share a few of the cases."""

@@ -16,7 +16,20 @@ from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 from forerun.families import FAMILIES
 from forerun.families.base import MOST_LAYERS
-from forerun.families.gguf import Gguf, Holds, Key, Known, LayerTypes, PerLayer, Rope, Rows, Varies
+from forerun.families.gguf import (
+    Common,
+    Gguf,
+    Holders,
+    Holds,
+    Inputs,
+    Key,
+    Known,
+    LayerTypes,
+    PerLayer,
+    Rope,
+    Rows,
+    Varies,
+)
 from forerun.families.layer_types import FULL, SLIDING
 
 _Config = dict[str, Any]
@@ -104,6 +117,16 @@ class _File:
                 return self.resolve(table.get(self.keys.integer(key), otherwise))
             case Varies(key):
                 return len(set(self.each_layer(key))) > 1
+            case Common(key, otherwise):
+                if len(distinct := set(self.keys.integers(key, [])) - {0}) > 1:
+                    raise self.keys.invalid(key, "the same in all the layers that have it")
+                return distinct.pop() if distinct else self.resolve(otherwise)
+            case Holders(tensor):
+                return [index + 1 for index in range(self.layers) if self.holds(index, tensor)]
+            case Inputs(tensor):
+                return next(
+                    (self.tensors[f"blk.{n - 1}.{tensor}"].shape[-1] for n in self.resolve(Holders(tensor))), None
+                )
             case Holds(tensor, without):
                 return any(self.holds(index, tensor) and not self.holds(index, without) for index in range(self.layers))
             case Rows(tensor):

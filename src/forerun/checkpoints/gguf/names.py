@@ -20,12 +20,16 @@ _FUSED = {
     "ffn_gate": "ffn_up",
     "ffn_gate_exps": "ffn_gate_up_exps",
     "ffn_up_exps": "ffn_gate_up_exps",
+    **{f"hc_{branch}_{part}": f"hc_{branch}_down_inject" for branch in ("attn", "ffn") for part in ("down", "inject")},
     "ssm_beta": "ssm_beta_alpha",
     "ssm_alpha": "ssm_beta_alpha",
 }
 """Where a matrix may be if it is not by itself. Those that share a tensor lie in it in this order."""
 _DRAFTING = {
     "mtp.fc.weight": "eh_proj",
+    "mtp.hyper_connection_mixer.hc_norm.weight": "hc_head_norm",
+    "mtp.hyper_connection_mixer.input_mix_weight_down.weight": "hc_head_down",
+    "mtp.hyper_connection_mixer.input_mix_weight_up.weight": "hc_head_up",
     "mtp.norm.weight": "shared_head_norm",
     "mtp.pre_fc_norm_embedding.weight": "enorm",
     "mtp.pre_fc_norm_hidden.weight": "hnorm",
@@ -61,7 +65,8 @@ def _candidates(name: str, declared: Gguf) -> Iterator[Location]:
 
 def _translated(name: str, declared: Gguf) -> str:
     """An architecture's table may lack the matrices that it has fused, and Llama's has them."""
-    tables = (_table(each) for each in (*declared.architectures, "llama") if each in MODEL_ARCH_NAMES.values())
+    architectures = (*declared.architectures, declared.named_as, "llama")
+    tables = (_table(each) for each in architectures if each in MODEL_ARCH_NAMES.values())
     return next(filter(None, (table.get_name(name, try_suffixes=(".weight", ".bias")) for table in tables)), name)
 
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
+from gguf import dequantize
 
 from forerun.checkpoints.gguf import blocks
 from forerun.checkpoints.gguf.conversion import restore
@@ -13,12 +15,15 @@ from forerun.checkpoints.gguf.header import GgufTensor
 from forerun.checkpoints.gguf.model import GgufModel
 from forerun.checkpoints.gguf.names import locate
 from forerun.checkpoints.names import Location
+from forerun.checkpoints.ngrams import FileRows, Shard, checked_ngrams
 from forerun.checkpoints.tensors import TensorSource
+from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 from forerun.ops.blocks import BlockFormat, MatrixPart, widened
-from forerun.ops.parameters import Matrix, Part
+from forerun.ops.parameters import Matrix, Ngrams, NgramTable, Part
 
 _ROTARY_TABLES = r"^rope_|\.attn_rot_embd\."
+_NGRAM_TABLE = "per_layer_token_embd.weight"
 _WAY_OUT = "Download or convert the model again."
 
 
@@ -50,6 +55,20 @@ class GgufTensors(TensorSource):
 
     def holds(self, name: str) -> bool:
         return _locate(self._model, name).name in self._model.tensors
+
+    def ngrams(self, table: NgramTable) -> Ngrams:
+        """A file has one table, and the constants of its hashes in its header."""
+        model, tensor = self._model, self._model.tensors.get(_NGRAM_TABLE)
+        if _NGRAM_TABLE in self.used or not tensor or tensor.shape[1:] != (table.width,):
+            raise ModelError(
+                f"{model.name} lacks {_NGRAM_TABLE} with rows of {table.width} for {table.module}. {_WAY_OUT}"
+            )
+        self.used.add(_NGRAM_TABLE)
+        hashes = Fields(model.config["ngram_hashes"], f"the header of {model.path}")
+        constants = [hashes.integers(key, []) for key in ("layer_multipliers", "head_vocab_sizes", "head_offsets")]
+        shard = Shard(tensor.path, tensor.start, tensor.shape[0])
+        rows = FileRows([shard], (tensor.end - tensor.start) // shard.rows, partial(dequantize, qtype=tensor.type))
+        return checked_ngrams(model.name, table, constants, rows)
 
     def check_all_used(self, unused: Sequence[str]) -> None:
         """A converter drops what is not needed, so a tensor that is left stands for arithmetic that we lack."""

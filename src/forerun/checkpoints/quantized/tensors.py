@@ -39,7 +39,7 @@ class QuantizedTensors(FileTensors):
         self._scheme = scheme
         self._modules: dict[str, Module] = {}
         for name in list(self._tensors):
-            if name.rpartition(".")[2] in _SPELLINGS:
+            if name.rpartition(".")[2] in _SPELLINGS and ".ngram_embedding." not in name:
                 self._gather(name)
 
     def tie(self, embeddings: str, output: str) -> bool:
@@ -82,7 +82,7 @@ def stored_formats(scheme: Scheme, matrix: Matrix) -> list[BlockFormat | None]:
     """What the config leads us to expect. Tables and routers are seldom quantized, and are counted as floats."""
 
     def of_part(part: Part) -> BlockFormat | None:
-        packing = scheme.expected(part.name.removesuffix(".weight")) if matrix.role == "layer" else None
+        packing = scheme.expected(part.name.removesuffix(".weight")) if matrix.role in ("layer", "precise") else None
         is_cut = matrix.inputs < part.shape[1]
         return None if packing is None or (packing.scattered and is_cut) else block_format(packing, part.shape[1])
 

@@ -21,6 +21,11 @@ from forerun.runtime.spec import ModelSpec, matrix_bytes
 
 def head_spec(target: ModelSpec, exit_layer: int = 0) -> HeadSpec:
     """The sizes that a new head gets."""
+    if target.last_norm is None:
+        raise InputError(
+            f"A head reads one residual stream, and a {target.family} model has several. "
+            "Leave the speculative model at 'auto', which drafts with the model's own multi-token module."
+        )
     if exit_layer and target.state_bytes:
         raise InputError("exit_layer is set, but a model with recurrent layers cannot have an early exit. Drop it.")
     if exit_layer > deepest_exit(target):

@@ -47,6 +47,8 @@ class HeadDrafterSpec(DrafterSpec):
     @classmethod
     def find(cls, setup: Setup) -> Self:
         config = setup.config
+        if setup.target.last_norm is None and config.speculation.model != SELF and not config.speculation.exit_layer:
+            raise NoDrafter
         head_spec(setup.target, config.speculation.exit_layer or 0)  # refuses an exit that this model cannot have
         if folder := cached_head(setup.checkpoint):
             return cls(setup, Checkpoint.open(folder))

@@ -9,7 +9,7 @@ from forerun.drafters.published.dspark import DSpark
 from forerun.drafters.published.eagle3 import Eagle3
 from forerun.drafters.published.gemma4_assistant import Gemma4Assistant
 from forerun.drafters.published.gemma4_dspark import Gemma4DSpark
-from forerun.drafters.published.multi_token import MultiToken
+from forerun.drafters.published.multi_token import MultiToken, Qwen4MultiToken
 from forerun.errors import ModelError
 
 __all__ = ["LAYOUTS", "Published", "layout_of"]
@@ -21,6 +21,7 @@ LAYOUTS: tuple[type[Published], ...] = (
     Gemma4Assistant,
     Gemma4DSpark,
     MultiToken,
+    Qwen4MultiToken,
 )
 
 _DRAFTERS = re.compile("Assistant|DFlash|DSpark|Eagle|Medusa|MTP|Speculator", re.IGNORECASE)

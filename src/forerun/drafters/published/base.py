@@ -36,6 +36,8 @@ class Published(ABC):
     """Programs that are counted and checked with the others, but that its drafter loads for itself."""
     unused: ClassVar[tuple[str, ...]] = ()
     """Regular expressions for tensors that its checkpoints may hold and its programs do not read."""
+    reads_streams: ClassVar[bool] = False
+    """Whether it can draft for a target that has several residual streams."""
 
     taps: tuple[int, ...]
     """After how many of the target's layers it reads the hidden states, in ascending order."""
@@ -50,6 +52,8 @@ class Published(ABC):
         self.from_speculators = config.get("speculators_model_type") is not None
         stored = config.get("dtype", config.get("torch_dtype"))
         self.dtype: Storage = stored if stored in ("float16", "bfloat16", "float32") else target.spec.dtype
+        if target.spec.last_norm is None and not self.reads_streams:
+            raise self.foreign("it reads one residual stream, and this one has several")
         self.read(config)
 
     @classmethod
@@ -78,7 +82,7 @@ class Published(ABC):
 
     @property
     def tapped_width(self) -> int:
-        return len(self.taps) * self.target.spec.hidden_size
+        return len(self.taps) * self.target.spec.tap_width
 
     def read_layers(self, family: type[_Layers], config: Fields, **changes: Any) -> _Layers:
         config = replace(config, values=config.values | changes)

@@ -98,7 +98,7 @@ def _built_in_layout(setup: Setup) -> type[Published] | None:
     if not layout and (method := setup.config.speculation.method):
         raise ModelError(
             f"The method is {method!r}, but {target.checkpoint.name} holds no multi-token module that Forerun can run. "
-            "It runs Qwen3.5's, which many fine-tunes and GGUF files leave out. Name a drafter, or drop the method."
+            "Many fine-tunes and GGUF files of Qwen3.5 and Qwen4 leave theirs out. Name a drafter, or drop the method."
         )
     return layout
 

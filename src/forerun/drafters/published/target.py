@@ -23,7 +23,7 @@ class Target:
         return weights.recording.add(Span.of(self.spec.hidden_size), op.Embed, self.spec.embeddings)
 
     def last_norm(self, x: Value) -> Value:
-        return x.recording.add(x.span, op.Normalize, x.columns, _last_norm(self.spec), x.span.width)
+        return x.recording.add(x.span, op.Normalize, x.columns, self.spec.last_norm, x.span.width)
 
     def logits(self, x: Value) -> Value:
         """The product with its output layer alone."""
@@ -32,11 +32,5 @@ class Target:
 
 def lent_by(spec: ModelSpec) -> list[Matrix | Vector]:
     """What a drafter's programs may name of a target's. It is in the same order for each rank's part."""
-    norm = _last_norm(spec)
-    return [spec.embeddings, spec.output, *filter(None, (norm.weight, norm.bias))]
-
-
-def _last_norm(spec: ModelSpec) -> op.Norm:
-    (norm,) = (each.norm for each in spec.head.operations if isinstance(each, op.MatMul))
-    assert norm
-    return norm
+    norm = spec.last_norm
+    return [spec.embeddings, spec.output, *filter(None, (norm.weight, norm.bias) if norm else ())]

@@ -50,6 +50,7 @@ class Function(enum.Enum):
     sigmoid = 2
     gelu_tanh = 3
     tanh = 4
+    signed_sqrt = 5
 
 class Offset(enum.Enum):
     none = 0
@@ -96,15 +97,36 @@ class Program:
     def skip(self) -> None: ...
     def embed(self, out: _Operand, table: Weights, by_position: bool, first: int, whole: int, /) -> None: ...
     def normalize(self, out: _Operand, x: _Operand, mean_square: _Operand, norm: _Norm, /) -> None: ...
-    def sum_squares(self, out: _Operand, x: _Operand, scale: float, /) -> None: ...
+    def dot(self, out: _Operand, first: _Operand, second: _Operand, scale: float, /) -> None: ...
+    def join(self, out: _Operand, parts: Sequence[_Operand], /) -> None: ...
     def product(self, out: _Operand, x: _Operand, residual: _Operand, weights: Weights, norm: _Norm, /) -> None: ...
     def rotate(
-        self, out: _Operand, x: _Operand, head_dim: int, frequencies: _Floats, gain: float, long_frequencies: _Floats, /
+        self,
+        out: _Operand,
+        x: _Operand,
+        head_dim: int,
+        frequencies: _Floats,
+        gain: float,
+        long_frequencies: _Floats,
+        shift: int,
+        /,
     ) -> None: ...
     def store(self, keys: _Operand, values: _Operand, storage: int, layer: int, sliding: bool, /) -> None: ...
     def attend(
-        self, out: _Operand, queries: _Operand, storage: int, layer: int, window: int, scale: float, sinks: _Floats, /
+        self,
+        out: _Operand,
+        queries: _Operand,
+        storage: int,
+        layer: int,
+        window: int,
+        scale: float,
+        sinks: _Floats,
+        last: int,
+        selection: _Operand,
+        group: int,
+        /,
     ) -> None: ...
+    def select(self, out: _Operand, queries: _Operand, storage: int, layer: int, group: int, /) -> None: ...
     def route(self, out: _Operand, logits: _Operand, renormalize: bool, scales: _Floats, /) -> None: ...
     def experts(
         self,

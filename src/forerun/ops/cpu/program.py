@@ -19,7 +19,7 @@ from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.ops.types import Batch, LinearStack
 
 _LINE_FLOATS = 16  # each buffer begins on a line of the cache
-_PAGED = op.Store, op.Attend
+_PAGED = op.Store, op.Attend, op.Select
 _ABSENT = np.empty(0, np.float32)
 
 
@@ -42,27 +42,30 @@ class CoreProgram:
     def _add(self, operation: op.Operation) -> None:
         steps, at, floats, matrices = self.steps, self._operand, self._floats, self._parameters.matrices
         match operation:
-            case op.SumRanks() | op.Tap():
+            case op.EmbedNgrams() | op.SumRanks() | op.Tap():
                 steps.skip()
             case op.Embed(out, table, index, first):
                 steps.embed(at(out), packed(matrices[table]), index == "positions", first, table.parts[0].shape[0])
             case op.Normalize(out, x, norm, size, mean_square):
                 weight = floats(norm.weight) if norm.weight else np.ones(size, np.float32)
                 steps.normalize(at(out), at(x), at(mean_square), (weight, floats(norm.bias), norm.eps))
-            case op.SumSquares(out, x, scale):
-                steps.sum_squares(at(out), at(x), scale)
+            case op.Dot(out, left, right, scale):
+                steps.dot(at(out), at(left), at(right), scale)
+            case op.Join(out, parts):
+                steps.join(at(out), [at(part) for part in parts])
             case op.MatMul(out, x, matrix, given, residual):
                 fused = (floats(given.weight), floats(given.bias), given.eps) if given else (_ABSENT, _ABSENT, 0.0)
                 steps.product(at(out), at(x), at(residual), packed(matrices[matrix]), fused)
-            case op.RoPE(out, x, head_dim, rotary):
+            case op.RoPE(out, x, head_dim, rotary, shift):
                 short, long = (np.array(each, np.float32) for each in (rotary.frequencies, rotary.long_frequencies))
-                steps.rotate(at(out), at(x), head_dim, short, rotary.gain, long)
+                steps.rotate(at(out), at(x), head_dim, short, rotary.gain, long, shift)
             case op.Store(keys, values, kind, layer):
                 steps.store(at(keys), at(values), self.paged.index(kind), layer, kind.window is not None)
-            case op.Attend(out, queries, kind, layer, scale, sinks):
-                steps.attend(
-                    at(out), at(queries), self.paged.index(kind), layer, kind.window or 0, scale, floats(sinks)
-                )
+            case op.Attend(out, queries, kind, layer, scale, sinks, last, selection, group):
+                cache, limits = (self.paged.index(kind), layer, kind.window or 0), (last or 0, at(selection), group)
+                steps.attend(at(out), at(queries), *cache, scale, floats(sinks), *limits)
+            case op.Select(out, queries, kind, layer, group):
+                steps.select(at(out), at(queries), self.paged.index(kind), layer, group)
             case op.Route(out, logits, _, renormalize, scales):
                 steps.route(at(out), at(logits), renormalize, floats(scales))
             case op.Experts(out, x, routing, up, down, residual):

@@ -18,7 +18,6 @@ from forerun.paging.layout import PAGE_SLOTS
 
 _SLOTS = tl.constexpr(PAGE_SLOTS)
 _FAR = tl.constexpr(FAR_BLOCK)
-_NEAR = tl.constexpr(NEAR_KEYS)
 _SPLITS = tl.constexpr(16)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a block that a row does not see leaves its sums exactly as they were
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -137,6 +136,7 @@ def _attend_near(
     BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    NEAR: tl.constexpr,
 ) -> None:
     """One row's queries for one head of keys: attend to the near keys, then fold in the splits in order."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -150,9 +150,9 @@ def _attend_near(
     best = tl.full((QUERIES,), _LOWEST, tl.float32)
     total = tl.full((QUERIES,), 0, tl.float32)
     sums = tl.full((QUERIES, BLOCK), 0, tl.float32)
-    for start in tl.range(0, _NEAR, KEYS, num_stages=1):
+    for start in tl.range(0, NEAR, KEYS, num_stages=1):
         index = start + tl.arange(0, KEYS)
-        place = tl.load(near + row * _NEAR + index)
+        place = tl.load(near + row * NEAR + index)
         seen = (place >= 0) & (index > tl.load(positions + row) - window - boundary)
         # What is not seen is not loaded: it may hold NaN, which a weight of 0 would not hide.
         offset, loaded = (place + kv_head * _SLOTS)[:, None] * DIM + element, seen[:, None] & inside
@@ -194,11 +194,12 @@ def attend(
     group, table_width = heads // kv_heads, reach.table.shape[1]
     # The splits that are left out would have no keys.
     splits = min(max(table_width * PAGE_SLOTS - MASK_BITS, 0) // FAR_BLOCK, _SPLITS.value)
+    splits = 0 if operation.selection else splits
     far_sums = queries.new_empty((rows, heads, max(splits, 1), dim), dtype=torch.float32)
     far_weights = queries.new_empty((rows, heads, max(splits, 1), 2), dtype=torch.float32)
     out = queries.new_empty((rows, heads * dim), dtype=dtype)
     tensors = (queries, keys, values, far_sums, far_weights)
-    window = min(operation.kind.window or _NO_WINDOW, _NO_WINDOW)
+    window = min(operation.window or _NO_WINDOW, _NO_WINDOW)
     sizes = (kv_heads, group, window, splits, operation.scale * _LOG2_E.value, dim, _side(dim))
     far_queries, far_keys = _far_tile(operation, keys.dtype)
     wide = far_keys < FAR_BLOCK
@@ -219,7 +220,7 @@ def attend(
     _attend_near[rows, kv_heads](
         *tensors,
         *(sinks, out, reach.lasts, reach.boundaries, reach.near),
-        *(*sizes, _side(group), far_keys * NEAR_KEYS // FAR_BLOCK),
+        *(*sizes, _side(group), far_keys * NEAR_KEYS // FAR_BLOCK, reach.near.shape[1]),
         num_warps=8 if wide else 4,
         maxnreg=255 if wide else None,  # left to itself, the assembler may spill in order to stay at 128
         enable_fp_fusion=False,

@@ -32,6 +32,9 @@ def applied(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         square = x * x  # near 0 the difference below would cancel, and the series is exact enough
         series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
         x = tl.where(square < 0.0625, series, 1 - 2 / (1 + tl.exp(2 * x)))
+    elif FUNCTION == "signed_sqrt":
+        root = tl.sqrt(tl.maximum(tl.abs(x), 1e-6))
+        x = tl.where(x > 0, root, tl.where(x < 0, -root, x))
     return x
 
 
@@ -45,7 +48,7 @@ def _elementwise(
     first_stride: tl.int32,
     second_stride: tl.int32,
     scale: tl.float32,
-    SECOND_STEP: tl.constexpr,
+    RUN: tl.constexpr,
     FUNCTION: tl.constexpr,
     OPERATOR: tl.constexpr,
     ROWS: tl.constexpr,
@@ -56,7 +59,7 @@ def _elementwise(
     mask = (row < rows) & (column < width)
     y = applied(tl.load(first + row * first_stride + column, mask, other=0.0), FUNCTION) * scale
     if second is not None:
-        other = tl.load(second + row * second_stride + column * SECOND_STEP, mask, other=0.0)
+        other = tl.load(second + row * second_stride + column // RUN, mask, other=0.0)
         y = y + other if OPERATOR == "add" else y * other
     tl.store(out + row * width + column, narrowed(y, out.dtype.element_ty), mask)
 
@@ -69,16 +72,16 @@ def elementwise(
     operator: Literal["add", "multiply"] = "multiply",
     second: Tensor | None = None,
 ) -> Tensor:
-    """function(x) * scale, combined with `second`, which is broadcast to the shape of `x`."""
+    """function(x) * scale, combined with `second`, each of whose columns goes with an equal run of x's."""
     rows, width = x.shape
     columns = min(triton.next_power_of_2(width), _ELEMENTS)
     together = _ELEMENTS // columns
     second_stride = 0 if second is None or second.ndim == 1 else second.stride(0)
-    second_step = int(second is not None and second.shape[-1] > 1)
+    run = 1 if second is None else width // second.shape[-1]
     out = x.new_empty((rows, width), dtype=dtype)
     _elementwise[triton.cdiv(rows, together), triton.cdiv(width, columns)](
         *(x, second, out, rows, width, x.stride(0), second_stride, float(scale)),
-        *(second_step, function, operator, together, columns),
+        *(run, function, operator, together, columns),
         num_warps=8,
         enable_fp_fusion=False,
     )

@@ -15,9 +15,10 @@ from forerun.ops.cuda.fusion import Fusion
 from forerun.ops.cuda.heads import Heads, rotate, store
 from forerun.ops.cuda.matrix import Matrix, as_matrix
 from forerun.ops.cuda.multiply import multiply
-from forerun.ops.cuda.norm import normalize, sum_squares
+from forerun.ops.cuda.norm import dot, normalize
 from forerun.ops.cuda.reach import Reach, Tiles, find_reach, find_tiles
 from forerun.ops.cuda.recur import recur
+from forerun.ops.cuda.selection import select, selected_reach
 from forerun.ops.operations import Columns
 from forerun.ops.parameters import Matrix as MatrixName
 from forerun.ops.parameters import Parameters
@@ -72,8 +73,10 @@ class CudaFrame(TensorFrame):
                 return None
             case op.Normalize(x=x, norm=norm, size=size, mean_square=mean_square):
                 return self._normalize(read(x), norm, size, dtype, self._optional(mean_square))
-            case op.SumSquares(x=x, scale=scale):
-                return sum_squares(read(x), scale)
+            case op.Dot(first=left, second=right, scale=scale):
+                return dot(read(left), read(right), scale)
+            case op.Join(parts=parts):
+                return torch.cat([read(part) for part in parts], dim=1)
             case op.MatMul(x=x, norm=norm, residual=residual):
                 matrix = self._matrix(operation.matrix)
                 operand = self._normalize(read(x), norm, x.width, matrix.operand) if norm else read(x)
@@ -82,6 +85,9 @@ class CudaFrame(TensorFrame):
                 return self._rotate(operation)
             case op.Attend():
                 return self._attend(operation, dtype)
+            case op.Select(queries=queries, kind=kind):
+                keys, _ = self._cached(operation)
+                return select(operation, read(queries).to(keys.dtype), keys, self._reach(kind))
             case op.Route(logits=logits, count=count, renormalize=renormalize, scales=scales):
                 return route(read(logits), count, renormalize, optional(scales))
             case op.Experts(x=x, routing=routing, residual=residual):
@@ -110,7 +116,7 @@ class CudaFrame(TensorFrame):
         heads = self._heads(operation.x, operation.head_dim)
         heads = heads._replace(frequencies=frequencies, pairs=frequencies.shape[1], gain=float(operation.rotary.gain))
         if operation.out not in self._fusion.deferred:
-            return rotate(heads, self.batch.positions, torch.float32)
+            return rotate(heads, self.batch.positions + operation.shift, torch.float32)
         self._deferred[operation.out] = heads
         return None
 
@@ -130,6 +136,8 @@ class CudaFrame(TensorFrame):
         together = tile_rows(operation, keys.dtype)
         if together not in self._tiles:
             self._tiles[together] = find_tiles(self.batch, reach.sequences, together)
+        if operation.selection:
+            reach = selected_reach(operation, self.read(operation.selection), reach)
         sinks = self.parameters.optional(operation.sinks)
         return attend(operation, queries, sinks, keys, values, self.batch, reach, self._tiles[together], dtype)
 
@@ -141,7 +149,7 @@ class CudaFrame(TensorFrame):
             self._reaches[kind] = find_reach(self.batch, kind)
         return self._reaches[kind]
 
-    def _cached(self, operation: op.Store | op.Attend) -> tuple[Tensor, Tensor]:
+    def _cached(self, operation: op.Store | op.Attend | op.Select) -> tuple[Tensor, Tensor]:
         pages = self.state.pages[operation.kind]
         return pages.keys[operation.layer], pages.values[operation.layer]
 

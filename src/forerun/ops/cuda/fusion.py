@@ -49,7 +49,7 @@ def find_fusion(program: Program, parameters: Parameters) -> Fusion:
 
 def _can_defer(maker: op.Operation, user: op.Operation) -> bool:
     if isinstance(maker, op.RoPE):
-        return isinstance(user, op.Store | op.Attend) and maker.head_dim == user.kind.head_dim
+        return isinstance(user, op.Store | op.Attend) and maker.head_dim == user.kind.head_dim and not maker.shift
     if not isinstance(maker, op.Normalize) or maker.norm.bias or maker.mean_square:
         return False
     if isinstance(user, op.RoPE):

@@ -1,4 +1,4 @@
-"""Normalizes rows, or the heads in them, and sums their squares."""
+"""Normalizes rows, or the heads in them, and takes their dot products."""
 
 import torch
 import triton
@@ -47,20 +47,24 @@ def _normalize(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _sum_squares(
-    source: tl.tensor,
+def _dot(
+    first: tl.tensor,
+    second: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     width: tl.int32,
-    stride: tl.int32,
+    first_stride: tl.int32,
+    second_stride: tl.int32,
     scale: tl.float32,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    x = tl.load(source + row * stride + column, (row < rows) & (column < width), other=0.0)
-    tl.store(out + row, tl.sum(x * x, 1, keep_dims=True) * scale, row < rows)
+    mask = (row < rows) & (column < width)
+    x = tl.load(first + row * first_stride + column, mask, other=0.0)
+    y = tl.load(second + row * second_stride + column, mask, other=0.0)
+    tl.store(out + row, tl.sum(x * y, 1, keep_dims=True) * scale, row < rows)
 
 
 def normalize(
@@ -84,12 +88,14 @@ def normalize(
     return out
 
 
-def sum_squares(x: Tensor, scale: float) -> Tensor:
+def dot(x: Tensor, y: Tensor, scale: float) -> Tensor:
     rows, width = x.shape
     together, columns = _tile(width)
     out = x.new_empty((rows, 1))
-    _sum_squares[(triton.cdiv(rows, together),)](
-        x, out, rows, width, x.stride(0), float(scale), together, columns, num_warps=8, enable_fp_fusion=False
+    _dot[(triton.cdiv(rows, together),)](
+        *(x, y, out, rows, width, x.stride(0), y.stride(0), float(scale), together, columns),
+        num_warps=8,
+        enable_fp_fusion=False,
     )
     return out
 

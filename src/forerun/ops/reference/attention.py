@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from forerun.ops.operations import Attend, Rotary, Store
+from forerun.ops.operations import Attend, Rotary, Select, Store
 from forerun.ops.state import KeyValues
 from forerun.ops.types import HEAD_SCALE_BYTES, LONG_TEXT, Batch, Pages
 from forerun.paging.layout import PAGE_SLOTS
@@ -28,11 +28,15 @@ def store(operation: Store, keys: Tensor, values: Tensor, pages: Pages, batch: B
             stored[table[own // PAGE_SLOTS], :, own % PAGE_SLOTS] = _rounded(heads, stored.dtype)
 
 
-def attend(operation: Attend, queries: Tensor, sinks: Tensor | None, pages: Pages, batch: Batch) -> Tensor:
+def attend(
+    operation: Attend, queries: Tensor, sinks: Tensor | None, selection: Tensor | None, pages: Pages, batch: Batch
+) -> Tensor:
     kind, results = operation.kind, []
     for table, rows in _sequences(batch, kind):
         slots = torch.arange(int(batch.slots[rows].max()) + 1, device=queries.device)
-        visible = _visible(slots, batch, rows, kind.window)
+        visible = _visible(slots, batch, rows, operation.window)
+        if selection is not None:
+            visible &= _selected(visible, selection[rows].long(), operation.group)
         seen = visible.any(0)  # the other slots may hold NaN
         slots, visible = slots[seen], visible[:, seen]
         keys, values = (
@@ -45,6 +49,26 @@ def attend(operation: Attend, queries: Tensor, sinks: Tensor | None, pages: Page
             scores = torch.cat([scores, sinks.view(kind.kv_heads, -1, 1, 1).expand(-1, -1, len(grouped), 1)], dim=3)
         results.append(torch.einsum("kgrs,skd->rkgd", scores.softmax(3)[..., : len(slots)], values).flatten(1))
     return torch.cat(results)
+
+
+def select(operation: Select, queries: Tensor, pages: Pages, batch: Batch) -> Tensor:
+    count, group = operation.out.width, operation.group
+    out = torch.arange(count, dtype=torch.float32, device=queries.device).repeat(len(queries), 1)
+    for table, rows in _sequences(batch, operation.kind):
+        slots = torch.arange(int(batch.slots[rows].max()) + 1, device=queries.device)
+        for row, visible in enumerate(_visible(slots, batch, rows, None), rows.start):
+            if len(ends := slots[visible][group - 1 :: group]) > count:
+                keys = _widened(pages.keys[operation.layer, table[ends // PAGE_SLOTS], 0, ends % PAGE_SLOTS])
+                scores = (queries[row].view(-1, operation.kind.head_dim) @ keys.T).relu().sum(0)
+                out[row] = scores.sort(descending=True, stable=True).indices[:count].sort().values
+    return out
+
+
+def _selected(visible: Tensor, selection: Tensor, group: int) -> Tensor:
+    """[rows, slots]: which of the visible slots lie in a chosen group, or after the last whole one."""
+    numbers = (visible.cumsum(1) - 1).clamp(min=0) // group
+    chosen = visible.new_zeros(len(visible), visible.shape[1] + selection.shape[1]).scatter_(1, selection, True)
+    return chosen.gather(1, numbers) | (numbers == visible.sum(1, keepdim=True) // group)
 
 
 def _rounded(heads: Tensor, dtype: torch.dtype) -> Tensor:

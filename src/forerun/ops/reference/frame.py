@@ -17,6 +17,7 @@ _FUNCTIONS: dict[op.Function, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "tanh": torch.tanh,
+    "signed_sqrt": lambda x: x.sign() * x.abs().clamp(min=1e-6).sqrt(),
 }
 
 
@@ -32,18 +33,23 @@ class ReferenceFrame(TensorFrame):
             case op.Normalize(x=x, norm=norm, size=size, mean_square=mean_square):
                 given = None if mean_square is None else read(mean_square)[:, None]
                 return self._normalize(read(x).unflatten(1, (-1, size)), norm, given).flatten(1)
-            case op.SumSquares(x=x, scale=scale):
-                return read(x).square().sum(1, keepdim=True) * scale
+            case op.Dot(first=left, second=right, scale=scale):
+                return (read(left) * read(right)).sum(1, keepdim=True) * scale
+            case op.Join(parts=parts):
+                return torch.cat([read(part) for part in parts], dim=1)
             case op.MatMul(x=x, norm=norm, residual=residual):
                 y = matrix.linear(self._normalize(read(x), norm) if norm else read(x), matrices[operation.matrix])
                 return y if residual is None else read(residual) + y
             case op.RoPE(x=x, head_dim=head_dim, rotary=rotary):
-                return attention.rotate(read(x), head_dim, rotary, self.batch.positions)
+                return attention.rotate(read(x), head_dim, rotary, self.batch.positions + operation.shift)
             case op.Store(keys=keys, values=values, kind=kind):
                 attention.store(operation, read(keys), read(values), state.pages[kind], self.batch)
                 return None
-            case op.Attend(queries=queries, kind=kind, sinks=sinks):
-                return attention.attend(operation, read(queries), optional(sinks), state.pages[kind], self.batch)
+            case op.Attend(queries=queries, kind=kind, sinks=sinks, selection=selection):
+                chosen, pages = None if selection is None else read(selection), state.pages[kind]
+                return attention.attend(operation, read(queries), optional(sinks), chosen, pages, self.batch)
+            case op.Select(queries=queries, kind=kind):
+                return attention.select(operation, read(queries), state.pages[kind], self.batch)
             case op.Route(logits=logits, count=count, renormalize=renormalize, scales=scales):
                 return matrix.route(read(logits), count, renormalize, optional(scales))
             case op.Experts(x=x, routing=routing, up=up, down=down, residual=residual):
@@ -58,8 +64,9 @@ class ReferenceFrame(TensorFrame):
             case op.Map(x=x, function=function, scale=scale):
                 y = _FUNCTIONS[function](read(x)) * scale
                 return y if operation.weight is None else y * vectors[operation.weight]
-            case op.Combine(operator=operator):
-                return (torch.add if operator == "add" else torch.mul)(read(operation.first), read(operation.second))
+            case op.Combine(first=left, second=right, operator=operator):
+                runs = read(left).unflatten(1, (right.width, -1))
+                return (torch.add if operator == "add" else torch.mul)(runs, read(right)[..., None]).flatten(1)
 
     def _normalize(self, x: Tensor, norm: op.Norm, mean_square: Tensor | None = None) -> Tensor:
         weight, bias = self.parameters.optional(norm.weight), self.parameters.optional(norm.bias)
