@@ -1,6 +1,6 @@
 // One answer on the page. All that the model wrote goes in as text nodes, never as HTML.
 
-const NAMES = { model: "draft model", recent: "recent tokens" };
+const NAMES = { model: "draft model", grammar: "forced tokens" };
 
 export function element(tag, className, text) {
   return Object.assign(document.createElement(tag), { className, textContent: text });
