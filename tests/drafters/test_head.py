@@ -12,10 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.cache.folder import heads_folder
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.drafters.head.drafter import HeadDrafter
-from forerun.drafters.head.folder import VOCABULARY, Head, heads_folder, read_head
+from forerun.drafters.head.folder import VOCABULARY, Head, read_head
 from forerun.drafters.head.model import HeadModel, head_spec
 from forerun.drafters.head.network import unit_scale
 from forerun.errors import InputError, ModelError

@@ -120,7 +120,7 @@ class Source:
                 "or unpack the file if it is an archive."
             )
 
-        name = _HUB_ADDRESS.sub("", name).removesuffix("/")  # as Ollama and a browser name a repository
+        name = hub_id(name)
         patience = _DEFAULT_PATIENCE if patience is None else patience
         with _explained(name, revision, hub):
             cached = _cached_folder(name, revision, hub)
@@ -167,6 +167,11 @@ class Source:
                 return next(response.iter_bytes(_PEEKED_BYTES), b"") if response.is_success else b""
         except Exception:
             return b""
+
+
+def hub_id(name: str) -> str:
+    """Without the address by which Ollama and a browser name a repository."""
+    return _HUB_ADDRESS.sub("", name).removesuffix("/")
 
 
 def _files_in(folder: Path) -> frozenset[str]:

@@ -13,6 +13,7 @@ from forerun.cli.generate import generate
 from forerun.cli.help import GroupedHelp
 from forerun.cli.plan import plan
 from forerun.cli.serve import ServeCommand, serve
+from forerun.cli.stored import list_models, pull, rm
 from forerun.cli.terminal import prepare_terminal
 from forerun.cli.train import train
 from forerun.version import installed_version
@@ -27,6 +28,9 @@ app = typer.Typer(
 app.command(cls=GroupedHelp)(generate)
 app.command(cls=GroupedHelp)(chat)
 app.command(cls=ServeCommand)(serve)
+app.command(cls=GroupedHelp)(pull)
+app.command("list", cls=GroupedHelp)(list_models)
+app.command(cls=GroupedHelp)(rm)
 app.command(cls=GroupedHelp)(train)
 app.command(cls=GroupedHelp)(bench)
 app.command(cls=GroupedHelp)(plan)

@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 
 from forerun.chat.template import ChatTemplate
+from forerun.checkpoints.cache.folder import heads_folder
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
 from forerun.drafters.head.drafter import HeadDrafter
-from forerun.drafters.head.folder import Head, heads_folder
+from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import head_spec
 from forerun.engine.idle import LearningStats, Pause, Stopped
 from forerun.errors import ForerunError, InputError

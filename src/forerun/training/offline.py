@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from forerun.chat.template import ChatTemplate
+from forerun.checkpoints.cache.folder import heads_folder
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.config import EngineConfig
-from forerun.drafters.head.folder import Head, heads_folder
+from forerun.drafters.head.folder import Head
 from forerun.drafters.head.model import head_spec
 from forerun.errors import ForerunError
 from forerun.runtime.spec import read_spec

@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.cache.folder import heads_folder
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
-from forerun.drafters.head.folder import cached_head, heads_folder, read_head
+from forerun.drafters.head.folder import cached_head, read_head
 from forerun.errors import ModelError
 from forerun.ops import create_ops
 from forerun.ops.reference import ReferenceOps

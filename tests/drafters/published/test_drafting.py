@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.cache.folder import heads_folder
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
-from forerun.drafters.head.folder import heads_folder
 from forerun.drafters.published.network import Network
 from forerun.drafters.published.tapped import TappedDrafter
 from forerun.runtime.runner import Runner

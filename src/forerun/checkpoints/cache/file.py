@@ -72,6 +72,18 @@ def map_entry(path: Path, threads: int = 1) -> Entry:
     return Entry(index["notes"], arrays)
 
 
+def read_notes(path: Path) -> Any:
+    """Quickly, and so without the checksum."""
+    with open(path, "rb") as file:
+        try:
+            magic, version, length = _HEADER.unpack(file.read(_HEADER.size))
+            if (magic, version) == (_MAGIC, VERSION) and length < path.stat().st_size:
+                return json.loads(file.read(length))["notes"]
+        except (struct.error, ValueError) as error:
+            raise Damaged("its notes cannot be read") from error
+    raise Damaged("it is in another format")
+
+
 def _contents(entry: Entry) -> Iterator[Bytes]:
     index = json.dumps({"notes": entry.notes, "sizes": [len(array) for array in entry.arrays]}).encode()
     for array in (np.frombuffer(_HEADER.pack(_MAGIC, VERSION, len(index)) + index, np.uint8), *entry.arrays):

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +24,11 @@ def cache_root() -> Path:
     if own := os.environ.get("FORERUN_CACHE"):
         return Path(os.path.expanduser(own))
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "forerun"
+
+
+def heads_folder() -> Path:
+    """Holds a folder for each target, named by its fingerprint."""
+    return cache_root() / "heads"
 
 
 class CacheFolder:
@@ -72,6 +78,26 @@ class CacheFolder:
             )
             return False
         return True
+
+    def sizes(self) -> dict[Path, int]:
+        """Those of its entries, and of what a killed writer has left, unless one is at work."""
+        from filelock import FileLock
+
+        paths = list(self.path.glob(f"*{_SUFFIX}"))
+        if any(self.path.glob("*.partial")):
+            with suppress(OSError), FileLock(self.path / "lock", blocking=False):
+                paths += self.path.glob("*.partial")
+        return {path: path.stat().st_size for path in paths if path.is_file()}
+
+    def delete(self, paths: Iterable[Path]) -> int:
+        """Returns the bytes that this frees, once no engine has them mapped. Unlike the other methods, it may raise."""
+        freed = 0
+        for path in paths:
+            with suppress(FileNotFoundError):
+                size = path.stat().st_size
+                path.unlink()
+                freed += size
+        return freed
 
     def _make_room(self, needed: int) -> None:
         """Deletes the entries that were used longest ago. The caller holds the lock."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,28 +14,33 @@ import tokenizers
 from forerun.checkpoints.cache.file import Entry
 from forerun.checkpoints.cache.folder import CacheFolder
 from forerun.checkpoints.cache.keys import key_of
+from forerun.checkpoints.cache.origin import Origin
 from forerun.text.tokenizer import Conventions, Tokenizer
+
+_LIBRARIES = ("transformers", "tokenizers")
 
 _in_use: WeakValueDictionary[bytes | str, Tokenizer] = WeakValueDictionary()
 """By their key, for a model that is loaded again. And by the hash of their saved form, since a draft model's is often
 its target's. Neither need be parsed again."""
 
 
-def cached_tokenizer(origin: Path | Callable[[], Any], files: Iterable[Path], chat_template: str | None) -> Tokenizer:
+def cached_tokenizer(origin: Path | Callable[[], Any], files: Sequence[Path], chat_template: str | None) -> Tokenizer:
     """`files` are all that `origin` may read."""
-    folder, key = CacheFolder(), key_of(files, "tokenizer", version("transformers"), tokenizers.__version__)
+    folder, key = CacheFolder(), key_of(files, "tokenizer", *map(version, _LIBRARIES))
     if twin := _in_use.get(key):
         return Tokenizer(origin, chat_template, known=(twin.backend, twin.conventions))
     if entry := folder.find(key):
         saved = entry.arrays[0].tobytes()
         twin = _in_use.get(digest := hashlib.sha256(saved).digest())
         backend = twin.backend if twin else tokenizers.Tokenizer.from_buffer(saved)
-        tokenizer = Tokenizer(origin, chat_template, known=(backend, Conventions(**entry.notes)))
+        tokenizer = Tokenizer(origin, chat_template, known=(backend, Conventions(**entry.notes["conventions"])))
         _in_use.setdefault(digest, tokenizer)
     else:
         tokenizer = Tokenizer(origin, chat_template)
         if folder.limit and (text := _saved(tokenizer.backend)):
-            folder.keep(key, Entry(tokenizer.conventions._asdict(), [np.frombuffer(text.encode(), np.uint8)]))
+            made_from = Origin.of(origin if isinstance(origin, Path) else files[0], files, [], *_LIBRARIES)
+            notes = {"origin": made_from, "conventions": tokenizer.conventions._asdict()}
+            folder.keep(key, Entry(notes, [np.frombuffer(text.encode(), np.uint8)]))
     _in_use[key] = tokenizer
     return tokenizer
 

@@ -9,7 +9,9 @@ import torch
 from forerun.checkpoints.cache.file import Bytes, Entry
 from forerun.checkpoints.cache.folder import CacheFolder
 from forerun.checkpoints.cache.keys import key_of
+from forerun.checkpoints.cache.origin import Origin
 from forerun.checkpoints.checkpoint import Checkpoint
+from forerun.checkpoints.source import ADAPTER_CONFIG, CONFIG
 from forerun.ops.base import MappingOps
 from forerun.ops.parameters import Matrix
 from forerun.ops.types import Linear, LinearStack, Storage
@@ -38,7 +40,7 @@ class WeightCache:
         `matrices` name the rows and columns of a rank's own part.
         """
         self._folder = CacheFolder()
-        self._name, self._matrices, self._ops = checkpoint.name, matrices, ops
+        self._checkpoint, self._matrices, self._ops = checkpoint, matrices, ops
         self._key = key_of([], weights_key(checkpoint), matrices, storages, ops.layout, torch.__version__)
 
     def find(self) -> Packed | None:
@@ -66,5 +68,15 @@ class WeightCache:
             experts = list(map(self._ops.export, linear.experts if isinstance(linear, LinearStack) else [linear]))
             stored.append([(description, len(memory)) for description, memory in experts])
             arrays += [array for _, memory in experts for array in memory]
-        notes = {"model": self._name, "matrices": stored, "used": sorted(packed.used)}
-        return self._folder.keep(self._key, Entry(notes, arrays), f"the packed weights of {self._name}")
+        notes = {"origin": _origin(self._checkpoint), "matrices": stored, "used": sorted(packed.used)}
+        return self._folder.keep(self._key, Entry(notes, arrays), f"the packed weights of {self._checkpoint.name}")
+
+
+def _origin(checkpoint: Checkpoint) -> Origin:
+    place, configs = checkpoint.source.folder, [checkpoint.source.folder / CONFIG]
+    if checkpoint.gguf:
+        place, configs = checkpoint.gguf.path, []
+    elif checkpoint.adapter:
+        place = checkpoint.adapter.source.folder
+        configs.append(place / ADAPTER_CONFIG)
+    return Origin.of(place, checkpoint.weight_paths, configs, "torch")

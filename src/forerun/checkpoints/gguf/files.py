@@ -60,6 +60,11 @@ def choose(source: Source, label: str | None) -> tuple[str, ...]:
     return parts
 
 
+def with_missing_parts(files: Collection[str]) -> frozenset[str]:
+    """These files, and those that an interrupted download of a split model has yet to bring."""
+    return frozenset(part for file in files for part in _parts(file))
+
+
 def _labelled(models: list[str], label: str) -> list[str]:
     """A label is the end of a file's name, or all of it."""
     ending = re.compile(rf"(^|[-._/]){re.escape(label)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)

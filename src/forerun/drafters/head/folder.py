@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from forerun.checkpoints.cache.folder import cache_root
+from forerun.checkpoints.cache.folder import heads_folder
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
 from forerun.checkpoints.source import CONFIG, WEIGHTS
@@ -46,11 +46,6 @@ class Head:
 
 def is_head(config: Mapping[str, Any]) -> bool:
     return config.get("model_type") == MODEL_TYPE
-
-
-def heads_folder() -> Path:
-    """Holds a folder for each target, named by its fingerprint."""
-    return cache_root() / "heads"
 
 
 def cached_head(target: Checkpoint) -> Path | None:

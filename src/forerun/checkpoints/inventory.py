@@ -1,0 +1,160 @@
+"""All that is stored for each model: its files in the hub's cache, its packed weights and its heads."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import CachedFileInfo, CachedRepoInfo, CacheNotFound, constants, scan_cache_dir
+
+from forerun.checkpoints.cache.file import Damaged, read_notes
+from forerun.checkpoints.cache.folder import CacheFolder, heads_folder
+from forerun.checkpoints.cache.origin import Origin, place_of
+from forerun.checkpoints.gguf.files import choose, models_in, with_missing_parts
+from forerun.checkpoints.source import CONFIG, Source, hub_id
+from forerun.config.model_fields import Fields, read_json
+from forerun.errors import InputError, ModelError
+
+logger = logging.getLogger(__name__)
+
+
+class PackedEntry(NamedTuple):
+    path: Path
+    size: int
+    origin: Origin | None
+    """Unknown if it is damaged, or of another release."""
+
+    @property
+    def is_usable(self) -> bool:
+        return self.origin is not None and self.origin.is_usable
+
+
+@dataclass
+class StoredModel:
+    name: str
+    """Its hub id, or the path of a model of the user's own."""
+    repo: CachedRepoInfo | None = None
+    size: int = 0
+    """Of its files."""
+    only_files: list[CachedFileInfo] | None = None
+    """If it is one of the repository's GGUF models."""
+    packed: list[PackedEntry] = field(default_factory=list)
+    heads: list[Path] = field(default_factory=list)
+
+
+class Inventory:
+    """It reads no weights and asks no hub."""
+
+    def __init__(self, download_dir: str | None = None) -> None:
+        self.models: dict[str, StoredModel] = {}
+        self.packed = [_packed_entry(path, size) for path, size in CacheFolder().sizes().items()]
+        with suppress(CacheNotFound):
+            self._add_repos(download_dir)
+        self._add_packed()
+        for head in sorted(heads_folder().glob("*/")):
+            name = _target_of(head)
+            known = self._named(name) or self._named(name.rpartition(":")[0])
+            (known or self.models.setdefault(name, StoredModel(name))).heads.append(head)
+
+    def find(self, name: str) -> StoredModel:
+        """By any name that would load it. The folder of a head names that head alone."""
+        for model in self.models.values():
+            if heads := [head for head in model.heads if place_of(head) == place_of(Path(name))]:
+                return StoredModel(name, heads=heads)
+        if model := self._named(name):
+            return model
+        place, _, label = name.rpartition(":")
+        if (model := self._named(place)) and model.repo:
+            return self.gguf_model(model, None if label == "latest" else label)
+        raise InputError(f"Nothing is stored for {name}. `forerun list` has the names of what is.")
+
+    def gguf_models(self, model: StoredModel) -> list[str]:
+        """The first file of each."""
+        return models_in({name for name, _ in _files_of(model)})
+
+    def gguf_model(self, model: StoredModel, label: str | None) -> StoredModel:
+        """The part of a hub model that this label names, in all its revisions."""
+        files = _files_of(model)
+        names = choose(Source(model.name, Path(), with_missing_parts([name for name, _ in files])), label)
+        own = [file for name, file in files if name in names]
+        places = {str(file.file_path) for file in own}
+        packed = [entry for entry in model.packed if entry.origin and entry.origin.model in places]
+        size = sum({file.blob_path: file.size_on_disk for file in own}.values())
+        return replace(model, name=f"{model.name}:{names[0]}", size=size, only_files=own, packed=packed)
+
+    def delete_files(self, model: StoredModel) -> None:
+        """Those of a hub model. The whole repository goes with its last weights."""
+        assert model.repo
+        weights = [file for name, file in _files_of(model) if name.lower().endswith((".gguf", ".safetensors"))]
+        if model.only_files and any(file not in model.only_files and file.file_path.exists() for file in weights):
+            self._hub.delete_files(*model.only_files).execute()
+            left = [file.file_path for file in model.only_files]
+        else:  # by its folder, since two repositories may hold one commit
+            replace(self._hub.delete_revisions(), repos=frozenset([model.repo.repo_path])).execute()
+            left = [model.repo.repo_path]
+        for path in filter(os.path.lexists, left):  # The hub's client only logs that.
+            raise ModelError(f"{path} could not be deleted. Check its permissions.")
+
+    def _add_repos(self, download_dir: str | None) -> None:
+        try:
+            self._hub = scan_cache_dir(download_dir or constants.HF_HUB_CACHE)
+        except ValueError:
+            raise InputError(f"{download_dir or constants.HF_HUB_CACHE} is a file, and not a folder.") from None
+        for damage in self._hub.warnings:
+            logger.warning("A part of the hub's cache is left out. %s", damage)
+        for repo in self._hub.repos:
+            if repo.repo_type == "model":
+                begun = [each for each in self._hub.incomplete_files if each.file_path.is_relative_to(repo.repo_path)]
+                size = repo.size_on_disk + sum(each.size_on_disk for each in begun)
+                self.models[repo.repo_id] = StoredModel(repo.repo_id, repo, size)
+
+    def _add_packed(self) -> None:
+        repos = {model.repo.repo_path: model for model in self.models.values() if model.repo}
+        for entry in self.packed:
+            if entry.origin:
+                place = Path(entry.origin.model)
+                model = next(filter(None, map(repos.get, place.parents)), None)
+                model = model or self.models.setdefault(str(place), StoredModel(str(place), size=_size_of_own(place)))
+                model.packed.append(entry)
+
+    def _named(self, name: str) -> StoredModel | None:
+        """As in loading, a path that exists comes before a hub id."""
+        if not name:
+            return None
+        path = Path(os.path.expanduser(name))
+        own, other = self.models.get(place_of(path)), self.models.get(hub_id(name))
+        return own or (None if other and other.repo and path.exists() else other)
+
+
+def folder_bytes(folder: Path, pattern: str = "**/*") -> int:
+    return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())
+
+
+def _size_of_own(place: Path) -> int:
+    return place.stat().st_size if place.is_file() else folder_bytes(place, "*")
+
+
+def _files_of(model: StoredModel) -> list[tuple[str, CachedFileInfo]]:
+    """Each with its name in the repository."""
+    revisions = model.repo.revisions if model.repo else ()
+    return [
+        (file.file_path.relative_to(each.snapshot_path).as_posix(), file) for each in revisions for file in each.files
+    ]
+
+
+def _packed_entry(path: Path, size: int) -> PackedEntry:
+    try:
+        return PackedEntry(path, size, Origin(*read_notes(path)["origin"]))
+    except (Damaged, OSError, KeyError, TypeError):
+        return PackedEntry(path, size, None)
+
+
+def _target_of(head: Path) -> str:
+    """A head whose training has yet to save anything goes by its folder."""
+    with suppress(ModelError):
+        name = Fields(read_json(head / CONFIG), str(head)).section("target").get("name")
+        if isinstance(name, str):
+            return name
+    return str(head)
