@@ -272,6 +272,7 @@ def test_others_start_and_decode_while_a_long_prefix_is_restored(tiny_target, tm
     clock = mock.Mock(monotonic=iter(np.arange(0, 1000, 0.03)).__next__, time_ns=lambda: 1)  # a page in each step
     monkeypatch.setattr("forerun.scheduler.scheduler.time", clock)
     monkeypatch.setattr("forerun.paging.disk.time", clock)
+    monkeypatch.setattr("forerun.paging.disk._AT_ONCE", 1)
     with LLM(tiny_target, prefix_cache_dir=tmp_path, **PLAIN) as llm:
         run = worker_of(llm).run = mock.Mock(wraps=worker_of(llm).run)
         restored, _ = llm.generate([PROMPT, OTHER], SCORED)
@@ -281,7 +282,7 @@ def test_others_start_and_decode_while_a_long_prefix_is_restored(tiny_target, tm
 
 
 _KILLED = """
-import os, pathlib, signal, sys
+import os, signal, sys, time
 from forerun import LLM, SamplingParams
 from forerun.checkpoints.cache import prefixes
 
@@ -289,10 +290,12 @@ def write(path, *pieces, whole=prefixes._write_privately):
     if path.name == "partial" and len(list(path.parent.glob("*.kv1"))) == 3:
         whole(path, pieces[0][:1000])
         os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(0.1)  # so that it is Python's exit that waits for the writer
     whole(path, *pieces)
 
 prefixes._write_privately = write
-LLM(sys.argv[1], prefix_cache_dir=sys.argv[2], speculative_model=None).generate([%s], SamplingParams(max_tokens=1))
+llm = LLM(sys.argv[1], prefix_cache_dir=sys.argv[2], speculative_model=None)
+llm.generate([%s], SamplingParams(max_tokens=1))
 """
 
 

@@ -60,8 +60,8 @@ class Inventory:
 
     def find(self, name: str) -> StoredModel:
         """By any name that would load it. The folder of a head names that head alone."""
-        for model in self.models.values():
-            if heads := [head for head in model.heads if place_of(head) == place_of(Path(name))]:
+        for each in self.models.values():
+            if heads := [head for head in each.heads if place_of(head) == place_of(Path(name))]:
                 return StoredModel(name, heads=heads)
         if model := self._named(name):
             return model

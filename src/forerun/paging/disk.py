@@ -8,6 +8,8 @@ from forerun.paging.layout import PAGE_SLOTS
 from forerun.paging.pool import Pool
 from forerun.paging.pools import Disk, Pools
 
+_AT_ONCE = 8  # entries, which several threads read
+
 
 class TextOnDisk:
     """The part of an `Allocation` that deals with the disk.
@@ -57,10 +59,10 @@ class TextOnDisk:
     def restore(self, deadline: float) -> bool:
         """Move what was found into the prefix cache in memory. False if the deadline came first."""
         while self._missing and time.monotonic() < deadline:
-            pool, digest = self._missing.popleft()
-            if digest not in pool and pool.free:
-                [entry] = pool.allocate(1)
-                if self._disk.load(pool, digest, entry):
+            batch = [self._missing.popleft() for _ in range(min(_AT_ONCE, len(self._missing)))]
+            taken = [(pool, digest, pool.allocate(1)[0]) for pool, digest in batch if digest not in pool and pool.free]
+            for (pool, digest, entry), is_whole in zip(taken, self._disk.load(taken), strict=True):
+                if is_whole:
                     pool.publish(digest, entry)
                 pool.release([entry])
         return not self._missing

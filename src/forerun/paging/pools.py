@@ -13,8 +13,8 @@ class Disk(Protocol):
 
     def has(self, pool: Pool, digest: bytes) -> bool: ...
 
-    def load(self, pool: Pool, digest: bytes, entry: int) -> bool:
-        """Fill an entry that the caller holds. False if the disk's is gone or damaged."""
+    def load(self, entries: Sequence[tuple[Pool, bytes, int]]) -> list[bool]:
+        """Fill entries that the caller holds, each with its digest's. False for one that is gone or damaged."""
 
     def keep(self, pools: Sequence[Pool], used_at: Mapping[bytes, int]) -> None:
         """Note when these digests were used, and soon write what the pools have of them. It returns at once."""

@@ -1,11 +1,12 @@
 """Copies a KV cache's pages and saved states to the prefix cache on disk, and back."""
 
 import logging
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
 from functools import partial
-from threading import Semaphore
+from queue import SimpleQueue
+from threading import Thread
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from forerun.runtime.runner import Runner
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096  # jobs that may wait for a slow disk; later ones are dropped
+_READERS = 4  # Most of a reading goes to touching new memory, which threads do side by side.
+
+_Jobs = SimpleQueue[tuple[Callable[[], object], Future[object]] | None]
 
 
 class DiskCache:
@@ -29,17 +33,20 @@ class DiskCache:
     that is evicted before its turn is not kept.
     """
 
-    def __init__(self, folder: PrefixFolder, runner: Runner, weights: object, writer: "_Writer | None" = None) -> None:
+    def __init__(
+        self, folder: PrefixFolder, runner: Runner, weights: object, target: "DiskCache | None" = None
+    ) -> None:
         """`weights` tells the model's from any others, as they are stored in memory."""
         self._folder = folder
-        self._writer = writer or _Writer()
+        self._writer: _Threads = target._writer if target else _Threads(1)
+        self._readers: _Threads = target._readers if target else _Threads(_READERS)
         self._drafters: list[DiskCache] = []
         self._key = key_of([], code_digest("**/*.py"), runner.model.ops.arithmetic, runner.cache.dtype, weights)
         self._tensors = _by_pool(runner.cache.state)
 
     def beside(self, runner: Runner, weights: object) -> "DiskCache":
         """For a draft model, whose cache is cleared and closed with this one."""
-        self._drafters.append(DiskCache(self._folder, runner, weights, self._writer))
+        self._drafters.append(DiskCache(self._folder, runner, weights, self))
         return self._drafters[-1]
 
     def add_to_pages(self, state: State, more: Tensor, weights: object) -> None:
@@ -50,15 +57,13 @@ class DiskCache:
     def has(self, pool: Pool, digest: bytes) -> bool:
         return self._name(pool, digest) in self._folder
 
-    def load(self, pool: Pool, digest: bytes, entry: int) -> bool:
-        data, parts = _staged(self._tensors[pool.name], entry)
-        if is_whole := self._folder.read(self._name(pool, digest), data):
-            for cached, staged in parts:
-                cached.copy_(staged)
-        return is_whole
+    def load(self, entries: Sequence[tuple[Pool, bytes, int]]) -> list[bool]:
+        results = [self._readers.submit(partial(self._read, *each)) for each in entries]
+        return [bool(each.result()) for each in results]
 
     def keep(self, pools: Sequence[Pool], used_at: Mapping[bytes, int]) -> None:
-        self._writer.post(partial(self._write, pools, used_at))
+        if self._writer.jobs.qsize() < _BACKLOG:
+            self._writer.submit(partial(self._write, pools, used_at))
 
     def clear(self) -> None:
         """Delete the entries of this model and of its drafters. Other models' stay."""
@@ -69,6 +74,14 @@ class DiskCache:
     def close(self) -> None:
         """Finish writing."""
         self._writer.close()
+        self._readers.close()
+
+    def _read(self, pool: Pool, digest: bytes, entry: int) -> bool:
+        data, parts = _staged(self._tensors[pool.name], entry)
+        if is_whole := self._folder.read(self._name(pool, digest), data):
+            for cached, staged in parts:
+                cached.copy_(staged)
+        return is_whole
 
     def _write(self, pools: Sequence[Pool], used_at: Mapping[bytes, int]) -> None:
         for digest, when in used_at.items():
@@ -85,32 +98,41 @@ class DiskCache:
         return f"{self._key}-{digest.hex()}-{pool.name.replace(' ', '-')}"
 
 
-class _Writer:
-    """A thread that does its jobs in order, and that Python waits for when it exits."""
+class _Threads:
+    """They take jobs in order. Unlike a `ThreadPoolExecutor`, they go on once a program's main thread has ended."""
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "forerun-disk", initializer=set_own_torch_threads, initargs=(1,))
-        self._places = Semaphore(_BACKLOG)
-        self.wait()  # which starts the thread, so that no step has to
+    def __init__(self, count: int) -> None:
+        self.jobs: _Jobs = SimpleQueue()
+        self._threads = [Thread(target=_work, args=[self.jobs], name="forerun-disk", daemon=True) for _ in range(count)]
+        self._stop = weakref.finalize(self, self.jobs.put, None)  # also if the engine fails to load
+        for thread in self._threads:
+            thread.start()
 
-    def post(self, job: Callable[[], None]) -> None:
-        if self._places.acquire(blocking=False):
-            with suppress(RuntimeError):  # Python is exiting
-                self._thread.submit(self._do, job)
+    def submit(self, job: Callable[[], object]) -> Future[object]:
+        self.jobs.put((job, result := Future[object]()))
+        return result
 
     def wait(self) -> None:
-        self._thread.submit(lambda: None).result()
+        """Until all jobs so far are done, if there is one thread."""
+        self.submit(lambda: None).result()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._stop()
+        for thread in self._threads:
+            thread.join()
 
-    def _do(self, job: Callable[[], None]) -> None:
+
+def _work(jobs: _Jobs) -> None:
+    """A job that fails gives None."""
+    set_own_torch_threads(1)
+    while taken := jobs.get():
         try:
-            job()
+            taken[1].set_result(taken[0]())
         except Exception:
-            logger.exception("A prefix could not be kept on disk.")
-        finally:
-            self._places.release()
+            logger.exception("The prefix cache on disk failed, which costs only time.")
+            taken[1].set_result(None)
+        del taken  # or else an idle thread would keep the cache alive
+    jobs.put(None)
 
 
 def _by_pool(state: State) -> dict[str, list[Tensor]]:
