@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _CHOOSE_FILES = (
     *("model", "revision", "tokenizer", "tokenizer_revision", "hf_overrides", "hf_token", "download_dir"),
-    *("speculative_model", "speculative_config"),
+    *("speculative_model", "speculative_config", "dtype", "quantization"),  # on which the drafter depends
 )
 
 DownloadDir = Annotated[
