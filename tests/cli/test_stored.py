@@ -71,6 +71,14 @@ def test_pull_can_decline_the_drafter_and_refuses_what_cannot_run_before_its_wei
     assert ended.status == 1 and "llama" in ended.err and "model.safetensors" not in hub.downloads
 
 
+def test_pull_fetches_an_encoders_modules(forerun, hub):
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    listing = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
+    hub.files |= {"modules.json": json.dumps(listing).encode(), "1_Pooling/config.json": b"{}"}
+    hub.files["config.json"] = json.dumps({"model_type": "bert", "architectures": ["BertModel"]}).encode()
+    assert forerun("pull", REPO).status == 0 and hub.downloads == set(hub.files)
+
+
 def test_list_has_the_sizes_of_each_models_files_packed_weights_and_head(forerun, hub, cache, tmp_path):
     assert listed(forerun) == {}
     start(REPO)

@@ -31,6 +31,11 @@ DownloadDir = Annotated[
 @settings_as_flags(without=[each.name for each in dataclasses.fields(EngineConfig) if each.name not in _CHOOSE_FILES])
 def pull(config: EngineConfig) -> None:
     """Download a model and its drafter, so that it can start without the network."""
+    from forerun.checkpoints.encoders import encoder_kind, fetch_encoder
+
+    if encoder_kind(config):
+        print(printable(f"{config.model} is on disk, with {fetch_encoder(config).parameters:,} parameters."))
+        return
     from forerun.startup.fetching import fetch_models
 
     for checkpoint in fetch_models(config):
