@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import openai
 import pytest
+import torch
 
 from forerun.config import EngineConfig
 from forerun.engine import Engine
@@ -17,6 +18,7 @@ from forerun.server.models.base import Model
 from forerun.server.models.language import LanguageModel
 from forerun.server.models.memory import SharedMemory
 from forerun.server.settings import ModelConfig
+from tests.checkpoints.test_lora import QUERY, write_adapter
 from tests.server.process import PATIENCE, wait_until
 from tests.server.scripted import ScriptedWorker, serving_models
 
@@ -302,3 +304,24 @@ def test_a_stored_response_outlasts_its_model_and_another_can_go_on_from_it(shel
     assert shelf.server.client.responses.retrieve(first.id).output_text == "a"
     second = shelf.server.client.responses.create(model="c", input="More", previous_response_id=first.id)
     assert second.output_text == "c" and second.usage.input_tokens > first.usage.input_tokens
+
+
+def test_an_only_model_that_exceeds_its_budget_is_refused_at_the_start(tiny_target):
+    listed = [ModelConfig(names=("a",), engine=EngineConfig(model=str(tiny_target)))]
+    with (
+        pytest.raises(ModelError, match=r"does not fit.*--memory-gb"),
+        serving_models(listed, [LanguageModel], memory_gb=0.1),
+    ):
+        pass
+
+
+def test_an_adapter_on_a_served_model_writes_what_it_does_when_it_is_the_model(tiny_target, tmp_path):
+    factors = {f"{QUERY}.lora_A.weight": torch.eye(4, 64), f"{QUERY}.lora_B.weight": 9 * torch.eye(64, 4)}
+    adapter = str(write_adapter(tmp_path, tiny_target, factors))
+    base = EngineConfig(model=str(tiny_target), speculative_model=None)
+    engines = {"base": base, "tuned": replace(base, lora_path=adapter), "itself": replace(base, model=adapter)}
+    listed = [ModelConfig(names=(name,), engine=engine) for name, engine in engines.items()]
+    with serving_models(listed, [LanguageModel]) as server:
+        answers = [server.client.completions.create(model=name, prompt="Once upon", temperature=0) for name in engines]
+    plain, tuned, itself = (each.choices[0].text for each in answers)
+    assert plain != tuned == itself
