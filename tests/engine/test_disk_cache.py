@@ -71,6 +71,7 @@ def family(tmp_path_factory):
         ("gemma4", {}, 96),
         ("qwen3_5", {}, 80),
         ("lfm2", {}, 80),
+        ("qwen4_exp", {}, 80),
     ],
 )
 def test_a_prompt_and_the_next_turn_are_restored_with_the_same_bits(family, tmp_path, name, settings, hit):
