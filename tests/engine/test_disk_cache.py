@@ -3,11 +3,13 @@
 import errno
 import logging
 import os
+import queue
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -266,6 +268,18 @@ def test_a_stalled_writer_delays_nobody_and_drops_a_page_that_was_reused_under_i
     assert answer(tiny_target, tmp_path) == (0, expected)
     assert answer(tiny_target, tmp_path, OTHER)[0] == 96
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("forerun-disk")]
+
+
+def test_the_writer_rests_while_a_request_runs_and_catches_up_after_it(tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_WRITING_SHARE", 1e-9)
+    resting, seen, sleep = threading.Event(), queue.SimpleQueue(), time.sleep
+    monkeypatch.setattr(
+        disk_cache, "time", mock.Mock(wraps=time, sleep=lambda seconds: resting.set() or sleep(seconds))
+    )
+    with LLM(tiny_target, prefix_cache_dir=tmp_path, **PLAIN) as llm:
+        llm.engine.submit(PROMPT, SCORED, lambda _: seen.put(resting.wait(60) and len(entries(tmp_path))))
+        assert [seen.get() for _ in range(SCORED.max_tokens)][:-1] == [1] * 19
+    assert len(entries(tmp_path)) == 7
 
 
 def test_others_start_and_decode_while_a_long_prefix_is_restored(tiny_target, tmp_path, expected, monkeypatch):

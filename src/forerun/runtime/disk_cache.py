@@ -1,6 +1,7 @@
 """Copies a KV cache's pages and saved states to the prefix cache on disk, and back."""
 
 import logging
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from forerun.runtime.runner import Runner
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096  # jobs that may wait for a slow disk; later ones are dropped
+_WRITING_SHARE = 0.02  # of one core, while requests run on the CPU. That about keeps up with the reading of a prompt.
 _READERS = 4  # Most of a reading goes to touching new memory, which threads do side by side.
 
 _Jobs = SimpleQueue[tuple[Callable[[], object], Future[object]] | None]
@@ -43,6 +45,8 @@ class DiskCache:
         self._drafters: list[DiskCache] = []
         self._key = key_of([], code_digest("**/*.py"), runner.model.ops.arithmetic, runner.cache.dtype, weights)
         self._tensors = _by_pool(runner.cache.state)
+        self._shares_cores = not runner.model.ops.platform.queues_work
+        self._rested_at = 0.0
 
     def beside(self, runner: Runner, weights: object) -> "DiskCache":
         """For a draft model, whose cache is cleared and closed with this one."""
@@ -86,13 +90,24 @@ class DiskCache:
     def _write(self, pools: Sequence[Pool], used_at: Mapping[bytes, int]) -> None:
         for digest, when in used_at.items():
             for pool in pools:
-                name = self._name(pool, digest)
+                name, began = self._name(pool, digest), time.thread_time()
                 if self._folder.wants(name, when) and (found := pool.locate(digest)):
                     data, parts = _staged(self._tensors[pool.name], found.entry)
                     for cached, staged in parts:
                         staged.copy_(cached)
                     if pool.locate(digest) == found:  # or else the engine may have written over it meanwhile
                         self._folder.write(name, data, when)
+                    if self._shares_cores:
+                        self._rest(time.thread_time() - began, pools[0], digest)
+
+    def _rest(self, worked: float, pages: Pool, digest: bytes) -> None:
+        """Keep to `_WRITING_SHARE`, taken over a second. The rest ends with the last request, or at a reset."""
+        self._rested_at = max(self._rested_at, time.monotonic() - 1) + worked / _WRITING_SHARE
+        while pages.used and digest in pages:
+            if time.monotonic() >= self._rested_at:
+                return
+            time.sleep(0.02)
+        self._rested_at = 0.0
 
     def _name(self, pool: Pool, digest: bytes) -> str:
         return f"{self._key}-{digest.hex()}-{pool.name.replace(' ', '-')}"
