@@ -12,7 +12,7 @@ constexpr long PREFETCH_DISTANCE = 3072;  // bytes of weights that are fetched a
 constexpr long PAGE_SCALES_BYTES = 2 * PAGE_SLOTS * sizeof(float);  // at the end of a page of int8 keys
 
 enum class Storage { float32, float16, bfloat16, int8, int5, int4 };
-enum class Activation { none, gelu_tanh, swiglu, geglu, clamped_swiglu };  // those from swiglu on have a gate
+enum class Activation { none, gelu_tanh, relu2, swiglu, geglu, clamped_swiglu };  // gated from swiglu on
 enum class Function { identity, silu, sigmoid, gelu_tanh, tanh, signed_sqrt };
 
 enum class Offset { none, minimum, zero_point };
@@ -136,7 +136,7 @@ struct QueryTile {
   long kv_head, first, count;
 };
 
-// One head of a gated delta net. Its state is [padded_dim / (2 * lanes)][key_dim][2 * lanes]. A token's record is its
+// One head of a recurrence. Its state is [padded_dim / (2 * lanes)][key_dim][2 * lanes]. A token's record is its
 // key, its update (padded_dim floats) and its decay.
 struct DeltaHead {
   long key_dim, value_dim, padded_dim;
@@ -146,6 +146,12 @@ struct DeltaHead {
 struct DeltaInput {
   const float *query, *key, *value;
   float beta, decay;
+};
+
+// The same for ops.operations.SelectiveScan.
+struct ScanInput {
+  const float *query, *key, *value;
+  float step, decay, skip;
 };
 
 struct RowSamplingParams {
@@ -223,6 +229,7 @@ struct Kernels : MatMulKernels {
   // One token: writes its record and its result, and the state after it. `to` may be `from`. Scratch: key_dim floats.
   void (*recur)(const DeltaHead&, const DeltaInput&, const float* from, float* to, float* record, float* out,
                 float* scratch);
+  void (*scan)(const DeltaHead&, const ScanInput&, const float* from, float* to, float* record, float* out);
   // The same state, from the record alone.
   void (*apply)(const DeltaHead&, const float* record, const float* from, float* to);
 

@@ -70,6 +70,10 @@ struct Checker {
     require(2 * long(s.frequencies.size()) <= s.head_dim, "A head has more frequencies than pairs of elements.");
     optional(s.long_frequencies, long(s.frequencies.size()));
   }
+  void operator()(const step::PositionGain& s) const {
+    result(s.out, 1);
+    require(s.period > 0, "A period must be positive.");
+  }
   void operator()(const step::Store& s) const {
     operand(s.keys, s.keys.width);
     operand(s.values, s.keys.width);
@@ -86,12 +90,14 @@ struct Checker {
     result(s.out, s.out.width);
     require(s.group > 0, "A group cannot be empty.");
   }
-  void operator()(const step::Route& s) const {
-    operand(s.logits, s.logits.width);
-    result(s.out, s.out.width / 2 * 2);
-    require(s.out.width / 2 <= s.logits.width, "A row cannot choose more experts than there are.");
-    optional(s.scales, s.logits.width);
+  void routing(const Columns& out, const Columns& logits, const step::Floats& of_experts) const {
+    operand(logits, logits.width);
+    result(out, out.width / 2 * 2);
+    require(out.width / 2 <= logits.width, "A row cannot choose more experts than there are.");
+    optional(of_experts, logits.width);
   }
+  void operator()(const step::Route& s) const { routing(s.out, s.logits, s.scales); }
+  void operator()(const step::SigmoidRoute& s) const { routing(s.out, s.logits, s.bias); }
   void operator()(const step::Experts& s) const {
     operand(s.x, s.x.width);
     operand(s.routing, s.routing.width / 2 * 2);
@@ -109,17 +115,21 @@ struct Checker {
     divides(s.x.width, long(s.weight.size()));
     optional(s.bias, s.x.width);
   }
-  void operator()(const step::GatedDeltaRule& s) const {
+  template <class Step> void recurrence(const Step& s) const {
     long heads = long(s.log_rate.size());
     same_width(s.out, s.values);
     operand(s.keys, s.keys.width);
     operand(s.queries, s.keys.width);
-    operand(s.beta, heads);
     operand(s.step, heads);
     require(long(s.step_bias.size()) == heads, MISFIT);
     divides(heads, s.values.width);
     divides(s.key_dim, s.keys.width);
     divides(s.keys.width / s.key_dim, heads);
+  }
+  void operator()(const step::GatedDeltaRule& s) const { recurrence(s), operand(s.beta, s.step.width); }
+  void operator()(const step::SelectiveScan& s) const {
+    recurrence(s);
+    require(s.skip.size() == s.log_rate.size(), MISFIT);
   }
   void operator()(const step::Map& s) const {
     same_width(s.out, s.x);

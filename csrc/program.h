@@ -61,6 +61,12 @@ struct RoPE {
   long table = 0;             // Program::add sets it. Steps with equal angles have the same.
 };
 
+struct PositionGain {
+  Columns out;
+  float beta;
+  long period;
+};
+
 // Here and below, `storage` is a place in State.
 struct Store {
   Columns keys, values;
@@ -89,6 +95,13 @@ struct Route {
   Floats scales;
 };
 
+struct SigmoidRoute {
+  Columns out, logits;
+  bool renormalize;
+  Floats bias;
+  float eps;
+};
+
 struct Experts {
   Columns out, x, routing, residual;
   std::vector<Weights> up, down;
@@ -104,6 +117,12 @@ struct GatedDeltaRule {
   Columns out, queries, keys, values, beta, step;
   long storage, layer, key_dim;
   Floats log_rate, step_bias;
+};
+
+struct SelectiveScan {
+  Columns out, queries, keys, values, step;
+  long storage, layer, key_dim;
+  Floats log_rate, step_bias, skip;
 };
 
 struct Map {
@@ -124,7 +143,7 @@ struct Join {
 };
 
 using Any = std::variant<Skip, Embed, Normalize, Dot, Join, MatMul, RoPE, Store, Attend, Select, Route, Experts,
-                         Convolve, GatedDeltaRule, Map, Combine>;
+                         Convolve, GatedDeltaRule, SelectiveScan, PositionGain, SigmoidRoute, Map, Combine>;
 
 }  // namespace step
 

@@ -26,7 +26,7 @@ _SAMPLED = {
     "test_linear_matches_the_reference": r"5-75-37-(swiglu|.*float32)|7-3-1-none-int8|101-160-50-none-int4",
     "test_a_rows_result_does_not_depend_on_the_other_rows": r"float16",
     "test_each_node_of_a_tree_and_the_text_after_its_commit_match_transformers": (
-        r"^(gpt2|olmo2|phi3|granitemoe|gemma4|gpt_oss|qwen3_5|qwen4_exp|lfm2)$"
+        r"^(gpt2|olmo2|phi3|granitemoe|gemma4|gpt_oss|qwen3_5|qwen4_exp|lfm2|nemotron_h|ministral3)$"
     ),
     "test_a_short_run_under_preemption_and_on_a_cached_prefix_matches_transformers": r"^(gemma3|lfm2)$",
     "test_a_long_selection_matches_the_reference_and_a_node_has_the_bits_of_text": r"float16",

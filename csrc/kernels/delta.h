@@ -1,5 +1,5 @@
-// The gated delta rule for one head. Columns of the state do not mix, so it is taken a strip at a time, which stays in
-// the first level of cache between the reading of a key and the update.
+// The gated delta rule and Mamba-2, for one head. Columns of the state do not mix, so it is taken a strip at a time,
+// which stays in the first level of cache between the reading of a key and the update.
 #pragma once
 #include "elementwise.h"
 
@@ -11,6 +11,18 @@ constexpr long STRIP = 2 * LANES;
 // Text, a guess and a commit all update the state with this, so that they give the same bits.
 INLINE Floats updated(const float* state, float decay, float key, Floats update) {
   return mul_add(splat(key), update, load<Floats>(state) * decay);
+}
+
+// Updates a strip of the state, and adds what the query reads there to `result`.
+INLINE void update_and_read(long dim, const float* from, float* to, float decay, const float* key, const float* query,
+                            const Floats* update, Floats* result) {
+  for (long i = 0; i < dim; i++) {
+    UNROLLED for (long half = 0; half < 2; half++) {
+      Floats state = updated(from + i * STRIP + half * LANES, decay, key[i], update[half]);
+      store(to + i * STRIP + half * LANES, state);
+      result[half] = mul_add(splat(query[i]), state, result[half]);
+    }
+  }
 }
 
 void to_unit_length(const float* from, float* to, long count, float gain) {
@@ -37,13 +49,26 @@ void recur(const DeltaHead& head, const DeltaInput& input, const float* from, fl
       update[half] = input.beta * (load_some(input.value + at, head.value_dim - at) - recalled[half] * decay);
       store(updates + at, update[half]);
     }
-    for (long i = 0; i < dim; i++) {
-      UNROLLED for (long half = 0; half < 2; half++) {
-        Floats state = updated(from + i * STRIP + half * LANES, decay, key[i], update[half]);
-        store(to + i * STRIP + half * LANES, state);
-        result[half] = mul_add(splat(query[i]), state, result[half]);
-      }
+    update_and_read(dim, from, to, decay, key, query, update, result);
+    UNROLLED for (long half = 0; half < 2; half++)
+        store_some(out + column + half * LANES, result[half], head.value_dim - column - half * LANES);
+  }
+}
+
+void scan(const DeltaHead& head, const ScanInput& input, const float* from, float* to, float* record, float* out) {
+  const long dim = head.key_dim;
+  float* updates = record + dim;
+  for (long i = 0; i < dim; i++) record[i] = input.key[i];
+  updates[head.padded_dim] = input.decay;
+  for (long column = 0; column < head.padded_dim; column += STRIP, from += dim * STRIP, to += dim * STRIP) {
+    Floats update[2], result[2];
+    UNROLLED for (long half = 0; half < 2; half++) {
+      const long at = column + half * LANES;
+      const Floats value = load_some(input.value + at, head.value_dim - at);
+      update[half] = input.step * value, result[half] = input.skip * value;
+      store(updates + at, update[half]);
     }
+    update_and_read(dim, from, to, input.decay, input.key, input.query, update, result);
     UNROLLED for (long half = 0; half < 2; half++)
         store_some(out + column + half * LANES, result[half], head.value_dim - column - half * LANES);
   }

@@ -125,6 +125,7 @@ INLINE Floats log(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+INLINE Floats relu_squared(Floats x) { return x * max(x, splat(0)); }  // the first factor keeps a NaN
 INLINE Floats gelu_tanh(Floats x) { return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x))); }
 
 // Turn a value known at run time into a template argument: `body` reads it as decltype(argument)::value.

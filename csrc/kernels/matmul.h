@@ -110,6 +110,7 @@ void finish(const MatMul& product, long panel, long first_row, long rows, const 
       const long at = strip * LANES;
       if (matrix.activation == Activation::none) write(at, sum(strip));
       else if (matrix.gate_only) write(at, apply_gate(matrix.activation, sum(strip), load_some(y + at, left - at)));
+      else if (matrix.activation == Activation::relu2) write(at, relu_squared(sum(strip)));
       else write(at, gelu_tanh(sum(strip)));
     }
   }

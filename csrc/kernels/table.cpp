@@ -7,8 +7,8 @@
 #include "selection.h"
 #include "delta.h"
 #define OTHER_KERNELS                                                                                             \
-  normalize, dot, map, rotate, store_row, move_slot, attend, merge_spans, score_groups, copy_slots, recur, apply, \
-      find_peaks, shortlist, filter_floor, sample
+  normalize, dot, map, rotate, store_row, move_slot, attend, merge_spans, score_groups, copy_slots, recur, scan,  \
+      apply, find_peaks, shortlist, filter_floor, sample
 #endif
 
 namespace forerun {

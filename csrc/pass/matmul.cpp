@@ -141,24 +141,41 @@ void Pass::add(const step::MatMul& step) {
   add_product(step.weights, {nullptr, step.norm.view(), x, nullptr, residual, y, batch_.rows});
 }
 
+// An insertion sort. A NaN ranks first, and so spoils every weight.
+template <class Score> static void choose_best(long experts, long count, float* chosen, float* scores, Score score_of) {
+  for (long expert = 0; expert < experts; expert++) {
+    const float score = score_of(expert);
+    long place = std::min(expert, count);
+    for (; place > 0 && (score > scores[place - 1] || std::isnan(score)); place--)
+      if (place < count) chosen[place] = chosen[place - 1], scores[place] = scores[place - 1];
+    if (place < count) chosen[place] = float(expert), scores[place] = score;
+  }
+}
+
 void Pass::run(const step::Route& step) {
   const long experts = step.logits.width, count = step.out.width / 2;
   each_row(experts * count, [&](long row) {
     const float* logits = at(step.logits, row);
     float *chosen = at(step.out, row), *weights = chosen + count;
-    // An insertion sort. A NaN ranks first, and so spoils every weight.
-    auto beats = [&](float logit, float other) { return logit > other || std::isnan(logit); };
-    for (long expert = 0; expert < experts; expert++) {
-      long place = std::min(expert, count);
-      for (; place > 0 && beats(logits[expert], weights[place - 1]); place--)
-        if (place < count) chosen[place] = chosen[place - 1], weights[place] = weights[place - 1];
-      if (place < count) chosen[place] = float(expert), weights[place] = logits[expert];
-    }
+    choose_best(experts, count, chosen, weights, [&](long expert) { return logits[expert]; });
     const float top = weights[0], *summed = step.renormalize ? weights : logits;
     float total = 0;
     for (long i = 0; i < (step.renormalize ? count : experts); i++) total += std::exp(summed[i] - top);
     for (long i = 0; i < count; i++)
       weights[i] = std::exp(weights[i] - top) / total * (step.scales.empty() ? 1 : step.scales[long(chosen[i])]);
+  });
+}
+
+void Pass::run(const step::SigmoidRoute& step) {
+  const long experts = step.logits.width, count = step.out.width / 2;
+  each_row(experts * count, [&](long row) {
+    auto sigmoid = [logits = at(step.logits, row)](long expert) { return 1 / (1 + std::exp(-logits[expert])); };
+    float *chosen = at(step.out, row), *weights = chosen + count, total = 0;
+    choose_best(experts, count, chosen, weights,
+                [&](long expert) { return sigmoid(expert) + (step.bias.empty() ? 0 : step.bias[expert]); });
+    for (long i = 0; i < count; i++) total += weights[i] = sigmoid(long(chosen[i]));
+    if (step.renormalize)
+      for (long i = 0; i < count; i++) weights[i] /= total + step.eps;
   });
 }
 

@@ -28,6 +28,7 @@ class Pass {
   void run(const step::Dot&);
   void run(const step::Join&);
   void run(const step::RoPE&);
+  void run(const step::PositionGain&);
   void run(const step::Map&);
   void run(const step::Combine&);
 
@@ -35,6 +36,7 @@ class Pass {
   void add(const step::MatMul&);
   void run(const step::MatMul& step) { add(step), multiply(); }
   void run(const step::Route&);
+  void run(const step::SigmoidRoute&);
   void run(const step::Experts&);
   // Products that are added before a call of `multiply` share their jobs. This one fills in the matrix and the tiles.
   void add_product(const Weights&, const MatMul&);
@@ -50,6 +52,7 @@ class Pass {
   // recurrent.cpp
   void run(const step::Convolve&);
   void run(const step::GatedDeltaRule&);
+  void run(const step::SelectiveScan&);
   void advance(const Convolution&, const States&, const StateSlots&, long end, const std::vector<long>& path);
   void advance(const Recurrence&, const States&, const StateSlots&, long end, const std::vector<long>& path);
 
@@ -104,6 +107,7 @@ class Pass {
   // False, with nothing done, if every row keeps all its groups.
   bool attend_to_selection(const step::Attend&, const AttentionPass&);
   template <class Kind> const States& checked_states(long storage, long layer, const Kind&) const;
+  template <class Step, class Rule> void recur(const Step&, Rule);
 
   const Kernels& kernels_;
   Workspace& workspace_;

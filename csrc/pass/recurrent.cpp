@@ -42,6 +42,15 @@ void check_path(const States& states, const std::vector<long>& path) {
   for (long guess : path) require(guess >= 0 && guess < states.guesses, "A guess has no record.");
 }
 
+// What one token brings to one head of a recurrence, and where the results go.
+struct Token {
+  long row, head;
+  const float *query, *key, *value;
+  float step, decay;
+  const float* from;
+  float *to, *record, *out, *scratch;
+};
+
 long own_bit(uint64_t mask) { return 63 - __builtin_clzll(mask); }
 
 // A sequence's rows: text from `first`, then guesses from `guesses` to `end`.
@@ -160,8 +169,9 @@ void Pass::advance(const Convolution& kind, const States& states, const StateSlo
   });
 }
 
-void Pass::run(const step::GatedDeltaRule& step) {
-  const Recurrence kind{step.beta.width, step.key_dim, step.values.width / step.beta.width};
+// `rule` takes a head's layout and a Token.
+template <class Step, class Rule> void Pass::recur(const Step& step, Rule rule) {
+  const Recurrence kind{step.step.width, step.key_dim, step.values.width / step.step.width};
   const States& states = checked_states(step.storage, step.layer, kind);
   const HeadLayout layout(kernels_, kind);
   const long size = layout.state_floats(), sharing = kind.heads * kind.key_dim / step.keys.width;
@@ -181,20 +191,19 @@ void Pass::run(const step::GatedDeltaRule& step) {
     auto record = [&](long guess) {
       return states.record(step.layer, slots.own, guess) + head * layout.record_floats();
     };
-    auto recur = [&](long row, const float* from, float* to, float* new_record) {
+    auto take = [&](long row, const float* from, float* to, float* new_record) {
       float sum = at(step.step, row)[head] + step.step_bias[head],
             softplus = sum > 20 ? sum : std::log1p(std::exp(sum));
       // A decay too small to matter would fill the state with subnormal numbers, which are slow.
       float rate = std::exp(step.log_rate[head]) * softplus, decay = rate > 60 ? 0 : std::exp(-rate);
-      DeltaInput input{at(step.queries, row) + key, at(step.keys, row) + key, at(step.values, row) + value,
-                       1 / (1 + std::exp(-at(step.beta, row)[head])), decay};
-      kernels_.recur(layout, input, from, to, new_record, at(step.out, row) + value, query);
+      rule(layout, Token{row, head, at(step.queries, row) + key, at(step.keys, row) + key, at(step.values, row) + value,
+                         softplus, decay, from, to, new_record, at(step.out, row) + value, query});
     };
 
     for (long row = sequence.first; row < sequence.guesses; row++) {
       if (slots.save_at >= 0 && batch_.positions[row] == slots.save_at)
         std::copy_n(committed, size, states.state(step.layer, slots.save) + head * size);
-      recur(row, committed, committed, text_record);
+      take(row, committed, committed, text_record);
     }
     uint64_t applied = 0;  // the guesses whose records `guessed` holds
     for (long row = sequence.guesses; row < sequence.end; row++) {
@@ -203,9 +212,22 @@ void Pass::run(const step::GatedDeltaRule& step) {
       const float* state = applied ? guessed : committed;
       for (uint64_t left = ancestors ^ applied; left; left &= left - 1, state = guessed)
         kernels_.apply(layout, record(__builtin_ctzll(left)), state, guessed);
-      recur(row, state, guessed, record(own_bit(mask)));
+      take(row, state, guessed, record(own_bit(mask)));
       applied = mask;
     }
+  });
+}
+
+void Pass::run(const step::GatedDeltaRule& step) {
+  recur(step, [&](const DeltaHead& head, const Token& t) {
+    const float beta = 1 / (1 + std::exp(-at(step.beta, t.row)[t.head]));
+    kernels_.recur(head, {t.query, t.key, t.value, beta, t.decay}, t.from, t.to, t.record, t.out, t.scratch);
+  });
+}
+
+void Pass::run(const step::SelectiveScan& step) {
+  recur(step, [&](const DeltaHead& head, const Token& t) {
+    kernels_.scan(head, {t.query, t.key, t.value, t.step, t.decay, step.skip[t.head]}, t.from, t.to, t.record, t.out);
   });
 }
 

@@ -84,6 +84,12 @@ void Pass::run(const step::RoPE& step) {
   });
 }
 
+void Pass::run(const step::PositionGain& step) {
+  need_sequences();
+  for (long row = 0; row < batch_.rows; row++)
+    *at(step.out, row) = 1 + step.beta * std::log1p(float(batch_.positions[row] % step::LONG_TEXT / step.period));
+}
+
 void Pass::run(const step::Map& step) {
   const float* weight = step::optional(step.weight);
   each_row(step.x.width, [&](long row) {

@@ -266,6 +266,7 @@ NB_MODULE(_core, module) {
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
       .value("swiglu", Activation::swiglu)
       .value("geglu", Activation::geglu)
       .value("clamped_swiglu", Activation::clamped_swiglu);

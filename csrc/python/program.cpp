@@ -59,13 +59,16 @@ void define_program(nb::module_& module) {
       .def("join", add<step::Join, C, std::vector<C>>)
       .def("product", add<step::MatMul, C, C, C, Weights, OwnedNorm>)
       .def("rotate", add<step::RoPE, C, C, long, Floats, float, Floats, long>)
+      .def("position_gain", add<step::PositionGain, C, float, long>)
       .def("store", add<step::Store, C, C, long, long, bool>)
       .def("attend", add<step::Attend, C, C, long, long, long, float, Floats, long, C, long>)
       .def("select", add<step::Select, C, C, long, long, long>)
       .def("route", add<step::Route, C, C, bool, Floats>)
+      .def("sigmoid_route", add<step::SigmoidRoute, C, C, bool, Floats, float>)
       .def("experts", add<step::Experts, C, C, C, C, Stack, Stack>)
       .def("convolve", add<step::Convolve, C, C, long, long, Floats, Floats>)
       .def("recur", add<step::GatedDeltaRule, C, C, C, C, C, C, long, long, long, Floats, Floats>)
+      .def("selective_scan", add<step::SelectiveScan, C, C, C, C, C, long, long, long, Floats, Floats, Floats>)
       .def("map", add<step::Map, C, C, Function, float, Floats>)
       .def("combine", add<step::Combine, C, C, C, bool>);
 }

@@ -168,6 +168,21 @@ HERMES3 = (
     "{% if m.tool_calls %}" + _EACH_CALL + "<tool_call>\n{{ f | tojson }}\n</tool_call>{% endfor %}"
     "{% else %}{{ m.content }}{% endif %}",
 )
+GLM = (
+    "{% if tools %}<|system|>{{ tools | tojson }} in <tool_call>name<arg_key>key</arg_key><arg_value>value</arg_value>"
+    "</tool_call>{% endif %}{% for m in messages %}{% if m.role == 'assistant' %}<|assistant|>"
+    "{{ '<think>' + m.reasoning_content if m.reasoning_content and " + _SINCE_USER + " }}</think>{{ m.content }}"
+    "{% if m.tool_calls %}" + _EACH_CALL + "<tool_call>{{ f.name }}{% for key, each in f.arguments | items %}"
+    "<arg_key>{{ key }}</arg_key><arg_value>{{ each if each is string else each | tojson }}</arg_value>{% endfor %}"
+    "</tool_call>{% endfor %}{% endif %}{% else %}{{ '<|observation|>' if m.role == 'tool' else '<|' + m.role + '|>' }}"
+    "{{ m.content }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}"
+)
+NEMOTRON2 = _chatml(
+    "{{ tools | tojson }} in <TOOLCALL>[...]</TOOLCALL>",
+    "{{ m.content }}{% if m.tool_calls %}<TOOLCALL>[" + _EACH_CALL + "{{ f | tojson }}{{ ', ' if not loop.last }}"
+    "{% endfor %}]</TOOLCALL>{% endif %}",
+)
 GEMMA3 = (
     "{% set skip = 1 if messages[0].role == 'system' else 0 %}{% for m in messages[skip:] %}"
     + _refuses("(m.role == 'user') != (loop.index0 is even)", "Roles must alternate")
@@ -223,11 +238,39 @@ FAMILIES = {
     ),
 }
 FAMILIES["hermes3"] = Family("hermes", HERMES3, "NousResearch-Hermes-3-Llama-3.1-8B-tool_use", plain=tuple(TAGS))
+_GLM_TURNS = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+_GLM_TAGS = (*TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+FAMILIES["glm"] = Family("glm45", GLM, "GLM-4.7-Flash", _GLM_TURNS, _GLM_TAGS, ("<|observation|>",), reasons=True)
+FAMILIES["nemotron2"] = Family(
+    "nemotron_json",
+    NEMOTRON2,
+    "NVIDIA-Nemotron-Nano-v2",
+    ("<SPECIAL_10>", "<SPECIAL_11>", "<SPECIAL_12>"),
+    ends=("<|im_end|>", "<SPECIAL_12>"),
+)
+_ONLY_PUBLISHED = {
+    "glm4.6": replace(FAMILIES["glm"], published="GLM-4.6"),
+    "granite4": replace(
+        FAMILIES["hermes3"],
+        published="ibm-granite-granite-4.0",
+        special=("<|end_of_text|>",),
+        ends=("<|end_of_text|>",),
+    ),
+    "lfm3": replace(FAMILIES["qwen3.5"], published="LFM3"),
+    "ministral3": replace(
+        FAMILIES["mistral"],
+        published="mistralai-Ministral-3-14B-Reasoning-2512",
+        plain=("[THINK]", "[/THINK]"),
+        reasons=True,
+    ),
+    "nemotron3": replace(FAMILIES["qwen3.5"], published="NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
+}
+"""These have the formats of others, so they are tested only with their real templates."""
 
 if folder := os.environ.get("FORERUN_TEST_TEMPLATES"):
     FAMILIES = {
         name: replace(family, source=Path(folder, f"{family.published}.jinja").read_text(encoding="utf-8"))
-        for name, family in FAMILIES.items()
+        for name, family in (FAMILIES | _ONLY_PUBLISHED).items()
     }
 
 EVERY_FAMILY = FAMILIES | {

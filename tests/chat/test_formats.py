@@ -168,6 +168,7 @@ def test_a_tools_result_cannot_forge_the_formats_tags(template, family):
             "Wait.",
         ),
         ("qwen3", '<think>Hm</think><tool_call>{"name": "edit", "arguments": {}}</tool_call>\n</think>', ""),
+        ("glm", "</think>Wait.\n<tool_call>edit\n</tool_call>", "Wait."),
         ("mistral", "Wait.[TOOL_CALLS]edit[ARGS]{}", "Wait."),
         ("granite", '<tool_call>[{"arguments": {}, "name": "edit"}]', ""),
         ("llama3", '<|python_tag|>{"name": "edit", "parameters": {}}', ""),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.oracle import TEXT
 from tests.tiny import CONTEXT, EOS, write_tiny_tokenizer
@@ -51,6 +52,12 @@ _QWEN4 = _QWEN3_5 | {
 }
 _QWEN4_MOE = _QWEN4 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 52, "ngram_vocab_size_base": 50}
 _GEMMA4 = {"head_dim": 12, "global_head_dim": 24, "hidden_size_per_layer_input": 0, **_MIXED}
+_QWEN3_VL = {"head_dim": 20, "rope_scaling": {"rope_type": "default", "mrope_section": [4, 3, 3]}}
+_SIGMOID_EXPERTS = {"n_routed_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
+_SIGMOID_EXPERTS |= {"routed_scaling_factor": 2.5}
+MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 32.0, "original_max_position_embeddings": 16}
+MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
+QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
 
 CONFIGS = {
     "llama": {},
@@ -129,6 +136,39 @@ CONFIGS = {
         "eos_token_id": 13,
     },
     "lfm2": {"full_attn_idxs": [1], "conv_bias": True, "block_ff_dim": 160, "block_multiple_of": 12},
+    "lfm2_moe": {"layer_types": ["conv", FULL], "num_dense_layers": 1, "routed_scaling_factor": 1.5, **_QWEN_EXPERTS},
+    "lfm3": {"num_hidden_layers": 3, "layer_types": ["conv", SLIDING, FULL], "sliding_window": 9, "head_dim": 20},
+    "qwen3_next": {"shared_expert_intermediate_size": 52, **_QWEN3_5, **_QWEN_EXPERTS, "rope_parameters": None},
+    "qwen3_vl": {"model_type": "qwen3_vl_text", **_QWEN3_VL},
+    "qwen3_vl_moe": {"model_type": "qwen3_vl_moe_text", **_QWEN3_VL, **_QWEN_EXPERTS},
+    "ministral3": {"head_dim": 20, "rope_parameters": MINISTRAL_ROPE},
+    "glm4_moe": {
+        "head_dim": 20,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_shared_experts": 2,
+        **_SIGMOID_EXPERTS,
+    },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+        "shared_intermediate_size": 52,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 10,
+        **_GRANITE,
+        **_EXPERTS,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 4,
+        "hybrid_override_pattern": "M-*E",
+        "head_dim": 20,
+        "mamba_num_heads": 12,
+        "mamba_head_dim": 6,
+        "n_groups": 4,
+        "ssm_state_size": 10,
+        "moe_shared_expert_intermediate_size": 52,
+        **_SIGMOID_EXPERTS,
+    },
 }
 """A name before its hyphen is the family's."""
 
@@ -153,15 +193,29 @@ def config_of(name, **changes):
 
 def build(folder, config, auto=transformers.AutoModelForCausalLM):
     """The folder holds `config` as it was given, without what transformers adds to it."""
+    if config["model_type"].startswith("qwen3_vl"):  # transformers has no class for its text side alone
+        vision = QWEN_VISION | {"deepstack_visual_indexes": [], "num_position_embeddings": 4, "patch_size": 2}
+        outer = {"model_type": config["model_type"].removesuffix("_text"), "vision_config": vision}
+        config = outer | {"text_config": config, "tie_word_embeddings": config.get("tie_word_embeddings", False)}
+        auto = transformers.AutoModelForImageTextToText
     folder.mkdir(exist_ok=True)
     path = folder / "config.json"
     path.write_text(json.dumps(config))
     oracle = auto.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
     _randomize(oracle)
-    oracle.save_pretrained(folder)
+    save(oracle, folder)
     path.write_text(json.dumps(config))
     write_tiny_tokenizer(folder)
     return Case(folder, oracle.float())
+
+
+def save(model, folder):
+    """With the names and the arrangement of a published model."""
+    model.save_pretrained(folder)
+    if model.config.model_type == "qwen3_vl_moe":
+        tensors = load_file(folder / "model.safetensors")
+        tensors |= {name: stack.mT.contiguous() for name, stack in tensors.items() if ".experts." in name}
+        save_file(tensors, folder / "model.safetensors")
 
 
 def _randomize(model):

@@ -56,6 +56,19 @@ VARIANTS = {
     "qwen4_moe-no-ngrams": ("qwen4_moe", {"ple_layer_ids": ABSENT, "tie_word_embeddings": True}),
     "lfm2-types": ("lfm2", {"layer_types": [FULL, "conv"], "block_auto_adjust_ff_dim": False, "conv_L_cache": 5}),
     "lfm2-multiplier": ("lfm2", {"block_ffn_dim_multiplier": 1.3, "conv_bias": False, "tie_embedding": False}),
+    "lfm2_moe-plain": ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "num_dense_layers": 0}),
+    "lfm3-defaults": ("lfm3", {"layer_types": ABSENT, "num_hidden_layers": 5, "attention_bias": True}),
+    "lfm3-plain": ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
+    "ministral": ("mistral", {"model_type": "ministral", "layer_types": [SLIDING, FULL], "head_dim": 16}),
+    "ministral3-defaults": ("ministral3", {"rope_parameters": ABSENT, "sliding_window": 9}),
+    "qwen3_next-dense": ("qwen3_next", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "glm4_moe-plain": ("glm4_moe", {"use_qk_norm": False, "attention_bias": False, "norm_topk_prob": False}),
+    "granitemoehybrid-dense": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False},
+    ),
+    "nemotron_h-latent": ("nemotron_h", {"moe_latent_size": 20, "mlp_bias": True, "use_bias": True, "n_groups": 1}),
 }
 
 
@@ -90,7 +103,7 @@ def test_layers_that_share_a_cache_take_no_pages():
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("llama", {"model_type": "mamba"}, "architecture 'mamba'.*llama, mistral"),
+        ("llama", {"model_type": "mamba"}, "architecture 'mamba'.*llama, ministral3"),
         ("llama", {"model_type": None}, "model_type.*missing"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("llama", {"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
@@ -162,6 +175,16 @@ def test_layers_that_share_a_cache_take_no_pages():
         ("qwen4_exp", {"eos_token_id": []}, "eos_token_id.*ends an n-gram"),
         ("lfm2", {"conv_L_cache": 1}, "conv_L_cache.*at least 2"),
         ("lfm2", {"block_ffn_dim_multiplier": 1e300}, "block_ffn_dim_multiplier"),
+        ("mistral", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "architecture 'mistral4'"),
+        ("ministral3", {"rope_parameters": YARN}, "llama_4_scaling_beta.*missing"),
+        ("qwen3_vl_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("glm4_moe", {"n_group": 4}, "n_group to 4"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("granitemoehybrid", {"mamba_n_groups": 3}, "mamba_n_groups.*divisor"),
+        ("granitemoehybrid", {"time_step_limit": [0.001, 0.1]}, "time_step_limit"),
+        ("nemotron_h", {"mamba_dt_limit": [0.001, 0.1]}, "mamba_dt_limit"),
+        ("nemotron_h", {"hybrid_override_pattern": "M-X"}, "hybrid_override_pattern.*M-X"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused_by_itself(name, change, message):

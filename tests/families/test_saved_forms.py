@@ -11,22 +11,24 @@ from transformers import AutoModelForImageTextToText
 
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.runtime.spec import read_spec
-from tests.families.cases import ABSENT, CONFIGS, build, config_of
+from tests.families.cases import ABSENT, CONFIGS, QWEN_VISION, build, config_of
 from tests.oracle import TEXT, assert_close, load, our_logits
 from tests.tiny import EOS
 
 SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-QWEN = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
 WRAPPERS = {
     "gemma3": {"vision_config": SIGLIP | {"image_size": 32}, "mm_tokens_per_image": 4},
     "gemma4": {
         "vision_config": SIGLIP | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4},
         "audio_config": {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 8},
     },
-    "qwen3_5": {"vision_config": QWEN, "tie_word_embeddings": True},
-    "qwen3_5_moe": {"vision_config": QWEN},
-    "qwen4_exp": {"vision_config": QWEN},
+    "qwen3_5": {"vision_config": QWEN_VISION, "tie_word_embeddings": True},
+    "qwen3_5_moe": {"vision_config": QWEN_VISION},
+    "qwen4_exp": {"vision_config": QWEN_VISION},
     "lfm2": {"model_type": "lfm2_vl", "vision_config": SIGLIP, "projector_hidden_size": 8},
+    "lfm3": {"model_type": "lfm3_vl", "vision_config": SIGLIP | {"num_key_value_heads": 2}, "projector_hidden_size": 8},
+    "mistral": {"model_type": "mistral3", "vision_config": SIGLIP, "tie_word_embeddings": False},
+    "ministral3": {"model_type": "mistral3", "vision_config": SIGLIP, "tie_word_embeddings": True},
 }
 
 
@@ -87,6 +89,7 @@ def test_a_multimodal_config_may_give_the_type_and_the_end_tokens_on_either_leve
     ("name", "spare"),
     [
         ("qwen3_5", "mtp.layers.0.mlp.up_proj.weight"),
+        ("glm4_moe", "model.layers.2.eh_proj.weight"),
         ("gemma4", "model.layers.3.self_attn.k_proj.weight"),
         ("gpt2", "transformer.h.0.attn.bias"),
         ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"),
@@ -127,3 +130,25 @@ def test_interleaved_experts_that_a_fine_tune_made_ordinary_modules_load(case, t
         return tensors
 
     assert_loads_without_a_warning(copy_with(case, tmp_path, unstack), case, caplog)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl_moe"])
+def test_transposed_stacks_of_experts_in_fp8_keep_their_values(case, tmp_path):
+    """As in Qwen's own FP8 files, the scales are transposed with them."""
+    floats = {}
+
+    def quantize(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            stack = tensors[key]
+            assert stack.shape[1:] in ((72, 88), (44, 72))
+            scales = torch.rand(len(stack), *(-(-length // 32) for length in stack.shape[1:])) / 100 + 0.005
+            each = scales.repeat_interleave(32, 1).repeat_interleave(32, 2)[:, : stack.shape[1], : stack.shape[2]]
+            tensors |= {key: (stack / each).to(torch.float8_e4m3fn), f"{key}_scale_inv": scales}
+            floats[key] = tensors[key].float() * each
+        return tensors
+
+    config = copy_with(case, tmp_path / "fp8", quantize) / "config.json"
+    scheme = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | scheme))
+    expected = our_logits(load(copy_with(case, tmp_path / "floats", lambda tensors: tensors | floats)))
+    assert_close(our_logits(load(config.parent)), expected)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from forerun.ops.operations import Route
+from forerun.ops.operations import Route, SigmoidRoute
+from forerun.ops.parameters import Part, Vector
 from forerun.ops.recording import Routing, Span
 from forerun.ops.reference import ReferenceOps
 from tests.ops.programs import Bound, parameters_of, record, tensor_of
@@ -28,7 +29,23 @@ def test_routing_matches_the_reference(ops, experts, count, renormalize):
     torch.testing.assert_close(Bound(ops, program)(logits), Bound(reference, program)(logits))
 
 
-def test_a_row_with_nan_names_real_experts_and_spoils_only_itself(ops):
+def sigmoid_routing(experts, count, renormalize, bias=None):
+    def forward(weights, x):
+        vector = bias and Vector(Part(bias, (experts,), (range(experts),)))
+        return weights.recording.add(Span.of(2 * count), SigmoidRoute, x.columns, count, renormalize, vector, 1e-6)
+
+    return record(forward, experts)
+
+
+@pytest.mark.parametrize(("renormalize", "bias"), [(True, "bias"), (False, None)])
+def test_sigmoid_routing_matches_the_reference(ops, renormalize, bias):
+    logits, program = torch.randn(9, 130), sigmoid_routing(130, 8, renormalize, bias)
+    logits[1], logits[2], logits[3] = 0, logits[2].round(), logits[3] - 16  # ties, and weights that eps outweighs
+    torch.testing.assert_close(Bound(ops, program)(logits), Bound(reference, program)(logits))
+
+
+@pytest.mark.parametrize("routing", [routing, sigmoid_routing])
+def test_a_row_with_nan_names_real_experts_and_spoils_only_itself(ops, routing):
     logits = torch.randn(3, 6)
     logits[0], logits[1, 4] = torch.nan, torch.nan
     chosen, weights = Bound(ops, routing(6, 2, True))(logits).chunk(2, dim=1)

@@ -37,7 +37,7 @@ def product(inputs, outputs, activation, norm=None):
         y = weights.recording.add(Span.of(width), MatMul, x.columns, matrix)
         return y + residual if norm else y
 
-    width = 2 * outputs if activation in ("none", "gelu_tanh") else outputs
+    width = 2 * outputs if activation in ("none", "gelu_tanh", "relu2") else outputs
     return record(forward, inputs + width)
 
 
@@ -58,7 +58,7 @@ def test_quantized_weights_are_as_close_as_the_references(ops, storage):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("activation", ["none", "swiglu", "gelu_tanh", "geglu", "clamped_swiglu"])
+@pytest.mark.parametrize("activation", ["none", "swiglu", "gelu_tanh", "relu2", "geglu", "clamped_swiglu"])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 32), (5, 75, 37), (7, 3, 1), (101, 160, 50)])
 def test_linear_matches_the_reference(ops, storage, activation, rows, inputs, outputs):
     def as_stored(part, _):

@@ -1,4 +1,4 @@
-"""Convolutions and the gated delta rule, over text, trees, commits and saved states."""
+"""Convolutions, the gated delta rule and Mamba-2, over text, trees, commits and saved states."""
 
 import pytest
 import torch
@@ -30,11 +30,23 @@ def delta(heads, key_heads, key_dim, value_dim):
     return record(forward, sum(widths))
 
 
+def mamba(heads, groups, key_dim, value_dim):
+    widths = groups * key_dim, groups * key_dim, heads * value_dim, heads
+
+    def forward(weights, x):
+        q, k, v, step = (x * 0.5).split(*widths)
+        v = weights.selective_scan(q, k, v, step, key_dim, ("a.rate_bias", "a.step_bias", "a.skip"))
+        return weights.selective_scan(k, q, v, step, key_dim, ("b.rate_bias", "b.step_bias", "b.skip"))
+
+    return record(forward, sum(widths))
+
+
 PROGRAMS = {
     "convolution": convolution(37, 4, bias=False),
     "wide-convolution": convolution(1100, 2, bias=True),
     "delta": delta(4, 2, 6, 10),
     "wide-delta": delta(1, 1, 32, 72),
+    "mamba": mamba(4, 2, 6, 42),
 }
 
 

@@ -11,11 +11,23 @@ from typing import Any, Literal
 from forerun.chat import syntaxes
 from forerun.chat.conversation import Call, Message
 from forerun.chat.values import GEMMA_QUOTE
-from forerun.chat.xml_calls import xml_call
+from forerun.chat.xml_calls import GLM_TAGS, glm_call, xml_call
 from forerun.errors import InputError
 
 ToolFormat = Literal[
-    "hermes", "llama3_json", "mistral", "qwen3_xml", "qwen3_coder", "gemma4", "lfm2", "granite", "granite4", "openai"
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "qwen3_xml",
+    "qwen3_coder",
+    "gemma4",
+    "lfm2",
+    "granite",
+    "granite4",
+    "openai",
+    "glm45",
+    "glm47",
+    "nemotron_json",
 ]
 """vLLM's names."""
 
@@ -133,6 +145,10 @@ MISTRAL = CallFormat(
     object_arguments=True,
 )
 QWEN_XML = replace(HERMES, name="qwen3_xml", syntax=xml_call, bare_opener="<function=", object_arguments=True)
+GLM = replace(
+    HERMES, name="glm45", syntax=glm_call, other_tags=GLM_TAGS, ends_of_turn=("<|observation|>",), object_arguments=True
+)
+NEMOTRON = CallFormat("nemotron_json", "<TOOLCALL>", "</TOOLCALL>", listed=True)
 GEMMA = CallFormat(
     "gemma4",
     "<|tool_call>",
@@ -154,13 +170,15 @@ HARMONY = replace(
     text_as_thoughts=True,
 )
 
-_BY_NAME = {each.name: each for each in (HERMES, LLAMA, GRANITE, MISTRAL, QWEN_XML, GEMMA, LFM, HARMONY)}
-_BY_NAME |= {"qwen3_coder": QWEN_XML, "granite4": HERMES}
+_BY_NAME = {each.name: each for each in (HERMES, LLAMA, GRANITE, MISTRAL, QWEN_XML, GEMMA, LFM, HARMONY, GLM, NEMOTRON)}
+_BY_NAME |= {"qwen3_coder": QWEN_XML, "granite4": HERMES, "glm47": GLM}
 _BY_MARK = {
     CHANNEL: HARMONY,
     GEMMA.opener: GEMMA,
     f"{CALL}\n<function=": QWEN_XML,
+    GLM_TAGS[0]: GLM,
     CALL: HERMES,
+    NEMOTRON.opener: NEMOTRON,
     MISTRAL.opener: MISTRAL,
     LFM.opener: LFM,
     GRANITE.opener: GRANITE,

@@ -11,7 +11,9 @@ from forerun.chat.formats import CHANNEL, END, MESSAGE, START
 from forerun.errors import InputError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ReasoningParser = Literal["auto", "deepseek_r1", "qwen3", "olmo3", "mistral", "granite", "gemma4", "openai_gptoss"]
+ReasoningParser = Literal[
+    "auto", "deepseek_r1", "qwen3", "olmo3", "glm45", "nemotron_v3", "mistral", "granite", "gemma4", "openai_gptoss"
+]
 """vLLM's names, for the families that load."""
 
 EFFORT_BUDGETS: dict[Effort | None, int] = {"minimal": 128, "low": 1024, "medium": 8192}
@@ -45,7 +47,7 @@ _FORMATS = {
     "openai_gptoss": CHANNELS,
     "gemma4": ThoughtFormat("<|channel>thought\n", "<channel|>", last_space="\n", added_ending="\n"),
     "mistral": ThoughtFormat("[THINK]", "[/THINK]"),
-    **dict.fromkeys(("deepseek_r1", "qwen3", "olmo3"), THINK),
+    **dict.fromkeys(("deepseek_r1", "qwen3", "olmo3", "glm45", "nemotron_v3"), THINK),
     "granite": ThoughtFormat("Here is my thought process:", "Here is my response:", gap="\n"),
 }
 

@@ -1,7 +1,8 @@
-"""Calls in Qwen's XML. Its values have no quotes, so only the tool's schema tells 1 from "1"."""
+"""Calls in Qwen's XML and in GLM's. Their values have no quotes, so only the tool's schema tells 1 from "1"."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from forerun.chat import values
@@ -13,6 +14,8 @@ from forerun.chat.syntaxes import WHOLE, Tools, tool_name
 _PARAMETER, _END_PARAMETER, _END_FUNCTION, _END_CALL = "<parameter=", "</parameter>", "</function>", "</tool_call>"
 _ENDS = tuple(space + tag for space in ("", "\n") for tag in (_END_PARAMETER, _PARAMETER, _END_FUNCTION))
 _NULLS = tuple(f"{null}\n{tag}" for null in ("None", "null") for tag in (_END_PARAMETER, _PARAMETER, _END_FUNCTION))
+GLM_TAGS = _KEY, _END_KEY, _VALUE, _END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+_GLM_NULLS = f"null{_END_VALUE}", f"None{_END_VALUE}"
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -41,20 +44,38 @@ def xml_call(cursor: Cursor, tools: Tools) -> Parser[None]:
         yield from cursor.take("\n")
         yield Arguments(values.serialize_key(key, first))
         unwritten.discard(key)
-        yield from _value(cursor, _types(root, objects, key), unwritten)
+        yield from _value(cursor, _types(root, objects, key), partial(_piece, cursor, unwritten), _NULLS)
         first = False
     yield from (Arguments("}"), WHOLE)
 
 
-def _value(cursor: Cursor, types: set[str], unwritten: Collection[str]) -> Parser[None]:
-    if types == {"string"} or (types == {"string", "null"} and not (yield from cursor.sees(*_NULLS))):
+def glm_call(cursor: Cursor, tools: Tools) -> Parser[None]:
+    """`add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`, which older models write on lines."""
+    name = yield from tool_name(cursor, tools)
+    tag = yield from cursor.expect(_KEY, _END_CALL)
+    yield from (CallStart(name), Arguments("{"))
+    root = tools[name].function.get("parameters")
+    objects, first = list(_branches(root, root)), True
+    while tag == _KEY:
+        key = yield from cursor.until(_END_KEY)
+        yield from cursor.expect(_END_KEY)
+        yield from cursor.expect(_VALUE)
+        yield Arguments(values.serialize_key(key, first))
+        yield from _value(cursor, _types(root, objects, key), partial(_glm_piece, cursor), _GLM_NULLS)
+        tag, first = (yield from cursor.take(_KEY, _END_CALL)), False
+    yield from (Arguments("}"), WHOLE)
+
+
+def _value(cursor: Cursor, types: set[str], read: Callable[[], Wait[str]], nulls: tuple[str, ...]) -> Parser[None]:
+    """`read` gives more of the value, or nothing once it is over."""
+    if types == {"string"} or (types == {"string", "null"} and not (yield from cursor.sees(*nulls))):
         yield Arguments('"')
-        while piece := (yield from _piece(cursor, unwritten)):
+        while piece := (yield from read()):
             yield Arguments(values.serialize(piece)[1:-1])
         yield Arguments('"')
         return
     pieces = []
-    while piece := (yield from _piece(cursor, unwritten)):
+    while piece := (yield from read()):
         pieces.append(piece)
     value = text = "".join(pieces)
     with suppress(Malformed):
@@ -64,7 +85,7 @@ def _value(cursor: Cursor, types: set[str], unwritten: Collection[str]) -> Parse
 
 
 def _piece(cursor: Cursor, unwritten: Collection[str]) -> Wait[str]:
-    """More of a value, or nothing once it is over. A value may hold XML, so what follows a tag decides."""
+    """A value may hold XML, so what follows a tag decides whether it is over."""
     if piece := (yield from cursor.piece(*_ENDS)):
         return piece
     start = cursor.at
@@ -80,6 +101,16 @@ def _piece(cursor: Cursor, unwritten: Collection[str]) -> Wait[str]:
         is_over = bool((yield from cursor.sees(*following, _END_CALL))) or cursor.at == len(cursor.text)
     cursor.at = start if is_over and tag != _END_PARAMETER else start + len(tag)
     return "" if is_over else tag
+
+
+def _glm_piece(cursor: Cursor) -> Wait[str]:
+    if piece := (yield from cursor.piece(_END_VALUE)):
+        return piece
+    if not (yield from cursor.take(_END_VALUE)):
+        raise Malformed
+    space = yield from cursor.space()
+    is_over = (yield from cursor.sees(_KEY, _END_CALL)) or cursor.at == len(cursor.text)
+    return "" if is_over else _END_VALUE + space
 
 
 def _types(root: Any, objects: list[Json], key: str) -> set[str]:

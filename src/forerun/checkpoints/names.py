@@ -4,8 +4,8 @@ import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-_PREFIXES = re.compile(r"^(_orig_mod\.|module\.|model\.|language_model\.|transformer\.)+")
-_RENAMED = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".router."}
+_PREFIXES = re.compile(r"^(_orig_mod\.|module\.|model\.|backbone\.|language_model\.|transformer\.)+")
+_RENAMED = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".router.", ".self_attn.gate_proj.": ".self_attn.g_proj."}
 _FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
 _PROJECTION = re.compile(r"(?P<module>.+)\.(?P<role>q|k|v|gate|up|down)_proj\.(?P<kind>weight|bias)")
 _EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<number>\d+)")
@@ -45,8 +45,12 @@ def _candidates(name: str) -> Iterator[Location]:
     module, role, kind = projection.groups()
     fused = _FUSED.get(role, role)
     yield Location(f"{module}.{'index_qk' if module.endswith('.indexer') else fused}_proj.{kind}")
+    granites = f"{'output' if role == 'down' else 'input'}_linear.{kind}"
+    if module.endswith(".shared_mlp"):
+        yield Location(f"{module}.{granites}")
     if expert := _EXPERT.fullmatch(module):
         block, number = expert["block"], int(expert["number"])
         yield Location(f"{module}.{_NUMBERED[role]}.{kind}")
         yield Location(f"{block}.experts.{fused}_proj{'_bias' if kind == 'bias' else ''}", number)
-        yield Location(f"{block}.{'output' if role == 'down' else 'input'}_linear.{kind}", number)
+        yield Location(f"{block}.experts.{role}_proj", number)
+        yield Location(f"{block}.{granites}", number)

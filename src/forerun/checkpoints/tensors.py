@@ -176,6 +176,7 @@ class FileTensors(TensorSource):
         # Experts that were taken out of an interleaved stack are ordinary modules.
         interleaved = part.layout == "interleaved" and expert is not None
         transposed = (part.layout == "transposed" or interleaved) and len(part.shape) == 2
+        transposed |= is_transposed_stack(stored, part, height)
         expected = (height, *part.shape[1:])[:: -1 if transposed else 1]
         if expert is not None:
             expected = (max(expert + 1, *stored.shape[:1]), *expected)
@@ -196,6 +197,12 @@ class FileTensors(TensorSource):
         if tensor.dtype == torch.float64:
             tensor = tensor.float()
         return tensor if self._adapter is None else self._adapter.merge(key, tensor, self._dtype)
+
+
+def is_transposed_stack(stored: StoredTensor, part: Part, height: int) -> bool:
+    """A square one counts as plain, as in transformers."""
+    shape = stored.shape[1:]
+    return part.layout == "stacked_either_way" and shape == (*part.shape[1:], height) != shape[::-1]
 
 
 def _same(first: StoredTensor, second: StoredTensor) -> bool:

@@ -56,9 +56,9 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Holds:
-    """Whether some layer has this tensor, but not the tensor `without`."""
+    """Whether some layer has this tensor, or one of these, but not the tensor `without`."""
 
-    tensor: str
+    tensor: str | tuple[str, ...]
     without: str | None = None
 
 
@@ -89,7 +89,9 @@ class PerLayer:
 
 @dataclass(frozen=True)
 class Rope:
-    """The `rope_parameters` that the file's `rope.` keys and tensors stand for."""
+    """The `rope_parameters` that the file's `rope.` keys and tensors stand for, and the family's `own` ones."""
+
+    own: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Gguf:
     marked_by: str | None = None
     """Where families share an architecture, a key that is set only in this one's files."""
 
-    tensors: Mapping[str, str] = field(default_factory=dict)
+    tensors: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
     """Names in the file, by transformers' names, where the gguf package's table does not give them."""
     named_as: str | None = None
     """An architecture whose table in the gguf package gives the other names, if that has none for this one."""

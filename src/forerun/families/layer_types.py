@@ -4,13 +4,15 @@ from forerun.config.model_fields import Fields
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
+"""A recurrence: a gated delta net, or Mamba-2."""
 
 
-def layer_types(config: Fields, default: list[str], other: str = SLIDING) -> list[str]:
-    """The config's list, or else `default`. A layer has full attention or the family's `other` type."""
-    types = config.get("layer_types", default)
-    if not isinstance(types, list) or len(types) != len(default) or any(each not in (FULL, other) for each in types):
-        raise config.invalid("layer_types", f"a list with {FULL} or {other} for each of {len(default)} layers")
+def layer_types(config: Fields, default: list[str], *others: str) -> list[str]:
+    """The config's list, or else `default`. A layer has full attention or one of the `others`: by default it slides."""
+    types, allowed = config.get("layer_types", default), (FULL, *(others or [SLIDING]))
+    if not isinstance(types, list) or len(types) != len(default) or any(each not in allowed for each in types):
+        raise config.invalid("layer_types", f"a list with {' or '.join(allowed)} for each of {len(default)} layers")
     return types
 
 

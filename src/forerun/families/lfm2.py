@@ -10,12 +10,12 @@ from forerun.families.layer_types import FULL, layer_types
 from forerun.families.llama import Llama
 from forerun.ops.recording import Value, Weights
 
-_CONV = "conv"
+CONV = "conv"
 _MULTIPLIER = "block_ffn_dim_multiplier"
 
 
 class Lfm2(Llama):
-    architectures = ("Lfm2ForCausalLM", "Lfm2VlForConditionalGeneration")
+    architectures: ClassVar[tuple[str, ...]] = ("Lfm2ForCausalLM", "Lfm2VlForConditionalGeneration")
     defaults: ClassVar[dict[str, Any]] = {
         _MULTIPLIER: 1.0,
         "max_position_embeddings": 128_000,
@@ -26,7 +26,7 @@ class Lfm2(Llama):
     gguf = Gguf(
         ("lfm2",),
         {
-            "layer_types": LayerTypes({"shortconv.conv.weight": _CONV}),
+            "layer_types": LayerTypes({"shortconv.conv.weight": CONV}),
             "norm_eps": Key("attention.layer_norm_rms_epsilon"),
             "conv_L_cache": Key("shortconv.l_cache"),
             "conv_bias": Holds("shortconv.conv.bias"),
@@ -47,7 +47,7 @@ class Lfm2(Llama):
 
     def read_layer_types(self, config: Fields) -> list[str]:
         attending = config.integers("full_attn_idxs", list(range(self.layers)))
-        return layer_types(config, [FULL if index in attending else _CONV for index in range(self.layers)], _CONV)
+        return layer_types(config, [FULL if index in attending else CONV for index in range(self.layers)], CONV)
 
     def read_mlp(self, config: Fields) -> None:
         config.allow_only("block_use_swiglu", [True])
@@ -62,10 +62,15 @@ class Lfm2(Llama):
         self.intermediate_size = width
 
     def layer(self, weights: Weights, x: Value, index: int) -> Value:
-        normed, convolves = self.norm(weights, x, "operator_norm"), self.layer_types[index] == _CONV
-        x += self.short_convolution(weights["conv"], normed) if convolves else self.attention(weights, normed, index)
-        normed = self.norm(weights, x, "ffn_norm")
-        return x + weights["feed_forward"].mlp(normed, self.intermediate_size, "swiglu", modules=("w1", "w3", "w2"))
+        x += self.operator(weights, self.norm(weights, x, "operator_norm"), index)
+        return x + self.mlp(weights, self.norm(weights, x, "ffn_norm"), index)
+
+    def operator(self, layer: Weights, x: Value, index: int) -> Value:
+        convolves = self.layer_types[index] == CONV
+        return self.short_convolution(layer["conv"], x) if convolves else self.attention(layer, x, index)
+
+    def mlp(self, layer: Weights, x: Value, index: int) -> Value:
+        return layer["feed_forward"].mlp(x, self.intermediate_size, "swiglu", modules=("w1", "w3", "w2"))
 
     def short_convolution(self, weights: Weights, x: Value) -> Value:
         own = weights.rank.share(self.hidden_size)

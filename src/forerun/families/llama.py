@@ -15,8 +15,9 @@ class Llama(Family):
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}
     norm_offset: ClassVar[float] = 0.0
     """What its norms add to their weights."""
+    attention_module: ClassVar[str] = "self_attn"
     attention_output: ClassVar[str] = "o_proj"
-    gguf = Gguf(("llama",), assumed={"rope.freq_base": 10_000}, paired_heads=True)  # Mistral too, without a window
+    gguf = Gguf(("llama",), assumed={"rope.freq_base": 10_000}, paired_heads=True)
 
     def read(self, config: Fields) -> None:
         self.vocab_size, self.hidden_size = config.size("vocab_size"), config.size("hidden_size")
@@ -76,7 +77,7 @@ class Llama(Family):
         return x + self.mlp(weights, self.norm(weights, x, "post_attention_layernorm"), index)
 
     def attention(self, layer: Weights, x: Value, index: int) -> Value:
-        weights = layer["self_attn"]
+        weights = layer[self.attention_module]
         queries, keys = weights.rank.heads(self.heads, self.kv_heads, self.head_dim)
         q, k, v = weights.project(x, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, self.qkv_bias)
         attended = self.attend(weights, q, k, v, index)

@@ -1,19 +1,25 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window, which Ministral has in only some layers."""
 
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.gguf import Gguf
 from forerun.families.layer_types import SLIDING, layer_types
 from forerun.families.llama import Llama
 
 
 class Mistral(Llama):
-    architectures = ("MistralForCausalLM",)
+    architectures: ClassVar[tuple[str, ...]] = (
+        "MistralForCausalLM",
+        "MinistralForCausalLM",
+        "Mistral3ForConditionalGeneration",
+    )
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 131_072,
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
+    gguf = Gguf(("mistral3",), only={"expert_count": [0]}, paired_heads=True)  # older ones are written as Llama
 
     def read_biases(self, config: Fields) -> tuple[bool, bool, bool]:
         return False, False, False

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
+from forerun.families.llama import Llama
 from forerun.families.mistral import Mistral
 from forerun.families.mixture import read_mixture
 from forerun.ops.recording import Value, Weights
@@ -17,7 +18,7 @@ class Mixtral(Mistral):
         "rope_theta": 1e6,
         "sliding_window": None,
     }
-    gguf = Mistral.gguf.variant("llama", marked_by="expert_count")
+    gguf = Llama.gguf.variant("llama", marked_by="expert_count")
 
     def read_mlp(self, config: Fields) -> None:
         super().read_mlp(config)

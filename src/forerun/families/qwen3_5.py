@@ -5,16 +5,14 @@ from typing import Any, ClassVar
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_CONV_WIDTH, MOST_HEAD_DIM, MOST_HEADS
 from forerun.families.gguf import Gguf, Key, LayerTypes
-from forerun.families.layer_types import periodic_types
+from forerun.families.layer_types import LINEAR, periodic_types
 from forerun.families.qwen3 import Qwen3
 from forerun.families.rotary import read_rotary
-from forerun.ops.recording import Function, Rotary, Value, Weights
-
-LINEAR = "linear_attention"
+from forerun.ops.recording import Function, Rotary, Span, Value, Weights
 
 
 class Qwen35(Qwen3):
-    architectures = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 256,
         "max_position_embeddings": 32_768,
@@ -71,10 +69,14 @@ class Qwen35(Qwen3):
 
     def delta_net(self, weights: Weights, x: Value) -> Value:
         values, keys = weights.rank.heads(self.value_heads, self.key_heads, self.value_dim, self.key_dim)
-        heads = values.per_head(self.value_dim)
-        modules = {"in_proj_qkv": keys + keys + values, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
-        qkv, gate, beta, step = weights.project(x, modules)
+        qkv, gate, beta, step = self.delta_inputs(weights, x, keys, values)
         q, k, v = weights.convolve(qkv, "conv1d", self.conv_width).apply("silu").split(keys, keys, values)
         recalled = weights.recur(q, k, v, beta, step, self.key_dim, ("A_log", "dt_bias"))
         normed = weights.norm(recalled, "norm", self.eps, self.value_dim)  # the one norm without the offset
         return weights.linear(normed * gate.apply(self.output_gate), "out_proj", self.hidden_size)
+
+    def delta_inputs(self, weights: Weights, x: Value, keys: Span, values: Span) -> list[Value]:
+        """The queries, keys and values together; the output's gate; beta; and the step."""
+        heads = values.per_head(self.value_dim)
+        modules = {"in_proj_qkv": keys + keys + values, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
+        return weights.project(x, modules)

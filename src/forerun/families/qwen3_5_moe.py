@@ -10,7 +10,7 @@ from forerun.ops.recording import Value, Weights
 
 
 class Qwen35Moe(Qwen35):
-    architectures = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
     defaults: ClassVar[dict[str, Any]] = Qwen35.defaults | {
         "moe_intermediate_size": 512,
         "num_experts": 256,
@@ -20,6 +20,7 @@ class Qwen35Moe(Qwen35):
     gguf = Qwen35.gguf.variant(
         "qwen35moe", fields={"shared_expert_intermediate_size": Key("expert_shared_feed_forward_length")}
     )
+    renormalize = True
 
     def read_mlp(self, config: Fields) -> None:
         config.allow_only("hidden_act", ["silu", "swish"])
@@ -32,4 +33,4 @@ class Qwen35Moe(Qwen35):
         weights, (experts, chosen, width) = layer["mlp"], self.mixture
         gate = weights.linear(x, "shared_expert_gate", 1).apply("sigmoid")
         shared = weights["shared_expert"].mlp(x, self.shared_width, "swiglu") * gate
-        return shared + weights.experts(x, weights.route(x, "gate", experts, chosen), width, "swiglu")
+        return shared + weights.experts(x, weights.route(x, "gate", experts, chosen, self.renormalize), width, "swiglu")

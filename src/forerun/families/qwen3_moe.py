@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from forerun.config.model_fields import Fields
 from forerun.families.gguf import Gguf
 from forerun.families.layer_types import FULL, SLIDING
-from forerun.families.mixture import read_mixture
+from forerun.families.mixture import read_mixture, sparse_layers
 from forerun.families.qwen3 import Qwen3
 from forerun.ops.recording import Value, Weights
 
@@ -29,8 +29,7 @@ class Qwen3Moe(Qwen3):
         super().read_mlp(config)
         self.mixture = read_mixture(config, "moe_intermediate_size")
         self.renormalize = config.flag("norm_topk_prob")
-        step, dense = config.integer("decoder_sparse_step", 1), config.integers("mlp_only_layers", [])
-        self.sparse = [(index + 1) % step == 0 and index not in dense for index in range(self.layers)]
+        self.sparse = sparse_layers(config, self.layers)
 
     def mlp(self, layer: Weights, x: Value, index: int) -> Value:
         if not self.sparse[index]:

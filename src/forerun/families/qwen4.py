@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_HEAD_DIM, MOST_HEADS
-from forerun.families.layer_types import FULL
-from forerun.families.qwen3_5 import LINEAR, Qwen35
+from forerun.families.layer_types import FULL, LINEAR
+from forerun.families.qwen3_5 import Qwen35
 from forerun.ops.recording import Selection, Value, Weights, join
 
 INDEXED = (FULL, "indexed_attention", "qwen_sparse_attention")

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_CONV_WIDTH, MOST_HEADS
 from forerun.families.gguf import Common, Holders, Inputs, Key, Known
-from forerun.families.qwen3_5 import LINEAR
+from forerun.families.layer_types import LINEAR
 from forerun.families.qwen3_5_moe import Qwen35Moe
 from forerun.families.qwen4 import Qwen4
 from forerun.ops.recording import Value, Weights, join

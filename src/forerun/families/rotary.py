@@ -19,7 +19,7 @@ def read_rotary(config: Fields, head_dim: int, partial: bool = False) -> Rotary:
 
     A multimodal rotation (`mrope_section`) needs nothing more, since text has the same position on all of its axes.
     """
-    rope, context = _section(config), _positions(config)
+    rope, context = rope_section(config), _positions(config)
     config.allow_only("rope_interleaved", [False])
     for key in (FULL, SLIDING, "short_mscale", "long_mscale"):
         rope.allow_only(key, [None])
@@ -52,7 +52,7 @@ def read_rotary(config: Fields, head_dim: int, partial: bool = False) -> Rotary:
 
 def read_context(config: Fields) -> int:
     """The config's `max_position_embeddings`, or as far as YaRN reaches beyond that."""
-    rope, context = _section(config), _positions(config)
+    rope, context = rope_section(config), _positions(config)
     rope = rope.section(FULL) if rope.get(FULL) else rope
     if rope.get(_kind_key(rope)) != "yarn":
         return context
@@ -71,7 +71,7 @@ def of_layer_type(config: Fields, layer_type: str, sliding_theta: float) -> Fiel
     return replace(config, values=config.values | {"rope_parameters": own, "rope_scaling": None})
 
 
-def _section(config: Fields) -> Fields:
+def rope_section(config: Fields) -> Fields:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 

@@ -128,6 +128,15 @@ class RoPE:
 
 
 @dataclass(frozen=True)
+class PositionGain:
+    """One column: 1 + beta * log(1 + position // period)."""
+
+    out: Columns
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Store:
     """Writes each row's keys and values to its slot. Here and below, `layer` counts the layers of this kind."""
 
@@ -195,6 +204,21 @@ class Route:
 
 
 @dataclass(frozen=True)
+class SigmoidRoute:
+    """As `Route`, but the experts with the highest sigmoid(logit) + bias are chosen, and weigh sigmoid(logit).
+
+    If `renormalize`, the weights are divided by their sum plus `eps`.
+    """
+
+    out: Columns
+    logits: Columns
+    count: int
+    renormalize: bool
+    bias: Vector | None
+    eps: float
+
+
+@dataclass(frozen=True)
 class Experts:
     """residual + the sum of weight * down(up(x)) over a row's chosen experts, best first."""
 
@@ -247,6 +271,30 @@ class GatedDeltaRule:
 
 
 @dataclass(frozen=True)
+class SelectiveScan:
+    """Mamba-2's recurrence (arXiv 2405.21060), whose C, B and x are the queries, keys and values. Each head does:
+
+        dt = softplus(step + step_bias);  S *= exp(-exp(log_rate) * dt);  S += outer(k, dt * v)
+
+    and gives q @ S + skip * v. Heads share keys, and guesses write records, as in the gated delta rule.
+    """
+
+    out: Columns
+    queries: Columns
+    keys: Columns
+    values: Columns
+    step: Columns
+    kind: Recurrence
+    layer: int
+    log_rate: Vector
+    step_bias: Vector
+    skip: Vector
+
+
+Recur = GatedDeltaRule | SelectiveScan
+
+
+@dataclass(frozen=True)
 class Map:
     """function(x) * scale * weight."""
 
@@ -292,13 +340,16 @@ Kernel = (
     | Join
     | MatMul
     | RoPE
+    | PositionGain
     | Store
     | Attend
     | Select
     | Route
+    | SigmoidRoute
     | Experts
     | Convolve
     | GatedDeltaRule
+    | SelectiveScan
     | Map
     | Combine
 )

@@ -13,9 +13,9 @@ from forerun.ops.types import Activation, Linear, is_gated
 EXPERT = "{expert}"
 """Stands for an expert's number in the name of a tensor."""
 
-Layout = Literal["plain", "transposed", "interleaved"]
+Layout = Literal["plain", "transposed", "interleaved", "stacked_either_way"]
 """A transposed matrix is stored as [inputs, outputs]. An interleaved one is too, and where it is fused with another,
-their outputs alternate."""
+their outputs alternate. Of a stack of experts that may be either way, only the shape tells whether it is transposed."""
 
 
 @dataclass(frozen=True)

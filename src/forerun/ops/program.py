@@ -11,11 +11,11 @@ from forerun.ops.operations import (
     Convolve,
     EmbedNgrams,
     Experts,
-    GatedDeltaRule,
     MatMul,
     Norm,
     Normalize,
     Operation,
+    Recur,
     Store,
     SumRanks,
     Tap,
@@ -49,7 +49,7 @@ class Program:
     @cached_property
     def state(self) -> dict[Kind, int]:
         """How many layers keep each kind of state."""
-        keeping = (op for op in self.operations if isinstance(op, Store | Convolve | GatedDeltaRule | EmbedNgrams))
+        keeping = (op for op in self.operations if isinstance(op, Store | Convolve | Recur | EmbedNgrams))
         return dict(Counter(kind for kind, _ in dict.fromkeys((op.kind, op.layer) for op in keeping)))
 
     @cached_property

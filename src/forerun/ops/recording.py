@@ -12,7 +12,7 @@ from forerun.ops.parameters import EXPERT, Layout, Matrix, NgramTable, Part, Vec
 from forerun.ops.program import Program, fused
 from forerun.ops.spans import Rank, Span
 from forerun.ops.state import Convolution, KeyValues, Kind, Recurrence
-from forerun.ops.types import Activation, Storage
+from forerun.ops.types import Activation, Storage, is_gated
 
 __all__ = [
     "Activation",
@@ -231,6 +231,9 @@ class Weights:
         vector = self._vector(tensor, Span.of(width), offset=offset)
         return self.recording.add(x.span, op.Map, x.columns, "identity", factor, vector)
 
+    def position_gain(self, beta: float, period: int) -> Value:
+        return self.recording.add(Span.of(1), op.PositionGain, beta, period)
+
     def store(self, keys: Value, values: Value, head_dim: int, window: int | None = None) -> Stored:
         kind = KeyValues(keys.span.width // head_dim, head_dim, window)
         stored = Stored(kind, self.recording.new_layer(kind))
@@ -274,16 +277,25 @@ class Weights:
         scales: str | None = None,
     ) -> "Routing":
         """Choose `count` of the experts for each row, by the logits that the module gives."""
-        router = replace(self._matrix(x.span, {module: experts}, bias), role="router")
-        logits = self.recording.add(Span.of(experts), op.MatMul, x.columns, router)
+        logits = self._router_logits(x, module, experts, bias)
         vector = self._vector(scales, Span.of(experts)) if scales else None
-        chosen = self.recording.add(Span.of(2 * count), op.Route, logits.columns, count, renormalize, vector)
+        chosen = self.recording.add(Span.of(2 * count), op.Route, logits, count, renormalize, vector)
+        return Routing(chosen.columns, experts)
+
+    def route_by_sigmoid(
+        self, x: Value, module: str, experts: int, count: int, renormalize: bool, bias: str | None, eps: float
+    ) -> "Routing":
+        """`bias` is the tensor that changes the choice."""
+        logits = self._router_logits(x, module, experts)
+        vector = self._vector(bias, Span.of(experts)) if bias else None
+        chosen = self.recording.add(Span.of(2 * count), op.SigmoidRoute, logits, count, renormalize, vector, eps)
         return Routing(chosen.columns, experts)
 
     def experts(self, x: Value, routing: "Routing", width: int, activation: Activation, bias: bool = False) -> Value:
-        """Gated MLPs under `experts.N`, each split among the ranks as a dense one is."""
+        """MLPs under `experts.N`, each split among the ranks as a dense one is."""
         span, expert = self.rank.share(width), self[f"experts.{EXPERT}"]
-        up = expert._matrix(x.span, {"gate_proj": span, "up_proj": span}, bias)
+        gate = {"gate_proj": span} if is_gated(activation) else {}
+        up = expert._matrix(x.span, gate | {"up_proj": span}, bias)
         down = expert._matrix(span, {"down_proj": x.span}, bias)
         matrices = replace(up, activation=activation, experts=routing.experts), replace(down, experts=routing.experts)
         return _summed(self.recording.add(x.span, op.Experts, x.columns, routing.chosen, *matrices), span)
@@ -304,6 +316,21 @@ class Weights:
         return self.recording.add(
             values.span, op.GatedDeltaRule, *inputs, kind, self.recording.new_layer(kind), *vectors
         )
+
+    def selective_scan(
+        self, queries: Value, keys: Value, values: Value, step: Value, key_dim: int, tensors: tuple[str, str, str]
+    ) -> Value:
+        """Mamba-2's recurrence. `step` has a column for each head, and so have the rate, the bias and the skip."""
+        kind = Recurrence(step.span.width, key_dim, values.span.width // step.span.width)
+        inputs = (value.columns for value in (queries, keys, values, step))
+        vectors = (self._vector(name, step.span) for name in tensors)
+        return self.recording.add(
+            values.span, op.SelectiveScan, *inputs, kind, self.recording.new_layer(kind), *vectors
+        )
+
+    def _router_logits(self, x: Value, module: str, experts: int, bias: bool = False) -> Columns:
+        router = replace(self._matrix(x.span, {module: experts}, bias), role="router")
+        return self.recording.add(Span.of(experts), op.MatMul, x.columns, router).columns
 
     def _matrix(self, inputs: Span, modules: Mapping[str, Span | int], bias: bool = False) -> Matrix:
         (columns,) = inputs.own

@@ -1,6 +1,8 @@
 """Which part of a width a rank holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 class CannotSplit(Exception):
@@ -19,6 +21,18 @@ class Span:
         """A number is a width that every rank holds whole."""
         return width if isinstance(width, Span) else cls(width, (range(width),))
 
+    @classmethod
+    def interleaved(cls, spans: Sequence["Span"], groups: int) -> "Span":
+        """Widths that one tensor holds group by group. The first one's columns all come first."""
+        sizes = [span.whole // groups for span in spans]
+        own = []
+        for span, size, offset in zip(spans, sizes, accumulate(sizes, initial=0), strict=False):
+            (run,) = span.own
+            for group in range(run.start // size, -(-run.stop // size)):
+                shift = group * (sum(sizes) - size) + offset
+                own.append(range(max(run.start, group * size) + shift, min(run.stop, (group + 1) * size) + shift))
+        return cls(groups * sum(sizes), tuple(own), sum(span.held for span in spans))
+
     @property
     def width(self) -> int:
         return sum(map(len, self.own))
@@ -29,10 +43,8 @@ class Span:
         return Span(self.whole + other.whole, (*self.own, *moved), self.held + other.held)
 
     def twice(self, head_dim: int) -> "Span":
-        """Two such widths whose heads alternate in one tensor. The first one's columns all come first."""
-        starts = [2 * start for run in self.own for start in run[::head_dim]]
-        own = (range(start + shift, start + shift + head_dim) for shift in (0, head_dim) for start in starts)
-        return Span(2 * self.whole, tuple(own), 2 * self.held)
+        """Two such widths whose heads alternate in one tensor."""
+        return Span.interleaved([self, self], self.whole // head_dim)
 
     def per_head(self, head_dim: int) -> "Span":
         """One column for each head."""

@@ -5,11 +5,11 @@ from abc import abstractmethod
 from torch import Tensor
 
 from forerun.ops.base import Frame
-from forerun.ops.operations import Columns, EmbedNgrams, Kernel, SumRanks, Tap, result
+from forerun.ops.operations import Columns, EmbedNgrams, Kernel, PositionGain, SumRanks, Tap, result
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import State
-from forerun.ops.types import Batch
+from forerun.ops.types import LONG_TEXT, Batch
 
 
 class TensorFrame(Frame):
@@ -28,6 +28,10 @@ class TensorFrame(Frame):
     @abstractmethod
     def compute(self, operation: Kernel) -> Tensor | None:
         """The operation's result, in a new tensor."""
+
+    def position_gain(self, operation: PositionGain) -> Tensor:
+        periods = self.batch.positions[:, None] % LONG_TEXT // operation.period
+        return 1 + operation.beta * periods.float().log1p()
 
     def run(self, first: int, end: int) -> None:
         for operation, dead in zip(self.program.operations[first:end], self.program.last_uses[first:end], strict=True):

@@ -15,9 +15,9 @@ from forerun.ops.transfer import HOST, upload
 Storage = Literal["float32", "float16", "bfloat16", "int8", "int5", "int4"]
 """Only the C++ core has int5, which it gives to draft models."""
 
-Activation = Literal["none", "gelu_tanh", "swiglu", "geglu", "clamped_swiglu"]
-"""The last three take a gate g and an up projection u. They give silu(g) * u, gelu_tanh(g) * u, and
-g * sigmoid(1.702 g) * (u + 1) with g at most 7 and u within ±7."""
+Activation = Literal["none", "gelu_tanh", "relu2", "swiglu", "geglu", "clamped_swiglu"]
+"""relu2 is max(x, 0)². The last three take a gate g and an up projection u. They give silu(g) * u, gelu_tanh(g) * u,
+and g * sigmoid(1.702 g) * (u + 1) with g at most 7 and u within ±7."""
 
 QUANTIZATION_GROUP = 32
 """Consecutive inputs of one output that share a scale."""
@@ -48,7 +48,7 @@ def step_inputs(storage: Storage) -> int:
 
 
 def is_gated(activation: Activation) -> bool:
-    return activation not in ("none", "gelu_tanh")
+    return activation not in ("none", "gelu_tanh", "relu2")
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from forerun.errors import InputError, ModelError
 from forerun.families import Family, read_family
 from forerun.ops.base import Ops, PackedBytes
 from forerun.ops.blocks import ROUNDED, BlockFormat
-from forerun.ops.operations import Attend, GatedDeltaRule, MatMul, RoPE, Select
+from forerun.ops.operations import Attend, MatMul, Recur, RoPE, Select
 from forerun.ops.parameters import Matrix, Part
 from forerun.ops.recording import Recording, Weights
 from forerun.ops.spans import CannotSplit, Rank
@@ -111,7 +111,7 @@ class ModelSpec:
     @property
     def pass_flops(self) -> int:
         """Arithmetic of the layers for one row, without attention over the context or the output layer."""
-        recurrences = sum(7 * op.kind.state_floats for op in self.body.operations if isinstance(op, GatedDeltaRule))
+        recurrences = sum(7 * op.kind.state_floats for op in self.body.operations if isinstance(op, Recur))
         return round(2 * sum(matrix.size * share for matrix, share in self.body.multiplied())) + recurrences
 
     @property

@@ -9,6 +9,7 @@ from forerun.ops import operations as op
 from forerun.ops.parameters import Matrix, Vector
 from forerun.ops.program import Program
 from forerun.ops.recording import Activation, Function, Rotary, Storage, Value, Weights, join
+from forerun.ops.types import is_gated
 from forerun.runtime.spec import ModelSpec
 
 WINDOW = 100
@@ -26,7 +27,7 @@ class Mlp:
 
     def __call__(self, weights: Weights, x: Value) -> Value:
         """Its second product has enough inputs to be split."""
-        gated = ("gate",) if self.activation != "gelu_tanh" else ()
+        gated = ("gate",) if is_gated(self.activation) else ()
         normed = weights.norm(x, "norm", _EPS)
         return weights.mlp(normed, 1024, self.activation, bias=True, modules=(*gated, "up", "down"))
 
@@ -86,6 +87,16 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class SigmoidRouting:
+    renormalize: bool
+    biased: bool
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        routing = weights.route_by_sigmoid(x, "router", 4, 2, self.renormalize, "bias" if self.biased else None, 1e-6)
+        return weights.experts(x, routing, _WIDTH, "swiglu")
+
+
+@dataclass(frozen=True)
 class LayerNorm:
     def __call__(self, weights: Weights, x: Value) -> Value:
         return weights.norm(x, "norm", _EPS, bias=True)
@@ -117,6 +128,17 @@ class Recurrence:
         q, k, v, beta, step = weights.project(x, widths)
         # The names make both vectors small, so that the state fades slowly.
         y = weights.recur(q, k, v, beta, step, self.key_dim, ("rate_bias", "step_bias"))
+        return weights.linear(y, "out", _WIDTH)
+
+
+@dataclass(frozen=True)
+class SelectiveScan:
+    key_dim: int
+    value_dim: int
+
+    def __call__(self, weights: Weights, x: Value) -> Value:
+        q, k, v, step = weights.project(x, {"q": self.key_dim, "k": self.key_dim, "v": 2 * self.value_dim, "step": 2})
+        y = weights.selective_scan(q, k * (1 / self.key_dim), v, step, self.key_dim, ("rate_bias", "step_bias", "skip"))
         return weights.linear(y, "out", _WIDTH)
 
 
@@ -169,6 +191,8 @@ def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
             return "attention", Attention(dim, pairs=len(turns), gain=gain)
         case op.Route(renormalize=renormalize, scales=scales) if scales or not renormalize:
             return "experts", Routing(renormalize, scales is not None)
+        case op.SigmoidRoute(renormalize=renormalize, bias=bias):
+            return "experts", SigmoidRouting(renormalize, bias is not None)
         case op.MatMul(matrix=matrix) if matrix.activation != "none":
             return "matrix products", Mlp(matrix.activation)
         case op.Attend(kind=kind, sinks=sinks):
@@ -181,6 +205,8 @@ def _branch_of(operation: op.Operation) -> tuple[str, Branch] | None:
             return "convolutions", Convolution(operation.kind.width)
         case op.GatedDeltaRule():
             return "recurrences", Recurrence(operation.kind.key_dim, operation.kind.value_dim)
+        case op.SelectiveScan():
+            return "recurrences", SelectiveScan(operation.kind.key_dim, operation.kind.value_dim)
         case op.Map(function=function):
             return "elementwise functions", Gate(function)
     return None

@@ -1,8 +1,9 @@
 """Writes `converted/`: a tiny random model of each family from llama.cpp's converter, and transformers' logits.
 
-Usage: python -m tests.checkpoints.gguf.convert LLAMA_CPP_SOURCE
+Usage: python -m tests.checkpoints.gguf.convert LLAMA_CPP_SOURCE [CASE ...]
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -34,6 +35,17 @@ _GEMMA4 = {
         _FULL: {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.5},
     },
 }
+_SIGMOID_EXPERTS = {"n_routed_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_group": 1}
+_GRANITE4 = {
+    "hidden_size": 32,
+    "mamba_expand": 2,
+    "mamba_d_conv": 4,
+    "mamba_n_groups": 1,
+    "shared_intermediate_size": 10,
+}
+_NEMOTRON = {"head_dim": 8, "mamba_num_heads": 8, "mamba_head_dim": 8, "conv_kernel": 4, "layer_norm_epsilon": 1e-3}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 10, "n_shared_experts": 1, "norm_topk_prob": True}
+_NEMOTRON |= {"tie_word_embeddings": False}
 # Beside smaller sizes, these leave out what a file cannot say, and put in what published configs have.
 CHANGES = {
     "llama": {"tie_word_embeddings": False, "rope_parameters": _LLAMA3 | _ORIGINAL},
@@ -70,38 +82,57 @@ CHANGES = {
     | {"make_ngram_vocab_size_divisible_by": 4, "eos_token_id": TOKENS[-4], "mtp_num_hidden_layers": 1},
     "lfm2": {"layer_types": ["conv", _FULL], "conv_bias": False, "conv_L_cache": 3, "norm_eps": 1e-3}
     | {"block_ff_dim": 30, "block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "rope_theta": 1e3},
+    "lfm2_moe": _EXPERTS | {"routed_scaling_factor": 1.0, "norm_eps": 1e-3},
+    "lfm3": {"head_dim": 8, "norm_eps": 1e-3},
+    "qwen3_next": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 10},
+    "qwen3_vl": {},
+    "qwen3_vl_moe": _EXPERTS,
+    "mistral-small": {"sliding_window": None},
+    "ministral3": {"head_dim": 8},
+    "glm4_moe": _SIGMOID_EXPERTS | {"head_dim": 8, "num_nextn_predict_layers": 0},
+    "granitemoehybrid": _GRANITE4 | {"num_local_experts": 3, "intermediate_size": 8},
+    "granitemoehybrid-dense": _GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_groups": 2},
+    "nemotron_h": _NEMOTRON | _SIGMOID_EXPERTS | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 12},
+    "nemotron_h-dense": _NEMOTRON | {"hybrid_override_pattern": "M-*-"},
 }
-FUSED = {"qwen2", "qwen3_5_moe"}
+FUSED = {"glm4_moe", "qwen2", "qwen3_5_moe"}
 """These are converted with the options that join matrices."""
 
 
-def main(source):
+def main(source, names):
     sys.path[:0] = [str(source / "gguf-py"), str(source)]
     import conversion
     import gguf
 
-    from tests.families.cases import build, config_of
+    from tests.families.cases import ABSENT, CONFIGS, build, config_of, save
 
-    logits = {}
-    for name, changes in CHANGES.items():
+    logits = load_file(FOLDER / "logits.safetensors") if names else {}
+    for name in names or CHANGES:
         with tempfile.TemporaryDirectory() as folder:
             sizes = {"vocab_size": VOCAB_SIZE} if name == "gpt2" else _SIZES
-            case = build(Path(folder), config_of(name, **sizes | changes))
+            changes = CHANGES[name] | dict.fromkeys(_SIGMOID_EXPERTS if name == "nemotron_h-dense" else (), ABSENT)
+            case = build(
+                Path(folder), config_of(name if name in CONFIGS else name.partition("-")[0], **sizes | changes)
+            )
             oracle = case.oracle
             floats = {key: tensor for key, tensor in oracle.state_dict().items() if tensor.is_floating_point()}
             oracle.load_state_dict({key: tensor.half() for key, tensor in floats.items()}, strict=False)
-            config = (case.folder / "config.json").read_text()
-            oracle.save_pretrained(folder)
-            (case.folder / "config.json").write_text(config)
+            config = json.loads((case.folder / "config.json").read_text())
+            save(oracle, case.folder)
+            architecture = "Mistral3ForConditionalGeneration" if name == "mistral-small" else type(oracle).__name__
+            (case.folder / "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
             logits[name] = case.logits(tuple(TOKENS))[-SCORED:].contiguous()
-            converter = conversion.get_model_class(type(oracle).__name__)
+            converter = conversion.get_model_class(architecture)
+            converter = getattr(converter, "Ministral3Model", converter)  # which Mistral 3's hands its work to
             converter.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("none")
-            converter.no_mtp = name == "qwen3_5_moe"
+            converter.no_mtp = name in ("qwen3_5_moe", "qwen3_next")
             if name in ("qwen3_5", "qwen4_exp"):
                 _add_drafting_layer(case.folder / "model.safetensors")
-            fuse = {"fuse_qkv": name in FUSED, "fuse_gate_up_exps": name in FUSED}
+            options = {"fuse_qkv": name in FUSED, "fuse_gate_up_exps": name in FUSED - {"glm4_moe"}}
+            if name == "nemotron_h-dense":  # with transformers' defaults, the converter would think it has experts
+                options["hparams"] = config | {"architectures": [architecture]}
             converter(
-                case.folder, gguf.LlamaFileType.MOSTLY_F16, FOLDER / f"{name}.gguf", model_name=name, **fuse
+                case.folder, gguf.LlamaFileType.MOSTLY_F16, FOLDER / f"{name}.gguf", model_name=name, **options
             ).write()
     save_file(logits, FOLDER / "logits.safetensors")
 
@@ -120,4 +151,4 @@ def _add_drafting_layer(path):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -19,4 +19,4 @@ def test_converted_model_gives_the_logits_of_its_original(name, caplog):
 
 def test_every_family_has_a_file():
     families = {read_spec(Checkpoint.open(FOLDER / f"{name}.gguf")).family for name in CHANGES}
-    assert families == FAMILIES.keys() - {"mistral", "qwen4", "qwen4_moe"}  # written as Llama, and not converted
+    assert families == FAMILIES.keys() - {"qwen4", "qwen4_moe"}  # which llama.cpp does not convert

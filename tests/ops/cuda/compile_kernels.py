@@ -131,6 +131,13 @@ def delta_net(weights, qkv, beta, step):
     return weights.recur(q, k, v, beta, step, 128, ("rate", "step_bias"))
 
 
+def mamba(weights, x, step):
+    """At the shape of Nemotron 3 Nano, with its router."""
+    q, k, v = x.split(1024, 1024, 4096)
+    y = weights.selective_scan(q, k, v, step, 128, ("rate", "step_bias", "skip"))
+    return weights.experts(y, weights.route_by_sigmoid(y, "router", 128, 6, True, "bias", 1e-20), 1856, "relu2")
+
+
 def wide_heads(head_dim, heads, kv_heads):
     """As in Gemma 4, with the queries prepared apart as where a cache is shared."""
 
@@ -165,6 +172,7 @@ MODELS = {
     "experts": partial(run, record(experts, 2880)),
     "feed-forward": partial(run, record(feed_forward, 4096)),
     "delta net": partial(run, record(delta_net, 8192, 32, 32)),
+    "mamba": partial(run, record(mamba, 6144, 64)),
     "heads of 256": partial(run, wide_heads(256, 16, 2)),
     "heads of 512": partial(run, wide_heads(512, 32, 4)),
     "indexer": partial(run, record(indexer, 6144, 1024, 640)),
@@ -225,7 +233,7 @@ def all_cases():
         *((shape, weights, EVERY_TILE) for shape in LLAMAS for weights in llamas),
         *(("experts", weights, EVERY_TILE) for weights in experts),
         *(("feed-forward", weights, EVERY_TILE) for weights in alone),
-        ("indexer", Stored(), FEW_ROWS),
+        *((name, Stored(), FEW_ROWS) for name in ("indexer", "mamba")),
         *((name, Stored(), FEW_ROWS) for name in ("delta net", "heads of 256", "heads of 512", "small operations")),
     ]
 

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from forerun.checkpoints.gguf.header import GgufTensor
+from forerun.checkpoints.gguf.names import alternatives
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 from forerun.families import FAMILIES
@@ -114,7 +115,7 @@ class _File:
             case Key(name, per):
                 return self.keys.size(name) // self.keys.size(per) if per else self.keys.get(name)
             case Known(key, table, otherwise):
-                return self.resolve(table.get(self.keys.integer(key), otherwise))
+                return self.resolve(table.get(self.keys.integer(key, least=0), otherwise))
             case Varies(key):
                 return len(set(self.each_layer(key))) > 1
             case Common(key, otherwise):
@@ -136,8 +137,8 @@ class _File:
             case PerLayer(keys):
                 values = {field: self._by_layer_type(key) for field, key in keys.items()}
                 return {str(index): {field: values[field][index] for field in keys} for index in range(self.layers)}
-            case Rope():
-                return _rope(self)
+            case Rope(own):
+                return _rope(self) | self.resolve(own)
         return value
 
     def each_layer(self, key: str, default: int = 0) -> list[int]:
@@ -148,8 +149,8 @@ class _File:
             raise self.keys.invalid(key, f"a whole number, or one for each of {self.blocks} layers")
         return [int(value) for value in values[: self.layers]]
 
-    def holds(self, layer: int, tensor: str | None) -> bool:
-        return tensor is not None and f"blk.{layer}.{tensor}" in self.tensors
+    def holds(self, layer: int, tensors: str | tuple[str, ...] | None) -> bool:
+        return any(f"blk.{layer}.{name}" in self.tensors for name in alternatives(tensors))
 
     def rows(self, tensor: str) -> int:
         if tensor not in self.tensors:
@@ -230,7 +231,6 @@ def _rope(file: _File) -> _Config:
             keys.allow_only(key, [None])
     keys.allow_only("rope.scaling.type", ["none", "linear", "yarn", "longrope"])
     keys.allow_only("rope.scaling.yarn_ext_factor", [1])
-    keys.allow_only("rope.scaling.yarn_log_multiplier", [0])
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))
     if keys.get("rope.freq_base") is None:
         raise file.lacks("rope.freq_base")
@@ -251,7 +251,7 @@ def _rope(file: _File) -> _Config:
         return rope | {"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": gain}
     if kind == "yarn":
         rope |= {key: keys.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
-        rope |= _yarn_gain(keys)
+        rope |= _yarn_gain(keys) | {"mscale": 1, "mscale_all_dim": keys.get("rope.scaling.yarn_log_multiplier")}
     else:
         keys.allow_only("rope.scaling.attn_factor", [1])
     return rope if kind == "none" else rope | {"rope_type": kind, "factor": factor}

@@ -9,7 +9,7 @@ from gguf import MODEL_ARCH_NAMES, TensorNameMap
 from forerun.checkpoints.names import Location
 from forerun.families.gguf import Gguf
 
-_LAYER = re.compile(r"(?P<stack>model\.layers|transformer\.h)\.(?P<layer>\d+)\.(?P<rest>.+)")
+_LAYER = re.compile(r"(?P<stack>model\.layers|backbone\.layers|transformer\.h)\.(?P<layer>\d+)\.(?P<rest>.+)")
 _EXPERT = re.compile(r"(.+\.)?experts\.(?P<number>\d+)\.(?P<role>gate|up|down)_proj\.(?P<kind>weight|bias)")
 _FUSED = {
     "attn_q": "attn_qkv",
@@ -46,21 +46,24 @@ def locate(name: str, declared: Gguf, stored: Container[str], layers: int) -> Lo
     return next((location for location in candidates if location.name in stored), candidates[0])
 
 
+def alternatives(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names or ()
+
+
 def _candidates(name: str, declared: Gguf) -> Iterator[Location]:
     layer = _LAYER.fullmatch(name)
     if not layer:
-        yield Location(declared.tensors.get(name) or _translated(name, declared))
+        yield from map(Location, alternatives(declared.tensors.get(name) or _translated(name, declared)))
         return
-    number = None
+    number, names = None, declared.tensors.get(layer["rest"])
     if expert := _EXPERT.fullmatch(layer["rest"]):
-        own, number = f"ffn_{expert['role']}_exps.{expert['kind']}", int(expert["number"])
-    else:
-        first = f"{layer['stack']}.0.{layer['rest']}"
-        own = declared.tensors.get(layer["rest"]) or _translated(first, declared).removeprefix("blk.0.")
-    yield Location(f"blk.{layer['layer']}.{own}", number)
-    module, _, kind = own.rpartition(".")
-    if module in _FUSED:
-        yield Location(f"blk.{layer['layer']}.{_FUSED[module]}.{kind}", number)
+        names, number = f"ffn_{expert['role']}_exps.{expert['kind']}", int(expert["number"])
+    first = f"{layer['stack']}.0.{layer['rest']}"
+    for own in alternatives(names or _translated(first, declared).removeprefix("blk.0.")):
+        yield Location(f"blk.{layer['layer']}.{own}", number)
+        module, _, kind = own.rpartition(".")
+        if module in _FUSED:
+            yield Location(f"blk.{layer['layer']}.{_FUSED[module]}.{kind}", number)
 
 
 def _translated(name: str, declared: Gguf) -> str:

@@ -34,6 +34,7 @@ _RULES = {
     "gpt-2 phi-2 mpt olmo mellum granite-docling trillion a.x-4.0 gigachat": Splitting((_GPT2,)),
     "smollm starcoder refact command-r minerva-7b": Splitting((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Splitting((_by_letters(_DIGITS),), True, True),
+    "glm4": Splitting((_by_letters(_DIGITS),), whole_words=True),
     "dbrx smaug-bpe": Splitting((_by_letters(_DIGITS),)),
     "qwen2 deepseek-r1-qwen kormo megrez": Splitting((_by_letters(_DIGIT),)),
     "qwen35": Splitting((_by_letters(_DIGIT, r"\p{L}\p{M}"),)),

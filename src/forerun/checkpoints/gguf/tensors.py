@@ -1,5 +1,6 @@
 """A GGUF file as a source of tensors, under their Hugging Face names and in transformers' arrangement."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -97,7 +98,10 @@ def _find(model: GgufModel, parts: Sequence[Part]) -> Iterator[_Place]:
         tensor, together = model.tensors[name], list(group)
         height = sum(part.shape[0] for part in together)
         expected = (*([] if expert is None else [model.config["num_experts"]]), height, *together[0].shape[1:])
-        if _squeezed(tensor.shape) != _squeezed(expected) or (len(expected) == 2 and tensor.shape[-1] != expected[-1]):
+        shape = (
+            (math.prod(tensor.shape),) if len(expected) == 1 else tensor.shape
+        )  # a norm may have a row for each group
+        if _squeezed(shape) != _squeezed(expected) or (len(expected) == 2 and tensor.shape[-1] != expected[-1]):
             raise ModelError(
                 f"The tensor {name} in {tensor.path} has the shape {list(tensor.shape)}, "
                 f"but the header's sizes call for {list(expected)}. {_WAY_OUT}"

@@ -32,12 +32,13 @@ class Module:
     """By their roles: codes, scales, zeros and groups."""
     expert: int | None = None
     """Which one to read, if they are stacked."""
+    transposed: bool = False
 
     def read(self, role: str, shape: tuple[int, ...], *dtypes: str) -> Tensor:
         """Refuses a tensor that is missing, or is not what the config calls for."""
         if role not in self.tensors:
             raise ModelError(f"{self.tensors['codes'].path} lacks the {role} of {self.name}. Download the model again.")
-        stored = self.tensors[role]
+        stored, shape = self.tensors[role], shape[::-1] if self.transposed else shape
         expected = shape if self.expert is None else (max((self.expert + 1, *stored.shape[:1])), *shape)
         if stored.dtype not in dtypes or _squeezed(stored.shape) != _squeezed(expected):
             raise ModelError(
@@ -45,7 +46,8 @@ class Module:
                 f"{' or '.join(dtypes)} {list(expected)}. Check that config.json belongs to these weights."
             )
         tensor = stored.map(_DTYPES[stored.dtype]).view(expected)
-        return tensor if self.expert is None else tensor[self.expert]
+        tensor = tensor if self.expert is None else tensor[self.expert]
+        return tensor.T.contiguous() if self.transposed else tensor
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

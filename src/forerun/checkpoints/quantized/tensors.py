@@ -10,7 +10,7 @@ from forerun.checkpoints.names import Location
 from forerun.checkpoints.quantized.module import Module
 from forerun.checkpoints.quantized.scheme import Scheme
 from forerun.checkpoints.quantized.unpacking import block_format, unpack
-from forerun.checkpoints.tensors import FileTensors
+from forerun.checkpoints.tensors import FileTensors, is_transposed_stack
 from forerun.errors import ModelError
 from forerun.ops.blocks import BlockFormat, MatrixPart
 from forerun.ops.parameters import Matrix, Part
@@ -67,7 +67,8 @@ class QuantizedTensors(FileTensors):
     def _read(self, location: Location, part: Part, height: int) -> MatrixPart:
         if location.name not in self._modules:
             return super()._read(location, part, height)
-        module = replace(self._modules[location.name], expert=location.expert)
+        transposed = is_transposed_stack(self._tensors[location.name], part, height)
+        module = replace(self._modules[location.name], expert=location.expert, transposed=transposed)
         packing = self._scheme.packing(module.name)
         if packing is None or len(part.shape) != 2:
             raise ModelError(

@@ -40,9 +40,10 @@ class Storage(enum.Enum):
 class Activation(enum.Enum):
     none = 0
     gelu_tanh = 1
-    swiglu = 2
-    geglu = 3
-    clamped_swiglu = 4
+    relu2 = 2
+    swiglu = 3
+    geglu = 4
+    clamped_swiglu = 5
 
 class Function(enum.Enum):
     identity = 0
@@ -111,6 +112,7 @@ class Program:
         shift: int,
         /,
     ) -> None: ...
+    def position_gain(self, out: _Operand, beta: float, period: int, /) -> None: ...
     def store(self, keys: _Operand, values: _Operand, storage: int, layer: int, sliding: bool, /) -> None: ...
     def attend(
         self,
@@ -128,6 +130,9 @@ class Program:
     ) -> None: ...
     def select(self, out: _Operand, queries: _Operand, storage: int, layer: int, group: int, /) -> None: ...
     def route(self, out: _Operand, logits: _Operand, renormalize: bool, scales: _Floats, /) -> None: ...
+    def sigmoid_route(
+        self, out: _Operand, logits: _Operand, renormalize: bool, bias: _Floats, eps: float, /
+    ) -> None: ...
     def experts(
         self,
         out: _Operand,
@@ -154,6 +159,21 @@ class Program:
         key_dim: int,
         log_rate: _Floats,
         step_bias: _Floats,
+        /,
+    ) -> None: ...
+    def selective_scan(
+        self,
+        out: _Operand,
+        queries: _Operand,
+        keys: _Operand,
+        values: _Operand,
+        step: _Operand,
+        storage: int,
+        layer: int,
+        key_dim: int,
+        log_rate: _Floats,
+        step_bias: _Floats,
+        skip: _Floats,
         /,
     ) -> None: ...
     def map(self, out: _Operand, x: _Operand, function: Function, scale: float, weight: _Floats, /) -> None: ...

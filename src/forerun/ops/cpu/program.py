@@ -59,6 +59,8 @@ class CoreProgram:
             case op.RoPE(out, x, head_dim, rotary, shift):
                 short, long = (np.array(each, np.float32) for each in (rotary.frequencies, rotary.long_frequencies))
                 steps.rotate(at(out), at(x), head_dim, short, rotary.gain, long, shift)
+            case op.PositionGain(out, beta, period):
+                steps.position_gain(at(out), beta, period)
             case op.Store(keys, values, kind, layer):
                 steps.store(at(keys), at(values), self.paged.index(kind), layer, kind.window is not None)
             case op.Attend(out, queries, kind, layer, scale, sinks, last, selection, group):
@@ -68,6 +70,8 @@ class CoreProgram:
                 steps.select(at(out), at(queries), self.paged.index(kind), layer, group)
             case op.Route(out, logits, _, renormalize, scales):
                 steps.route(at(out), at(logits), renormalize, floats(scales))
+            case op.SigmoidRoute(out, logits, _, renormalize, shifts, eps):
+                steps.sigmoid_route(at(out), at(logits), renormalize, floats(shifts), eps)
             case op.Experts(out, x, routing, up, down, residual):
                 steps.experts(at(out), at(x), at(routing), at(residual), self._experts(up), self._experts(down))
             case op.Convolve(out, x, convolution, layer, taps, bias):
@@ -77,6 +81,9 @@ class CoreProgram:
                 operands = at(out), at(q), at(k), at(v), at(beta), at(step)
                 storage = self.recurrent.index(recurrence)
                 steps.recur(*operands, storage, layer, recurrence.key_dim, floats(log_rate), floats(step_bias))
+            case op.SelectiveScan(out, q, k, v, step, recurrence, layer, log_rate, step_bias, skip):
+                place, of_heads = (self.recurrent.index(recurrence), layer), map(floats, (log_rate, step_bias, skip))
+                steps.selective_scan(at(out), at(q), at(k), at(v), at(step), *place, recurrence.key_dim, *of_heads)
             case op.Map(out, x, function, scale, factors):
                 each = np.broadcast_to(floats(factors), x.width).copy() if factors else _ABSENT
                 steps.map(at(out), at(x), _core.Function[function], scale, each)

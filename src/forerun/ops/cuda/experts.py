@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.ops.cuda.elementwise import narrowed
+from forerun.ops.cuda.elementwise import applied, narrowed
 from forerun.ops.cuda.matrix import Matrix
 from forerun.ops.cuda.multiply import Groups, multiply_grouped
 from forerun.ops.cuda.tiles import Tile, choose_tile
@@ -22,6 +22,8 @@ _ELEMENTS = 1024  # for one program
 def _route(
     logits: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.float32,
     out: tl.tensor,
     rows: tl.int32,
     experts: tl.int32,
@@ -31,11 +33,18 @@ def _route(
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
+    """With `eps`, it routes by sigmoids."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, EXPERTS)[None, :]
     mask = (row < rows) & (expert < experts)
     logit = tl.load(logits + row * stride + expert, mask, other=-float("inf"))
-    ordered = tl.where(logit == logit, logit, float("inf"))  # NaN would equal no maximum
+    score = logit
+    if eps is not None:
+        weight = applied(logit, "sigmoid")
+        score = tl.where(mask, weight, -float("inf"))
+        if bias is not None:
+            score += tl.load(bias + expert, expert < experts, other=0.0)
+    ordered = tl.where(score == score, score, float("inf"))  # NaN would equal no maximum
     ranks = tl.full((ROWS, EXPERTS), -1, tl.int32)
     for rank in range(count):
         free = ranks < 0
@@ -43,8 +52,11 @@ def _route(
         winner = tl.min(tl.where(free & (ordered == best), expert, EXPERTS), 1, keep_dims=True)
         ranks = tl.where(expert == winner, rank, ranks)
     chosen = mask & (ranks >= 0)
-    weight = tl.exp(logit - tl.max(ordered, 1, keep_dims=True))
-    weight /= tl.sum(tl.where(chosen if RENORMALIZE else mask, weight, 0.0), 1, keep_dims=True)
+    if eps is None:
+        weight = tl.exp(logit - tl.max(ordered, 1, keep_dims=True))
+        weight /= tl.sum(tl.where(chosen if RENORMALIZE else mask, weight, 0.0), 1, keep_dims=True)
+    elif RENORMALIZE:
+        weight /= tl.sum(tl.where(chosen, weight, 0.0), 1, keep_dims=True) + eps
     if scales is not None:
         weight *= tl.load(scales + expert, expert < experts, other=0.0)
     out += row * 2 * count + ranks
@@ -121,7 +133,15 @@ def _mix_experts(
     tl.store(out + row * width + column, narrowed(y, out.dtype.element_ty), mask)
 
 
-def route(logits: Tensor, count: int, renormalize: bool, scales: Tensor | None) -> Tensor:
+def route(
+    logits: Tensor,
+    count: int,
+    renormalize: bool,
+    scales: Tensor | None,
+    bias: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """With `eps` it is a `SigmoidRoute`."""
     rows, experts = logits.shape
     block = triton.next_power_of_2(experts)
     together = max(_ELEMENTS // 2 // block, 1)
@@ -129,6 +149,8 @@ def route(logits: Tensor, count: int, renormalize: bool, scales: Tensor | None) 
     _route[(triton.cdiv(rows, together),)](
         logits,
         scales,
+        bias,
+        eps,
         out,
         rows,
         experts,

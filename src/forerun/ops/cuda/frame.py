@@ -83,6 +83,8 @@ class CudaFrame(TensorFrame):
                 return multiply(rounded(operand, matrix.operand), matrix, self._optional(residual), dtype)
             case op.RoPE():
                 return self._rotate(operation)
+            case op.PositionGain():
+                return self.position_gain(operation)
             case op.Attend():
                 return self._attend(operation, dtype)
             case op.Select(queries=queries, kind=kind):
@@ -90,6 +92,8 @@ class CudaFrame(TensorFrame):
                 return select(operation, read(queries).to(keys.dtype), keys, self._reach(kind))
             case op.Route(logits=logits, count=count, renormalize=renormalize, scales=scales):
                 return route(read(logits), count, renormalize, optional(scales))
+            case op.SigmoidRoute(logits=logits, count=count, renormalize=renormalize, bias=bias, eps=eps):
+                return route(read(logits), count, renormalize, None, optional(bias), eps)
             case op.Experts(x=x, routing=routing, residual=residual):
                 up, down = self._matrix(operation.up), self._matrix(operation.down)
                 operand = rounded(read(x), up.operand)
@@ -97,9 +101,9 @@ class CudaFrame(TensorFrame):
             case op.Convolve(x=x, weight=weight, bias=bias):
                 states = self.state.recurrent[operation.kind]
                 return convolve(operation, read(x), vectors[weight], optional(bias), states, self.batch)
-            case op.GatedDeltaRule(log_rate=log_rate, step_bias=step_bias):
+            case op.GatedDeltaRule() | op.SelectiveScan():
                 inputs, states = [read(value) for value in op.operands(operation)], self.state.recurrent[operation.kind]
-                return recur(operation, inputs, vectors[log_rate], vectors[step_bias], states, self.batch)
+                return recur(operation, inputs, vectors, states, self.batch)
             case op.Map(x=x, function=function, scale=scale, weight=factors):
                 return elementwise(read(x), dtype, function, scale, second=optional(factors))
             case op.Combine(operator=operator):

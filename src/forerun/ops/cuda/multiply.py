@@ -101,12 +101,14 @@ def _emit(
     """Finish the sums `y`, which are [rows, outputs], and store them `shift` rows further down."""
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
-    GATED: tl.constexpr = ACTIVATION != "none" and ACTIVATION != "gelu_tanh"
+    GATED: tl.constexpr = ACTIVATION != "none" and ACTIVATION != "gelu_tanh" and ACTIVATION != "relu2"
     column = tile * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     if bias is not None:
         y += tl.load(bias + column, column < ending.outputs * (2 if GATED else 1), other=0.0)
     if ACTIVATION == "gelu_tanh":
         y = applied(y, "gelu_tanh")
+    elif ACTIVATION == "relu2":
+        y = tl.where(y < 0, 0.0, y * y)
     elif GATED:
         gate, up = y.reshape(ROWS, OUTPUTS // 2, 2).split()
         column = tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]

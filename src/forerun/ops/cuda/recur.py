@@ -1,4 +1,4 @@
-"""The gated delta rule. A state is [heads, key_dim, value_dim], and a record is [heads, key + update + decay].
+"""The gated delta rule and Mamba-2. A state is [heads, key_dim, value_dim], a record [heads, key + update + decay].
 
 One program keeps some columns of a state in its registers, and takes a sequence's rows one after another. Text and
 guesses go through the same instructions, so their sums have one order. Applying a record has no sum.
@@ -7,7 +7,7 @@ The programs that share a head all write a record's key and decay. They write th
 only after its own write.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import triton
 import triton.language as tl
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from forerun.ops.cuda.elementwise import applied
 from forerun.ops.cuda.guesses import GUESSES, last_guess, read_slots
-from forerun.ops.operations import GatedDeltaRule
+from forerun.ops.operations import Recur, SelectiveScan
+from forerun.ops.parameters import Vector
 from forerun.ops.state import Recurrence
 from forerun.ops.types import Batch, States
 
@@ -69,6 +70,7 @@ def _recur(
     strides: tl.tuple,
     log_rates: tl.tensor,
     step_biases: tl.tensor,
+    skips: tl.tensor,
     out: tl.tensor,
     committed: tl.tensor,
     records: tl.tensor,
@@ -85,8 +87,10 @@ def _recur(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """With `skips` it is Mamba-2, whose inputs have no beta before the step."""
     RECORD: tl.constexpr = KEY_DIM + VALUE_DIM + 1
-    queries, keys, values, betas, steps = inputs
+    STEP: tl.constexpr = 4 if skips is None else 3
+    queries, keys, values, steps = inputs[0], inputs[1], inputs[2], inputs[STEP]
     head, element, column = _axes(HEADS, KEYS, COLUMNS)
     live = head < heads
     in_key, in_value = live & (element < KEY_DIM), live & (column < VALUE_DIM)
@@ -125,16 +129,21 @@ def _recur(
                 state = _replayed(state, record, live, element, column, KEY_DIM, VALUE_DIM)
                 rest &= rest - 1
 
-            query = _unit(tl.load(queries + row * strides[0] + of_key, in_key, other=0.0))
-            key = _unit(tl.load(keys + row * strides[1] + of_key, in_key, other=0.0))
+            query = tl.load(queries + row * strides[0] + of_key, in_key, other=0.0)
+            key = tl.load(keys + row * strides[1] + of_key, in_key, other=0.0)
             value = tl.load(values + row * strides[2] + of_value, in_value, other=0.0)
-            beta = applied(tl.load(betas + row * strides[3] + head, live, other=0.0), "sigmoid")
-            decay = tl.exp(-rate * _softplus(tl.load(steps + row * strides[4] + head, live, other=0.0) + step_bias))
-            update = beta * (value - decay * tl.sum(key * state, 1, keep_dims=True))
+            step = _softplus(tl.load(steps + row * strides[STEP] + head, live, other=0.0) + step_bias)
+            decay = tl.exp(-rate * step)
+            if skips is None:
+                query, key = _unit(query), _unit(key)
+                beta = applied(tl.load(inputs[3] + row * strides[3] + head, live, other=0.0), "sigmoid")
+                update = beta * (value - decay * tl.sum(key * state, 1, keep_dims=True))
+            else:
+                update = step * value
             state = _updated(state, key, update, decay)
-            tl.store(
-                out + row * heads * VALUE_DIM + of_value, tl.sum(query * state, 1, keep_dims=True) * scale, in_value
-            )
+            result = tl.sum(query * state, 1, keep_dims=True)
+            result = result * scale if skips is None else result + tl.load(skips + head, live, other=0.0) * value
+            tl.store(out + row * heads * VALUE_DIM + of_value, result, in_value)
 
             done = ancestry
             if ancestry != 0:
@@ -183,18 +192,15 @@ def _advance_recurrence(
 
 
 def recur(
-    operation: GatedDeltaRule,
-    inputs: Sequence[Tensor],
-    log_rate: Tensor,
-    step_bias: Tensor,
-    states: States,
-    batch: Batch,
+    operation: Recur, inputs: Sequence[Tensor], vectors: Mapping[Vector, Tensor], states: States, batch: Batch
 ) -> Tensor:
-    """`inputs` are the queries, the keys, the values, beta and the step."""
+    """`inputs` are the operation's operands, in order."""
     kind, out = operation.kind, inputs[2].new_empty(inputs[2].shape)
+    log_rate, step_bias = vectors[operation.log_rate], vectors[operation.step_bias]
+    skip = vectors[operation.skip] if isinstance(operation, SelectiveScan) else None
     grid, sizes = _tiling(kind)
     _recur[len(batch.states), *grid](
-        *(tuple(inputs), tuple(x.stride(0) for x in inputs), log_rate, step_bias, out),
+        *(tuple(inputs), tuple(x.stride(0) for x in inputs), log_rate, step_bias, skip, out),
         *(states.committed[operation.layer], states.records[operation.layer]),
         *(batch.positions, batch.masks, batch.starts, batch.states),
         *(kind.heads, kind.heads * kind.key_dim // operation.keys.width, kind.key_dim**-0.5, *sizes),

@@ -42,6 +42,8 @@ class ReferenceFrame(TensorFrame):
                 return y if residual is None else read(residual) + y
             case op.RoPE(x=x, head_dim=head_dim, rotary=rotary):
                 return attention.rotate(read(x), head_dim, rotary, self.batch.positions + operation.shift)
+            case op.PositionGain():
+                return self.position_gain(operation)
             case op.Store(keys=keys, values=values, kind=kind):
                 attention.store(operation, read(keys), read(values), state.pages[kind], self.batch)
                 return None
@@ -52,6 +54,8 @@ class ReferenceFrame(TensorFrame):
                 return attention.select(operation, read(queries), state.pages[kind], self.batch)
             case op.Route(logits=logits, count=count, renormalize=renormalize, scales=scales):
                 return matrix.route(read(logits), count, renormalize, optional(scales))
+            case op.SigmoidRoute(logits=logits, count=count, renormalize=renormalize, bias=bias, eps=eps):
+                return matrix.route_by_sigmoid(read(logits), count, renormalize, optional(bias), eps)
             case op.Experts(x=x, routing=routing, up=up, down=down, residual=residual):
                 y = matrix.experts(read(x), read(routing), matrices[up], matrices[down])
                 return y if residual is None else read(residual) + y
@@ -61,6 +65,10 @@ class ReferenceFrame(TensorFrame):
             case op.GatedDeltaRule(log_rate=log_rate, step_bias=step_bias):
                 inputs, states = [read(value) for value in op.operands(operation)], state.recurrent[operation.kind]
                 return recurrent.recur(operation, inputs, vectors[log_rate], vectors[step_bias], states, self.batch)
+            case op.SelectiveScan(log_rate=log_rate, step_bias=step_bias, skip=skip):
+                inputs, states = [read(value) for value in op.operands(operation)], state.recurrent[operation.kind]
+                of_heads = [vectors[each] for each in (log_rate, step_bias, skip)]
+                return recurrent.selective_scan(operation, inputs, of_heads, states, self.batch)
             case op.Map(x=x, function=function, scale=scale):
                 y = _FUNCTIONS[function](read(x)) * scale
                 return y if operation.weight is None else y * vectors[operation.weight]

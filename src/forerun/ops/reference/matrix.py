@@ -62,6 +62,13 @@ def route(logits: Tensor, count: int, renormalize: bool, scales: Tensor | None) 
     return torch.cat([chosen.float(), weights if scales is None else weights * scales[chosen]], dim=1)
 
 
+def route_by_sigmoid(logits: Tensor, count: int, renormalize: bool, bias: Tensor | None, eps: float) -> Tensor:
+    scores = logits.sigmoid()
+    chosen = (scores if bias is None else scores + bias).sort(dim=1, descending=True, stable=True).indices[:, :count]
+    weights = scores.gather(1, chosen)
+    return torch.cat([chosen.float(), weights / (weights.sum(1, True) + eps) if renormalize else weights], dim=1)
+
+
 def experts(x: Tensor, routing: Tensor, up: Linear, down: Linear) -> Tensor:
     assert isinstance(up, LinearStack) and isinstance(down, LinearStack)
     chosen, weights = routing.chunk(2, dim=1)
@@ -81,6 +88,8 @@ def _activate(y: Tensor, activation: Activation) -> Tensor:
         return y
     if activation == "gelu_tanh":
         return functional.gelu(y, approximate="tanh")
+    if activation == "relu2":
+        return y.relu().square()
     gate, up = y.chunk(2, dim=1)
     if activation == "clamped_swiglu":
         gate = gate.clamp(max=7)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.ops.operations import Convolve, GatedDeltaRule
+from forerun.ops.operations import Convolve, GatedDeltaRule, Recur, SelectiveScan
 from forerun.ops.state import Convolution, Recurrence, Recurrent
 from forerun.ops.types import Batch, States
 from forerun.paging.layout import StateSlots
@@ -46,6 +46,22 @@ def recur(
     return _scan(operation, step, states, batch)
 
 
+def selective_scan(
+    operation: SelectiveScan, inputs: Sequence[Tensor], vectors: Sequence[Tensor], states: States, batch: Batch
+) -> Tensor:
+    """`inputs` are the queries, the keys, the values and the step; `vectors` the rate, the bias and the skip."""
+    kind, (log_rate, step_bias, skip) = operation.kind, vectors
+    queries, keys = (_of_each_head(x, kind) for x in inputs[:2])
+    values, dt = inputs[2].unflatten(1, (kind.heads, -1)), functional.softplus(inputs[3] + step_bias)[..., None]
+    records = torch.cat([keys, dt * values, (-log_rate.exp()[:, None] * dt).exp()], dim=2).flatten(1)
+
+    def step(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
+        y = queries[row, :, None] @ _applied(kind, state, records[row]).view(kind.heads, kind.key_dim, -1)
+        return (y[:, 0] + skip[:, None] * values[row]).flatten(), records[row]
+
+    return _scan(operation, step, states, batch)
+
+
 def advance(kind: Recurrent, states: States, slots: StateSlots, end: int, path: Sequence[int]) -> None:
     for committed, records in zip(states.committed, states.records[:, slots.own], strict=True):
         for position, guess in enumerate(path, end):
@@ -55,7 +71,7 @@ def advance(kind: Recurrent, states: States, slots: StateSlots, end: int, path: 
 
 
 def _scan(
-    operation: Convolve | GatedDeltaRule,
+    operation: Convolve | Recur,
     step: Callable[[int, Tensor], tuple[Tensor, Tensor]],
     states: States,
     batch: Batch,
@@ -94,7 +110,11 @@ def _applied(kind: Recurrent, state: Tensor, record: Tensor) -> Tensor:
     return (state.view(kind.heads, kind.key_dim, -1) * decay[..., None] + key[..., None] * update[:, None]).flatten()
 
 
-def _unit_heads(x: Tensor, kind: Recurrence) -> Tensor:
+def _of_each_head(x: Tensor, kind: Recurrence) -> Tensor:
     heads = x.unflatten(1, (-1, kind.key_dim))
-    heads = heads * (heads.square().sum(2, keepdim=True) + 1e-6).rsqrt()
     return heads.repeat_interleave(kind.heads // heads.shape[1], dim=1)
+
+
+def _unit_heads(x: Tensor, kind: Recurrence) -> Tensor:
+    heads = _of_each_head(x, kind)
+    return heads * (heads.square().sum(2, keepdim=True) + 1e-6).rsqrt()
