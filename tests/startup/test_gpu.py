@@ -109,14 +109,18 @@ def test_the_kernels_and_graphs_pass_the_self_check(triton_ops, monkeypatch):
         triton_ops.can_capture = True
     formats = [FORMATS["Q4_K"], FORMATS["FP8"]]
     findings = list(self_check(triton_ops, True, "float16", "int8", usual_branches(16), formats))
-    assert [finding.fault for finding in findings] == [None] * 11
+    assert [finding.fault for finding in findings] == [None] * 12
 
 
 def test_the_self_check_covers_each_kind_of_operation_in_a_model_once():
     branches = usual_branches(48)
     twice = [branch for some in branches.values() for branch in some * 2]
     found = branches_of(check_spec(twice, "float32", 16).body)
-    assert found.pop("elementwise functions") == [Gate("identity"), *branches.pop("elementwise functions")]
+    assert found.pop("elementwise functions") == [
+        Gate("identity"),
+        Gate("tanh"),
+        *branches.pop("elementwise functions"),
+    ]
     assert found == branches
 
 

@@ -12,6 +12,7 @@ from forerun.errors import InputError, ModelError
 from tests.drafters.published.cases import FORCED, PROMPT, TEXT, weight
 from tests.drafters.published.probe import PARAMS, draft_logits, probed
 from tests.families.cases import build, config_of
+from tests.graphs import Replays, give_graphs
 
 PATH = (150, 31)
 NAMES = {
@@ -66,6 +67,13 @@ def test_logits_match_after_a_hit_on_pages_of_a_request_that_went_on_otherwise(c
         (output,) = llm.generate([PROMPT], PARAMS)
     assert output.num_cached_tokens == 32
     torch.testing.assert_close(*found, case.logits, atol=5e-4, rtol=0)
+
+
+def test_logits_match_when_passes_and_their_n_grams_go_through_graphs(case, monkeypatch):
+    replays = Replays()
+    give_graphs(monkeypatch.setattr, replays)
+    torch.testing.assert_close(draft_logits(case, busy=True), case.logits, atol=5e-4, rtol=0)
+    assert replays.replayed
 
 
 def test_the_defaults_draft_with_the_module_and_write_plain_decodings_text(case, caplog):
