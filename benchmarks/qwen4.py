@@ -33,7 +33,7 @@ from forerun.runtime.runner import Runner
 CONFIG = {
     **{"model_type": "qwen4_exp_text", "dtype": "bfloat16", "vocab_size": 248_320, "eos_token_id": 248_044},
     **{"hidden_size": 2560, "num_attention_heads": 24, "partial_rotary_factor": 0.25, "rope_theta": 1e7},
-    **{"linear_num_value_heads": 48, "output_gate_type": "sigmoid", "ple_layer_ids": [2]},
+    **{"linear_num_value_heads": 48, "output_gate_type": "sigmoid", "ple_layer_ids": [2], "indexer_kv_heads": 1},
     **{"moe_intermediate_size": 640, "shared_expert_intermediate_size": 640},
     **{"indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4},
 }
@@ -104,35 +104,36 @@ def copying_experts(pack):
 
 
 def measure(llm: LLM, runner: Runner, probe: str | None, repeats: int) -> None:
-    random, resident = np.random.default_rng(0), psutil.Process().memory_info
+    model, random, resident = runner.model, np.random.default_rng(0), psutil.Process().memory_info
 
     def decode() -> float:
         params = SamplingParams(temperature=100, max_tokens=33, ignore_eos=True)  # so that no n-gram recurs
         times = llm.generate([random.integers(1000, size=8).tolist()], params, use_tqdm=False)[0].metrics
-        return runner.model.pass_bytes * 32 / (times.finished_time - times.first_token_time)
+        return model.pass_bytes * 32 / (times.finished_time - times.first_token_time)
 
     def bandwidth() -> float:
-        return float(subprocess.check_output(probe, shell=True)) * 1e9 if probe else measure_bandwidth(runner.model.ops)
+        return float(subprocess.check_output(probe, shell=True)) * 1e9 if probe else measure_bandwidth(model.ops)
 
-    def time_pass(rows: int) -> float:
+    def time_pass(rows: int, scored: bool) -> float:
         """A token and a chain of guesses. Random tokens choose their experts independently, the dearest case."""
         first, *others = random.integers(CONFIG["vocab_size"], size=rows).tolist()
         guesses = [Guess(token, (2 << place) - 1) for place, token in enumerate(others)]
         segment, started = Segment(range(4), 32, [first], guesses, state=StateSlots(0)), time.perf_counter()
-        runner.run([segment], range(rows))
+        runner.run([segment], range(rows if scored else 0))
         runner.cache.commit(segment, range(rows - 1))
         return time.perf_counter() - started
 
     decode()
-    print(f"A token reads {runner.model.pass_bytes / 1e6:.0f} MB of {runner.model.nbytes / 1e9:.2f} GB of weights.")
+    print(f"A token reads {model.pass_bytes / 1e6:.0f} MB of {model.nbytes / 1e9:.2f} GB of weights.")
     for _ in range(repeats):
         ours, bare = decode(), bandwidth()
         print(f"{ours / 1e9:.1f} GB/s, {ours / bare:.0%} of the probe's; {resident().rss / 1e9:.3f} GB are resident")
-    rounds = [[time_pass(rows) for rows in ROWS] for _ in range(4 * repeats)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    for rows, seconds in zip(ROWS, medians, strict=True):
-        print(f"{rows} rows: {seconds * 1e3:.1f} ms, {seconds / medians[0]:.2f} plain passes")
-    (ngrams,), before = runner.model.parameters.ngrams.values(), resident().rss
+    for name, scored, read in (("A pass", True, model.pass_bytes), ("Its layers", False, model.layer_bytes())):
+        rounds = [[time_pass(rows, scored) for rows in ROWS] for _ in range(2 * repeats)]
+        one, *more = (statistics.median(times) for times in zip(*rounds, strict=True))
+        costs = ", ".join(f"{rows} rows cost {seconds / one:.2f}" for rows, seconds in zip(ROWS[1:], more, strict=True))
+        print(f"{name}: {one * 1e3:.1f} ms at {read / one / 1e9:.1f} GB/s; {costs}")
+    (ngrams,), before = model.parameters.ngrams.values(), resident().rss
     for numbers in random.integers(HEADS * HEAD_ROWS, size=(64, 256 * HEADS)):
         ngrams.read(numbers)
     print(f"The n-grams of {64 * 256:,} more tokens add {(resident().rss - before) / 1e6:.1f} MB.")
