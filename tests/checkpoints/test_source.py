@@ -288,6 +288,12 @@ def test_cached_label_needs_no_request_and_another_label_is_still_fetched(gguf_h
     assert Checkpoint.open(f"{REPO}:Q4_K_M").weight_files == ("tiny.Q4_K_M.gguf",)
 
 
+def test_cached_drafter_does_not_stand_in_for_the_model_with_its_label(gguf_hub):
+    gguf_hub.files["dflash-BF16.gguf"] = gguf_hub.files["tiny.BF16.gguf"]
+    assert Checkpoint.open(f"{REPO}:dflash-BF16").weight_files == ("dflash-BF16.gguf",)
+    assert Checkpoint.open(f"{REPO}:BF16").weight_files == ("tiny.BF16.gguf",)
+
+
 def test_cached_gguf_is_found_without_a_label_or_a_network(gguf_hub):
     first = Checkpoint.open(REPO)
     gguf_hub.fault = unplugged

@@ -5,7 +5,12 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 _PREFIXES = re.compile(r"^(_orig_mod\.|module\.|model\.|backbone\.|language_model\.|transformer\.)+")
-_RENAMED = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".router.", ".self_attn.gate_proj.": ".self_attn.g_proj."}
+_RENAMED = {
+    ".block_sparse_moe.": ".mlp.",
+    ".router.layer.": ".router.",
+    ".self_attn.gate_proj.": ".self_attn.g_proj.",
+    "_codebook.weight": "_codebook",
+}
 _FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
 _PROJECTION = re.compile(r"(?P<module>.+)\.(?P<role>q|k|v|gate|up|down)_proj\.(?P<kind>weight|bias)")
 _EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<number>\d+)")

@@ -12,7 +12,7 @@ def open_target(config: EngineConfig) -> tuple[EngineConfig, Checkpoint]:
     """The settings' model. If that is such a drafter, its target, and the settings that name the two apart."""
     checkpoint = Checkpoint.of(config)
     fields, name = Fields(checkpoint.config, checkpoint.config_origin), config.model
-    if fields.get("speculators_model_type") is None:
+    if fields.get("speculators_model_type") is None and fields.get("backbone_hidden_size") is None:  # or an assistant
         return config, checkpoint
     way_out = f"To choose the target yourself, give it as the model and {name} as speculative_model."
     target = fields.section("speculators_config").section("verifier").get("name_or_path")

@@ -317,6 +317,19 @@ class Combine:
 
 
 @dataclass(frozen=True)
+class ConvolveBlocks:
+    """A causal convolution within each run of `size` rows. A row's kernel is `base` plus its own `dynamic`."""
+
+    out: Columns
+    x: Columns
+    base: Vector
+    """[1, width, channels], the weights of the row's own input first."""
+    dynamic: Columns
+    """[width, groups] for each row. Neighbouring channels share a group."""
+    size: int
+
+
+@dataclass(frozen=True)
 class SumRanks:
     """residual + every rank's x, in rank order."""
 
@@ -355,7 +368,7 @@ Kernel = (
 )
 """What a back end runs. `Replay` runs the other operations, which are the same on all."""
 
-Operation = Kernel | EmbedNgrams | SumRanks | Tap
+Operation = Kernel | ConvolveBlocks | EmbedNgrams | SumRanks | Tap
 
 
 def operands(operation: Operation) -> list[Columns]:

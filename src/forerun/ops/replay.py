@@ -1,4 +1,4 @@
-"""Runs a program on a back end, and comes back to Python only for a sum across ranks or a tap that was asked for."""
+"""Runs a program on a back end, and comes back to Python only for the operations that no back end has."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from forerun.ops.base import AddUp, Frame, Ops, Pass, Results
+from forerun.ops.block_convolution import convolve_blocks
 from forerun.ops.ngrams import NgramEmbedder
-from forerun.ops.operations import SumRanks
+from forerun.ops.operations import ConvolveBlocks, SumRanks
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import NO_STATE, State
@@ -42,7 +43,8 @@ class Replay:
         self._add_up = add_up
         self._embedders = [NgramEmbedder(ops, each, parameters.ngrams[each.table]) for each in program.ngram_embeddings]
         self._inputs = [*(each.out for each in program.ngram_embeddings), *program.inputs]
-        self._sums = [place for place, operation in enumerate(program.operations) if isinstance(operation, SumRanks)]
+        self._vectors = parameters.vectors
+        self._own = {at: op for at, op in enumerate(program.operations) if isinstance(op, ConvolveBlocks | SumRanks)}
 
     def run(
         self,
@@ -105,15 +107,21 @@ class Replay:
         return [frame.read(after)]
 
     def _run(self, frame: Frame, first: int, end: int) -> None:
-        for place in self._sums:
+        for place, operation in self._own.items():
             if first <= place < end:
                 frame.run(first, place)
-                operation, first = self._program.operations[place], place
-                assert isinstance(operation, SumRanks) and self._add_up, "a rank's program runs only in its group"
-                part = frame.read(operation.x).contiguous()
-                total = torch.zeros_like(part)
-                if operation.residual:
-                    total.copy_(frame.read(operation.residual))
-                self._add_up(part, total)
-                frame.write(operation.out, total)
+                frame.write(operation.out, self._compute(frame, operation))
+                first = place
         frame.run(first, end)
+
+    def _compute(self, frame: Frame, operation: ConvolveBlocks | SumRanks) -> Tensor:
+        x = frame.read(operation.x)
+        if isinstance(operation, ConvolveBlocks):
+            return convolve_blocks(x, self._vectors[operation.base], frame.read(operation.dynamic), operation.size)
+        assert self._add_up, "a rank's program runs only in its group"
+        part = x.contiguous()
+        total = torch.zeros_like(part)
+        if operation.residual:
+            total.copy_(frame.read(operation.residual))
+        self._add_up(part, total)
+        return total

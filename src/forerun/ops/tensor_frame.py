@@ -5,7 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from forerun.ops.base import Frame
-from forerun.ops.operations import Columns, EmbedNgrams, Kernel, PositionGain, SumRanks, Tap, result
+from forerun.ops.operations import Columns, Kernel, PositionGain, result
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import State
@@ -35,7 +35,7 @@ class TensorFrame(Frame):
 
     def run(self, first: int, end: int) -> None:
         for operation, dead in zip(self.program.operations[first:end], self.program.last_uses[first:end], strict=True):
-            if not isinstance(operation, EmbedNgrams | SumRanks | Tap):
+            if isinstance(operation, Kernel):
                 tensor, out = self.compute(operation), result(operation)
                 if out is not None and tensor is not None:
                     self.write(out, tensor)

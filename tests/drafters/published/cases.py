@@ -23,6 +23,10 @@ TEXT = PROMPT + [FORCED] * 21
 
 def weight(name, shape):
     noise = torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)).float()
+    if name.endswith("_codebook"):
+        return noise
+    if name.endswith("base_kernel"):
+        return 0.7 * noise
     if len(shape) > 1:
         return noise * (2 if name.endswith(("q_proj.weight", "lm_head.weight")) else 1) / shape[-1] ** 0.5
     return 0.3 * noise + (0 if name.endswith(("bias", "A_log")) else 1)

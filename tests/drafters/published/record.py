@@ -33,6 +33,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 LAYER = SIZES | {"num_hidden_layers": 1, "head_dim": 8, "rope_theta": 300.0, "rms_norm_eps": 1e-5}
 TWO = LAYER | {"num_hidden_layers": 2}
 MIXED = TWO | {"layer_types": [SLIDING, FULL], "use_sliding_window": True, "sliding_window": 9}
+DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 6, "selector_top_k": 40}
 NARROW = {"hidden_size": 16, "num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]}
 NARROW |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False}
 TARGETS = {
@@ -177,7 +178,8 @@ def block_logits(model):
     with mock.patch(f"{type(model).__module__}.compute_metrics", return_value=(None, None)) as scored:
         tapped = torch.cat([hidden[tap] for tap in model.target_layer_ids], dim=2)
         model(tapped, torch.tensor([tokens]), is_anchor, hidden[-1], torch.zeros(1, len(tokens)), max_anchors=1)
-    return scored.call_args.args[0][0, 0 if model.config.sample_from_anchor else 1 :][:3]
+    logits, *_ = scored.call_args.args or [scored.call_args.kwargs["unary_logits"]]
+    return logits[0, 0 if model.config.sample_from_anchor else 1 :][:3]
 
 
 def block_speculator(kind, layer, lists, **fields):
@@ -203,6 +205,47 @@ def dflash_original(name, layer, target="llama", **fields):
         target_hidden=dflash.model.extract_context_feature(states(TEXT[:-1], target), model.target_layer_ids),
     )
     recorded[name] = model.compute_logits(hidden[:, 1 - BLOCK :], own.lm_head)[0, :3]
+
+
+def selected(select):
+    """`select` gives a row's candidates and their scores after a token, for each token of the path."""
+    rows = [select(depth, torch.tensor([token])) for depth, token in enumerate(TEXT[-1:] + PATH)]
+    tokens, scores = (torch.stack([each.flatten() for each in column]) for column in zip(*rows, strict=True))
+    return torch.full((3, VOCAB_SIZE), -torch.inf).scatter(1, tokens, scores)
+
+
+def dflash2_original():
+    """The authors' selector hands its scores only to their sampler, so they are read there."""
+    name, own = "dflash2-original", targets["llama"]
+    fields = DFLASH2 | {"mask_token_id": MASK, "block_size": BLOCK, "output_multiplier": 1.5}
+    fields |= {"target_layer_ids": [0, 3, 5], "final_logit_softcapping": 4.0}
+    layer = MIXED | {"layer_types": [SLIDING] * 2, "sliding_window": 100, "is_causal": False, "num_target_layers": 8}
+    model = dflash.model.DFlash2DraftModel(transformers.Qwen3Config(**layer, dflash_config=fields))
+    layout = saved(model)
+    layout["shapes"] = {key.replace("_codebook.weight", "_codebook"): each for key, each in layout["shapes"].items()}
+    model = dflash.model.DFlash2DraftModel.from_pretrained(add(name, layout))
+    hidden = model(
+        position_ids=torch.arange(len(TEXT) - 1 + BLOCK)[None],
+        noise_embedding=own.get_input_embeddings()(torch.tensor([[TEXT[-1]] + [MASK] * (BLOCK - 1)])),
+        target_hidden=dflash.model.extract_context_feature(states(TEXT[:-1]), model.target_layer_ids),
+    )[:, 1:]
+
+    def select(depth, previous):
+        with mock.patch("dflash.model._sampling_probs", wraps=dflash.model._sampling_probs) as sampler:
+            _, candidates, _ = model.propose(hidden[:, depth : depth + 1], previous, own.lm_head, 1.0)
+        return candidates, sampler.call_args.args[0]
+
+    recorded[name] = selected(select)
+
+
+def dflash2_of_speculators():
+    name, outputs = "dflash2-speculators", []
+    model = block_speculator(theirs.DFlash2DraftModel, TWO, None, **DFLASH2 | {"conv_kernel_size": 3})
+    fill(model, add(name, saved(model)))
+    model.norm.register_forward_hook(lambda _, __, out: outputs.append(out[0, 1:]))
+    logits = block_logits(model)
+    select = model.candidate_selector.select
+    recorded[name] = selected(lambda depth, token: select(logits[[depth]], outputs[0][[depth]], token))
 
 
 def gemma4_dspark():
@@ -298,6 +341,8 @@ def main():
     eagle3_of_model_optimizer()
     dflash_original("dflash-gemma4", TWO, "gemma4", target_layer_ids=[0, 2])
     gemma4_dspark()
+    dflash2_original()
+    dflash2_of_speculators()
     LAYOUTS.write_text(json.dumps(layouts, separators=(",", ":")) + "\n")
     save_file({name: tensor.contiguous() for name, tensor in recorded.items()}, RECORDED)
 

@@ -27,6 +27,7 @@ SOURCES = {
     "eagle3-original": "eagle3",
     "mtp-qwen3_5_moe": "mtp",
     "dflash-sliding": "dflash",
+    "dflash2-original": "dflash",
     "dspark-speculators": "dspark",
     "assistant": "assistant",
 }
@@ -58,11 +59,12 @@ def test_text_is_that_of_plain_decoding_and_the_drafter_foresees_some_of_it(case
         expected = [output.outputs[0].token_ids for output in llm.generate(prompts, params)]
     with engine(cases(name), max_children=2) as llm:
         assert [output.outputs[0].token_ids for output in llm.generate(prompts, params)] == expected
+        llm.reset_prefix_cache()  # or lookup would guess from its earlier answer to this prompt
         assert SOURCES[name] in sources(llm, params[1])
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("name", ["eagle3-original", "dspark-speculators", "assistant"])
+@pytest.mark.parametrize("name", ["eagle3-original", "dflash2-original", "dspark-speculators", "assistant"])
 def test_drafter_times_itself_and_fills_a_fixed_tree_in_a_cache_with_few_spare_slots(cases, name):
     settings = {"model": str(cases(name).drafter), "shape": [3, 3, 2]}
     params = SamplingParams(temperature=0, max_tokens=24, logit_bias=FEW)

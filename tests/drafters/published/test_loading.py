@@ -66,7 +66,11 @@ REFUSED = [
     ("eagle3-speculators", {"speculators_model_type": "peagle"}, {}, "layout 'peagle'.*among these.*eagle3"),
     ("eagle3-speculators", {f"{_LAYER}.model_type": "gemma3"}, {}, 'model_type to "gemma3"'),
     ("dflash-original", {"num_target_layers": 36}, {}, "number of layers is 36, and this one's is 8"),
-    ("dflash-original", {"architectures": ["DFlash2DraftModel"]}, {}, "DFlash2DraftModel.*does not implement"),
+    ("dflash-original", {"architectures": ["DominoDraftModel"]}, {}, "DominoDraftModel.*does not implement"),
+    ("dflash-original", {"dflash_config.attention_value_scale": 0.5}, {}, "attention_value_scale to 0.5"),
+    ("dflash2-original", {"dflash_config.conv_group_size": 5}, {}, "conv_group_size .* a divisor of hidden_size"),
+    ("dflash2-original", {"dflash_config.selector_top_k": None}, {}, "selector_top_k .* is missing"),
+    ("dflash2-original", {}, {"layers.1.mlp_conv.base_kernel": None}, "lacks the tensor layers.1.mlp_conv.base"),
     ("dflash-original", {"dflash_config.mask_token_id": 320}, {}, "mask_token_id .* at most 319"),
     ("dflash-original", {"dflash_config.block_size": 10**9}, {}, "block_size .* at most 62"),
     ("dflash-original", {"dflash_config.projector_type": "domino"}, {}, 'projector_type to "domino"'),
@@ -188,7 +192,7 @@ def test_folder_of_speculators_stands_for_its_target_and_itself(cases, tmp_path)
         LLM(case.drafter)
 
 
-@pytest.mark.parametrize("name", ["eagle3-norm-each", "dspark-deepspec"])
+@pytest.mark.parametrize("name", ["eagle3-norm-each", "dspark-deepspec", "dflash2-original"])
 def test_counted_memory_is_what_is_allocated_and_a_drafter_without_room_is_refused(cases, name):
     settings = {"speculative_model": str(cases(name).drafter), "speculative_model_quantization": "none"}
     draft = choose(cases(name).target, **settings)

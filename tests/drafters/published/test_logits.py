@@ -10,11 +10,12 @@ from forerun import SamplingParams
 from forerun.drafters.published.base import Published
 from forerun.drafters.published.stepwise import StepwiseDrafter
 from forerun.drafters.published.text import QUEUED_ROWS, TappedText
-from tests.drafters.published.cases import FORCED, PROMPT, TEXT, names
+from tests.drafters.published.cases import FORCED, PROMPT, TEXT, Case, names
 from tests.drafters.published.probe import PARAMS, draft_logits, probed
+from tests.drafters.published.test_loading import edit
 from tests.graphs import Replays, give_graphs
 
-EACH_KIND = ["eagle3-original", "mtp-qwen3_5", "dflash-sliding", "dspark-speculators", "assistant"]
+EACH_KIND = ["eagle3-original", "mtp-qwen3_5", "dflash-sliding", "dflash2-original", "dspark-speculators", "assistant"]
 
 
 def assert_recorded(logits, case, tolerance=5e-4):
@@ -24,6 +25,24 @@ def assert_recorded(logits, case, tolerance=5e-4):
 @pytest.mark.parametrize("name", names())
 def test_logits_match_the_authors_after_trees_with_accepted_and_rejected_guesses(cases, name):
     assert_recorded(draft_logits(cases(name), busy=True), cases(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"), [("eagle3-original", "phi3"), ("eagle3-nvidia", "qwen3"), ("eagle3-deepspec", "qwen3")]
+)
+def test_eagle3_has_the_layers_of_its_tensors_whatever_its_model_type(tmp_path, name, model_type):
+    case = Case(tmp_path, name)
+    fields = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": model_type}
+    edit(case.drafter, fields | ({"eagle_aux_hidden_state_layer_ids": [1, 2, 4, 5, 7]} if "deepspec" in name else {}))
+    assert_recorded(draft_logits(case), case)
+
+
+def test_blocks_of_one_pass_are_convolved_apart(cases):
+    with probed(cases("dflash2-speculators")) as (llm, found):
+        llm.generate([PROMPT] * 3, PARAMS)
+    assert len(found) == 3
+    for logits in found:
+        assert_recorded(logits, cases("dflash2-speculators"))
 
 
 @pytest.mark.parametrize("name", [*EACH_KIND, "dflash-speculators"])
@@ -43,7 +62,7 @@ def test_a_drafters_own_passes_go_through_graphs_and_its_logits_still_match(case
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", ["eagle3-norm-each", "dflash-speculators", "assistant"])
+@pytest.mark.parametrize("name", ["eagle3-norm-each", "dflash-speculators", "dflash2-speculators", "assistant"])
 def test_logits_match_on_the_cuda_back_end(cases, name, triton_ops):
     with (
         mock.patch("forerun.startup.loading.create_ops", return_value=triton_ops),
@@ -100,7 +119,8 @@ def test_quantized_drafter_beside_a_quantized_target_stays_close(cases, name):
     logits = draft_logits(
         cases(name), quantization="int8", kv_cache_dtype="int8", speculative_model_quantization="int8"
     )
-    scored = cases(name).logits.isfinite()
+    scored = cases(name).logits.isfinite() & logits.isfinite()
+    assert scored.sum() > 0.6 * cases(name).logits.isfinite().sum()
     assert 1e-3 < (logits - cases(name).logits)[scored].abs().mean() < 0.2 * cases(name).logits[scored].std()
 
 

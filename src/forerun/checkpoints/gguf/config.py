@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from forerun.checkpoints.gguf.drafters import DRAFTERS, drafter_config
 from forerun.checkpoints.gguf.header import GgufTensor
 from forerun.checkpoints.gguf.names import alternatives
 from forerun.config.model_fields import Fields
@@ -34,7 +35,7 @@ from forerun.families.gguf import (
 from forerun.families.layer_types import FULL, SLIDING
 
 _Config = dict[str, Any]
-_DECLARED = {name: family.gguf for name, family in FAMILIES.items() if "gguf" in vars(family)}
+_DECLARED = {name: family.gguf for name, family in FAMILIES.items() if "gguf" in vars(family)} | DRAFTERS
 _GEMMA3_SCALED_CONTEXT = 131_072
 _OLLAMAS_KEYS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
 _ROPE_SETTING = re.compile(r"rope\..*(freq_base|theta|scal)")
@@ -61,10 +62,11 @@ def check_architecture(name: str, architecture: object) -> None:
 
 
 def read_config(name: str, architecture: str, metadata: Fields, tensors: Mapping[str, GgufTensor]) -> _Config:
-    """Its `model_type` is the name of a family."""
+    """Its `model_type` is the name of a family, or of a kind of drafter."""
     family = _family_of(architecture, metadata)
     file = _File(name, architecture, _DECLARED[family], metadata, tensors)
-    return file.resolve({"model_type": family, **_shared_fields(file), **_DECLARED[family].fields})
+    config = file.resolve({"model_type": family, **_shared_fields(file), **_DECLARED[family].fields})
+    return drafter_config(config, file.keys, metadata, tensors) if family in DRAFTERS else config
 
 
 def _family_of(architecture: str, metadata: Fields) -> str:
@@ -93,7 +95,10 @@ class _File:
         self.keys = keys = Fields(renamed | own, metadata.origin)
         self.name, self.architecture, self.tensors = name, architecture, tensors
         self.blocks = keys.size("block_count", most=MOST_LAYERS)
-        self.layers = max(self.blocks - keys.integer("nextn_predict_layers", 0, least=0), 1)
+        self.layers = max(self.blocks - keys.integer("nextn_predict_layers", 0, least=0), 0) or self.blocks
+        tokens = metadata.get("tokenizer.ggml.tokens")
+        borrows_table = isinstance(tokens, list) and "token_embd.weight" not in tensors  # as a drafter may
+        self.vocab_size = len(tokens) if borrows_table else self.rows("token_embd.weight")
         self.hidden_size, self.heads = keys.size("embedding_length"), keys.size("attention.head_count")
         self.head_dim = keys.size("attention.key_length", self.hidden_size // self.heads)
         keys.values["attention.key_length"] = self.head_dim
@@ -197,7 +202,7 @@ def _shared_fields(file: _File) -> _Config:
     }
     return (experts if experts["num_experts"] else {}) | {
         "dtype": _dtype(file),
-        "vocab_size": file.rows("token_embd.weight"),
+        "vocab_size": file.vocab_size,
         "hidden_size": file.hidden_size,
         "num_hidden_layers": file.layers,
         "num_attention_heads": file.heads,

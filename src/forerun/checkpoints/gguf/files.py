@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 _DEFAULT_LABEL = "Q4_K_M"
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _LABELLED = re.compile(r"(?P<place>.+):(?P<label>[\w.][\w./-]*)")
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|^mtp-", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf", re.IGNORECASE)
+_DRAFTER = re.compile(r"dflash|dspark|eagle-?3|gemma.?4.*assistant|(^|/)mtp[-/]", re.IGNORECASE)
 
 
 def find_named(
@@ -39,7 +40,7 @@ def find_named(
 
 
 def models_in(files: Collection[str]) -> list[str]:
-    """The first file of each model, shortest name first."""
+    """The first file of each model or drafter, shortest name first."""
     ggufs = (file for file in files if file.lower().endswith(".gguf"))
     firsts = {_parts(file)[0] for file in ggufs if not _NOT_A_MODEL.search(PurePosixPath(file).name)}
     return sorted(firsts, key=lambda file: (len(file), file))
@@ -47,10 +48,11 @@ def models_in(files: Collection[str]) -> list[str]:
 
 def choose(source: Source, label: str | None) -> tuple[str, ...]:
     """The files of the model with this label. Without one, those of the only model or else of the usual label."""
-    models = models_in(source.files)
+    listed = models_in(source.files)
+    models = _meant(listed, label or "") or listed  # a drafter's own repository needs only the usual labels
     chosen = models if label is None and len(models) == 1 else _labelled(models, label or _DEFAULT_LABEL)
     if not chosen:
-        way_out = f"Give one of these after a colon: {', '.join(models)}." if models else "It has no GGUF model at all."
+        way_out = f"Give one of these after a colon: {', '.join(listed)}." if listed else "It has no GGUF model at all."
         raise ModelError(f"{source.name} has no GGUF file with the label {label or _DEFAULT_LABEL}. {way_out}")
     if len(chosen) > 1 or (label is None and len(models) > 1):
         logger.info("Of the GGUF files in %s, %s is loaded. Name another after a colon.", source.name, chosen[0])
@@ -65,6 +67,11 @@ def with_missing_parts(files: Collection[str]) -> frozenset[str]:
     return frozenset(part for file in files for part in _parts(file))
 
 
+def _meant(models: list[str], label: str) -> list[str]:
+    """The drafters that lie beside a model are chosen only by a label that names a drafter."""
+    return models if _DRAFTER.search(label) else [model for model in models if not _DRAFTER.search(model)]
+
+
 def _labelled(models: list[str], label: str) -> list[str]:
     """A label is the end of a file's name, or all of it."""
     ending = re.compile(rf"(^|[-._/]){re.escape(label)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
@@ -74,7 +81,8 @@ def _labelled(models: list[str], label: str) -> list[str]:
 def _is_whole(files: Collection[str], label: str | None) -> bool:
     """Whether the cache has the model. UD-Q4_K_M ends as Q4_K_M does, but the hub may have the plain one too."""
     label = label or _DEFAULT_LABEL
-    chosen = [model for model in _labelled(models_in(files), label) if f"ud-{label.lower()}" not in model.lower()]
+    models = _labelled(_meant(models_in(files), label), label)
+    chosen = [model for model in models if f"ud-{label.lower()}" not in model.lower()]
     return bool(chosen) and all(part in files for part in _parts(chosen[0]))
 
 

@@ -63,9 +63,10 @@ class GgufModel:
     @property
     def declared(self) -> "Gguf":
         """What its family says about such files."""
+        from forerun.checkpoints.gguf.drafters import DRAFTERS
         from forerun.families import FAMILIES
 
-        return FAMILIES[self.config["model_type"]].gguf
+        return DRAFTERS.get(kind := self.config["model_type"]) or FAMILIES[kind].gguf
 
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer."""
@@ -79,7 +80,9 @@ class GgufModel:
 def _check_types(name: str, tensors: Collection[GgufTensor]) -> None:
     """Refuses a type that cannot be read, and says what those that are widened cost."""
     from forerun.checkpoints.gguf import blocks  # it imports torch, which a damaged file's refusal should not wait for
+    from forerun.checkpoints.gguf.drafters import TOKEN_MAP
 
+    tensors = [each for each in tensors if each.name != TOKEN_MAP]
     rare = [each for each in tensors if each.type not in blocks.FLOATS and not blocks.block_format(each.type)]
     kinds = {tensor.type: tensor for tensor in rare}
     for kind, tensor in kinds.items():

@@ -42,6 +42,7 @@ def locate(name: str, declared: Gguf, stored: Container[str], layers: int) -> Lo
     if name in _DRAFTING:
         return Location(f"blk.{layers}.nextn.{_DRAFTING[name]}.weight")
     name = name.replace("mtp.layers.0.", f"model.layers.{layers}.")
+    name = f"model.{name}" if name.startswith("layers.") else name  # a drafter's
     candidates = list(_candidates(name, declared))
     return next((location for location in candidates if location.name in stored), candidates[0])
 

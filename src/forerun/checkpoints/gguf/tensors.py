@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
-from gguf import dequantize
+from gguf import GGMLQuantizationType, dequantize
 
 from forerun.checkpoints.gguf import blocks
 from forerun.checkpoints.gguf.conversion import restore
@@ -25,6 +25,7 @@ from forerun.ops.parameters import Matrix, Ngrams, NgramTable, Part
 
 _ROTARY_TABLES = r"^rope_|\.attn_rot_embd\."
 _NGRAM_TABLE = "per_layer_token_embd.weight"
+_INTEGERS = {GGMLQuantizationType.I64: torch.int64, GGMLQuantizationType.I32: torch.int32}
 _WAY_OUT = "Download or convert the model again."
 
 
@@ -70,6 +71,14 @@ class GgufTensors(TensorSource):
         shard = Shard(tensor.path, tensor.start, tensor.shape[0])
         rows = FileRows([shard], (tensor.end - tensor.start) // shard.rows, partial(dequantize, qtype=tensor.type))
         return checked_ngrams(model.name, table, constants, rows)
+
+    def integers(self, name: str, length: int) -> torch.Tensor:
+        """The only such tensor is `d2t`, whose offsets the converter has turned into tokens."""
+        ((tensor, _),) = _find(self._model, [Part(name, (length,), ())])
+        if tensor.type not in _INTEGERS:
+            raise ModelError(f"{name} in {tensor.path} holds {tensor.type.name}, and no whole numbers. {_WAY_OUT}")
+        self.used.add(tensor.name)
+        return torch.from_numpy(tensor.map()).view(_INTEGERS[tensor.type]).flatten() - torch.arange(length)
 
     def check_all_used(self, unused: Sequence[str]) -> None:
         """A converter drops what is not needed, so a tensor that is left stands for arithmetic that we lack."""

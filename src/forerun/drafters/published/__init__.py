@@ -5,6 +5,7 @@ import re
 from forerun.config.model_fields import Fields
 from forerun.drafters.published.base import Published
 from forerun.drafters.published.dflash import DFlash
+from forerun.drafters.published.dflash2 import DFlash2
 from forerun.drafters.published.dspark import DSpark
 from forerun.drafters.published.eagle3 import Eagle3
 from forerun.drafters.published.gemma4_assistant import Gemma4Assistant
@@ -16,6 +17,7 @@ __all__ = ["LAYOUTS", "Published", "layout_of"]
 
 LAYOUTS: tuple[type[Published], ...] = (
     DFlash,
+    DFlash2,
     DSpark,
     Eagle3,
     Gemma4Assistant,
@@ -24,7 +26,7 @@ LAYOUTS: tuple[type[Published], ...] = (
     Qwen4MultiToken,
 )
 
-_DRAFTERS = re.compile("Assistant|DFlash|DSpark|Eagle|Medusa|MTP|Speculator", re.IGNORECASE)
+_DRAFTERS = re.compile("Assistant|DFlash|DraftModel|DSpark|Eagle|Medusa|MTP|Speculator", re.IGNORECASE)
 
 
 def layout_of(name: str, config: Fields) -> type[Published] | None:

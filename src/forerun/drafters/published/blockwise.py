@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,11 +82,20 @@ class BlockwiseDrafter(TappedDrafter):
         rows = [(sequence, path) for sequence, paths in answered.items() for path in paths]
         if not rows:
             return None, answered
-        logits = torch.stack([blocks[sequence][len(path)] for sequence, path in rows])
-        if "bias" in network.programs:
-            previous = [path[-1] if path else sequence.tokens[-1] for sequence, path in rows]
-            logits += network.run("bias", None, network.batch([Segment([0], 0, previous)]))
-        return self._widened(logits), answered
+        kept = torch.stack([blocks[sequence][len(path)] for sequence, path in rows])
+        previous = [path[-1] if path else sequence.tokens[-1] for sequence, path in rows]
+        return self._widened(self._node_logits(kept, previous)), answered
+
+    def _head(self, states: Tensor) -> Tensor:
+        """What is kept of a block's rows until the step ends."""
+        return self._network.run("head", states)
+
+    def _node_logits(self, rows: Tensor, previous: Sequence[int]) -> Tensor:
+        """From what `_head` gave for each node's depth, and the node's own token."""
+        return rows + self._run_on_tokens("bias", previous) if "bias" in self._network.programs else rows
+
+    def _run_on_tokens(self, program: str, tokens: Sequence[int]) -> Tensor:
+        return self._network.run(program, None, self._network.batch([Segment([0], 0, tokens)]))
 
     def _block(self, pages: Sequence[int], position: int, token: int) -> Segment:
         """Its keys lie where those of the text will, and are overwritten by them."""
@@ -100,17 +109,18 @@ class BlockwiseDrafter(TappedDrafter):
         for is_causal, layers in groupby(shape.causal):
             end = first + len(list(layers))
             x, first = network.run_layers(x, causal if is_causal else whole, state, range(first, end)), end
-        return network.run("head", x.unflatten(0, (-1, shape.size))[:, shape.first_row :].flatten(0, 1))
+        return self._head(x.unflatten(0, (-1, shape.size))[:, shape.first_row :].flatten(0, 1))
 
     def _end_step(self, sequence: SequenceState) -> None:
         self._blocks.pop(sequence, None)
 
     def _timed_pass(self, rows: int) -> Tensor:
-        return self._run([self._block(range(TIMED_PAGES), 0, 0)] * rows, self._network.scratch)
+        blocks = self._run([self._block(range(TIMED_PAGES), 0, 0)] * rows, self._network.scratch)
+        return self._node_logits(blocks[:rows], [0] * rows)
 
 
 class BlockLayout(Published):
     """A published drafter that guesses a block at a time."""
 
-    drafter = BlockwiseDrafter
+    drafter: ClassVar[type[BlockwiseDrafter]] = BlockwiseDrafter
     shape: Shape

@@ -13,10 +13,15 @@ from forerun.ops.recording import Value, Weights, record
 from forerun.step import MAX_GUESSES
 
 
+def settings_of(config: Fields) -> Fields:
+    """Some writers put a setting in `dflash_config`, and some at the top level."""
+    return Fields(config.values | config.section("dflash_config").values, config.origin)
+
+
 class DFlash(BlockLayout):
     name, title = "dflash", "DFlash drafter"
     methods: ClassVar[tuple[str, ...]] = ("dflash",)
-    architectures = ("DFlashDraftModel",)
+    architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)
     speculators_types: ClassVar[tuple[str, ...]] = ("dflash",)
     unused: ClassVar[tuple[str, ...]] = ("^d2t$", "^t2d$", "^verifier_")
     family: ClassVar[type[BlockLayers]] = Qwen3BlockLayers
@@ -32,14 +37,16 @@ class DFlash(BlockLayout):
         self.match("vocabulary size", layers.vocab_size, spec.vocab_size)
         self.draft_vocab_size = config.size("draft_vocab_size", spec.vocab_size, most=spec.vocab_size)
 
-        config = Fields(config.values | config.section("dflash_config").values, config.origin)
+        config = settings_of(config)
         config.allow_only("projector_type", [None])  # other methods, such as Domino, keep DFlash's architecture
+        for key, only in {"attention_value_scale": 1, "rope_is_neox_style": True, "use_swa": False}.items():
+            config.allow_only(key, [only])
         if self.from_speculators:
             self.taps = self.read_taps(config, "aux_hidden_state_layer_ids", [])
-            causal = [each == SLIDING and not config.flag("sliding_window_non_causal") for each in layers.layer_types]
         else:
             self.taps = self.read_taps(config, "target_layer_ids", self._usual_layers(), outputs=True)
-            causal = [config.flag("is_causal", each == SLIDING) for each in layers.layer_types]
+        usual = [each == SLIDING and not config.flag("sliding_window_non_causal") for each in layers.layer_types]
+        causal = [config.flag("is_causal", config.flag("causal", each)) for each in usual]
         size = config.size("block_size", 8 if self.from_speculators else 16, least=2, most=MAX_GUESSES)
         mask = config.size("mask_token_id", least=0, most=spec.vocab_size - 1)
         self.shape = Shape(size, mask, 0 if config.flag("sample_from_anchor", self.predicts_next) else 1, causal)
@@ -77,8 +84,11 @@ class DFlash(BlockLayout):
     def body(self, weights: Weights, x: Value) -> Value:
         x = x.tap()
         for index in range(self.layers.layers):
-            x = self.layers.layer(weights[f"layers.{index}"], x, index).tap()
+            x = self.layer(weights[f"layers.{index}"], x, index).tap()
         return x
+
+    def layer(self, weights: Weights, x: Value, index: int) -> Value:
+        return self.layers.layer(weights, x, index)
 
     def head(self, tensors: TensorSource, weights: Weights, x: Value) -> Value:
         logits = self.logits(weights, tensors, self.layers.norm(weights, x, "norm"), self.draft_vocab_size)

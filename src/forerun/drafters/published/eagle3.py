@@ -15,6 +15,17 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 _FAMILIES: dict[str, type[LlamaLayers]] = {"llama": LlamaLayers, "qwen3": Qwen3Layers}
 
 
+class _OriginalLayers(LlamaLayers):
+    """Its `model_type` may be the target's, so only the tensors tell whether it has Qwen3's norms."""
+
+    norms_heads = False
+
+    def norm_heads(self, weights: Weights, q: Value, k: Value) -> tuple[Value, Value]:
+        if not self.norms_heads:
+            return q, k
+        return self.norm(weights, q, "q_norm", self.head_dim), self.norm(weights, k, "k_norm", self.head_dim)
+
+
 class Eagle3(Published):
     name, title, methods = "eagle3", "EAGLE-3 drafter", ("eagle3",)
     architectures = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", _DEEPSPEC)
@@ -31,14 +42,17 @@ class Eagle3(Published):
     def read(self, config: Fields) -> None:
         spec = self.target.spec
         own = config.section("transformer_layer_config") if self.from_speculators else config
-        own.allow_only("model_type", _FAMILIES)
-        family = _FAMILIES[own.get("model_type", "qwen3" if self.from_speculators else "llama")]
+        self.from_deepspec = config.get("architectures") == [_DEEPSPEC]
+        if self.from_speculators or self.from_deepspec:
+            own.allow_only("model_type", _FAMILIES)
+            family = _FAMILIES[own.get("model_type", "qwen3")]
+        else:
+            family = _OriginalLayers
         self.layers = layers = self.read_layers(family, own)
         self.match("hidden size", config.size("target_hidden_size", layers.hidden_size), spec.hidden_size)
         self.match("vocabulary size", layers.vocab_size, spec.vocab_size)
         self.draft_vocab_size = config.size("draft_vocab_size", spec.vocab_size, most=spec.vocab_size)
 
-        self.from_deepspec = config.get("architectures") == [_DEEPSPEC]
         nested = config.section("eagle_config")
         nested.allow_only("use_aux_hidden_state", [True])
         if self.from_deepspec:
@@ -72,6 +86,8 @@ class Eagle3(Published):
     def body(self, tensors: TensorSource, weights: Weights, x: Value) -> Value:
         embedded = self.embed(weights, tensors)
         first = "midlayer" if tensors.holds("midlayer.hidden_norm.weight") else "layers.0"
+        if isinstance(self.layers, _OriginalLayers):
+            self.layers.norms_heads = tensors.holds(f"{first}.self_attn.q_norm.weight")
         for index in range(self.layers.layers):
             layer = weights[f"layers.{index}" if index else first]
             reads_token = index == 0 or self.from_deepspec

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from forerun.checkpoints.checkpoint import Checkpoint
-from forerun.checkpoints.readers import open_tensors
+from forerun.checkpoints.readers import open_tensors, stored_formats
 from forerun.checkpoints.tensors import TensorSource
 from forerun.drafters.published.base import Published
 from forerun.drafters.published.target import lent_by
+from forerun.ops.blocks import BlockFormat
 from forerun.ops.operations import Store
 from forerun.ops.parameters import Matrix, Parameters, Vector
 from forerun.ops.program import Program
@@ -54,6 +55,12 @@ class Design:
             parts = [*each.parts_of(0), *each.parts_of(0, biases=True)] if isinstance(each, Matrix) else [each.part]
             tensors.read(parts)
         self.caches = {each: count for each, count in body.state.items() if isinstance(each, KeyValues)}
+
+    @property
+    def formats(self) -> set[BlockFormat]:
+        """Those in which its checkpoint has matrices that are quantized already."""
+        of = self.source and stored_formats(self.source)
+        return {form for each in self._own if of and isinstance(each, Matrix) for form in of(each) if form}
 
     def weight_bytes(self, split: bool) -> int:
         """Beside a target that is `split` among ranks, it needs whole copies of the tables that it borrows."""

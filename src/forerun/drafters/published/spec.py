@@ -42,9 +42,10 @@ class PublishedSpec(DrafterSpec):
         tensors, own = open_tensors(source, getattr(torch, self.dtype)), Storages.of(self.dtype, self.storage)
         targets = Storages.of(cache_dtype, config.quantization)
         self.design = design = Design(kind, tensors, own, targets, source)
-        if source.name != target.checkpoint.name:
+        if kind.claims(_fields(source)):  # a multi-token module shares its file with tensors of the target
             tensors.check_all_used(kind.unused)
         self.title, self.taps, self.programs = kind.title, kind.taps, list(design.programs.values())
+        self.formats = design.formats
 
         queues = (config.max_num_seqs * QUEUED_ROWS + _COPIES * config.max_num_batched_tokens) * kind.tapped_width
         working = _FLOAT_BYTES * (queues + kind.working_floats(config.max_num_seqs))
@@ -84,6 +85,8 @@ def _named_layout(setup: Setup, source: Checkpoint) -> type[Published] | None:
     if method == "mtp" and source.name == setup.checkpoint.name:
         return _built_in_layout(setup)
     layout = layout_of(source.name, _fields(source))
+    if source.gguf and not any(name.startswith("blk.0.") for name in source.gguf.tensors):
+        layout = layout or _module_in(Target(source, setup.target))  # llama.cpp's converter can write one by itself
     if method and (not layout or method not in layout.methods):
         holds = layout and f"holds the {layout.title} of the method {layout.methods[0]!r}"
         found = holds or "is no drafter of that kind"
@@ -94,13 +97,17 @@ def _named_layout(setup: Setup, source: Checkpoint) -> type[Published] | None:
 def _built_in_layout(setup: Setup) -> type[Published] | None:
     """If a `method` asks for one, there must be one."""
     target = Target(setup.checkpoint, setup.target)
-    layout = next((each for each in LAYOUTS if each.is_built_into(target)), None)
+    layout = _module_in(target)
     if not layout and (method := setup.config.speculation.method):
         raise ModelError(
             f"The method is {method!r}, but {target.checkpoint.name} holds no multi-token module that Forerun can run. "
             "Many fine-tunes and GGUF files of Qwen3.5 and Qwen4 leave theirs out. Name a drafter, or drop the method."
         )
     return layout
+
+
+def _module_in(target: Target) -> type[Published] | None:
+    return next((each for each in LAYOUTS if each.is_built_into(target)), None)
 
 
 def _fields(checkpoint: Checkpoint) -> Fields:

@@ -42,7 +42,7 @@ class CoreProgram:
     def _add(self, operation: op.Operation) -> None:
         steps, at, floats, matrices = self.steps, self._operand, self._floats, self._parameters.matrices
         match operation:
-            case op.EmbedNgrams() | op.SumRanks() | op.Tap():
+            case op.ConvolveBlocks() | op.EmbedNgrams() | op.SumRanks() | op.Tap():
                 steps.skip()
             case op.Embed(out, table, index, first):
                 steps.embed(at(out), packed(matrices[table]), index == "positions", first, table.parts[0].shape[0])
@@ -136,13 +136,13 @@ def _new_floats(count: int) -> NDArray[np.float32]:
 def _with_products_together(program: Program) -> Program:
     """Moves each product up to the last one of the same input, since the core runs such neighbours as one job.
 
-    A router alone has too few panels for many threads. Taps and sums across ranks keep their places.
+    A router alone has too few panels for many threads. What `Replay` runs itself keeps its place.
     """
     operations: list[op.Operation] = []
     last_products: dict[op.Columns, op.Operation] = {}
     for operation in program.operations:
         place = len(operations)
-        if isinstance(operation, op.Tap | op.SumRanks):
+        if not isinstance(operation, op.Kernel):
             last_products.clear()
         elif isinstance(operation, op.MatMul) and not operation.residual:
             while operation.x in last_products and operations[place - 1] is not last_products[operation.x]:
