@@ -3,14 +3,8 @@
 llguidance works out a forced text to its end in one call, and a short grammar can force gigabytes.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 _MOST_PREFIXES = 256  # More tokens than this do not all begin one text.
 

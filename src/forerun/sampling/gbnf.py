@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from llguidance import gbnf_to_lark as gbnf
+
 _PIECE = re.compile(
     r"""(?P<literal>"(?:\\.|[^"\\])*+"?)|(?P<set>\[(?:\\.|[^\]\\])*+\]?)|(?P<gap>(?:\s|#[^\n]*)++)""", re.DOTALL
 )
@@ -16,7 +18,6 @@ def gbnf_to_lark(text: str) -> str:
     Rules get numbers for names, since Lark reserves `start` and would take `a-b` and `a_b` for one rule. The root gets
     a rule of its own: without recursion the whole grammar is then one terminal, which matches every one of its texts.
     """
-    from llguidance import gbnf_to_lark as gbnf
 
     try:
         rules = gbnf.GrammarParser().parse(_PIECE.sub(_respelled, text))

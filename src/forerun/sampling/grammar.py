@@ -1,18 +1,18 @@
 """Structured output: which tokens keep a text on course to meet its constraint. llguidance does the parsing."""
 
-from __future__ import annotations
-
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from forerun.config.structured import Constraint
@@ -21,12 +21,7 @@ from forerun.sampling import patterns
 from forerun.sampling.forced_tokens import forced_token
 from forerun.sampling.schemas import Sizes, measure, rewritten, unenforceable
 from forerun.sampling.trie import build_trie
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-    from forerun.step import Admission
-    from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 64 * 1024
 """Largest schema, as compact JSON."""
@@ -39,8 +34,6 @@ _STACK_BYTES = 1024 * 1024 * 1024  # address space: only what is touched takes m
 _stack_size_lock = threading.Lock()
 
 _Result = TypeVar("_Result")
-_FindForced = Callable[["LLMatcher"], list[int]]
-"""Finds one forced token, for a matcher that forces none itself."""
 
 
 def measure_schema(schema: dict[str, Any]) -> Sizes:
@@ -48,26 +41,23 @@ def measure_schema(schema: dict[str, Any]) -> Sizes:
     return _on_deep_stack(partial(_rewritten_and_measured, schema))[1]
 
 
+@dataclass(frozen=True, eq=False)
 class CompiledConstraint:
     """A parser that has read nothing, which all the samples of a request copy."""
 
-    def __init__(
-        self, matcher: LLMatcher, vocab_size: int, parser_stops: Sequence[int], find_forced: _FindForced | None = None
-    ) -> None:
-        self._find_forced = find_forced
-        self._matcher = matcher
-        self._vocab_size = vocab_size
-        self._parser_stops = parser_stops
-        # The first mask is the dearest, and the copies share what it leaves in the lexer.
-        self._opening = find_forced(matcher.deep_copy()) if find_forced else matcher.compute_ff_tokens()
-        matcher.compute_bitmask()
+    matcher: LLMatcher
+    vocab_size: int
+    parser_stops: Sequence[int]
+    opening: list[int]
+    """The tokens that are forced at the start."""
+    find_forced: Callable[[LLMatcher], list[int]] | None
+    """Finds one forced token, for a matcher that forces none itself."""
 
-    def start(self, stop_tokens: frozenset[int]) -> Grammar:
-        matcher = self._matcher.deep_copy()
-        return Grammar(matcher, self._vocab_size, stop_tokens, self._parser_stops, self._opening, self._find_forced)
+    def start(self, stop_tokens: frozenset[int]) -> "Grammar":
+        return Grammar(self, stop_tokens)
 
 
-_indexed: WeakValueDictionary[tuple[int, int | None, int], GrammarCompiler] = WeakValueDictionary()
+_indexed: WeakValueDictionary[tuple[int, int | None, int], "GrammarCompiler"] = WeakValueDictionary()
 """Compilers over one vocabulary share its index, for as long as the first of them lives."""
 
 
@@ -98,16 +88,6 @@ class GrammarCompiler:
         """Raises InputError, with the cause, if it cannot be enforced. A large one takes a second or two."""
         return _on_deep_stack(partial(self._compile, constraint))
 
-    def start(self, admission: Admission) -> Grammar | None:
-        """A sequence's grammar, if it has a constraint. That is compiled here unless the admission brings it so."""
-        if (constraint := admission.params.constraint) is None:
-            return None
-        try:
-            compiled = admission.compiled_constraint or self.compile(constraint)
-        except InputError as error:
-            raise GenerationError(str(error)) from error
-        return compiled.start(admission.stop_tokens)
-
     def _compile(self, constraint: Constraint) -> CompiledConstraint:
         kind = constraint.kind
         if kind == "json":
@@ -119,33 +99,26 @@ class GrammarCompiler:
             raise InputError(f"Structured output does not work with this model's tokenizer: {self._trie}.")
         matcher = _matcher(self._trie, source, refusal)
         find_forced = partial(forced_token, self._trie) if kind == "grammar" else None
-        compiled = CompiledConstraint(matcher, self.vocab_size, self._trie.eos_tokens, find_forced)
+        opening = find_forced(matcher.deep_copy()) if find_forced else matcher.compute_ff_tokens()
+        matcher.compute_bitmask()  # The first mask is the dearest, and the copies share what it leaves in the lexer.
         if matcher.is_error():
             raise refusal(_summary(matcher.get_error()))
-        return compiled
+        return CompiledConstraint(matcher, self.vocab_size, self._trie.eos_tokens, opening, find_forced)
 
 
 class Grammar:
     """One sequence's place in its constraint. Only `advance` moves it."""
 
-    def __init__(
-        self,
-        matcher: LLMatcher,
-        vocab_size: int,
-        stop_tokens: frozenset[int],
-        parser_stops: Sequence[int],
-        opening: list[int],
-        find_forced: _FindForced | None = None,
-    ) -> None:
-        self._find_forced = find_forced
-        self._matcher = matcher
-        self._vocab_size = vocab_size
+    def __init__(self, compiled: CompiledConstraint, stop_tokens: frozenset[int]) -> None:
+        self._find_forced = compiled.find_forced
+        self._matcher = compiled.matcher.deep_copy()
+        self._vocab_size = compiled.vocab_size
         self._stop_tokens = stop_tokens
-        self._stops = [token for token in stop_tokens if token < vocab_size]
-        self._parser_stops = [token for token in parser_stops if token < vocab_size]
+        self._stops = [token for token in stop_tokens if token < compiled.vocab_size]
+        self._parser_stops = [token for token in compiled.parser_stops if token < compiled.vocab_size]
         # Guesses are tried on a copy. A parser that hits a limit stays failed, and a guess must not fail a request.
         self._scout: LLMatcher | None = None
-        self._forced: dict[tuple[int, ...], list[int]] = {(): opening}
+        self._forced: dict[tuple[int, ...], list[int]] = {(): compiled.opening}
         """What `forced` has found since the last `advance`."""
 
     def allowed(self) -> NDArray[np.bool_]:
@@ -276,7 +249,6 @@ def _check_bytes(schema: dict[str, Any]) -> None:
 
 
 def _schema_source(schema: dict[str, Any]) -> str:
-    from llguidance import LLMatcher
 
     try:
         return LLMatcher.grammar_from_json_schema(json.dumps(schema, ensure_ascii=False), overrides=_LAYOUT)
@@ -285,7 +257,6 @@ def _schema_source(schema: dict[str, Any]) -> str:
 
 
 def _matcher(trie: LLTokenizer, source: str, refusal: Callable[[str], InputError]) -> LLMatcher:
-    from llguidance import LLMatcher, LLParserLimits
 
     # Verbose errors quote the text so far, which must stay out of logs.
     limits = LLParserLimits(max_items_in_row=_PARSER_ROW, verbose_errors=False)
@@ -296,7 +267,6 @@ def _matcher(trie: LLTokenizer, source: str, refusal: Callable[[str], InputError
 
 
 def _can_begin(schema: dict[str, Any], text: str) -> bool:
-    from llguidance import LLTokenizer
 
     matcher = _matcher(LLTokenizer("byte", slices=[]), _schema_source(schema), unenforceable)
     return matcher.validate_tokens(list(text.encode())) == len(text)

@@ -3,6 +3,8 @@
 import json
 import re
 
+from llguidance import grammar_from, regex_to_lark
+
 from forerun.config.structured import Constraint
 from forerun.errors import InputError
 from forerun.sampling.gbnf import gbnf_to_lark
@@ -21,7 +23,6 @@ _ASCII_CLASSES = "dw"
 
 def source_of(constraint: Constraint) -> str:
     """Raises InputError for one that is past the limits, or in no syntax that llguidance reads."""
-    from llguidance import grammar_from
 
     kind, source = constraint
     texts = source if kind == "choice" else [source]
@@ -52,7 +53,6 @@ def _as_lark(grammar: str) -> str:
 
 
 def _lark_regex(pattern: str) -> str:
-    from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, _ASCII_CLASSES)}/"
 

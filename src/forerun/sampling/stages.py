@@ -161,14 +161,14 @@ class StagedGrammar:
 
 
 def start_grammar(grammars: GrammarCompiler, admission: Admission) -> Grammar | StagedGrammar | None:
-    """A sequence's grammar, if its request has a constraint or structural tags."""
-    grammar, structural_tags = grammars.start(admission), admission.structural_tags
-    if structural_tags is None:
-        return grammar
+    """A sequence's grammar, if it has a constraint or structural tags. What is not compiled yet is compiled here."""
+    constraint, structural_tags, grammar = admission.params.constraint, admission.structural_tags, None
     try:
-        if grammar and structural_tags.begun:
+        if constraint is not None:
+            grammar = (admission.compiled_constraint or grammars.compile(constraint)).start(admission.stop_tokens)
+        if grammar and structural_tags and structural_tags.begun:
             continue_after(grammar, structural_tags.begun)
-        if not (structural_tags.thinking or structural_tags.triggers):
+        if structural_tags is None or not (structural_tags.thinking or structural_tags.triggers):
             return grammar
         cued = admission.compiled_triggers or structural_tags.compiled(grammars.compile)
     except InputError as error:

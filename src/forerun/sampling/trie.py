@@ -1,14 +1,11 @@
 """A vocabulary as llguidance indexes it."""
 
-from __future__ import annotations
-
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+from llguidance import LLTokenizer
 
-    from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import Tokenizer
 
 _UNSPELLABLE = "\0"  # JSON escapes it wherever it occurs
 _UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
@@ -20,7 +17,6 @@ def build_trie(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
     llguidance tokenizes the text that a schema forces, and fails unless it gets ordinary tokens that spell exactly that
     text. So its copy of the tokenizer finds no control token in a text, and changes no character.
     """
-    from llguidance import LLTokenizer
 
     description = json.loads(tokenizer.backend.to_str())
     _hide_control_tokens(description)
