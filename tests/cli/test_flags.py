@@ -86,7 +86,7 @@ def test_switches_lists_and_json_reach_their_fields():
 )
 def test_a_bad_argument_is_named_before_the_model_is_looked_for(forerun, arguments, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("forerun.llm.LLM", None)
+    monkeypatch.setattr("forerun.llm.Engine", None)
     ended = forerun(*arguments.split())
     assert (ended.status, ended.out) == (2, "")
     assert cause in ended.err

@@ -93,7 +93,7 @@ def test_a_rerun_mends_a_torn_line_and_does_only_what_is_left(job, tail):
 
 def test_a_finished_job_loads_no_model(job, monkeypatch):
     job.run()
-    monkeypatch.setattr("forerun.llm.LLM", None)
+    monkeypatch.setattr("forerun.llm.Engine", None)
     ended = job.run()
     assert ended.status == 0
     assert "3 are from an earlier run" in ended.err

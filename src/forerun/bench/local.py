@@ -2,20 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forerun.bench.mode import WARM_UP, Mode, Question, Reply
+from forerun.chat.template import ChatTemplate
 from forerun.errors import GenerationError, InputError
-
-if TYPE_CHECKING:
-    from forerun.chat.template import ChatTemplate
-    from forerun.llm import LLM
+from forerun.llm import LLM
 
 
 class EngineMode(Mode):
     """`settings` replace those of each question: with `speculate=False`, an `LLM` is its own baseline."""
 
-    def __init__(self, llm: "LLM", **settings: Any) -> None:
+    def __init__(self, llm: LLM, **settings: Any) -> None:
         self.llm = llm
         self._settings = settings
 
@@ -43,7 +41,7 @@ class EngineMode(Mode):
         return [reply for output in outputs for reply in Reply.of(output)]
 
 
-def fitting_prompt(template: "ChatTemplate", context: int, question: Question) -> list[int]:
+def fitting_prompt(template: ChatTemplate, context: int, question: Question) -> list[int]:
     tokens = template.encode(question.messages, question.raw)
     if len(tokens) >= context:
         raise InputError(

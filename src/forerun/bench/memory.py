@@ -10,7 +10,10 @@ import psutil
 from forerun.bench.local import EngineMode
 from forerun.bench.mode import Question
 from forerun.config import EngineConfig
+from forerun.engine import Engine
 from forerun.errors import ForerunError, GenerationError
+from forerun.llm import LLM
+from forerun.ops import create_ops
 
 _MOST_TOKENS = 16
 
@@ -43,9 +46,6 @@ def _report() -> None:
 
 
 def _measure(config: EngineConfig, question: Question) -> int:
-    from forerun.engine import Engine
-    from forerun.llm import LLM
-    from forerun.ops import create_ops
 
     with LLM.around(Engine(config)) as llm:
         EngineMode(llm).answer([question])

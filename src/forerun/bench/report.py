@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import TypeAdapter, ValidationError
+
 from forerun.bench.costs import Gains, StepCosts
 from forerun.bench.machine import Machine
 from forerun.bench.runs import Run
@@ -168,7 +170,6 @@ class Report:
 
 
 def read_report(path: Path, encoding: str | None = None) -> Report:
-    from pydantic import TypeAdapter, ValidationError
 
     way_out = "Write one with: forerun bench MODEL --output FILE"
     try:

@@ -1,12 +1,10 @@
 """A record of the steps that an engine runs."""
 
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from forerun.engine.executor import Executor
 from forerun.step import StepPlan, StepResult
-
-if TYPE_CHECKING:
-    from forerun.engine.executor import Executor
 
 
 class Step(NamedTuple):
@@ -25,7 +23,7 @@ class Step(NamedTuple):
 class StepRecorder:
     """An executor that notes each step of another."""
 
-    def __init__(self, executor: "Executor") -> None:
+    def __init__(self, executor: Executor) -> None:
         self.info = executor.info
         self.disk = None  # which would spare the benchmark the reading of its prompts
         self._executor = executor

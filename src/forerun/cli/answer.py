@@ -1,7 +1,6 @@
 """Streams one answer to standard output, and tells how fast it came."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Table
@@ -12,16 +11,14 @@ from forerun.chat.turn import Turn
 from forerun.cli.printer import Printer
 from forerun.cli.terminal import console, notice
 from forerun.errors import GenerationError
+from forerun.llm import LLM
 from forerun.outputs import RequestOutput, Update
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
 
 
 class Answer:
     """One turn. If `write` is interrupted, `output` holds what had come by then."""
 
-    def __init__(self, llm: "LLM", turn: Turn, *, trace: bool = False) -> None:
+    def __init__(self, llm: LLM, turn: Turn, *, trace: bool = False) -> None:
         self._llm, self._turn, self._params, self._trace = llm, turn, turn.params, trace
         self.output = RequestOutput.start(turn.prompt.tokens(), turn.params.n)
         self.updates: list[Update] = []

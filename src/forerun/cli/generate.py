@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -26,9 +26,7 @@ from forerun.files.encoding import decode
 from forerun.files.templates import PromptTemplate
 from forerun.jobs import records
 from forerun.jobs.job import Input
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
+from forerun.llm import LLM
 
 
 @settings_as_flags()
@@ -148,7 +146,7 @@ def _read_prompt(argument: str | None, encoding: str | None) -> str:
     return prompt
 
 
-def _write_plainly(llm: "LLM", turn: Turn, color: bool | None) -> Answer:
+def _write_plainly(llm: LLM, turn: Turn, color: bool | None) -> Answer:
     """Leaves the prefix cache as cold for the next answer as it was for this one."""
     EngineMode(llm).warm_up()
     llm.reset_prefix_cache()

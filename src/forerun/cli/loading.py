@@ -1,21 +1,16 @@
-"""Loads the model for a command: the one place where the command line imports torch."""
-
-from typing import TYPE_CHECKING
+"""Loads the model for a command."""
 
 from forerun.cli.terminal import notice
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import InputError
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
+from forerun.llm import LLM, start_engine
 
 
-def load(config: EngineConfig, raw: bool = True) -> "LLM":
+def load(config: EngineConfig, raw: bool = True) -> LLM:
     """Call this only once every argument and file has been checked: it takes seconds to minutes.
 
     Unless prompts are `raw` anyway, the user is told if the model has no chat template.
     """
-    from forerun.llm import LLM, start_engine
 
     llm = LLM.around(start_engine(config))
     if not raw and not llm.engine.tokenizer.has_chat_template:

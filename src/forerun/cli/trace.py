@@ -5,15 +5,12 @@ from dataclasses import dataclass, field
 from html import escape
 from importlib import resources
 from string import Template
-from typing import TYPE_CHECKING
 
 from forerun.cli.answer import Answer
 from forerun.cli.printer import DRAFTERS
 from forerun.cli.terminal import printable
 from forerun.outputs import Update
-
-if TYPE_CHECKING:
-    from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import Tokenizer
 
 _NAMES = {"model": "draft model"}
 _COLOURED = ("target", "model", "lookup")
@@ -37,7 +34,7 @@ class _Node:
         return round(cells * _CHARACTER + 2 * _PADDING + (0 if self.reach is None else _CHANCE))
 
 
-def trace_page(model: str, prompt: str, answer: Answer, tokenizer: "Tokenizer") -> str:
+def trace_page(model: str, prompt: str, answer: Answer, tokenizer: Tokenizer) -> str:
     """The page of a traced answer with one sample. It has no script and loads nothing."""
     passes = [update for update in answer.updates if update.token_ids]
     roots = [answer.output.prompt_token_ids[-1], *(update.token_ids[-1] for update in passes)]
@@ -72,7 +69,7 @@ def _passage(passes: list[Update], length: int) -> str:
     return "".join(links)
 
 
-def _tree(root_token: int, update: Update, tokenizer: "Tokenizer") -> _Node:
+def _tree(root_token: int, update: Update, tokenizer: Tokenizer) -> _Node:
     """The pass's guesses, and the target's own token at the end of the accepted path."""
     root = _Node(_label(root_token, tokenizer), "root", kept=True)
     guesses = update.tree or []
@@ -123,7 +120,7 @@ def _draw(node: _Node, left: int, row: int, shapes: list[str]) -> tuple[int, int
     return right, max(below, row + 1)
 
 
-def _label(token: int, tokenizer: "Tokenizer") -> str:
+def _label(token: int, tokenizer: Tokenizer) -> str:
     text = tokenizer.token_bytes(token).decode(errors="backslashreplace") or tokenizer.decode([token], False)
     label = printable(text.replace(" ", "·").replace("\n", "↵").replace("\t", "→")) or f"#{token}"
     return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"

@@ -4,15 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
+from forerun.engine import Engine, Request
 from forerun.errors import GenerationError
 from forerun.files import Row
 from forerun.jobs.records import Record
 from forerun.outputs import Update
-
-if TYPE_CHECKING:
-    from forerun.engine import Engine, Request
 
 OnUpdate = Callable[[int, Update], None]
 """Takes the index of a sample among all those of its row, and an update of that sample."""
@@ -23,7 +20,7 @@ Updates = Sequence[tuple[int, Update]]
 class Task:
     """A row, translated for the engine."""
 
-    requests: Callable[[OnUpdate], list["Request"]]
+    requests: Callable[[OnUpdate], list[Request]]
     record: Callable[[Updates], Record]
     """Writes the row's result from all its updates."""
 
@@ -45,7 +42,7 @@ class _Running:
 
 
 def execute(
-    engine: "Engine", rows: Sequence[Row], task_of: Callable[[Row], Task]
+    engine: Engine, rows: Sequence[Row], task_of: Callable[[Row], Task]
 ) -> Iterator[tuple[Row, Record | Exception]]:
     """Yield each row as it finishes, with its record or with what it raised. No row's fault ends the job."""
     waiting, in_flight = deque(rows), 0
@@ -72,7 +69,7 @@ def execute(
         yield row, result
 
 
-def _start(engine: "Engine", running: _Running) -> None:
+def _start(engine: Engine, running: _Running) -> None:
     requests = running.task.requests(running.on_update)
     running.unfinished = sum(len(request.admissions) for request in requests)
     engine.start(requests)

@@ -5,15 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forerun.config.structured import Constraint
 from forerun.files import Row
 from forerun.jobs.executor import Task
 from forerun.jobs.records import Record
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
+from forerun.llm import LLM
 
 CUT_OFF = "The answer was cut off before it fit its schema, choice or pattern. Raise --max-tokens, or the row's limit."
 
@@ -50,7 +48,7 @@ class Format(ABC):
         """All that the row asks for, by name."""
 
     @abstractmethod
-    def reader(self, llm: "LLM", rows: Collection[Row], older: bool) -> Callable[[Row], Task]:
+    def reader(self, llm: LLM, rows: Collection[Row], older: bool) -> Callable[[Row], Task]:
         """What turns each of `rows` into a task. An `older` job keeps the defaults of Forerun 0.1, which began it."""
 
     @abstractmethod

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from forerun.chat.asking import Asking
 from forerun.config import EngineConfig
@@ -23,9 +22,7 @@ from forerun.jobs.records import Record
 from forerun.jobs.resuming import Resumption
 from forerun.jobs.rows import Rows
 from forerun.jobs.sheet import Sheet, wants_sheet
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
+from forerun.llm import LLM
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class Job:
         self.config = replace(config, chat_template_date=resumption.origin.day.isoformat())
         """Load the model with these settings."""
 
-    def run(self, llm: "LLM") -> Iterator[tuple[Row, Outcome]]:
+    def run(self, llm: LLM) -> Iterator[tuple[Row, Outcome]]:
         """Get ready now. The iterator runs the rows that are left, and yields each once its record is on the disk."""
         format, resumption = self._format, self._resumption
         resumption.tell_of_older_answers()

@@ -17,9 +17,9 @@ from forerun.jobs.executor import Task, Updates
 from forerun.jobs.format import CUT_OFF, Format, Outcome, is_cut_off
 from forerun.jobs.older import changed_flags
 from forerun.jobs.records import Record
+from forerun.llm import LLM
 
 if TYPE_CHECKING:
-    from forerun.llm import LLM
     from forerun.server.answers import Answer
     from forerun.server.job import Job
 
@@ -60,7 +60,7 @@ class OpenAiBatch(Format):
     def settings_of(self, row: Row) -> dict[str, Any]:
         return row.request["body"] | {"url": row.request["url"]}
 
-    def reader(self, llm: "LLM", rows: Collection[Row], older: bool) -> Callable[[Row], Task]:
+    def reader(self, llm: LLM, rows: Collection[Row], older: bool) -> Callable[[Row], Task]:
         from forerun.server.offline import Offline  # The web stack is slow to import, and other jobs do without it.
 
         model = llm.engine.config.model

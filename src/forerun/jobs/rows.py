@@ -3,22 +3,20 @@
 import json
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forerun.chat.asking import Asking
 from forerun.chat.defaults import SamplingDefaults
 from forerun.chat.turn import Turn
+from forerun.engine import Request
 from forerun.errors import ForerunError
 from forerun.files import Row
 from forerun.jobs import records
 from forerun.jobs.executor import OnUpdate, Task, Updates
 from forerun.jobs.format import CUT_OFF, Format, Outcome, is_cut_off
 from forerun.jobs.records import Record
+from forerun.llm import LLM
 from forerun.outputs import RequestOutput
-
-if TYPE_CHECKING:
-    from forerun.engine import Request
-    from forerun.llm import LLM
 
 
 class Rows(Format):
@@ -42,7 +40,7 @@ class Rows(Format):
     def settings_of(self, row: Row) -> dict[str, Any]:
         return row.request
 
-    def reader(self, llm: "LLM", rows: Collection[Row], older: bool) -> Callable[[Row], Task]:
+    def reader(self, llm: LLM, rows: Collection[Row], older: bool) -> Callable[[Row], Task]:
         asking = self._asking
         defaults = asking.defaults(llm.engine.generation_config)
         if older:
@@ -56,7 +54,7 @@ class Rows(Format):
             turn = asking.turn(llm.template, row.conversation(asking.system), defaults.params(sampling), options)
             tokens = turn.prompt.tokens()
 
-            def requests(on_update: OnUpdate) -> list["Request"]:
+            def requests(on_update: OnUpdate) -> list[Request]:
                 prepare = partial(llm.engine.prepare, tokens, turn.params, structural_tags=turn.structural_tags)
                 return [prepare(lambda update: on_update(update.index, update))]
 

@@ -3,12 +3,10 @@
 import secrets
 from collections.abc import Collection
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+
+import tokenizers
 
 from forerun.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    import tokenizers
 
 
 class LiteralEncoder:
@@ -25,7 +23,7 @@ class LiteralEncoder:
         """
         return self._tokenizer.encode(text, add_special_tokens, partial(self._revised, text, masked))
 
-    def _revised(self, text: str, masked: str, encoding: "tokenizers.Encoding") -> list[int]:
+    def _revised(self, text: str, masked: str, encoding: tokenizers.Encoding) -> list[int]:
         ids, tokens = encoding.ids, []
         first = start = 0  # of the current stretch, in tokens and in characters
         spelled = False
@@ -61,9 +59,8 @@ class LiteralEncoder:
         return token == self._tokenizer.conventions.unk_token and not spelled
 
     @cached_property
-    def _plain(self) -> tuple["tokenizers.Tokenizer", dict[int, int]]:
+    def _plain(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """A tokenizer that shares the model's vocabulary but has no control tokens, and the real ids of its others."""
-        import tokenizers
 
         backend = self._tokenizer.backend
         plain = tokenizers.Tokenizer(backend.model)

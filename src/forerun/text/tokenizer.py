@@ -6,14 +6,13 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from tokenizers import Encoding
+from tokenizers import Tokenizer as Backend
 
 from forerun.errors import InputError, ModelError
 from forerun.text.rendering import create_renderer
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
-    from tokenizers import Tokenizer as Backend
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A folder has a tokenizer if it has any of these files."""
@@ -68,7 +67,7 @@ class Tokenizer:
         self,
         origin: str | os.PathLike[str] | Callable[[], Any],
         chat_template: str | None = None,
-        known: "tuple[Backend, Conventions] | None" = None,
+        known: tuple[Backend, Conventions] | None = None,
     ) -> None:
         """`origin` is a model's folder, or builds a transformers tokenizer. If that is `known`, only `hf` reads it."""
         self._origin = origin
@@ -98,7 +97,7 @@ class Tokenizer:
         return bool(self.chat_template)
 
     def encode(
-        self, text: str, add_special_tokens: bool = True, revise: "Callable[[Encoding], list[int]] | None" = None
+        self, text: str, add_special_tokens: bool = True, revise: Callable[[Encoding], list[int]] | None = None
     ) -> list[int]:
         """The tokens of `text`, or what `revise` makes of them. The start token is not added if it is there."""
         if not isinstance(text, str):

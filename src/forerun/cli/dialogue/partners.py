@@ -1,14 +1,12 @@
 """The model's side of a conversation."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forerun.chat.asking import Asking
 from forerun.chat.turn import Turn
 from forerun.cli.answer import Answer
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
+from forerun.llm import LLM
 
 Message = dict[str, Any]
 
@@ -36,7 +34,7 @@ class Partner(ABC):
 
 
 class LocalPartner(Partner):
-    def __init__(self, llm: "LLM", color: bool | None, stats: bool) -> None:
+    def __init__(self, llm: LLM, color: bool | None, stats: bool) -> None:
         self._llm, self._color, self._stats = llm, color, stats
         self.remembers = llm.engine.tokenizer.has_chat_template
 
