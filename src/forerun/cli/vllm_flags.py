@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.cli.flags import json_object
 from forerun.cli.terminal import notice
-from forerun.compat.vllm import VLLM_FLAGS
+from forerun.compat.vllm import LIST_FLAGS, SHORT_FLAGS, VLLM_FLAGS
 from forerun.config.counts import read_count
 from forerun.config.engine import DTYPE_ALIASES
 from forerun.config.validation import require_idle
@@ -15,21 +15,12 @@ from forerun.errors import InputError
 
 _IDLE = {flag: argument for flag, argument in VLLM_FLAGS.items() if not argument.speculative_key}
 _IDLE_SWITCHES = {flag for flag, argument in _IDLE.items() if argument.kind is bool}
-_SHORT = {
-    "-cc": "--compilation-config",
-    "-sc": "--speculative-config",
-    "-dp": "--data-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-q": "--quantization",
-    "-tp": "--tensor-parallel-size",
-}
 _OBJECTS = ("--default-chat-template-kwargs", "--hf-overrides", "--override-generation-config", "--speculative-config")
 _KEYS = {
     flag: f"--speculative-config.{argument.speculative_key}"
     for flag, argument in VLLM_FLAGS.items()
     if argument.speculative_key
 }
-_LISTS = ("--api-key", "--lora-modules", "--served-model-name")
 
 
 def translate(arguments: Sequence[str]) -> list[str]:
@@ -52,7 +43,7 @@ def translate(arguments: Sequence[str]) -> list[str]:
         elif flag == "--dtype":
             value = _value(flag, rest)
             ours += [flag, DTYPE_ALIASES.get(value, value)]
-        elif flag in _LISTS:
+        elif flag in LIST_FLAGS:
             ours += [flag, _value(flag, rest)]
             while (model_is_first or (has_file and flag != "--api-key")) and rest and not rest[0].startswith("-"):
                 ours += [flag, rest.pop(0)]
@@ -75,7 +66,7 @@ def _with_keys_gathered(arguments: Sequence[str]) -> list[str]:
     while rest:
         name, equals, text = (argument := rest.pop(0)).partition("=")
         flag, *keys = _KEYS.get(name.replace("_", "-"), name).split(".")
-        flag = _SHORT.get(flag, flag).replace("_", "-")
+        flag = SHORT_FLAGS.get(flag, flag).replace("_", "-")
         if not (keys and flag.startswith("--")):
             others += [flag, text] if equals and flag in _OBJECTS else [flag if flag in _OBJECTS else argument]
             continue
@@ -115,11 +106,11 @@ def _parsed(text: str) -> Any:
 def _split(argument: str) -> list[str]:
     """`--max_model_len=8` as `--max-model-len` and `8`."""
     name, equals, value = argument.partition("=")
-    name = _SHORT.get(name, name)
+    name = SHORT_FLAGS.get(name, name)
     if not name.startswith("--"):
         return [argument]
     name = name.replace("_", "-")
-    if name in (*_IDLE.keys() - _IDLE_SWITCHES, *_LISTS, "--model", "--dtype"):
+    if name in (*_IDLE.keys() - _IDLE_SWITCHES, *LIST_FLAGS, "--model", "--dtype"):
         return [name, value] if equals else [name]
     return [name + equals + value]
 

@@ -1,1 +1,1 @@
-"""The names of other engines and APIs: the fields of their requests, and the arguments and flags of vLLM."""
+"""The names of other engines and APIs: the fields of their requests and rows, and the arguments and flags of vLLM."""

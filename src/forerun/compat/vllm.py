@@ -75,6 +75,15 @@ VLLM_FLAGS["--task"] = VllmArgument(str, _FROM_FILES, allowed=("auto", "generate
 _MERGED = "each adapter of --lora-modules is merged into a model of its own"
 VLLM_FLAGS["--enable-lora"] = VllmArgument(bool, _MERGED)
 VLLM_FLAGS |= {f"--max-{name}": VllmArgument(int, _MERGED) for name in ("loras", "cpu-loras", "lora-rank")}
+SHORT_FLAGS = {
+    "-cc": "--compilation-config",
+    "-sc": "--speculative-config",
+    "-dp": "--data-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+}
+LIST_FLAGS = ("--api-key", "--lora-modules", "--served-model-name")  # vLLM takes several words after each
 
 
 def require_plain_request(*, lora_request: Any = None, priority: Any = None, content_format: Any = None) -> None:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from forerun.compat.rows import CHAT_OPTIONS, FOREIGN_SETTINGS, chat_options, in_our_terms
 from forerun.config import SamplingParams
 from forerun.config.validation import documented
 from forerun.errors import InputError
-from forerun.files.foreign import CHAT_OPTIONS, FOREIGN_SETTINGS, chat_options, in_our_terms
 from forerun.files.tables import Entry, field_name, read_entries
 
 logger = logging.getLogger("forerun.files")

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from forerun.chat.asking import Asking
+from forerun.compat.rows import TOKEN_LIMITS
 from forerun.config import EngineConfig
-from forerun.files.foreign import TOKEN_LIMITS
 from forerun.jobs.model_files import ModelFiles
 from forerun.text.tokenizer import read_chat_template
 

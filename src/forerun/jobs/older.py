@@ -11,9 +11,9 @@ from typing import Any
 
 from forerun.chat.asking import Asking
 from forerun.chat.defaults import SamplingDefaults
+from forerun.compat.rows import FOREIGN_SETTINGS
 from forerun.config import EngineConfig
 from forerun.files import Row
-from forerun.files.foreign import FOREIGN_SETTINGS
 from forerun.jobs.fingerprints import SPEED_ONLY, Command, digest
 from forerun.jobs.format import Outcome
 

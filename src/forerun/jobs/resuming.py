@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from forerun.chat.asking import Asking
+from forerun.compat.rows import FOREIGN_SETTINGS
 from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.files import Row
-from forerun.files.foreign import FOREIGN_SETTINGS
 from forerun.jobs.fingerprints import Command, Fingerprint, Origin, token_limit
 from forerun.jobs.format import Format, Outcome
 from forerun.jobs.journal import Journal
