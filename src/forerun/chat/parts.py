@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,23 +36,13 @@ Part = Text | Reasoning | CallStart | Arguments
 
 def joined(parts: Iterable[Part]) -> list[Part]:
     """Without empty parts, and with neighbours of one kind as one."""
-    runs: list[list[Part]] = []
-    for part in parts:
-        if isinstance(part, CallStart) or part.text:
-            if runs and _continues(runs[-1][0], part):
-                runs[-1].append(part)
-            else:
-                runs.append([part])
-    return [_sum(run) for run in runs]
+    merged: list[Part] = []
+    for kind, group in groupby((part for part in parts if isinstance(part, CallStart) or part.text), _mergeable_kind):
+        run = list(group)
+        merged += [kind("".join(part.text for part in run if isinstance(part, kind)))] if kind else run
+    return merged
 
 
-def _continues(first: Part, second: Part) -> bool:
-    if isinstance(first, Reasoning) and isinstance(second, Reasoning):
-        return not (first.is_tag or second.is_tag)
-    return type(first) is type(second) and not isinstance(first, CallStart)
-
-
-def _sum(run: list[Part]) -> Part:
-    if len(run) == 1:
-        return run[0]
-    return type(run[0])("".join(part.text for part in run if not isinstance(part, CallStart)))
+def _mergeable_kind(part: Part) -> type[Text | Reasoning | Arguments] | None:
+    """None for the start of a call and for a tag, each of which stays a part of its own."""
+    return None if isinstance(part, CallStart) or (isinstance(part, Reasoning) and part.is_tag) else type(part)

@@ -1,25 +1,16 @@
 """Runs a model's Jinja template on a conversation as it is."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
+from typing import Literal, get_args
 
 from forerun.chat.conversation import Conversation, Message
 from forerun.chat.dates import with_date
 from forerun.errors import InputError
 from forerun.text.tokenizer import Tokenizer
 
-
-@dataclass(frozen=True)
-class _Inputs:
-    """How a few templates want their input, in place of the usual way."""
-
-    content_as_parts: bool = False
-    always_tools: bool = False
-    always_thoughts: bool = False
-
-
-_USUAL = _Inputs()
-_UNUSUAL = (_Inputs(content_as_parts=True), _Inputs(always_tools=True), _Inputs(always_thoughts=True))
+_Inputs = Literal["usual", "content_as_parts", "always_tools", "always_thoughts"]
+"""How a template wants its input. The first way in which it shows a user's text is taken."""
 _PROBE = Conversation([Message(role, f"probe {role}") for role in ("user", "assistant", "user")])
 
 
@@ -33,7 +24,7 @@ class Renderer:
         self.source = "".join(sources.values())
         self._sources = {name: with_date(each, today) if today else each for name, each in sources.items()}
         """A model may have several templates, of which "tool_use" is for conversations with tools."""
-        self._inputs = next(filter(self._shows_turns, (_USUAL, *_UNUSUAL)), _USUAL)
+        self._inputs: _Inputs = next(filter(self._shows_turns, get_args(_Inputs)), "usual")
 
     def __call__(self, conversation: Conversation) -> str:
         return self._run(conversation, self._inputs)
@@ -46,17 +37,17 @@ class Renderer:
 
     def _run(self, conversation: Conversation, inputs: _Inputs) -> str:
         turns = conversation.messages
-        if inputs.always_thoughts:
+        if inputs == "always_thoughts":
             turns = [
                 replace(each, reasoning=each.reasoning or "") if each.role == "assistant" else each for each in turns
             ]
         messages = [turn.for_template() for turn in turns]
-        if inputs.content_as_parts:
+        if inputs == "content_as_parts":
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         tools = [tool.definition for tool in conversation.tools]
         return self._tokenizer.render_chat(
             messages,
-            tools=tools if tools or inputs.always_tools else None,
+            tools=tools if tools or inputs == "always_tools" else None,
             add_generation_prompt=conversation.add_generation_prompt,
             chat_template=self._sources.get("tool_use" if tools and "tool_use" in self._sources else "default"),
             **conversation.variables,

@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.chat.conversation import Call, Json, Tool
 from forerun.chat.formats import CallFormat, as_json
+from forerun.sampling.schemas.document import is_pointer
 
 MAX_FORCED_CALLS = 8
 """Most calls in a list that a grammar holds, which a small model might never close."""
@@ -35,7 +36,7 @@ def call_schema(tools: Sequence[Tool], form: CallFormat, many: bool = False, or_
 
 def arguments_schema(tool: Tool) -> Json:
     """An object schema that admits only the arguments that it lists, unless it says something else about others."""
-    schema = (tool.function.get("parameters") or _no_arguments()) | {"type": "object"}
+    schema = (tool.function.get("parameters") or {"type": "object", "properties": {}}) | {"type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
     if not (schema.keys() <= _PLAIN_OBJECT_KEYWORDS and isinstance(listed, dict) and isinstance(required, list)):
         return schema
@@ -53,10 +54,6 @@ def instructions(tools: Sequence[Tool], form: CallFormat) -> str:
     )
 
 
-def _no_arguments() -> Json:
-    return {"type": "object", "properties": {}}
-
-
 def _moved(schema: Json, root: str) -> Json:
     """`schema`, with its references to its own parts rewritten for its place at `root` in a larger one."""
 
@@ -65,7 +62,7 @@ def _moved(schema: Json, root: str) -> Json:
             return {name: rewrite(name, member) for name, member in value.items()}
         if isinstance(value, list):
             return [rewrite(None, member) for member in value]
-        if key == "$ref" and isinstance(value, str) and (value == "#" or value.startswith("#/")):
+        if key == "$ref" and is_pointer(value):
             return root + value[1:]
         return value
 

@@ -97,20 +97,17 @@ def simulate(replica: Replica, speculate: bool, arrivals: list[Arrival]) -> Outc
 
 def _info(replica: Replica, speculate: bool) -> WorkerInfo:
     """The scheduler weighs attention against the weights only by their ratio, which the costs give."""
-    drafters = ("simulated",) if speculate else ()
     costs, row_flops = replica.costs, 10**9
-    attention_flops = round(row_flops * costs.key_use * costs.rows[-1] / costs.seconds[-1])
-    sizes, longest = replica.cache, replica.max_model_len
     return WorkerInfo(
-        sizes,
-        longest,
-        drafters,
-        replica.backend,
-        0,
-        0,
-        0,
-        row_flops,
-        attention_flops,
+        cache=replica.cache,
+        max_model_len=replica.max_model_len,
+        drafters=("simulated",) if speculate else (),
+        backend=replica.backend,
+        weight_bytes=0,
+        draft_weight_bytes=0,
+        pass_bytes=0,
+        pass_flops=row_flops,
+        attention_flops=round(row_flops * costs.key_use * costs.rows[-1] / costs.seconds[-1]),
         fast_prefill=replica.fast_prefill,
     )
 
