@@ -16,11 +16,11 @@ _LEAST_STEPS = 4  # fewer say more of luck than of a drafter
 
 @dataclass(frozen=True)
 class StepCosts:
-    """Of a step without guesses."""
+    """What a step without guesses takes. Its `load` has each sequence's rows, and the tokens before those."""
 
     rows: list[float]
     seconds: list[float]
-    """That the weights take, for each of the ascending counts in `rows`."""
+    """The time spent on the weights, for each of the ascending counts in `rows`."""
     key_read: float = 0.0
     """Seconds for each token in a sequence's cache, and for each row that attends to one."""
     key_use: float = 0.0
@@ -56,7 +56,7 @@ class Gains:
 
     sequences: list[float]
     tokens: list[float]
-    """For each sequence."""
+    """The mean number that each sequence writes in a step."""
     stretch: list[float]
     """The step's time, drafting included, over a plain step's."""
 
@@ -110,7 +110,7 @@ def fit_gains(steps: Sequence[Step], plain: Sequence[Step], costs: StepCosts) ->
 
 
 def _check_curves(across: list[float], *curves: list[float]) -> None:
-    """They may come from a file."""
+    """Costs may have been read from a file that was edited."""
     values = [value for curve in (across, *curves) for value in curve]
     if not across or across != sorted(across) or any(len(curve) != len(across) for curve in curves):
         raise ValueError("the lists must be of one length, and the first must ascend")

@@ -25,13 +25,13 @@ INTERRUPTED = "The run was interrupted."
 
 @dataclass(frozen=True, kw_only=True)
 class Entrant:
-    """A mode, as far as it is known. Of a peer, that is little."""
+    """A mode that took part. A peer has only a name and a description."""
 
     name: str
     description: str
     peer: bool = False
     flags: list[str] = dataclasses.field(default_factory=list)
-    """Of `forerun serve` or `generate`, that give this mode."""
+    """The flags that make `forerun serve` or `generate` decode as this mode did."""
     peak_memory_bytes: int | None = None
 
 
@@ -61,7 +61,7 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Of one trial."""
+    """The settings and the figures of one trial."""
 
     temperature: float
     max_tokens: int | None

@@ -21,7 +21,7 @@ Progress = Callable[[str, float], None]
 
 
 class Trials:
-    """Making it checks every prompt, warms up, and runs the main trial and then the sweeps."""
+    """The constructor checks every prompt, warms up, and runs the main trial and then the sweeps."""
 
     def __init__(self, lineup: Lineup, peers: Mapping[str, Mode], settings: BenchSettings, progress: Progress) -> None:
         self._lineup = lineup
@@ -32,9 +32,9 @@ class Trials:
         self._peers = {name: _Peer(mode) for name, mode in peers.items()}
         self._modes: dict[str, Mode] = {**lineup.modes, **self._peers}
         self.steps: defaultdict[str, list[Step]] = defaultdict(list)
-        """Of Forerun's own modes, at the main temperature."""
+        """The steps that each of Forerun's own modes ran at the main temperature."""
         self.every_size: list[Step] = []
-        """Plain steps too, but they took turns with no others."""
+        """Plain steps of every size. No other mode took turns with them, so they are no baseline for a gain."""
         self.clients: list[Result] = []
         self.temperatures: list[Result] = []
         self.gaps: list[str] = []

@@ -48,7 +48,7 @@ FOREIGN_SETTINGS = tuple(dict.fromkeys((*_ALIASES, *_LACKED, *CHAT_OPTIONS)))
 
 
 def chat_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that change anything."""
+    """The `CHAT_OPTIONS` among a row's settings, without those whose values change nothing."""
     idle = _LACKED | ({"tool_choice": ()} if settings.get("tools") else {"parallel_tool_calls": (True, False)})
     return {name: settings[name] for name in CHAT_OPTIONS if name in settings and settings[name] not in idle[name]}
 

@@ -31,7 +31,7 @@ def wants_sheet(output: Path) -> bool:
 
 
 class Sheet:
-    """It is written whole, from the records in `journal`, and never over a table that it did not write as it is."""
+    """The table is written whole from the records in `journal`, and never over one that somebody has edited."""
 
     def __init__(self, path: Path, rows: Sequence[Row], entries: Sequence[Entry]) -> None:
         self._path, self._rows, self._entries = path, rows, entries

@@ -54,7 +54,7 @@ class Follower:
         self._attached: dict[int, LayersPass] = {}
 
     def choose_placement(self, index: int, ranks: int, threads: int | None) -> Placement:
-        """On a machine that rank 0 cannot see, as one of its `ranks`."""
+        """This rank's cores, as number `index` of the `ranks` on a machine whose cores rank 0 cannot see."""
         return divide_machine(ranks, drafter=False, threads=threads)[index]
 
     def place(self, placement: Placement, backend: str) -> tuple[Memory, str]:
@@ -83,7 +83,7 @@ class Follower:
         self._attached[index] = here.load(self._models[index][0])
 
     def follow(self) -> None:
-        """Until rank 0 announces None."""
+        """Repeat each call that `LeadingModel` announces, on this rank's part, until rank 0 announces None."""
         while message := self._group.listen():
             index, commits, call = message
             model, cache = self._models[index]

@@ -36,7 +36,7 @@ class LeadingModel(RankModel):
         ranks: Ranks,
         followers_sizes: Sequence[tuple[int, int]],
     ) -> None:
-        """For the model that `ranks` loaded last."""
+        """This is rank 0's part of the model that `ranks` loaded last."""
         super().__init__(spec, ops, parameters, ranks.group)
         self.sizes = [(self.nbytes, self.pass_bytes), *followers_sizes]
         """For each rank, the bytes that it holds and those that it reads in a pass."""

@@ -61,7 +61,7 @@ class Sampler:
         return RowSamplingParams(*self._filters, self.key(path, stream)) if self._params.temperature else _GREEDY
 
     def draws(self, paths: Sequence[Sequence[int]]) -> list[RowSamplingParams]:
-        """The target's. All nodes at one position share theirs, in this step and the next."""
+        """The target's `draw` for each path. Nodes at one position share a draw, in this step and the next."""
         if self._params.temperature == 0:
             return [_GREEDY] * len(paths)
         known, draws = self._draws, []

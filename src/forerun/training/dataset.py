@@ -45,10 +45,10 @@ class Example(NamedTuple):
 class Shard(NamedTuple):
     path: Path
     numbers: list[int]
-    """Of its examples."""
+    """The `number` of each of its examples."""
     tokens: int
     seconds: float
-    """How long the target took over it."""
+    """How long the target took to generate and score its examples."""
 
 
 class Dataset:
@@ -78,7 +78,7 @@ class Dataset:
         self.shards.append(self._pause.during(lambda: self._write(examples, seconds)))
 
     def keep_latest(self, tokens: int) -> None:
-        """Delete the oldest shards, for as long as the others have this many tokens."""
+        """Delete the oldest shards, but keep at least this many tokens."""
         while len(self.shards) > 1 and self.tokens - self.shards[0].tokens >= tokens:
             self._pause.during(self.shards.pop(0).path.unlink)
 

@@ -19,13 +19,13 @@ _PATIENCE = 2  # stalls in a row that end learning
 @dataclass
 class EarlyStopping:
     tokens: int = 0
-    """How many the last fit had."""
+    """How many tokens the last fit was trained on."""
     stalls: int = 0
     """How many fits in a row have gained next to nothing."""
 
     @property
     def wanted(self) -> int:
-        """New tokens for the next fit."""
+        """How many new tokens the next fit waits for."""
         return max(int(_GROWTH * self.tokens), _LEAST_TOKENS)
 
     @property

@@ -56,7 +56,7 @@ class Fit:
         path: Path | None,
         pause: Pauser = NO_PAUSE,
     ) -> None:
-        """It goes on from the state saved at `path`, if that was fitted to as many tokens, and else from `start`."""
+        """Resumes the checkpoint at `path` if that is of the same head and data. Otherwise it begins from `start`."""
         self._windows, self._pause = split.windows, pause
         spec = start if isinstance(start, HeadSpec) else start.spec
         self._target, self._exit_layer = frozen.model, spec.exit_layer

@@ -44,7 +44,7 @@ _IDLE_ROWS = 96  # in such a pass: enough to use the arithmetic
 _USUAL_LENGTH = 384  # the tokens of cache for each text of a batch; of longer texts, fewer run at once
 
 Prompts = Iterator[tuple[int, Prompt]]
-"""Numbered, and endless."""
+"""An endless series of prompts, each with the number by which a dataset knows it."""
 
 
 def likeliest(logits: Tensor, pause: Pauser) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,7 @@ class _Scorer(Observer):
 
 
 class DataGenerator:
-    """Writing in a large batch costs about as much a token as reading, so it keeps the batch full."""
+    """Turns prompts into examples. It keeps its batch full, where writing a token is about as cheap as reading one."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class DataGenerator:
         taps: Sequence[int],
         pause: Pauser = NO_PAUSE,
     ) -> None:
-        """The worker is the generator's own."""
+        """Nothing else may use `worker`. `taps` are the layers whose hidden states an example keeps."""
         self.model = worker.runner.model
         self._texts: dict[int, _Text] = {}
         worker.observers.append(_Scorer(taps, self._texts, pause))
@@ -130,7 +130,7 @@ class DataGenerator:
 
     @property
     def tokens(self) -> int:
-        """How many the target has scored."""
+        """How many tokens the target has scored, those of unfinished texts included."""
         return self._finished_tokens + sum(len(text.scored) for text in self._texts.values())
 
     def step(self) -> list[Example]:

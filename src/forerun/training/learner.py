@@ -42,7 +42,7 @@ _LEAST_SAVING = 0.25  # of plain decoding's time. The head's own levels take a t
 
 
 class Learner:
-    """Making it refuses a `learn_dir` that cannot be used. Any later failure ends learning with one warning.
+    """The constructor refuses a `learn_dir` that cannot be used. Any later failure ends learning with one warning.
 
     It runs on the engine's thread. All that it changes in the worker is the recorder, and the head of the drafter.
     """

@@ -140,7 +140,7 @@ class OnlineTraining:
         return better is not None
 
     def _fit_private(self, counts: bool) -> None:
-        """Unless it `counts`, the cause is a new general head, and the gain says nothing of the requests."""
+        """`counts` is false for the refit after a new general head, whose gain early stopping must not count."""
         began, requests, rounds = self._pause.clock(), self._requests, self._private_rounds
         requests.save()
         examples = requests.part(held_out=False)

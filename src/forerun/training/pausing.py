@@ -23,7 +23,7 @@ _MOST_LOGIT_ROWS = 32
 
 
 class Pauser:
-    """Training calls this every few hundredths of a second. This one does nothing, as suits `forerun train`."""
+    """Training calls this every few hundredths of a second. The base class never waits, for `forerun train`."""
 
     def __call__(self, seconds: float = 0.0) -> None:
         """Returns after at least `seconds`, once no request needs the machine."""
@@ -85,7 +85,7 @@ class PausingModel(Model):
 
     @property
     def most_rows(self) -> int:
-        """Of a pass in which no operation takes too long."""
+        """The most rows that a pass may have, so that no operation keeps a request waiting for long."""
         return self._rows_for(max(matrix.size * share for matrix, share in self.spec.body.multiplied()))
 
     def logits(self, x: Tensor) -> Tensor:

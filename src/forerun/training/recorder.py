@@ -35,7 +35,7 @@ class Recording:
     rejected: list[Tensor] = field(default_factory=list)
     branches: list[tuple[int, Token]] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
-    """These two are filled in when the sequence ends."""
+    """This and `answer` are as in `Example`, and are filled in when the sequence ends."""
     answer: int = 0
 
     @property

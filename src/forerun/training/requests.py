@@ -18,13 +18,13 @@ _SCORED_ROWS = 32  # at once
 
 
 class RequestExamples:
-    """The latest that fit the memory. They reach the disk only after `keep_in`, and are bounded there too."""
+    """The latest examples that fit in memory. After `keep_in`, about as many are kept on disk too."""
 
     def __init__(self, spec: HeadSpec, limit: int, salted: bool = False) -> None:
         """`limit` is in bytes. Requests with a `cache_salt` are recorded only if `salted`."""
         self.recorder = Recorder(spec, limit, salted)
         self.taken = 0
-        """Rows, since the start."""
+        """How many rows requests have given since the engine started, dropped ones included."""
         self._spec = spec
         self._limit = limit
         self._examples: deque[Example] = deque()
@@ -61,7 +61,7 @@ class RequestExamples:
             self._dataset.keep_latest(self.tokens)
 
     def part(self, held_out: bool) -> list[Example]:
-        """The newest first."""
+        """The held-out examples, or else the training ones, with the newest first."""
         return [example for example in reversed(self._examples) if (example.number % _HELD_OUT_EVERY == 0) == held_out]
 
     def _keep(self, example: Example) -> None:

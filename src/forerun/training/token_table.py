@@ -52,14 +52,14 @@ class TokenTable:
         return torch.stack([self._hidden[owner][row] for owner, row in places])
 
     def texts(self, rows: Tensor) -> Texts:
-        """Each up to and with the row's own token."""
+        """Each row's text, up to and including its own token, padded on the left."""
         starts, ends, tokens = self._spans[rows.numpy()].T
         places = ends[:, None] + np.arange(-(ends - starts).max(), 0)
         before = np.where(places < starts[:, None], PADDING, self._texts.take(places, mode="clip"))
         return np.column_stack([before, tokens])
 
     def standing(self, rows: Tensor, vocab_size: int) -> Tensor:
-        """[rows, vocabulary]: the kind of each token, by how it stands in each row's text."""
+        """[rows, vocabulary]: for each token, 0 if a row's text lacks it, 1 if not, or its kind as a continuation."""
         kinds = torch.from_numpy(np.zeros((len(rows), vocab_size), np.uint8))
         kinds.scatter_(1, torch.from_numpy(without_padding(self.texts(rows))), 1)
         return kinds.scatter_reduce_(1, self.continuations[rows], self.kinds[rows].byte(), "amax")

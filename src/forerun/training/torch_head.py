@@ -107,7 +107,7 @@ class TorchHead:
         return Network(self.spec, self.tensors, ops, "float32").predict(nodes)
 
     def _own_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
-        """Of `tokens`, which are [rows, count]: each row has its own."""
+        """The logits of `tokens`, which are [rows, count], so that each row has tokens of its own."""
         products = []
         for own, feature in zip(tokens.split(_GATHERED_ROWS), prediction.feature.split(_GATHERED_ROWS), strict=True):
             self._pause()
@@ -116,7 +116,7 @@ class TorchHead:
         return logits + prediction.bonuses.gather(1, standing.gather(1, tokens).to(self._device, torch.int64))
 
     def _shared_logits(self, prediction: Prediction, tokens: Tensor, standing: Tensor) -> Tensor:
-        """Of the same tokens for all rows. A standing of KINDS rules one out."""
+        """The logits of the same `tokens` in every row. A token whose `standing` is KINDS gets IMPOSSIBLE added."""
         self._pause()
         bonuses = functional.pad(prediction.bonuses, (0, 1), value=IMPOSSIBLE)
         products = self._multiply("output", prediction.feature, self._frozen.output[tokens].float())

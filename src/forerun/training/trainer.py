@@ -34,7 +34,7 @@ class Fitted(NamedTuple):
 
 
 def fitting_threads(config: EngineConfig) -> int:
-    """Ask before the thread's first pass, which makes PyTorch serial."""
+    """PyTorch's threads for a fit. Call it before this thread's first pass, which sets PyTorch to one thread."""
     return config.threads or min(torch.get_num_threads(), available_threads())
 
 

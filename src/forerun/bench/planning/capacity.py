@@ -53,7 +53,7 @@ class Fleet:
 
 
 def size_fleet(replica: Replica, speculate: bool, demand: Demand) -> Fleet | str:
-    """Or why no number of replicas is enough."""
+    """The smallest fleet that meets the demand, or the reason why no number of replicas does."""
     lengths = demand.lengths
     if lengths.longest > (room := min(replica.max_model_len, replica.pages * PAGE_SLOTS)):
         raise InputError(
