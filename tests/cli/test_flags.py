@@ -28,7 +28,7 @@ def parse(*arguments, **options):
 
 def test_every_setting_is_a_flag_of_the_same_name(forerun):
     words = forerun("generate", "--help").out.split()
-    only_in_python = ("model", "structured_outputs", "output_kind", "thinking_token_budget")
+    only_in_python = ("model", "lora_path", "structured_outputs", "output_kind", "thinking_token_budget")
     for field in (*dataclasses.fields(EngineConfig), *dataclasses.fields(SamplingParams)):
         if field.name not in only_in_python and field.name not in VLLMS_IDLE:
             assert "--" + field.name.replace("_", "-") in words
