@@ -55,7 +55,7 @@ class Model(Drafter):
         )
 
     def _candidates(self, position):
-        right, luck = self.world.text(position), self.world.random.random()
+        right, luck = self.world.text(position), self.world.luck(position)
         tokens = [right if luck < self.first else WRONG, right if 0 <= luck - self.first < self.second else WRONG + 1]
         return [
             Candidate(token, claim, rank) for rank, (token, claim) in enumerate(zip(tokens, self.claims, strict=True))
@@ -68,6 +68,7 @@ class World:
     ):
         self.now = 0.0
         self.random = random.Random(0)
+        self.luck = lambda position: self.random.random()
         self.text = lambda position: position % period
         self.free_rows = free_rows
         self.model = Model(self, **model)
@@ -302,3 +303,27 @@ def test_fast_answers_before_it_do_not_put_off_reading_a_prompt_that_repays_it()
     requests = [(20, 48), (400, 48), (100, 16), (600, 96), (300, 8)]
     rounds = [[world.answer(prompt, length, room=length) for prompt, length in requests] for _ in range(12)]
     assert statistics.harmonic_mean([speed_ups[2] for speed_ups in rounds]) > 1.9
+
+
+def beside(head, **model):
+    """A world whose model has a head beside it, if any. Both fail at the same hard tokens, as real drafters do."""
+    world = World(**model)
+    world.luck = lambda position: random.Random(position).random()
+    if head:
+        quick = Model(world, seconds=0.001, **head)
+        quick.backlog = lambda sequence, allowance: 0
+        world.controller = Controller([quick, world.model], world.measure, clock=lambda: world.now)
+    return world
+
+
+def test_a_weak_head_takes_nothing_from_a_good_model():
+    both, alone = (beside(head, first=0.75) for head in ({"first": 0.5, "claims": (0.5, 0.05)}, None))
+    assert both.speed_up(1000) >= 0.98 * alone.speed_up(1000)
+    assert both.model.passes >= 0.8 * alone.model.passes
+
+
+def test_a_model_reads_no_prompt_where_a_head_saves_more():
+    world = beside({"first": 0.8}, first=0.7, seconds=0.008)
+    for _ in range(10):
+        world.answer(prompt=100, length=100)
+    assert len(world.model.read) <= 3

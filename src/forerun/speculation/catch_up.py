@@ -1,6 +1,6 @@
 """Whether it pays for a drafter to read the text that it has not seen, such as a prompt, and what a level then owes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from forerun.runtime.cost import Load, PassCost, chain_saving
 from forerun.speculation._trees import SequenceRecord
@@ -28,8 +28,12 @@ class CatchUp:
         target: PassCost,
         throughput: float,
         batch: int,
+        others: Collection["CatchUp"] = (),
     ) -> None:
-        """`usual[hot]` has the usual probabilities of the drafter's candidates. `batch` sequences are decoding."""
+        """`usual[hot]` has the usual probabilities of the drafter's candidates. `batch` sequences are decoding.
+
+        Reading is not repaid where one of the `others` can guess and saves more.
+        """
         assert drafter.cost
         self.drafter, self.cost = drafter, drafter.cost
         self.backlogs: dict[SequenceState, int] = {}
@@ -39,9 +43,13 @@ class CatchUp:
         self._records, self._usual, self._lengths = records, usual, lengths
 
         tokens_a_second = _READING_ROWS / self.cost.seconds([(_READING_ROWS, _READING_ROWS)])
-        savings = {hot: self._saving(usual[hot], target, batch) for hot in {each.hot for each in records.values()}}
+        kinds = {record.hot for record in records.values()}
+        self.savings = {hot: self._saving(usual[hot], target, batch) for hot in kinds}
+        """The seconds that it saves on each token, for texts that are hot and those that are not."""
         for sequence, record in records.items():
-            saved = savings[record.hot] * lengths.counted_on(sequence)
+            saving = self.savings[record.hot]
+            is_outdone = any(sequence in other.backlogs and other.savings[record.hot] > saving for other in others)
+            saved = 0 if is_outdone else saving * lengths.counted_on(sequence)
             # A drafter that shortens a text starts over at twice its allowance, which must still pay.
             seconds = min(_READING_SHARE * lengths.expected(sequence) / throughput, saved / 2)
             backlog = drafter.backlog(sequence, int(seconds * tokens_a_second))

@@ -125,7 +125,10 @@ class Controller(Policy):
                 free[number] = [sequence for sequence in records if drafter.backlog(sequence, 0) is not None]
             else:
                 usual = [self._calibration.usual(number, hot) for hot in (False, True)]
-                paid[number] = CatchUp(drafter, records, usual, self._lengths, self.cost, throughput, batch)
+                others = list(paid.values())
+                paid[number] = CatchUp(drafter, records, usual, self._lengths, self.cost, throughput, batch, others)
+        # The drafter that saves most is offered each level first. Another's guesses would crowd out its better ones.
+        paid = dict(sorted(paid.items(), key=lambda each: max(each[1].savings.values()), reverse=True))
         seconds = 0.0
         while True:
             for number, sequences in free.items():
