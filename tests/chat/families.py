@@ -22,6 +22,8 @@ class Family:
     reasons: bool = False
     unspellable: tuple[str, ...] = ()
     """What its template cannot write in a string."""
+    dropped_opener: str = ""
+    """How its prompts end, if its template shows no thoughts afterwards, not even those before a call."""
 
     def add_tags(self, folder):
         add_tags(folder, self.special, special=True)
@@ -180,8 +182,11 @@ GLM = (
 )
 NEMOTRON2 = _chatml(
     "{{ tools | tojson }} in <TOOLCALL>[...]</TOOLCALL>",
-    "{{ m.content }}{% if m.tool_calls %}<TOOLCALL>[" + _EACH_CALL + "{{ f | tojson }}{{ ', ' if not loop.last }}"
+    "{{ m.content.split('</think>')[-1] | trim }}{% if m.tool_calls %}<TOOLCALL>["
+    + _EACH_CALL
+    + "{{ f | tojson }}{{ ', ' if not loop.last }}"
     "{% endfor %}]</TOOLCALL>{% endif %}",
+    "<think>{{ '\n' }}",
 )
 GEMMA3 = (
     "{% set skip = 1 if messages[0].role == 'system' else 0 %}{% for m in messages[skip:] %}"
@@ -247,6 +252,7 @@ FAMILIES["nemotron2"] = Family(
     "NVIDIA-Nemotron-Nano-v2",
     ("<SPECIAL_10>", "<SPECIAL_11>", "<SPECIAL_12>"),
     ends=("<|im_end|>", "<SPECIAL_12>"),
+    dropped_opener="<think>\n",
 )
 _ONLY_PUBLISHED = {
     "glm4.6": replace(FAMILIES["glm"], published="GLM-4.6"),

@@ -8,6 +8,7 @@ import os
 import random
 import re
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -83,8 +84,9 @@ def written(template, family, calls, thoughts):
     message = say("assistant", "", tool_calls=[call(*each, f"call_{place}") for place, each in enumerate(calls)])
     message["reasoning_content"] = thoughts or None
     prompt, whole = turn_for(template).prompt.text, turn_for(template, message, *results_of(message)).prompt.text
+    prompt, closer = prompt.removesuffix(family.dropped_opener), "</think>" if family.dropped_opener else ""
     assert whole.startswith(prompt)
-    return re.split("|".join(map(re.escape, family.ends)), whole[len(prompt) :])[0]
+    return closer + re.split("|".join(map(re.escape, family.ends)), whole[len(prompt) :])[0]
 
 
 def read(template, text, rng, **options):
@@ -117,7 +119,21 @@ def test_random_calls_are_read_back_however_the_text_is_cut_and_the_next_prompt_
 
         first, second = turn_for(template), turn_for(template, sample.message, *results_of(sample.message))
         unnamed = re.compile(r', "id": "\w{9}"')  # Nemo's come after the arguments, too late for a stream.
-        assert unnamed.sub("", second.prompt.text).startswith(first.prompt.text + unnamed.sub("", text))
+        repeated = first.prompt.text + unnamed.sub("", text)
+        if family.dropped_opener:
+            repeated = repeated.replace(f"{family.dropped_opener}</think>", "")
+        assert unnamed.sub("", second.prompt.text).startswith(repeated)
+
+
+def test_thoughts_are_repeated_by_a_template_that_ends_them_with_a_line_of_its_own(tmp_path):
+    """As Nemotron 3's does."""
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}{{ '<think>' + m.reasoning_content + '\\n</think>' "
+        "if m.reasoning_content }}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    template = ChatTemplate(replace(FAMILIES["qwen3"], source=source).tokenizer(tmp_path))
+    answer = say("assistant", "Yes", reasoning_content="Hm\n")
+    assert "<think>Hm\n</think>Yes" in template.render(Conversation.read([ASK, answer])).text
 
 
 def test_arguments_stream_before_their_call_is_whole_and_a_cut_call_never_looks_whole(template, family):

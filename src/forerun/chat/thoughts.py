@@ -89,6 +89,9 @@ class ThoughtStyle:
         if closed := re.search(rf"{re.escape(form.closer)}(\s+)\Z", off):
             form = replace(form, gap=closed[1])
         answered = prompt(style.variables("high"), Message("assistant", "probe", reasoning="probe thoughts"))
+        ended = prompt(style.variables("high"), Message("assistant", "probe", reasoning="probe thoughts\n"))
+        if f"probe thoughts\n\n{form.closer}" in ended:
+            form = replace(form, added_ending="\n")
         opener = re.escape(form.opener)
         opened = re.search(rf"{opener}(\s*)\Z", on) or re.search(rf"{opener}(\s*)probe thoughts", answered)
         lowest = prompt(style.variables("minimal"))
