@@ -10,6 +10,7 @@ from forerun.chat.conversation import Json
 from forerun.chat.cursor import Cursor, Malformed, Parser, Wait
 from forerun.chat.parts import Arguments, CallStart
 from forerun.chat.syntaxes import WHOLE, Tools, tool_name
+from forerun.sampling.schemas.document import Document, entries, members
 
 _PARAMETER, _END_PARAMETER, _END_FUNCTION, _END_CALL = "<parameter=", "</parameter>", "</function>", "</tool_call>"
 _ENDS = tuple(space + tag for space in ("", "\n") for tag in (_END_PARAMETER, _PARAMETER, _END_FUNCTION))
@@ -36,7 +37,7 @@ def xml_call(cursor: Cursor, tools: Tools) -> Parser[None]:
     yield from (CallStart(name), Arguments("{"))
     root = tools[name].function.get("parameters")
     objects = list(_branches(root, root))
-    unwritten = {key for each in objects for key in _dictionary(each.get("properties"))}
+    unwritten = {key for each in objects for key in entries(each, "properties")}
     first = True
     while (yield from cursor.expect(_PARAMETER, _END_FUNCTION, _END_CALL)) == _PARAMETER:
         key = yield from cursor.until(">")
@@ -115,14 +116,11 @@ def _glm_piece(cursor: Cursor) -> Wait[str]:
 
 def _types(root: Any, objects: list[Json], key: str) -> set[str]:
     """The JSON types that a parameter may have; none if its schema does not say. An integer counts as a number."""
-    listed = [
-        _dictionary(each.get("properties"))[key] for each in objects if key in _dictionary(each.get("properties"))
-    ]
+    listed = [each["properties"][key] for each in objects if key in entries(each, "properties")]
     types = set()
     for schema in _branches(root, {"anyOf": listed or [each.get("additionalProperties") for each in objects]}):
-        declared = schema.get("type")
-        types |= {kind for kind in _list(declared) or [declared] if isinstance(kind, str)}
-        constants = [schema["const"]] if "const" in schema else _list(schema.get("enum"))
+        types |= {kind for kind in members(schema, "type") or [schema.get("type")] if isinstance(kind, str)}
+        constants = [schema["const"]] if "const" in schema else members(schema, "enum")
         types |= {_TYPE_NAMES.get(type(constant), "string") for constant in constants}
     return {"number" if kind == "integer" else kind for kind in types}
 
@@ -135,20 +133,7 @@ def _branches(root: Any, schema: Any) -> Iterator[Json]:
             continue
         seen.add(id(schema))
         yield schema
-        waiting += [branch for keyword in ("anyOf", "oneOf", "allOf") for branch in _list(schema.get(keyword))]
+        waiting += members(schema, "anyOf", "oneOf", "allOf")
         waiting += [schema.get("then"), schema.get("else")]
         if isinstance(reference := schema.get("$ref"), str):
-            target = root
-            for step in reference.split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                members = {str(place): each for place, each in enumerate(_list(target))} or _dictionary(target)
-                target = members.get(step)
-            waiting.append(target)
-
-
-def _dictionary(given: Any) -> Json:
-    return given if isinstance(given, dict) else {}
-
-
-def _list(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else []
+            waiting.append(Document(root).target(reference))
