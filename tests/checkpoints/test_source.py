@@ -237,6 +237,17 @@ def test_full_disk_names_the_cache(hub, monkeypatch):
         checkpoint.fetch_weights()
 
 
+@pytest.mark.parametrize("in_config", [None, {"quant_algo": "NVFP4"}, {"quant_method": "modelopt"}])
+def test_nvidias_quantized_repo_is_refused_by_name_before_its_weights_download(hub, in_config):
+    config = json.loads(hub.files["config.json"]) | {"quantization_config": in_config}
+    hub.files["config.json"] = json.dumps(config).encode()
+    hub.files["hf_quant_config.json"] = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}'
+    for _ in ("from the hub", "from the cache"):
+        with pytest.raises(ModelError, match=r"NVIDIA's ModelOpt \(NVFP4.*16-bit"):
+            Checkpoint.open(REPO)
+    assert "model.safetensors" not in hub.downloads
+
+
 def test_repo_of_pickles_is_refused_before_its_weights_download(hub):
     hub.files["pytorch_model.bin"] = hub.files.pop("model.safetensors")
     with pytest.raises(ModelError, match="pickle"):

@@ -92,7 +92,7 @@ class Checkpoint:
             raise ModelError(f"{model} has no {CONFIG}, from which load_format 'dummy' takes the shape.")
         folder = source.folder if source.files.intersection(VOCABULARIES) else _SHAPES / "tokenizer"
         config = read_json(source.folder / CONFIG)
-        if read_scheme(Fields(config, f"the {CONFIG} of {model}"), model):
+        if read_scheme(config, source):
             raise _no_shape(model)
         return cls(model, folder, config, {}, _eos_tokens(config, source), source, (), dummy=True)
 
@@ -134,7 +134,7 @@ class Checkpoint:
         if CONFIG not in source.files:
             raise _format_refusal(source, CONFIG)
         config = read_json(source.folder / CONFIG)
-        scheme = read_scheme(Fields(config, f"the {CONFIG} of {source.name}"), source.name)
+        scheme = read_scheme(config, source)
         generation_config = _read_generation_config(source)
         eos_tokens = _eos_tokens(config, source) | _eos_tokens(generation_config, source)
         files = _list_weight_files(source)

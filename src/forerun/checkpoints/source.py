@@ -29,11 +29,13 @@ from forerun.text.tokenizer import VOCABULARIES
 logger = logging.getLogger(__name__)
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS, INDEX, ADAPTER_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
 
 _SMALL_FILES = [
     CONFIG,
     ADAPTER_CONFIG,
+    MODELOPT_CONFIG,
     INDEX,
     *VOCABULARIES,
     "generation_config.json",

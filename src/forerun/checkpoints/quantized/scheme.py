@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from forerun.checkpoints.names import short_name
-from forerun.config.model_fields import Fields
+from forerun.checkpoints.source import CONFIG, MODELOPT_CONFIG, Source
+from forerun.config.model_fields import Fields, read_json
 from forerun.errors import ModelError
 
 _LEAST_GROUP = 32
@@ -52,27 +53,43 @@ class Scheme:
         return (rule.packing for rule in self.rules if any(map(rule.modules.match, names)))
 
 
-def read_scheme(config: Fields, name: str) -> Scheme | None:
-    """None for a model that is not quantized."""
-    key = "quantization_config"
+def read_scheme(values: dict[str, Any], source: Source) -> Scheme | None:
+    """None for a model that is not quantized. `values` are those of its config."""
+    config, key = Fields(values, f"the {CONFIG} of {source.name}"), "quantization_config"
     settings = (config if config.get(key) else config.section("text_config")).section(key)
     if config.get("quantization"):
         method = "mlx"
     elif settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
+    elif settings.get("quant_method") in (None, "modelopt") and (algorithm := _modelopt_algorithm(source)):
+        raise _unreadable(source, f"NVIDIA's ModelOpt ({algorithm}, by its {MODELOPT_CONFIG})")
     elif settings.values:
         method = str(settings.get("quant_method", "")).lower()
     else:
         return None
     if method not in _METHODS:
-        raise ModelError(
-            f"{name} is quantized with {_OTHER_METHODS.get(method, repr(method))}, which Forerun cannot read. Use a "
-            "GGUF, AWQ or GPTQ version, or the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
-        )
+        raise _unreadable(source, _OTHER_METHODS.get(method, repr(method)))
     try:
         return Scheme(tuple(_Rule(re.compile(modules), packing) for modules, packing in _METHODS[method](settings)))
     except re.error as error:
         raise ModelError(f"{settings.origin} has a bad pattern, {error.pattern!r}: {error}. Mend the file.") from error
+
+
+def _modelopt_algorithm(source: Source) -> object:
+    """NVIDIA's exporter names it in a file of its own, and may leave no sign in the config."""
+    path = source.folder / MODELOPT_CONFIG
+    if not path.is_file():
+        return None
+    fields = Fields(read_json(path), str(path))
+    settings = fields.section("quantization") if fields.get("quantization") else fields
+    return settings.get("quant_algo") or settings.get("kv_cache_quant_algo")
+
+
+def _unreadable(source: Source, method: str) -> ModelError:
+    return ModelError(
+        f"{source.name} is quantized with {method}, which Forerun cannot read. Use a GGUF, AWQ or GPTQ version, "
+        "or the 16-bit model that it was made from, with quantization 'int8' or 'int4'."
+    )
 
 
 _Rules = Iterator[tuple[str, Packing | None]]
