@@ -191,8 +191,9 @@ void check_quantized(const Core& core, const Format& format, bool extreme) {
     codes[i] = uint8_t(extreme ? i / INPUTS % 2 * top : random() & top);
     if (format.fp8 && codes[i] % 128 == 127) codes[i]--;
   }
+  const long values = !minimums ? 256 : format.bits == 2 ? 16 : 64;
   for (auto* integers : {&group_scales, &group_minimums})
-    for (uint8_t& each : *integers) each = uint8_t(extreme ? (minimums ? 63 : 128) : random() % (minimums ? 64 : 256));
+    for (uint8_t& each : *integers) each = uint8_t(extreme ? (minimums ? values - 1 : 128) : random() % values);
   if (format.offset == Offset::zero_point)
     for (uint8_t& zero : offsets) zero = uint8_t(random() & top);
   auto fill = [&](std::vector<uint8_t>& bytes) {  // with multiples of 1 / 8 from 1 to 2, of either sign
@@ -252,6 +253,9 @@ std::vector<Format> quantized_formats() {
                                  {4, 256, 32, 0, Offset::minimum, HALF},
                                  {5, 256, 32, 0, Offset::minimum, HALF},
                                  {4, 96, 32, 0, Offset::minimum, HALF},
+                                 {2, 256, 16, 0, Offset::minimum, HALF},
+                                 {2, 96, 16, 0, Offset::minimum, HALF},
+                                 {3, 256, 16, 4, Offset::none, HALF},
                                  {6, 256, 16, 32, Offset::none, HALF},
                                  {8, 128, 0, 0, Offset::none, Storage::float32, true},
                                  {8, 576, 0, 128, Offset::none, Storage::float32}};
@@ -260,10 +264,11 @@ std::vector<Format> quantized_formats() {
     formats.push_back({bits, 32, 0, 0, Offset::minimum, HALF});
     formats.push_back({bits, 128, 0, 0, Offset::zero_point, HALF});
   }
-  for (long group : {0, 32}) {
+  for (long group : {0, 16, 32}) {
     for (int largest : {16, 127}) {
-      Format format{4, group ? 256 : 32, group, 0, Offset::none, HALF, false, true};
-      for (int code = 0; code < 16; code++) format.table[code] = int8_t((2 * code - 15) * largest / 15);
+      Format format{group == 16 ? 3 : 4, group ? 256 : 32, group, 0, Offset::none, HALF, false, true};
+      const int top = (1 << format.bits) - 1;
+      for (int code = 0; code <= top; code++) format.table[code] = int8_t((2 * code - top) * largest / top);
       formats.push_back(format);
     }
   }

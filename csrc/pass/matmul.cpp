@@ -20,9 +20,11 @@ long prepared_bytes(const MatMul& product) {
 // What `prepare` and `multiply` need of each thread, in whole cache lines.
 long scratch_floats(const std::vector<MatMul>& products) {
   long floats = 0;
-  for (const MatMul& product : products)
-    floats =
-        std::max({floats, 2 * product.matrix->groups * GROUP, 2 * product.matrix->panel_bytes / long(sizeof(float))});
+  for (const MatMul& product : products) {
+    const Matrix& matrix = *product.matrix;
+    const long expanded_bytes = matrix.panel_bytes * 8 / matrix.format.bits;
+    floats = std::max({floats, 2 * matrix.groups * GROUP, ceil_div(expanded_bytes, sizeof(float))});
+  }
   return ceil_div(floats, CACHE_LINE) * CACHE_LINE;
 }
 

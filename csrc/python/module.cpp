@@ -139,7 +139,7 @@ Weights pack(const Core& core, const std::vector<std::pair<Array<const uint8_t, 
 
 void init_format(Format* format, long bits, long block, long group, int zero, Offset offset, Storage scale_type,
                  bool fp8, const std::vector<int8_t>& table) {
-  require(table.empty() || table.size() == 16, "A table needs 16 levels.");
+  require(table.empty() || (bits <= 4 && table.size() == 1u << bits), "A table needs a level for each code.");
   new (format) Format{bits, block, group, zero, offset, scale_type, fp8, !table.empty()};
   std::copy(table.begin(), table.end(), format->table);
 }

@@ -50,7 +50,7 @@ def test_sums_do_not_overflow_at_the_extremes(ops, name):
     matrix = random_matrix(FORMATS[name], 16, 256)
     matrix.codes[:] = torch.linspace(0, 2**matrix.format.bits - 1 - matrix.format.fp8, 16).round()[:, None]
     if matrix.group_scales is not None:
-        matrix.group_scales[:] = -128 if matrix.minimums is None else 63
+        matrix.group_scales[:] = -128 if matrix.minimums is None else 2**matrix.format.group_bits - 1
     assert_exact_product(ops, matrix, torch.tensor([[127.0], [-127.0]]).repeat(1, 256))
 
 
@@ -76,9 +76,9 @@ def test_a_format_knows_its_size(ops, name):
 
 def test_ggufs_types_take_about_their_size_in_the_file():
     in_file = {"Q8_0": 34, "Q4_0": 18, "Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "IQ4_NL": 18}
-    in_file |= {"Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136, "MXFP4": 17}
+    in_file |= {"Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136, "MXFP4": 17}
     extra = {name: FORMATS[name].weight_bytes * FORMATS[name].block - size for name, size in in_file.items()}
-    assert {name: size for name, size in extra.items() if size} == {"IQ4_XS": 2, "MXFP4": 1}
+    assert {name: size for name, size in extra.items() if size} == {"Q3_K": 4, "IQ4_XS": 2, "MXFP4": 1}
 
 
 def test_scattered_columns_meet_their_own_inputs(ops):
@@ -119,6 +119,7 @@ def test_parts_may_differ_in_format(ops, activation, heights):
         ("Q4_0", "scales", torch.inf),
         ("Q4_K", "minimums", torch.nan),
         ("Q4_K", "group_scales", 64),
+        ("Q2_K", "group_minimums", 16),
         ("FP8", "codes", 255),
     ],
 )

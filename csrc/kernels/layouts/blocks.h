@@ -1,8 +1,8 @@
-// The layout of GGUF's K-quants and IQ4_XS, whose groups have small integer scales within a block's float one.
+// The layout of GGUF's K-quants and IQ types, whose groups have small integer scales within a block's float one. With
+// codes of 2, 3 or 6 bits, each half of a group has a scale of its own.
 //
-// With minimums (Q4_K, Q5_K), a block has its header, a unit of 6 bits and the codes of its groups. That unit has four
-// vectors for each strip, and a lane of each has the scale and the minimum of an even group and then those of the next.
-// Without (Q6_K, IQ4_XS), a group begins with a signed byte for each output and each of its scales.
+// With minimums (Q2_K, Q4_K, Q5_K), a block has its header, its integer scales and minimums, and the codes of its
+// groups. Without (Q3_K, Q6_K, the IQ types), a group begins with a signed byte for each output and each of its scales.
 //
 // The activations are rounded to bytes with one scale for a block, which is applied only at the block's end.
 #pragma once
@@ -12,8 +12,7 @@ namespace forerun {
 namespace {
 namespace blocks {
 
-constexpr long MOST_GROUPS = 8, GROUP_PAIRS = MOST_GROUPS / 2;
-constexpr long INTEGER_BITS = 6, INTEGERS_BYTES = INTEGER_BITS * VECTOR_BYTES;
+constexpr long MOST_GROUPS = 8;
 
 // One row's group. A prepared tile has one of each row in turn.
 struct Input {
@@ -21,52 +20,75 @@ struct Input {
   float scale;  // the block's
   union {
     uint32_t corrections[2];  // without minimums: one for each of the group's scales
-    int16_t sums[2];          // with minimums, in an even group: the sum of its bytes, and that of the next group's
+    int16_t sums[2];          // with minimums, where a pair of scales begins: the sum of the bytes under each
   };
 };
 
 INLINE bool has_minimums(const Format& format) { return format.offset == Offset::minimum; }
 
-// The unit's vectors for one strip.
-INLINE void load_integers(const char* unit, long strip, Bits (&pairs)[GROUP_PAIRS]) {
-  const char* half = unit + strip * INTEGERS_BYTES / 2;
-  repeat<GROUP_PAIRS>([&](auto pair) INLINED {
-    pairs[pair.value] = unit_vector<INTEGER_BITS, in_reading_order(INTEGER_BITS, pair.value)>(half);
-  });
+constexpr long scales_in_group(long bits) { return bits == 4 || bits == 5 ? 1 : 2; }
+
+// A block's integer scales and minimums, which are kept like codes: in one unit of 6 bits, or with two scales in a
+// group, in two of 4 bits. Each strip has PAIRS vectors, and a lane has a scale, its minimum, and then the next two.
+template <long SCALES_IN_GROUP> struct Integers {
+  static constexpr long SCALES = SCALES_IN_GROUP, RUN = GROUP / SCALES, PAIRS = MOST_GROUPS * SCALES / 2;
+  static constexpr long BITS = SCALES == 1 ? 6 : 4, UNIT_BYTES = BITS * VECTOR_BYTES, BYTES = SCALES * UNIT_BYTES;
+
+  static INLINE void read(const char* from, long strip, Bits* pairs) {
+    const char* half = from + strip * BYTES / 2;
+    repeat<PAIRS>([&](auto pair) INLINED {
+      pairs[pair.value] = unit_vector<BITS, in_reading_order(BITS, pair.value)>(half);
+    });
+  }
+
+  static void write(PanelSource& source, long first_input, long inputs, char* to) {
+    Bits units[SCALES][UNIT_VECTORS] = {};
+    for (long run = 0; run < inputs / RUN; run++) {
+      char scales[2 * LANES], minimums[2 * LANES];
+      source.write_group_bytes(&QuantizedRow::group_scales, first_input + run * RUN, scales);
+      source.write_group_bytes(&QuantizedRow::group_minimums, first_input + run * RUN, minimums);
+      for (long strip = 0; strip < 2; strip++) {
+        const Bits scale = (Bits)widen_bytes(scales + strip * LANES);
+        const Bits minimum = (Bits)widen_bytes(minimums + strip * LANES);
+        const long place = strip * PAIRS + run / 2;
+        source.fits &= !any((scale | minimum) >> BITS != 0);
+        units[place / UNIT_VECTORS][in_reading_order(BITS, place % UNIT_VECTORS)] |=
+            (scale | minimum << 8) << run % 2 * 16;
+      }
+    }
+    for (long unit = 0; unit < SCALES; unit++) write_unit<BITS>(units[unit], to + unit * UNIT_BYTES);
+  }
+};
+
+template <class Body> INLINE void with_integers(const Format& format, Body body) {
+  if (format.group == GROUP) body(Integers<1>{});
+  else body(Integers<2>{});
+}
+
+// The bytes of integer scales and minimums that come after a block's header, and before a group's codes.
+INLINE long block_integers_bytes(const Format& format) {
+  return !has_minimums(format) ? 0 : format.group == GROUP ? Integers<1>::BYTES : Integers<2>::BYTES;
+}
+INLINE long group_integers_bytes(const Format& format) {
+  return has_minimums(format) ? 0 : 2 * LANES * GROUP / format.group;
 }
 
 bool holds(const Format& format) {
-  if (!has_whole_groups(format) || format.block > MOST_GROUPS * GROUP || format.fp8 || !has_plain_table(format))
+  if (!has_whole_groups(format) || format.block > MOST_GROUPS * GROUP || format.fp8 || !has_plain_table(format) ||
+      format.group != GROUP / scales_in_group(format.bits))
     return false;
-  if (format.bits == 6) return format.group == HALF_GROUP && format.zero == 32 && format.offset == Offset::none;
-  return (format.bits == 4 || format.bits == 5) && format.group == GROUP && !format.zero &&
-         (format.has_table || has_minimums(format));
+  if (format.has_table) return true;
+  if (format.bits == 3 || format.bits == 6) return format.zero == centre_of(format) && format.offset == Offset::none;
+  return (format.bits == 2 || format.bits == 4 || format.bits == 5) && !format.zero && has_minimums(format);
 }
 
 void lay_out(Matrix& matrix) {
   const Format& format = matrix.format;
-  const long header = header_bytes(format), codes = codes_bytes(format);
-  matrix.panel_bytes = has_minimums(format) ? panel_bytes(matrix, header + INTEGERS_BYTES, codes)
-                                            : panel_bytes(matrix, header, 2 * LANES * GROUP / format.group + codes);
+  matrix.panel_bytes = panel_bytes(matrix, header_bytes(format) + block_integers_bytes(format),
+                                   group_integers_bytes(format) + codes_bytes(format));
   // A short block reads sums beyond its end, and multiplies them by 0.
   matrix.tile_rows = TILE, matrix.row_bytes = (matrix.groups + MOST_GROUPS) * sizeof(Input);
   choose_planes(matrix);
-}
-
-void write_integers(const Matrix& matrix, PanelSource& source, long first_group, char* to) {
-  Bits unit[UNIT_VECTORS] = {};
-  for (long group = 0; group < matrix.format.block / GROUP; group++) {
-    char scales[2 * LANES], minimums[2 * LANES];
-    source.write_group_bytes(&QuantizedRow::group_scales, (first_group + group) * GROUP, scales);
-    source.write_group_bytes(&QuantizedRow::group_minimums, (first_group + group) * GROUP, minimums);
-    for (long strip = 0; strip < 2; strip++) {
-      const Bits scale = (Bits)widen_bytes(scales + strip * LANES);
-      const Bits minimum = (Bits)widen_bytes(minimums + strip * LANES);
-      source.fits &= !any((scale | minimum) >> INTEGER_BITS != 0);
-      unit[in_reading_order(INTEGER_BITS, strip * GROUP_PAIRS + group / 2)] |= (scale | minimum << 8) << group % 2 * 16;
-    }
-  }
-  write_unit<INTEGER_BITS>(unit, to);
 }
 
 void pack(const Matrix& matrix, PanelSource& source, char* to) {
@@ -77,7 +99,8 @@ void pack(const Matrix& matrix, PanelSource& source, char* to) {
       for (long k = 0; k < GROUP; k += format.group, to += 2 * LANES)
         source.write_group_bytes(&QuantizedRow::group_scales, group * GROUP + k, to);
     } else if (group * GROUP % format.block == 0) {
-      write_integers(matrix, source, group, to), to += INTEGERS_BYTES;
+      with_integers(format, [&](auto integers) { integers.write(source, group * GROUP, format.block, to); });
+      to += block_integers_bytes(format);
     }
     to = write_codes(format, source.codes(group), to);
   }
@@ -85,31 +108,33 @@ void pack(const Matrix& matrix, PanelSource& source, char* to) {
 
 void expand(const Matrix& matrix, const char* panel, char* to) {
   const Format& format = matrix.format;
-  if (has_minimums(format)) expand_codes(matrix, panel, header_bytes(format) + INTEGERS_BYTES, 0, to);
-  else expand_codes(matrix, panel, header_bytes(format), 2 * LANES * GROUP / format.group, to);
+  expand_codes(matrix, panel, header_bytes(format) + block_integers_bytes(format), group_integers_bytes(format), to);
 }
 
 // In the order of operations of ops.blocks, so that the values are the same.
 void unpack(const Matrix& matrix, const char* from, long strip, long lane, float* weights) {
   const Format& format = matrix.format;
   float block_scale = 0, block_minimum = 0, levels[GROUP];
-  Bits pairs[GROUP_PAIRS] = {};
+  Bits pairs[MOST_GROUPS] = {};
   for (long start = 0; start < matrix.inputs; start += GROUP, from += codes_bytes(format)) {
-    const long group = start % format.block / GROUP;
-    if (group == 0) {
+    if (start % format.block == 0) {
       block_scale = load_scales(format.scale_type, from, strip)[lane];
       block_minimum = load_minimums(format, from, strip)[lane];
       from += header_bytes(format);
-      if (has_minimums(format)) load_integers(from, strip, pairs), from += INTEGERS_BYTES;
+      if (has_minimums(format)) with_integers(format, [&](auto integers) { integers.read(from, strip, pairs); });
+      from += block_integers_bytes(format);
     }
-    const uint32_t integers = pairs[group / 2][lane] >> group % 2 * 16;
-    int scales[2] = {int(integers & 255), 0};
-    for (long run = 0; !has_minimums(format) && run < GROUP / format.group; run++, from += 2 * LANES)
-      scales[run] = int8_t(from[strip * LANES + lane]);
-    const float minimum = block_minimum * float(integers >> 8 & 255);
+    const char* own_scales = from + strip * LANES + lane;
+    from += group_integers_bytes(format);
     read_levels(format, from, strip, lane, levels);
-    for (long k = 0; k < min(GROUP, matrix.inputs - start); k++)
-      weights[start + k] = block_scale * float(scales[k >= format.group]) * levels[k] - minimum;
+    for (long first = 0; first < GROUP; first += format.group, own_scales += 2 * LANES) {
+      const long run = (start + first) % format.block / format.group;
+      const uint32_t integers = pairs[run / 2][lane] >> run % 2 * 16;
+      const float scale = block_scale * float(int8_t(has_minimums(format) ? integers : *own_scales));
+      const float minimum = block_minimum * float(integers >> 8 & 255);
+      for (long k = first; k < min(first + format.group, matrix.inputs - start); k++)
+        weights[start + k] = scale * levels[k] - minimum;
+    }
   }
 }
 
@@ -125,8 +150,11 @@ float prepare(const Matrix& matrix, const float* x, char* tile, long row, long r
     for (long group = 0; group < groups; group++, x += GROUP, to += rows) {
       const RoundedGroup rounded(x, factor);
       store_bytes(to->bytes, rounded.values);
-      if (has_minimums(format)) {
+      if (has_minimums(format) && format.group == GROUP) {
         (group % 2 ? to[-rows].sums[1] : to->sums[0]) = int16_t(rounded.sums().all());
+      } else if (has_minimums(format)) {
+        to->sums[0] = int16_t(rounded.sums(0, HALF_GROUP).all());
+        to->sums[1] = int16_t(rounded.sums(HALF_GROUP, GROUP).all());
       } else if (format.group == GROUP) {
         to->corrections[0] = rounded.sums().correction(centre);
       } else {
@@ -159,18 +187,19 @@ template <long ROWS, long WIDTH> INLINE void add_to_totals(ScaledSums (&totals)[
 template <class C, long ROWS, long WIDTH>
 INLINE const char* sweep_with_minimums(const Matrix& matrix, const char* header, long first_strip, const Input* inputs,
                                        long count, Prefetcher& ahead, RowSums* out) {
+  using I = Integers<scales_in_group(C::BITS)>;
   // The inputs that are summed before a scale is applied. Codes that are not centred have one bit less of room.
-  constexpr long RUN = C::BITS == 5 && !DOTS_BYTES ? HALF_GROUP : GROUP;
+  constexpr long RUN = C::BITS == 5 && !DOTS_BYTES ? HALF_GROUP : I::RUN;
   const Storage scale_type = matrix.format.scale_type;
   const long stride = ahead.stride(matrix.group_bytes * WIDTH / 2);
-  const char *unit = header + 2 * scales_bytes(scale_type), *weights = unit + INTEGERS_BYTES;
+  const char *unit = header + 2 * scales_bytes(scale_type), *weights = unit + I::BYTES;
 
-  IntegerScale scales[MOST_GROUPS][WIDTH];
-  Shorts minimums[GROUP_PAIRS][WIDTH];
+  IntegerScale scales[2 * I::PAIRS][WIDTH];
+  Shorts minimums[I::PAIRS][WIDTH];
   UNROLLED for (long strip = 0; strip < WIDTH; strip++) {
-    Bits pairs[GROUP_PAIRS];
-    load_integers(unit, first_strip + strip, pairs);
-    UNROLLED for (long pair = 0; pair < GROUP_PAIRS; pair++) {
+    Bits pairs[I::PAIRS];
+    I::read(unit, first_strip + strip, pairs);
+    UNROLLED for (long pair = 0; pair < I::PAIRS; pair++) {
       scales[2 * pair][strip] = byte_as_scale<0>(pairs[pair]);
       scales[2 * pair + 1][strip] = byte_as_scale<2>(pairs[pair]);
       minimums[pair][strip] = (Shorts)((UnsignedShorts)pairs[pair] >> 8);
@@ -181,13 +210,13 @@ INLINE const char* sweep_with_minimums(const Matrix& matrix, const char* header,
   ScaledSums totals[ROWS][WIDTH];
   each_sum<ROWS, WIDTH>([&](long row, long strip) INLINED { totals[row][strip] = ScaledSums{}; });
   const Input* x = inputs;
-  ROLLED for (const auto* scale = scales; scale != scales + count; scale++, x += ROWS, weights += 2 * C::UNIT_BYTES) {
+  ROLLED for (const auto* scale = scales; scale != scales + count * I::SCALES; scale += I::SCALES) {
     repeat<GROUP / RUN>([&](auto run) INLINED {
       ByteSums sums[ROWS][WIDTH];
       sum_bytes<C, run.value * RUN, RUN>(matrix, weights + first_strip * C::UNIT_BYTES, 0, x, ahead, sums);
-      add_to_totals(totals, sums, *scale);
+      add_to_totals(totals, sums, scale[run.value * RUN / I::RUN]);
     });
-    ahead.next += stride;
+    x += ROWS, weights += 2 * C::UNIT_BYTES, ahead.next += stride;
   }
 
   Floats scale[WIDTH], minimum[WIDTH];
@@ -198,8 +227,8 @@ INLINE const char* sweep_with_minimums(const Matrix& matrix, const char* header,
   spill_if_crowded(totals), inputs = opaque(inputs);
   UNROLLED for (long row = 0; row < ROWS; row++) {
     Ints offsets[WIDTH] = {};
-    UNROLLED for (long pair = 0; pair < GROUP_PAIRS; pair++) {
-      const Shorts sums = (Shorts)broadcast(inputs[2 * pair * ROWS + row].sums);
+    UNROLLED for (long pair = 0; pair < I::PAIRS; pair++) {
+      const Shorts sums = (Shorts)broadcast(inputs[2 * pair / I::SCALES * ROWS + row].sums);
       UNROLLED for (long strip = 0; strip < WIDTH; strip++) add_shorts(offsets[strip], minimums[pair][strip], sums);
     }
     const Floats input_scale = (Floats)broadcast(&inputs[row].scale);
@@ -216,7 +245,7 @@ INLINE const char* sweep_with_minimums(const Matrix& matrix, const char* header,
 template <class C, long ROWS, long WIDTH>
 INLINE const char* sweep_centred(const Matrix& matrix, const char* header, long first_strip, const Input* inputs,
                                  long count, Prefetcher& ahead, RowSums* out) {
-  constexpr long RUNS = C::BITS == 6 ? 2 : 1, RUN = GROUP / RUNS, SCALES_BYTES = RUNS * 2 * LANES;
+  constexpr long RUNS = scales_in_group(C::BITS), RUN = GROUP / RUNS, SCALES_BYTES = RUNS * 2 * LANES;
   const Storage scale_type = matrix.format.scale_type;
   const long stride = ahead.stride(matrix.group_bytes * WIDTH / 2), planes = C::PLANES ? matrix.planes : 1;
   const char* weights = header + scales_bytes(scale_type);
@@ -263,7 +292,7 @@ NOINLINE void multiply_tile(const Matrix& matrix, const char* weights, const Inp
   for (long left = matrix.groups; left > 0; left -= block, x += block * ROWS) {
     const char* header = weights;
     ROLLED for (long strip = 0; strip < 2; strip += WIDTH) {
-      if constexpr (C::TABLE || C::BITS == 6)
+      if constexpr (C::TABLE || C::BITS == 3 || C::BITS == 6)
         weights = sweep_centred<C, ROWS, WIDTH>(matrix, header, strip, x, min(left, block), ahead, out);
       else weights = sweep_with_minimums<C, ROWS, WIDTH>(matrix, header, strip, x, min(left, block), ahead, out);
     }
@@ -271,7 +300,7 @@ NOINLINE void multiply_tile(const Matrix& matrix, const char* weights, const Inp
 }
 
 void multiply(const Matrix& matrix, const Panel& panel, const char* tile, long rows, Prefetcher ahead, RowSums* out) {
-  with_codes<6>(matrix.format, panel, rows, [&](auto codes, auto count, const char* weights) {
+  with_codes<4, 6, 5, 3, 2>(matrix.format, panel, rows, [&](auto codes, auto count, const char* weights) {
     multiply_tile<decltype(codes), count.value>(matrix, weights, (const Input*)tile, ahead, out);
   });
 }

@@ -29,15 +29,17 @@ template <long ROWS, long WIDTH, class Body> INLINE void each_sum(Body body) {
 }
 
 // Calls body(codes, rows, weights) with the Codes and the tile's height as types, and the copy of the panel to read.
-// A layout has codes of 4 bits, with a table or without, of 5 bits, and of WIDEST bits.
-template <long WIDEST, class Body>
+// The layout has codes of these BITS, and those of 3 or 4 may have a table.
+template <long... BITS, class Body>
 INLINE void with_codes(const Format& format, const Panel& panel, long rows, Body body) {
   with_count(rows, [&](auto count) INLINED {
     auto with_copy = [&](auto expanded, const char* weights) INLINED {
-      if (format.has_table) body(Codes<4, true, expanded.value>{}, count, weights);
-      else if (format.bits == 4) body(Codes<4, false, expanded.value>{}, count, weights);
-      else if (format.bits == 5) body(Codes<5, false, expanded.value>{}, count, weights);
-      else body(Codes<WIDEST, false, expanded.value>{}, count, weights);
+      with_one_of<BITS...>(format.bits, [&](auto bits) INLINED {
+        constexpr bool EXPANDED = decltype(expanded)::value;
+        if constexpr (bits.value == 3 || bits.value == 4)
+          if (format.has_table) return body(Codes<bits.value, true, EXPANDED>{}, count, weights);
+        body(Codes<bits.value, false, EXPANDED>{}, count, weights);
+      });
     };
     // Where there are many tiles, all are nearly full.
     if constexpr (EXPANDS && count.value >= TILE - 1)

@@ -1,4 +1,4 @@
-// Integer codes of 4, 5, 6 or 8 bits, as the layouts `groups` and `blocks` keep them.
+// Integer codes of 2 to 6 bits or of 8, as the layouts `groups` and `blocks` keep them.
 //
 // A unit is eight vectors of codes, with a code in each byte, squeezed into as many vectors as a code has bits. A group
 // of a panel takes two units.
@@ -24,9 +24,12 @@ constexpr CodePiece piece_of(long bits, long index, long piece) {
   constexpr CodePiece OF_FIVE_BITS[3][3] = {{{0, 5, 0xe0}, {3, 2, 0x60}, {}},
                                             {{1, 5, 0xe0}, {4, 2, 0x60}, {}},
                                             {{2, 5, 0xe0}, {3, 4, 0x80}, {4, 3, 0x80}}};
-  const long extra = index - bits;
-  if (piece >= (bits == 4 ? 1 : 3)) return {};
-  if (bits == 4) return {extra, 4, 0xf0};
+  constexpr CodePiece OF_THREE_BITS[2][3] = {{{0, 6, 0xc0}, {2, 4, 0x40}, {}}, {{1, 6, 0xc0}, {2, 5, 0x80}, {}}};
+  const long extra = index - bits, shift = index / bits * bits;
+  const bool in_one_holder = shift + bits <= 8;
+  if (piece >= (in_one_holder ? 1 : 3)) return {};
+  if (in_one_holder) return {index % bits, shift, ((1u << bits) - 1) << shift};
+  if (bits == 3) return OF_THREE_BITS[index % bits][piece];
   return bits == 5 ? OF_FIVE_BITS[extra][piece] : CodePiece{3 * extra + piece, 6 - 2 * piece, 0xc0};
 }
 
@@ -80,12 +83,14 @@ template <long BITS, long STRIP, long STEP> INLINE Bits load_codes(const char* g
 
 INLINE long codes_bytes(const Format& format) { return 2 * format.bits * VECTOR_BYTES; }
 
-template <class Body> INLINE void with_bits(long bits, Body body) {
-  if (bits == 4) body(Constant<4L>{});
-  else if (bits == 5) body(Constant<5L>{});
-  else if (bits == 6) body(Constant<6L>{});
-  else body(Constant<8L>{});
+// Calls body(value) with the value, which is one of these, as a type.
+template <long FIRST, long... OTHERS, class Body> INLINE void with_one_of(long value, Body body) {
+  if constexpr (sizeof...(OTHERS) > 0)
+    if (value != FIRST) return with_one_of<OTHERS...>(value, body);
+  body(Constant<FIRST>{});
 }
+
+template <class Body> INLINE void with_bits(long bits, Body body) { with_one_of<4, 5, 6, 8, 3, 2>(bits, body); }
 
 // Signed instructions take the widest codes with their top bit flipped.
 INLINE uint32_t flipped_bits(const Format& format) {
@@ -135,7 +140,7 @@ bool has_plain_table(const Format& format) {
   if (!format.has_table) return true;
   for (int8_t level : format.table)
     if (level == -128) return false;
-  return format.bits == 4 && !format.zero && format.offset == Offset::none;
+  return (format.bits == 3 || format.bits == 4) && !format.zero && format.offset == Offset::none;
 }
 
 // Sets the matrix's planes, and for each the bytes that stand for the codes of a table.

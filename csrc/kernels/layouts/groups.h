@@ -158,7 +158,7 @@ NOINLINE void multiply_tile(const Matrix& matrix, const char* weights, const Inp
 }
 
 void multiply(const Matrix& matrix, const Panel& panel, const char* tile, long rows, Prefetcher ahead, RowSums* out) {
-  with_codes<8>(matrix.format, panel, rows, [&](auto codes, auto count, const char* weights) {
+  with_codes<4, 5, 8>(matrix.format, panel, rows, [&](auto codes, auto count, const char* weights) {
     multiply_tile<decltype(codes), count.value>(matrix, weights, (const Input*)tile, ahead, out);
   });
 }

@@ -32,7 +32,7 @@ struct Layout {
   float (*prepare)(const Matrix&, const float* x, char* tile, long row, long rows);
   // A panel times a prepared tile.
   void (*multiply)(const Matrix&, const Panel&, const char* tile, long rows, Prefetcher, RowSums* out);
-  // Null, or copies a panel into a form that is at most twice as large and quicker to multiply.
+  // Null, or copies a panel into a form that has a byte for each code and is quicker to multiply.
   void (*expand)(const Matrix&, const char* panel, char* to) = nullptr;
 };
 

@@ -53,7 +53,7 @@ def random_blocks(
     if form.fp8:
         codes[codes % 128 == 127] = 0  # NaN
     minimums = form.offset == "minimum"
-    low, high = (0, 64) if minimums else (-128, 128) if form.group == 16 else (-32, 32)
+    low, high = (0, 2**form.group_bits) if minimums else (-128, 128) if form.group == 16 else (-32, 32)
     level = 100 if form.fp8 else max(form.table) / 2 if form.table else 2**form.bits / 3
     unit = inputs**-0.5 / (high / 2 if form.group else 1)
     return QuantizedMatrix(

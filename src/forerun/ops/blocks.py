@@ -8,9 +8,11 @@ that a format lacks drops out.
     Q8_0      BlockFormat(8, 32, zero=128)                          the signed bytes with their top bit flipped
     Q4_0      BlockFormat(4, 32, zero=8)                            Q5_0 has 5 bits and zero=16
     Q4_1      BlockFormat(4, 32, offset="minimum")                  the file's m, negated; Q5_1 has 5 bits
+    Q2_K      BlockFormat(2, 256, group=16, offset="minimum")
     Q4_K      BlockFormat(4, 256, group=32, offset="minimum")       Q5_K has 5 bits
-    Q6_K      BlockFormat(6, 256, group=16, zero=32)
-    IQ4_NL    BlockFormat(4, 32, table=...)                         IQ4_XS has blocks of 256 and group=32
+    Q6_K      BlockFormat(6, 256, group=16, zero=32)                Q3_K has 3 bits and zero=4
+    IQ4_NL    BlockFormat(4, 32, table=...)                         IQ3 and IQ4_XS have blocks of 256 and group=32
+    IQ1, IQ2  BlockFormat(3, 256, group=16, table=...)
     MXFP4     BlockFormat(4, 32, table=..., scale_type="bfloat16")  E2M1 doubled, with the scales halved
     AWQ       BlockFormat(4, 128, offset="zero_point")              also GPTQ and compressed-tensors
     FP8       BlockFormat(8, 128, fp8=True, scale_type="float32")   a scale that rows share is repeated for each
@@ -41,7 +43,7 @@ _ROWS_AT_ONCE = 1024  # bounds the float32 copies
 class BlockFormat:
     """Known from a checkpoint's header, before any weight is read."""
 
-    bits: Literal[4, 5, 6, 8]
+    bits: Literal[2, 3, 4, 5, 6, 8]
     block: int
     """A multiple of 32, or else at least a row's length. A row's last block may be short."""
     group: Literal[0, 16, 32] = 0
@@ -49,7 +51,7 @@ class BlockFormat:
     zero: int = 0
     """A code's level is the code minus this, unless there is a table or `fp8`."""
     table: tuple[int, ...] | None = None
-    """The levels of the 16 codes, from -127 to 127."""
+    """The level of each code of 3 or 4 bits, from -127 to 127."""
     fp8: bool = False
     """Codes are the bits of E4M3 floats."""
     offset: Literal["none", "minimum", "zero_point"] = "none"
@@ -57,21 +59,27 @@ class BlockFormat:
     """Of scales and minimums."""
 
     @property
+    def group_bits(self) -> int:
+        """Of a group's scale and of its minimum. Without minimums, the scale is a signed byte."""
+        return 8 if self.offset != "minimum" else 4 if self.bits == 2 else 6
+
+    @property
     def weight_bytes(self) -> float:
         """Memory for one weight with its share of the scales, on the CPU back end."""
         scale = 4 if self.scale_type == "float32" else 2
         per_block = scale + {"none": 0, "minimum": scale, "zero_point": 1}[self.offset]
         if self.group and self.offset == "minimum":
-            per_block += 12  # 6 bits each for the scales and minimums of eight groups
+            per_block += 2 * self.group_bits * 256 // self.group // 8  # a shorter block takes as many
         elif self.group:
             per_block += self.block // self.group
         return self.bits / 8 + per_block / self.block
 
     def row_bytes(self, inputs: int) -> float:
-        """Memory for a row's codes, without gaps between them, and for its scales, each in whole bytes."""
+        """Memory for a row's codes, without gaps between them, and for its scales, in whole bytes for each group."""
         scale, minimums = 4 if self.scale_type == "float32" else 2, self.offset == "minimum"
         per_block = scale * (1 + minimums) + (self.offset == "zero_point")
-        groups = -(-inputs // self.group) * (1 + minimums) if self.group else 0
+        per_group = -(-self.group_bits * (1 + minimums) // 8)
+        groups = -(-inputs // self.group) * per_group if self.group else 0
         return inputs * self.bits / 8 + -(-inputs // self.block) * per_block + groups
 
 
@@ -93,7 +101,7 @@ class QuantizedMatrix:
     zero_points: Tensor | None = None
     """uint8 [outputs, blocks]."""
     group_scales: Tensor | None = None
-    """int8 [outputs, groups]. With minimums, these and the next are from 0 to 63."""
+    """int8 [outputs, groups]. With minimums, these and the next are unsigned, and of the format's `group_bits`."""
     group_minimums: Tensor | None = None
     """int8 [outputs, groups], if the format has both groups and minimums."""
     order: Tensor | None = None

@@ -18,7 +18,7 @@ from forerun.ops import create_ops
 from forerun.ops.reference import ReferenceOps
 from forerun.runtime.loader import load_parameters
 from forerun.runtime.spec import Storages, read_spec
-from tests.checkpoints.gguf.test_blocks import random_rows
+from tests.checkpoints.gguf.test_blocks import GRIDS, random_rows
 from tests.checkpoints.gguf.writing import Type, write_gguf
 from tests.heads import train_head, write_random_head
 from tests.oracle import assert_close, load, our_logits
@@ -53,6 +53,22 @@ def test_quantized_file_runs_on_its_exact_values(q5_1, rounded):
     assert_close(our_logits(load(q5_1)), expected)
     # The kernels may round activations to eight bits.
     assert (our_logits(load(q5_1, create_ops("cpu"))) - expected).std() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", *GRIDS.split()])
+def test_file_of_one_to_three_bits_stays_packed_and_gives_the_logits_of_its_values(tmp_path, name, caplog):
+    folder, rows = write_tiny_model(tmp_path, intermediate_size=256), random_rows(Type[name], 64, 256)
+    values, tensors = torch.from_numpy(gguf.dequantize(rows, Type[name])), load_file(folder / "model.safetensors")
+    tensors["model.layers.0.mlp.down_proj.weight"] = values
+    tensors["model.layers.0.mlp.up_proj.weight"] /= 16 * values.std()  # so that the layer's output has the usual size
+    save_file(tensors, folder / "model.safetensors")
+    packed = {"blk.0.ffn_down.weight": (rows, Type[name])}
+    path = write_gguf(tmp_path / "tiny.gguf", folder, edit=lambda tensors: tensors | packed)
+    wide, model = load(folder), load(path, create_ops("cpu"))
+    assert_close(our_logits(load(path)), expected := our_logits(wide))
+    assert (our_logits(model) - expected).std() < 0.02 * expected.std()
+    assert 8 * (load(folder, create_ops("cpu")).nbytes - model.nbytes) > (32 - 4.4) * values.numel()
+    assert not caplog.records
 
 
 def test_split_file_is_the_same_model_by_any_of_its_names(tiny_target, q5_1, tmp_path):
@@ -90,9 +106,9 @@ def test_memory_is_counted_in_the_formats_that_are_loaded(q5_1, quantization, ra
 
 def test_widening_is_reported_with_its_cost(tmp_path, caplog):
     folder = write_tiny_model(tmp_path, intermediate_size=256)
-    rare = {"blk.0.ffn_down.weight": (random_rows(Type.Q3_K, 64, 256), Type.Q3_K)}
+    rare = {"blk.0.ffn_down.weight": (random_rows(Type.TQ2_0, 64, 256), Type.TQ2_0)}
     model = load(write_gguf(tmp_path / "tiny.gguf", folder, edit=lambda tensors: tensors | rare))
-    assert "Q3_K, which Forerun widens" in caplog.text
+    assert "TQ2_0, which Forerun widens" in caplog.text
     assert model.nbytes == load(folder).nbytes
 
 

@@ -32,7 +32,7 @@ class Coding:
     fraction: int = 0
     """If not 0, a code is a small float with this many bits after its exponent."""
     table: int = 0
-    """If not 0, the 16 levels as signed bytes, with the first in the lowest."""
+    """If not 0, the levels as signed bytes, with the first in the lowest."""
     block: int = 0
     """0 if a row is one block."""
     group: int = 0
@@ -45,15 +45,16 @@ class Fields(NamedTuple):
     """Padded with zeros to whole bands and steps. In a stack, each has the experts for a further, first axis."""
 
     body: Tensor
-    """[bands, steps, BAND, width] floats or codes. Codes of under 8 bits have their low 4 here, two to a byte."""
+    """[bands, steps, BAND, width] floats or codes. Codes of under 8 bits have their low 2 or 4 here, without gaps."""
     high: Tensor | None = None
-    """As `body`: the fifth and sixth bits, in int32."""
+    """As `body`: the other bits of codes of 3, 5 or 6, in int32."""
     scales: Tensor | None = None
     """[bands, blocks or groups, BAND], like the rest. They are seen as int32, since Triton prefetches nothing less."""
     minimums: Tensor | None = None
     zero_points: Tensor | None = None
     group_scales: Tensor | None = None
     group_minimums: Tensor | None = None
+    """None also where they have four bits, and lie in the bytes of the groups' scales."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +91,12 @@ def lay_out(rows: Tensor | QuantizedMatrix, width: int) -> Piece:
     coding, padded = _coding(form, inputs, width), inputs + -inputs % width
     values, high = _in_steps(rows.codes, width), None
     if form.bits < 8:
-        high = _squeezed(values >> 4, form.bits - 4).view(torch.int32) if form.bits > 4 else None
-        values = _squeezed(values & 15, 4)
+        low = 2 if form.bits < 4 else 4
+        high = _squeezed(values >> low, form.bits - low).view(torch.int32) if form.bits > low else None
+        values = _squeezed(values & 2**low - 1, low)
+    group_scales, group_minimums = rows.group_scales, rows.group_minimums
+    if group_scales is not None and group_minimums is not None and form.group_bits == 4:
+        group_scales, group_minimums = group_scales | group_minimums << 4, None
 
     def in_bands(field: Tensor | None, run: int) -> Tensor | None:
         if field is None:
@@ -101,7 +106,7 @@ def lay_out(rows: Tensor | QuantizedMatrix, width: int) -> Piece:
         return bands.clone(memory_format=torch.contiguous_format).view(torch.int32)
 
     of_blocks = (in_bands(field, coding.block) for field in (rows.scales, rows.minimums, rows.zero_points))
-    of_groups = (in_bands(field, coding.group) for field in (rows.group_scales, rows.group_minimums))
+    of_groups = (in_bands(field, coding.group) for field in (group_scales, group_minimums))
     order = None if rows.order is None else rows.order.int()
     return Piece(len(rows), coding, Fields(values, high, *of_blocks, *of_groups), order)
 
@@ -157,7 +162,7 @@ def _levels(codes: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
         levels = bits.to(tl.float16, bitcast=True) * (256.0 if CODING.bits == 8 else 32768.0)
     elif CODING.table != 0:
         word = tl.full(codes.shape, CODING.table % 2**32, tl.uint32)
-        for quarter in tl.static_range(1, 4):
+        for quarter in tl.static_range(1, 2**CODING.bits // 4):
             word = tl.where(
                 codes >= 4 * quarter, tl.full((), CODING.table // 2 ** (32 * quarter) % 2**32, tl.uint32), word
             )
@@ -184,18 +189,21 @@ def weights_at(
     OUTPUTS: tl.constexpr = row.shape[0]
     line = band * steps * _BAND + row
     part = start // INPUTS // (WIDTH // INPUTS) * (_BAND * WIDTH // INPUTS) + start // INPUTS % (WIDTH // INPUTS)
-    SIZE: tl.constexpr = INPUTS // 2 if CODING.bits % 8 != 0 else INPUTS
+    LOW: tl.constexpr = 8 if CODING.bits % 8 == 0 else 2 if CODING.bits < 4 else 4
+    SIZE: tl.constexpr = INPUTS * LOW // 8
     weights = tl.load(fields.body + line * (WIDTH // INPUTS * SIZE) + (part * SIZE + tl.arange(0, SIZE))[None, :])
     if CODING.bits != 0:
         codes = weights.to(tl.uint16)
-        if CODING.bits < 8:
-            codes = tl.join(codes & 15, codes >> 4).reshape(OUTPUTS, INPUTS)
+        if LOW <= 4:
+            codes = tl.join(codes & 15, codes >> 4).reshape(OUTPUTS, 2 * SIZE)
+        if LOW == 2:
+            codes = tl.join(codes & 3, codes >> 2).reshape(OUTPUTS, INPUTS)
         if fields.high is not None:
-            MORE: tl.constexpr = CODING.bits - 4
+            MORE: tl.constexpr = CODING.bits - LOW
             WORDS: tl.constexpr = INPUTS * MORE // 32
             words = tl.load(fields.high + line * (WIDTH * MORE // 32) + (part * WORDS + tl.arange(0, WORDS))[None, :])
             high = words[:, :, None] >> tl.arange(0, 32 // MORE)[None, None, :] * MORE & (1 << MORE) - 1
-            codes |= high.to(tl.uint16).reshape(OUTPUTS, INPUTS) << 4
+            codes |= high.to(tl.uint16).reshape(OUTPUTS, INPUTS) << LOW
         RUN: tl.constexpr = min(CODING.run, INPUTS)
         levels = _levels(codes, CODING).reshape(OUTPUTS, INPUTS // RUN, RUN)
         column, block = start + tl.arange(0, INPUTS // RUN)[None, :] * RUN, band
@@ -206,14 +214,18 @@ def weights_at(
         scale = _scale(fields.scales, block, row, CODING.scale_type)
         if CODING.group != 0:
             group = band * (steps * WIDTH // CODING.group) + column // CODING.group
-            scale = scale.to(tl.float32) * _bits(fields.group_scales, group, row, 8).to(tl.int8).to(tl.float32)
+            integers = _bits(fields.group_scales, group, row, 8)
+            NIBBLES: tl.constexpr = fields.minimums is not None and fields.group_minimums is None
+            scale = scale.to(tl.float32) * (integers & 15 if NIBBLES else integers.to(tl.int8)).to(tl.float32)
         if tl.float16 != TYPE or fields.minimums is not None:
             scale = scale.to(tl.float32)  # or the weight would be rounded twice
         weights = levels * scale[:, :, None]
         if fields.minimums is not None:
             minimum = _scale(fields.minimums, block, row, CODING.scale_type).to(tl.float32)
-            if CODING.group != 0:
+            if fields.group_minimums is not None:
                 minimum *= _bits(fields.group_minimums, group, row, 8).to(tl.int8).to(tl.float32)
+            elif CODING.group != 0:
+                minimum *= (integers >> 4 & 15).to(tl.float32)
             weights -= minimum[:, :, None]
         weights = weights.reshape(OUTPUTS, INPUTS)
     return weights.to(TYPE)
