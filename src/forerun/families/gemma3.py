@@ -5,11 +5,26 @@ from typing import Any, ClassVar
 import torch
 
 from forerun.config.model_fields import Fields
-from forerun.families.gguf import SLIDING_ROPE, Gguf, Key, Known, LayerTypes
+from forerun.families.gguf import SLIDING_ROPE, Blob, Gguf, Key, Known, LayerTypes
 from forerun.families.layer_types import periodic_types
 from forerun.families.llama import Llama
 from forerun.families.rotary import of_layer_type
 from forerun.ops.recording import Rotary, Value, Weights
+
+# There is no role for a system prompt, so it begins the first turn.
+_CHAT_TEMPLATE = r"""
+{{- bos_token }}
+{%- set system = messages[:1] if messages[0].role == "system" else [] %}
+{%- for message in messages[system | length:] %}
+    {%- if message.role != ["user", "assistant"][loop.index0 % 2] %}
+        {{- raise_exception("The roles must alternate between user and assistant.") }}
+    {%- endif %}
+    {{- "<start_of_turn>" + ["user", "model"][loop.index0 % 2] + "\n" }}
+    {{- system[0].content + "\n\n" if system and loop.first else "" }}
+    {{- message.content | trim + "<end_of_turn>\n" }}
+{%- endfor %}
+{{- "<start_of_turn>model\n" if add_generation_prompt else "" -}}
+"""
 
 
 class Gemma3(Llama):
@@ -41,6 +56,18 @@ class Gemma3(Llama):
         },
         assumed={"rope.freq_base_swa": 10_000, "final_logit_softcapping": None},
         plus_one=(r"norm\.weight$",),
+        ollama=Blob(
+            keys={"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"},
+            known={
+                "attention.layer_norm_rms_epsilon": 1e-6,
+                "rope.freq_base": 1e6,
+                # 4B, 12B and 27B, which alone have that context
+                "rope.scaling.factor": Known(
+                    "block_count", {34: 8, 48: 8, 62: 8}, otherwise=Known("context_length", {131_072: 8})
+                ),
+            },
+            tokenizer={"ggml.add_space_prefix": False, "chat_template": _CHAT_TEMPLATE},
+        ),
     )
 
     def read(self, config: Fields) -> None:

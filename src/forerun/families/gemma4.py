@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_HEAD_DIM
 from forerun.families.gemma3 import Gemma3
-from forerun.families.gguf import Holds, Key, PerLayer, Rows, Varies
+from forerun.families.gguf import Blob, Holds, Key, PerLayer, Rows, Varies
 from forerun.families.layer_types import FULL, SLIDING, periodic_types
 from forerun.families.mixture import read_mixture
 from forerun.families.rotary import of_layer_type, read_rotary
@@ -60,6 +60,7 @@ class Gemma4(Gemma3):
         },
         spare=(r"\.attn_[kv][._]",),  # of the layers that read another layer's cache
         plus_one=(),
+        ollama=Blob(tensors={"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}),
     )
 
     def __init__(self, name: str, config: Fields) -> None:

@@ -64,7 +64,7 @@ class Holds:
 
 @dataclass(frozen=True)
 class Rows:
-    """The length of a tensor, or None if the file lacks it."""
+    """The length of a tensor, or of each expert's part of it. None if the file lacks it."""
 
     tensor: str
 
@@ -95,6 +95,24 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Blob:
+    """How the files of Ollama's converter differ from those of llama.cpp's."""
+
+    architecture: str | None = None
+    """If Ollama has another name for it."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """llama.cpp's names, by Ollama's."""
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    """The same."""
+    known: Mapping[str, Any] = field(default_factory=dict)
+    """What the published models have, for keys that a blob may lack."""
+    mended: Mapping[str, Any] = field(default_factory=dict)
+    """For keys that a blob may also get wrong."""
+    tokenizer: Mapping[str, Any] = field(default_factory=dict)
+    """Constants, for keys under `tokenizer.` that a blob may lack."""
+
+
+@dataclass(frozen=True)
 class Gguf:
     """A value in `fields`, `assumed` or `only` is a constant, one of the classes above, or a dict of such values."""
 
@@ -120,6 +138,7 @@ class Gguf:
     """The two halves of each query and key head are interleaved."""
     tiled_value_heads: bool = False
     """A delta net's value heads take turns by key head, where transformers has those of one key head together."""
+    ollama: Blob = field(default_factory=Blob)
 
     def variant(self, *architectures: str, **changes: Any) -> "Gguf":
         """For a family that is written much like this one. Dicts are added to, and other attributes are replaced."""

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
-from forerun.families.gguf import Gguf, Key, LayerTypes
+from forerun.families.gguf import Blob, Gguf, Key, LayerTypes, Rows
 from forerun.families.layer_types import periodic_types
 from forerun.families.llama import Llama
 from forerun.families.mixture import read_mixture
@@ -31,6 +31,18 @@ class GptOss(Llama):
         {"intermediate_size": Key("expert_feed_forward_length"), "layer_types": LayerTypes(period=2)},
         assumed={"rope.scaling.yarn_truncate": False},
         tensors={"self_attn.sinks": "attn_sinks.weight"},
+        ollama=Blob(
+            "gptoss",
+            tensors={
+                "attn_out.weight": "attn_output.weight",
+                "attn_out.bias": "attn_output.bias",
+                "attn_sinks": "attn_sinks.weight",
+                "ffn_norm.weight": "post_attention_norm.weight",
+            },
+            known={"rope.scaling.type": "yarn", "rope.scaling.original_context_length": 4096},
+            mended={"expert_feed_forward_length": Rows("blk.0.ffn_gate_exps.weight")},
+            tokenizer={"ggml.pre": "gpt-4o"},
+        ),
     )
 
     def read(self, config: Fields) -> None:

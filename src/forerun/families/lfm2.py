@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from forerun.config.model_fields import MOST_WIDTH, Fields
 from forerun.families.base import MOST_CONV_WIDTH
-from forerun.families.gguf import Gguf, Holds, Key, LayerTypes
+from forerun.families.gguf import Blob, Gguf, Holds, Key, LayerTypes, Rows
 from forerun.families.layer_types import FULL, layer_types
 from forerun.families.llama import Llama
 from forerun.ops.recording import Value, Weights
@@ -33,6 +33,11 @@ class Lfm2(Llama):
             "block_auto_adjust_ff_dim": False,
         },
         only={"attention.sliding_window": [0]},
+        ollama=Blob(
+            tensors={"output_norm.weight": "token_embd_norm.weight"},
+            mended={"feed_forward_length": Rows("blk.0.ffn_gate.weight")},
+            tokenizer={"ggml.pre": "lfm2"},
+        ),
     )
 
     def read(self, config: Fields) -> None:

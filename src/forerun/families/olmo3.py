@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
-from forerun.families.gguf import SLIDING_ROPE, Gguf, Key, LayerTypes
+from forerun.families.gguf import SLIDING_ROPE, Blob, Gguf, Key, LayerTypes
 from forerun.families.layer_types import periodic_types
 from forerun.families.olmo2 import Olmo2
 from forerun.families.rotary import of_layer_type
@@ -18,6 +18,7 @@ class Olmo3(Olmo2):
         {"layer_types": LayerTypes(period=4), "rope_parameters": SLIDING_ROPE},
         assumed={"rope.freq_base_swa": Key("rope.freq_base")},
         marked_by="attention.sliding_window",
+        ollama=Blob("olmo3", keys={"rope.scaling.attn_factor": "rope.scaling.yarn_attn_factor"}),
     )
 
     def read_layer_types(self, config: Fields) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
 from forerun.families.base import MOST_CONV_WIDTH, MOST_HEAD_DIM, MOST_HEADS
-from forerun.families.gguf import Gguf, Key, LayerTypes
+from forerun.families.gguf import Blob, Gguf, Key, LayerTypes
 from forerun.families.layer_types import LINEAR, periodic_types
 from forerun.families.qwen3 import Qwen3
 from forerun.families.rotary import read_rotary
@@ -35,6 +35,7 @@ class Qwen35(Qwen3):
         tensors={"linear_attn.dt_bias": "ssm_dt.bias"},
         plus_one=(r"(?<!linear_attn\.)norm\.weight$", r"^mtp\.pre_fc_norm_"),
         tiled_value_heads=True,
+        ollama=Blob(tensors={"ssm_dt": "ssm_dt.bias"}),
     )
 
     def read(self, config: Fields) -> None:

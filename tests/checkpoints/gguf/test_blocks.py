@@ -45,7 +45,9 @@ def test_rarer_type_is_widened(name):
     assert torch.equal(blocks.unpack(rows, Type[name], torch.float32), torch.tensor(gguf.dequantize(rows, Type[name])))
 
 
-@pytest.mark.parametrize(("name", "head_dim"), [("Q2_K", 128), ("Q4_K", 128), ("Q6_K", 128), ("Q5_1", 128), ("Q8_0", 16)])
+@pytest.mark.parametrize(
+    ("name", "head_dim"), [("Q2_K", 128), ("Q4_K", 128), ("Q6_K", 128), ("Q5_1", 128), ("Q8_0", 16)]
+)
 def test_columns_of_a_delta_net_are_put_back_without_leaving_their_blocks(name, head_dim):
     config = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": head_dim}
     matrix = blocks.unpack(random_rows(Type[name], 4, 6 * head_dim), Type[name], torch.float32)

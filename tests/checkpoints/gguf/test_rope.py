@@ -9,18 +9,11 @@ from forerun.checkpoints.gguf.header import ARCHITECTURE, read_header
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 from forerun.families import read_family
+from forerun.families.gguf import Blob
 from forerun.ops.operations import RoPE
 from forerun.runtime.spec import ModelSpec
 from tests.checkpoints.gguf.convert import FOLDER
 from tests.families.cases import config_of
-
-OLLAMAS = {
-    "rope.freq_base": None,
-    "rope.freq_base_swa": None,
-    "rope.global.freq_base": 1e6,
-    "rope.local.freq_base": 1e3,
-}
-UNSCALED = {"rope.scaling.type": None, "rope.scaling.factor": None}
 
 
 def rotaries(config):
@@ -34,13 +27,7 @@ def converted(name, keys):
     architecture = metadata[ARCHITECTURE]
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
     metadata = Fields({key: value for key, value in metadata.items() if value is not None}, "the header")
-    return read_config(name, architecture, metadata, {tensor.name: tensor for tensor in tensors})
-
-
-def test_ollamas_gemma_3_has_the_bases_that_it_states():
-    found = rotaries(converted("gemma3", OLLAMAS | UNSCALED))
-    bases = sorted(each.frequencies[1] ** -len(each.frequencies) for each in found)
-    assert bases == pytest.approx([1e3, 1e6], rel=1e-4)
+    return read_config(name, architecture, metadata, {tensor.name: tensor for tensor in tensors}, Blob())
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
@@ -55,7 +42,6 @@ def test_the_first_files_of_some_architectures_need_no_base(name):
         ("gemma3", {"rope.freq_base": None}, "lacks gemma3.rope.freq_base"),
         ("qwen3", {"rope.freq_base": None}, "lacks qwen3.rope.freq_base"),
         ("phi3", {"rope.freq_base": None, "context_length": 131_072}, "lacks phi3.rope.freq_base"),
-        ("gemma3", OLLAMAS | UNSCALED | {"context_length": 131_072}, "lacks gemma3.rope.scaling.factor"),
         ("llama", {"rope.freq_base": None, "rope.full.freq_base": 5e5}, "rope.full.freq_base"),
         ("qwen2", {"rope.scaling.alpha": 1000.0}, "rope.scaling.alpha"),
         ("qwen3", {"rope.scaling.attn_factor": 2.0}, "rope.scaling.attn_factor"),

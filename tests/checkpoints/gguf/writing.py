@@ -13,8 +13,12 @@ def write_gguf(path, folder, kind=Type.F32, parts=1, metadata=None, edit=lambda 
     """`folder` holds a tiny Llama. `metadata` adds or changes keys, or drops them with None."""
     config = json.loads((folder / "config.json").read_text())
     tensors = edit(dict(_tensors(folder, config)))
-    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=-(-len(tensors) // parts) if parts > 1 else 0)
-    for key, value in (_metadata(folder, config) | (metadata or {})).items():
+    return write_tensors(path, "llama", _metadata(folder, config) | (metadata or {}), tensors, kind, parts)
+
+
+def write_tensors(path, architecture, metadata, tensors, kind=Type.F32, parts=1):
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=-(-len(tensors) // parts) if parts > 1 else 0)
+    for key, value in metadata.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():

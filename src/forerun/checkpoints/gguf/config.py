@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from forerun.checkpoints.gguf.blobs import RENAMED
 from forerun.checkpoints.gguf.drafters import DRAFTERS, drafter_config
 from forerun.checkpoints.gguf.header import GgufTensor
 from forerun.checkpoints.gguf.names import alternatives
@@ -19,6 +20,7 @@ from forerun.errors import ModelError
 from forerun.families import FAMILIES
 from forerun.families.base import MOST_LAYERS
 from forerun.families.gguf import (
+    Blob,
     Common,
     Gguf,
     Holders,
@@ -36,11 +38,9 @@ from forerun.families.layer_types import FULL, SLIDING
 
 _Config = dict[str, Any]
 _DECLARED = {name: family.gguf for name, family in FAMILIES.items() if "gguf" in vars(family)} | DRAFTERS
-_GEMMA3_SCALED_CONTEXT = 131_072
-_OLLAMAS_KEYS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
 _ROPE_SETTING = re.compile(r"rope\..*(freq_base|theta|scal)")
 _KNOWN_ROPE_SETTING = re.compile(
-    r"rope\.((global\.|local\.)?freq_base|freq_base_swa|scale_linear|scaling\.(type|factor|attn_factor|finetuned"
+    r"rope\.(freq_base|freq_base_swa|scale_linear|scaling\.(type|factor|attn_factor|finetuned"
     r"|original_context_length|yarn_(attn_factor|ext_factor|log_multiplier|beta_fast|beta_slow|truncate)))"
 )
 _SAMPLING = {
@@ -54,17 +54,20 @@ _SAMPLING = {
 
 def check_architecture(name: str, architecture: object) -> None:
     known = sorted({each for declared in _DECLARED.values() for each in declared.architectures})
-    if not isinstance(architecture, str) or architecture not in known:
+    if not isinstance(architecture, str) or architecture not in (*known, *RENAMED):
         raise ModelError(
             f"{name} has the architecture {architecture!r}, which Forerun does not implement. "
             f"Choose a GGUF file with one of these: {', '.join(known)}."
         )
 
 
-def read_config(name: str, architecture: str, metadata: Fields, tensors: Mapping[str, GgufTensor]) -> _Config:
+def read_config(
+    name: str, architecture: str, metadata: Fields, tensors: Mapping[str, GgufTensor], blob: Blob
+) -> _Config:
     """Its `model_type` is the name of a family, or of a kind of drafter."""
     family = _family_of(architecture, metadata)
     file = _File(name, architecture, _DECLARED[family], metadata, tensors)
+    file.complete(blob)
     config = file.resolve({"model_type": family, **_shared_fields(file), **_DECLARED[family].fields})
     return drafter_config(config, file.keys, metadata, tensors) if family in DRAFTERS else config
 
@@ -91,8 +94,7 @@ class _File:
         metadata.allow_only("prism.hadamard.version", [None])
         prefix = f"{architecture}."
         own = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-        renamed = {usual: own[key] for key, usual in _OLLAMAS_KEYS.items() if key in own}
-        self.keys = keys = Fields(renamed | own, metadata.origin)
+        self.keys = keys = Fields(own, metadata.origin)
         self.name, self.architecture, self.tensors = name, architecture, tensors
         self.blocks = keys.size("block_count", most=MOST_LAYERS)
         self.layers = max(self.blocks - keys.integer("nextn_predict_layers", 0, least=0), 0) or self.blocks
@@ -106,9 +108,15 @@ class _File:
         for key, value in declared.assumed.items():
             if keys.get(key, 0) == 0 and keys.get(key) is not False:
                 keys.values[key] = self.resolve(value)
-        for key, values in {"attention.causal": [True], **declared.only}.items():
+        shared = {"attention.causal": [True], "ssm.v_head_reordered": [declared.tiled_value_heads]}
+        for key, values in {**shared, **declared.only}.items():
             keys.allow_only(key, [self.resolve(value) for value in values])
         self._layer_types = declared.fields.get("layer_types", LayerTypes())
+
+    def complete(self, blob: Blob) -> None:
+        lacking = {key: value for key, value in blob.known.items() if not self.keys.get(key)}
+        values = self.resolve(lacking | dict(blob.mended))
+        self.keys.values.update({key: value for key, value in values.items() if value is not None})
 
     def resolve(self, value: Any) -> Any:
         """What a value of a family's `Gguf` is for this file."""
@@ -160,7 +168,7 @@ class _File:
     def rows(self, tensor: str) -> int:
         if tensor not in self.tensors:
             raise ModelError(f"{self.name} lacks the tensor {tensor}. Download or convert the model again.")
-        return self.tensors[tensor].shape[0]
+        return self.tensors[tensor].shape[-2:][0]
 
     def divisors(self, tensor: str) -> list[float]:
         count, stored = self.rows(tensor), self.tensors[tensor]
@@ -239,8 +247,6 @@ def _rope(file: _File) -> _Config:
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))
     if keys.get("rope.freq_base") is None:
         raise file.lacks("rope.freq_base")
-    if factor is None and keys.get("rope.global.freq_base") and keys.get("context_length") >= _GEMMA3_SCALED_CONTEXT:
-        raise file.lacks("rope.scaling.factor")  # Ollama's converter has dropped it
     kind = keys.get("rope.scaling.type", "linear") if factor else "none"
     rope = {
         "rope_theta": keys.number("rope.freq_base"),

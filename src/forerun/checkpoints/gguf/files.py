@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from forerun.checkpoints.gguf import ollama
 from forerun.checkpoints.source import Hub, Source
 from forerun.errors import ModelError
 
@@ -21,7 +22,9 @@ _DRAFTER = re.compile(r"dflash|dspark|eagle-?3|gemma.?4.*assistant|(^|/)mtp[-/]"
 def find_named(
     name: str, revision: str | None, patience: float | None, hub: Hub
 ) -> tuple[Source, tuple[str, ...]] | None:
-    """The files of `model.gguf`, `repo:LABEL` or `folder:LABEL`. None for any other name."""
+    """The files of `model.gguf`, `repo:LABEL`, `folder:LABEL` or `ollama:NAME:TAG`. None for any other name."""
+    if name.startswith(ollama.PREFIX):
+        return _file(name, ollama.find_weights(name), revision, hub)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return None
@@ -33,6 +36,10 @@ def find_named(
         return None
     if not os.path.isfile(path):
         raise ModelError(f"There is no file {name}. Check the path; for a file on the hub, give 'owner/name:LABEL'.")
+    return _file(name, path, revision, hub)
+
+
+def _file(name: str, path: Path, revision: str | None, hub: Hub) -> tuple[Source, tuple[str, ...]]:
     if revision is not None:
         raise ModelError(f"{name} is a file, which has no revisions. Leave out revision={revision!r}.")
     parts = _parts(path.name)

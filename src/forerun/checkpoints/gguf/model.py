@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forerun.checkpoints.gguf import tokenizer
+from forerun.checkpoints.gguf import ollama, tokenizer
 from forerun.checkpoints.gguf.header import ARCHITECTURE, GgufTensor, Header, damaged, peek_architecture, read_header
 from forerun.checkpoints.source import Source
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
 
 if TYPE_CHECKING:
-    from forerun.families.gguf import Gguf
+    from forerun.families.gguf import Blob, Gguf
 
 logger = logging.getLogger(__name__)
 
@@ -43,19 +43,19 @@ class GgufModel:
         source.fetch(files)
         headers = [read_header(path) for path in paths]
         tensors = _joined(paths, headers)
-        metadata = Fields(headers[0].metadata, f"the header of {paths[0]}")
-        architecture = metadata.get(ARCHITECTURE)
         from forerun.checkpoints.gguf import config  # it imports torch, which a damaged file's refusal should not await
 
-        config.check_architecture(name, architecture)
+        config.check_architecture(name, headers[0].metadata.get(ARCHITECTURE))
+        metadata, tensors, blob = _translated(paths[0], headers[0].metadata, tensors)
+        architecture = metadata.get(ARCHITECTURE)
         _check_types(name, tensors.values())
         tokenizer.warn_of_differences(metadata)
         return cls(
             name,
             paths[0],
             architecture,
-            config.read_config(name, architecture, metadata, tensors),
-            config.read_generation_config(metadata),
+            config.read_config(name, architecture, metadata, tensors, blob),
+            config.read_generation_config(metadata) | ollama.read_generation_config(name),
             tokenizer.read_end_tokens(metadata),
             tensors,
         )
@@ -74,7 +74,17 @@ class GgufModel:
 
     def read_metadata(self) -> Fields:
         """It is read again, so that this object need not hold the vocabulary."""
-        return Fields(read_header(self.path).metadata, f"the header of {self.path}")
+        metadata, tensors = read_header(self.path)
+        return _translated(self.path, metadata, {tensor.name: tensor for tensor in tensors})[0]
+
+
+def _translated(
+    path: Path, metadata: dict[str, Any], tensors: dict[str, GgufTensor]
+) -> tuple[Fields, dict[str, GgufTensor], "Blob"]:
+    from forerun.checkpoints.gguf.blobs import translate
+
+    metadata, tensors, blob = translate(metadata, tensors)
+    return Fields(tokenizer.mended(metadata), f"the header of {path}"), tensors, blob
 
 
 def _check_types(name: str, tensors: Collection[GgufTensor]) -> None:

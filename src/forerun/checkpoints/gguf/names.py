@@ -39,6 +39,9 @@ _DRAFTING = {
 
 def locate(name: str, declared: Gguf, stored: Container[str], layers: int) -> Location:
     """If the file lacks the tensor, this is where it would usually be."""
+    if name.startswith("mtp.") and "mtp.fc.weight" in stored:  # Ollama's converter renames only the layer's parts
+        in_layer = next(_candidates(name.replace("mtp.", "model.", 1), declared)).name
+        return Location(name if name in stored else in_layer.replace("blk.", "mtp.layers.", 1))
     if name in _DRAFTING:
         return Location(f"blk.{layers}.nextn.{_DRAFTING[name]}.weight")
     name = name.replace("mtp.layers.0.", f"model.layers.{layers}.")

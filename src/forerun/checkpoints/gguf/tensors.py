@@ -26,6 +26,7 @@ from forerun.ops.parameters import Matrix, Ngrams, NgramTable, Part
 _ROTARY_TABLES = r"^rope_|\.attn_rot_embd\."
 _NGRAM_TABLE = "per_layer_token_embd.weight"
 _INTEGERS = {GGMLQuantizationType.I64: torch.int64, GGMLQuantizationType.I32: torch.int32}
+_OLLAMAS_DRAFTING = "mtp."  # its converter copies a multi-token module as it is
 _WAY_OUT = "Download or convert the model again."
 
 
@@ -52,7 +53,8 @@ class GgufTensors(TensorSource):
             else:
                 (whole,) = widened([blocks.unpack(data, tensor.type, torch.float32)], torch.float32)
                 values = whole.view(-1, *part.shape[1:])[rows]
-            results.append(restore(part.name, values, model.declared, model.config))
+            is_original = tensor.name.startswith(_OLLAMAS_DRAFTING)
+            results.append(values if is_original else restore(part.name, values, model.declared, model.config))
         return results
 
     def holds(self, name: str) -> bool:
@@ -88,7 +90,7 @@ class GgufTensors(TensorSource):
         for name in sorted(model.tensors.keys() - self.used):
             layer = re.match(r"blk\.(\d+)\.", name)
             drafts = layer and int(layer[1]) >= layers and f"blk.{layers}.nextn.eh_proj.weight" in model.tensors
-            if not drafts and not spare.search(name):
+            if not drafts and not name.startswith(_OLLAMAS_DRAFTING) and not spare.search(name):
                 raise ModelError(
                     f"{model.name} holds the tensor {name}, for which Forerun's {model.architecture} has no use. "
                     "Choose another model, or another conversion of this one."

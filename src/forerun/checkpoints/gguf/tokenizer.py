@@ -27,7 +27,17 @@ _ENDS = {
 }
 """A file names one token that ends a text, where a model may have several. llama.cpp too knows them by spelling."""
 _MARKER = re.compile(r"<[|\uff5c][^<>\s]+[|\uff5c]>|<start_of_turn>")
+_LLAMA3_END = 128_009
 _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def mended(metadata: dict[str, Any]) -> dict[str, Any]:
+    """The first files of Llama 3 do not say how to split a text, and Ollama's of Gemma 4 name the wrong model."""
+    model, pre, tokens = (metadata.get(_KEY + key) for key in ("model", "pre", "tokens"))
+    if (model, pre) == ("llama", "gemma4"):
+        return metadata | {f"{_KEY}model": "gemma4"}
+    is_llama3 = isinstance(tokens, list) and tokens[_LLAMA3_END : _LLAMA3_END + 1] == ["<|eot_id|>"]
+    return metadata | {f"{_KEY}pre": "llama-bpe"} if is_llama3 and pre in (None, "", "default") else metadata
 
 
 def read_end_tokens(metadata: Fields) -> frozenset[int]:
@@ -36,7 +46,8 @@ def read_end_tokens(metadata: Fields) -> frozenset[int]:
     if "<|return|>" in ends:  # gpt-oss goes on to another channel after it
         ends.pop("<|end|>", None)
     named = (_token_id(metadata, role, tokens) for role in ("eos", "eot", "eom"))
-    return frozenset(token for token in (*named, *ends.values()) if token is not None)
+    listed = (token for token in _list(metadata, "eos_token_ids", int) if 0 <= token < len(tokens))  # Ollama's key
+    return frozenset(token for token in (*named, *listed, *ends.values()) if token is not None)
 
 
 def mistyped_controls(metadata: Fields) -> list[int]:
