@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
-from forerun.families.gguf import Gguf
+from forerun.families.gguf import Blob, Gguf
 from forerun.families.layer_types import SLIDING, layer_types
 from forerun.families.llama import Llama
 
@@ -19,7 +19,20 @@ class Mistral(Llama):
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
-    gguf = Gguf(("mistral3",), only={"expert_count": [0]}, paired_heads=True)  # older ones are written as Llama
+    gguf = Gguf(
+        ("mistral3",),  # older ones are written as Llama
+        only={"expert_count": [0]},
+        paired_heads=True,
+        ollama=Blob(
+            keys={
+                "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+                "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+                "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+                "rope.scaling_beta": "attention.temperature_scale",
+            },
+            tokenizer={"ggml.pre": "tekken"},
+        ),
+    )
 
     def read_biases(self, config: Fields) -> tuple[bool, bool, bool]:
         return False, False, False

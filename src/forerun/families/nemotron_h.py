@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from forerun.config.model_fields import Fields
-from forerun.families.gguf import Gguf, Holds, Key, Known, LayerTypes
+from forerun.families.gguf import Blob, Gguf, Holds, Key, Known, LayerTypes, Rows
 from forerun.families.layer_types import FULL, LINEAR, layer_types
 from forerun.families.llama import Llama
 from forerun.families.mamba2 import Mamba2, with_current_types
@@ -60,6 +60,10 @@ class NemotronH(Llama):
             "moe_latent_size": None,
         },
         only=SIGMOID_ONLY,
+        ollama=Blob(
+            tensors={"ffn_latent_in.weight": "ffn_latent_down.weight", "ffn_latent_out.weight": "ffn_latent_up.weight"},
+            known={"moe_latent_size": Rows("blk.1.ffn_latent_down.weight")},
+        ),
         tensors={"mixer.dt_bias": "ssm_dt.bias", f"mixer.{_BIAS}": "exp_probs_b.bias"},
     )
     attention_module = "mixer"

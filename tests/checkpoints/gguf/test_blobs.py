@@ -37,6 +37,15 @@ def write_blob(path, name, architecture=None, keys=None, renamed=None, more=None
     return write_tensors(path, own, metadata, tensors | (more or {}))
 
 
+def ministrals_keys():
+    stated = read_header(FOLDER / "ministral3.gguf").metadata
+    names = {f"rope.scaling.yarn_{key}": f"rope.scaling.{key}" for key in ("beta_fast", "beta_slow")}
+    names["rope.scaling.yarn_log_multiplier"] = "rope.scaling.mscale_all_dim"
+    names["attention.temperature_scale"] = "rope.scaling_beta"
+    own = {new: stated.get(f"mistral3.{old}") for old, new in names.items()}
+    return dict.fromkeys(names) | own | {"rope.scaling.mscale": 1.0}
+
+
 GEMMA3 = {"keys": NO_ROPE | {"rope.global.freq_base": 1e3, "rope.local.freq_base": 1e4, "rope.scaling.factor": 8.0}}
 GPT_OSS = {
     "architecture": "gptoss",
@@ -58,6 +67,15 @@ BLOBS = {
         "architecture": "olmo3",
         "keys": {"rope.scaling.yarn_attn_factor": None, "rope.scaling.attn_factor": 1.2},
     },
+    "lfm2_moe": {"renamed": {"token_embd_norm": "output_norm"}},
+    "ministral3": {"keys": ministrals_keys(), "more": MEDIA},
+    "mistral-small": {"keys": {"rope.scaling.type": "", "rope.scaling.beta_fast": 0.0}, "more": MEDIA},
+    "nemotron_h": {
+        "keys": {"moe_latent_size": None},
+        "renamed": {"latent_down": "latent_in", "latent_up": "latent_out"},
+    },
+    "qwen3_next": {"renamed": {"ssm_dt.bias": "ssm_dt"}},
+    "qwen3_vl": {"keys": {"rope.dimension_sections": None}, "more": MEDIA},
     "qwen3_5": DELTA_NET,
     "qwen3_5_moe": DELTA_NET,
 }

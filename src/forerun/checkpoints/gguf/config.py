@@ -41,7 +41,7 @@ _DECLARED = {name: family.gguf for name, family in FAMILIES.items() if "gguf" in
 _ROPE_SETTING = re.compile(r"rope\..*(freq_base|theta|scal)")
 _KNOWN_ROPE_SETTING = re.compile(
     r"rope\.(freq_base|freq_base_swa|scale_linear|scaling\.(type|factor|attn_factor|finetuned"
-    r"|original_context_length|yarn_(attn_factor|ext_factor|log_multiplier|beta_fast|beta_slow|truncate)))"
+    r"|mscale|original_context_length|yarn_(attn_factor|ext_factor|log_multiplier|beta_fast|beta_slow|truncate)))"
 )
 _SAMPLING = {
     "temp": "temperature",
@@ -262,7 +262,8 @@ def _rope(file: _File) -> _Config:
         return rope | {"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": gain}
     if kind == "yarn":
         rope |= {key: keys.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")}
-        rope |= _yarn_gain(keys) | {"mscale": 1, "mscale_all_dim": keys.get("rope.scaling.yarn_log_multiplier")}
+        rope |= _yarn_gain(keys) | {"mscale": keys.get("rope.scaling.mscale", 1)}
+        rope |= {"mscale_all_dim": keys.get("rope.scaling.yarn_log_multiplier")}
     else:
         keys.allow_only("rope.scaling.attn_factor", [1])
     return rope if kind == "none" else rope | {"rope_type": kind, "factor": factor}
