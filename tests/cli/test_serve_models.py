@@ -111,6 +111,8 @@ def test_adapters_are_named_as_in_vllm(plan):
         ("a b --lora-modules x=p", "which of the served models"),
         ("--api-key one two a", "could be a model or a key"),
         ("--config f.yaml --api-key one two", "could be a model or a key"),
+        ("a --api-key one owner/model-1B", "could be a model or a key"),
+        ("a --api-key=one .", "could be a model or a key"),
         ("a --memory-gb nan", "above 0"),
         ("a --idle-timeout nan", "number of seconds"),
         ("--config missing.yaml", "cannot be read"),
@@ -130,6 +132,11 @@ def test_a_command_line_that_is_unclear_is_refused(plan, line, message):
         ("port: 1\nmodel: a\nport: 2", 3, "given twice"),
         ("model: a\nmax_n: 1\nmax-n: 2", 3, "given twice"),
         ("model: a\napi-key:\nport: 1", 2, "has no value"),
+        ("model: a\napi-key: ${API_KEY}", 2, "does not expand"),
+        ("model: a\napi-key: [one, $API_KEY]", 2, "does not expand"),
+        ("model: a\napi-key: !secret forerun", 2, "does not expand"),
+        ("model: a\nprefix-cache-dir: $HOME/prefixes", 2, "does not expand"),
+        ("model: a\nspeculative-config:\n  method: ngram\n  method: mtp", 4, "given twice"),
         ("model: a\napi-key: []", 2, "empty list"),
         ("model: a\napi-key: ''\nport: 1", 2, "API key is empty"),
         ("model: a\nenforce-eager: maybe", 2, "true or false"),
@@ -159,8 +166,30 @@ def test_a_bad_file_is_refused_with_its_line(plan, file, line, message):
 
 
 def test_a_fault_in_the_file_does_not_quote_a_key_and_a_typed_one_is_not_blamed_on_the_file(plan):
-    with pytest.raises(InputError, match="line 2") as raised:
-        plan("--config f.yaml", "model: a\napi-key: secret: x")
-    assert "secret" not in str(raised.value)
+    for key in "secret: x", "*secret", "!secret", "!secret!x":
+        with pytest.raises(InputError, match="line 2") as raised:
+            plan("--config f.yaml", f"model: a\napi-key: {key}")
+        assert "secret" not in str(raised.value)
     with pytest.raises(InputError, match=r"^threads must be"):
         plan("--config f.yaml --threads 0", "model: a\nseed: 1")
+
+
+def test_keys_that_only_resemble_a_model_or_a_variable_are_taken(plan):
+    assert plan("a --api-key team-a/1 Zm9v/YmFy --api-key team-b/2").server.api_keys == (
+        ("team-a/1", "Zm9v/YmFy", "team-b/2")
+    )
+    assert plan("--config f.yaml", "model: a\napi-key: [$2b$x, '!y']").server.api_keys == ("$2b$x", "!y")
+
+
+def test_a_tilde_in_the_file_is_the_home_folder(plan, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "t.jinja").write_text("{{ messages }}")
+    (model,) = plan("--config f.yaml", "model: a\nchat-template: ~/t.jinja").models
+    assert model.engine.chat_template == str(tmp_path / "t.jinja")
+
+
+def test_no_two_models_learn_into_one_folder(plan):
+    file = "models: [owner/a, {model: b, lora-modules: sql=p}, {model: c, learn-dir: own}]"
+    folders = [each.engine.learn_dir for each in plan("--config f.yaml --learn-dir d", file).models]
+    assert folders == ["d/model-owner%2Fa", "d/model-b", "own", "d/model-sql"]
+    assert plan("a --learn-dir d").models[0].engine.learn_dir == "d"

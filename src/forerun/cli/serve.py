@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 from dataclasses import replace
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import typer
@@ -21,6 +23,8 @@ from forerun.server.access import Cors, Tls
 from forerun.server.port import claim_port, is_loopback
 from forerun.server.settings import ModelConfig, ServerConfig
 
+_KEY_FLAG = re.compile("--api[-_]key")
+
 
 class ServeCommand(GroupedHelp):
     """Also takes the command lines of `vllm serve`."""
@@ -28,7 +32,9 @@ class ServeCommand(GroupedHelp):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, translate(args))
         may_be_a_key = ctx.params["more_models"] or (ctx.params["config_file"] and ctx.params["model"] != NO_MODEL)
-        if may_be_a_key and ctx.params["api_key"] and args[0].startswith("-"):
+        keys = ctx.params["api_key"] or ()
+        further_keys = (word for before, word in pairwise(args) if word in keys and not _KEY_FLAG.fullmatch(before))
+        if (may_be_a_key and keys and args[0].startswith("-")) or any(map(_could_be_a_model, further_keys)):
             raise InputError("A word here could be a model or a key. Name the models first, before any flag.")
         return rest
 
@@ -173,6 +179,11 @@ def _log_with_times() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger("forerun").handlers = [handler]
+
+
+def _could_be_a_model(word: str) -> bool:
+    """No key in base64 or hexadecimal has both a slash and a hyphen, as nearly every hub id does."""
+    return ("/" in word and "-" in word) or os.path.exists(word)
 
 
 def _key_in_environment() -> list[str]:

@@ -1,6 +1,8 @@
 """The YAML file of `forerun serve --config`. Its keys are the command's flags, as in vLLM, and a list of `models`."""
 
 import json
+import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,7 @@ from forerun.errors import InputError
 
 _MOST_BYTES = 1 << 20
 _TAG = "tag:yaml.org,2002:"
+_VARIABLE = re.compile(r"\$(\{.*\}|\(.*\)|[A-Z_][A-Z\d_]*)(/.*)?")
 
 
 class Setting(NamedTuple):
@@ -83,7 +86,8 @@ class ConfigFile:
         except yaml.MarkedYAMLError as error:
             begun = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
             hint = " The file has a no-break space, which YAML takes for a letter." if b"\xc2\xa0" in data else ""
-            message = f"This is not YAML: {error.problem}{begun}.{hint}"
+            problem = re.sub(r"(?<=alias) .*|(?<=handle) .*", "", str(error.problem))  # The word may be an API key.
+            message = f"This is not YAML: {problem}{begun}.{hint}"
             raise InputError(f"{self._place(error.problem_mark)}: {message}") from None
         except yaml.reader.ReaderError as error:
             line = data[: error.position].count(b"\n") + 1
@@ -110,6 +114,8 @@ class ConfigFile:
                     raise InputError(f"{place}: models must be a list, with a line `- model: NAME` for each.")
                 self.models = [self._model(entry) for entry in value.value]
                 continue
+            if isinstance(value, yaml.MappingNode):
+                self._pairs(value)  # for its refusal
             with at(place):
                 for name, given in self._parse(flag, value).items():
                     if is_model and name not in self._model_keys:
@@ -164,9 +170,15 @@ class ConfigFile:
         """A scalar stays as it was written, so that the name 3.10 or the key 0123 is not taken for a number."""
         if node.tag == _TAG + "null":
             raise InputError(f"{flag[2:]} has no value. Give it one, or remove the line.")
-        if isinstance(node, yaml.ScalarNode):
-            return str(node.value)
         option = self._flags.get(flag)
+        if isinstance(node, yaml.ScalarNode):
+            if _VARIABLE.fullmatch(node.value) or not node.tag.startswith(_TAG):  # or `${KEY}` would be the API key
+                raise InputError(
+                    f"{flag[2:]} has a variable or a tag, which this file does not expand. Write the value itself, "
+                    "in quotes if it begins with `!`, or type the flag."
+                )
+            is_file = flag == "--chat-template" or (option and option.metavar == "FILE")
+            return os.path.expanduser(node.value) if is_file else str(node.value)
         is_adapter = flag == "--lora-modules" and isinstance(node, yaml.MappingNode)
         if flag == "--model" or (option and option.metavar != "JSON" and not is_adapter):
             raise InputError(f"{flag[2:]} must be a word or a number, not a list or an object.")

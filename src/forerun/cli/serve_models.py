@@ -1,9 +1,12 @@
 """Which models `forerun serve` lists, from its arguments, its config file and `--lora-modules`."""
 
 import json
+import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from typer.core import TyperCommand
 
@@ -74,7 +77,7 @@ def plan_service(command: TyperCommand, context: Any, for_one_model: Callable[..
     for base, entry in zip(bases, entries, strict=True):
         listed += _adapters(entry.get("lora_modules"), [base])
     _refuse_equal_names(listed)
-    return service._replace(models=[model for model, _ in listed])
+    return service._replace(models=_with_own_learn_dirs([model for model, _ in listed]))
 
 
 def _named_outside_the_list(shared: Section) -> list[Section]:
@@ -123,6 +126,19 @@ def _adapter(text: str, bases: list[ModelConfig]) -> ModelConfig:
         raise InputError(f"Say which of the served models the adapter {name} is for: --lora-modules '{example}'")
     (base,) = named
     return replace(base, names=(name,), parent=base.names[0], engine=replace(base.engine, lora_path=path))
+
+
+def _with_own_learn_dirs(models: list[ModelConfig]) -> list[ModelConfig]:
+    """A folder holds one model's head, so models that were given the same one each get a folder inside it."""
+    users = Counter(model.engine.learn_dir for model in models)
+
+    def with_own(model: ModelConfig) -> ModelConfig:
+        if (folder := model.engine.learn_dir) is None or users[folder] == 1:
+            return model
+        own = os.path.join(folder, f"model-{quote(model.names[0], safe='')}")
+        return replace(model, engine=replace(model.engine, learn_dir=own))
+
+    return list(map(with_own, models))
 
 
 def _refuse_equal_names(listed: list[tuple[ModelConfig, Setting]]) -> None:
