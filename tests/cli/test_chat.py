@@ -110,12 +110,27 @@ def test_load_goes_on_with_a_conversation_and_a_bad_file_loses_nothing(forerun, 
         '[{"role": "user"}]': "messages.0.content",
         '{"version": 2, "messages": []}': "version",
         '{"settings": {"top_p": 2}, "messages": []}': "top_p must be",
+        "9" * 5000: "4 is not JSON",
     }
     for number, text in enumerate(bad):
         (tmp_path / str(number)).write_text(text)
-    ended = forerun("chat", tiny_target, stdin=b"/load good\n/load 0\n/load 1\n/load 2\n/load 3\n/load lost\nMore\n")
+    os.mkfifo(tmp_path / "pipe")
+    with (tmp_path / "model.gguf").open("wb") as model:
+        model.truncate(65 << 20)
+    loads = "".join(f"/load {name}\n" for name in ("good", *range(len(bad)), "pipe", "model.gguf", "lost"))
+    ended = forerun("chat", tiny_target, stdin=f"{loads}More\n".encode())
+    assert ended.err.count("a file of up to") == 2
     assert [cause for cause in [*bad.values(), "No such file", "seed 7"] if cause not in ended.err] == []
     assert turns_in(*prompts) == [("system", "Sé breve."), ("user", "Hi"), ("assistant", "Yes."), ("user", "More")]
+
+
+def test_load_keeps_the_flags_but_no_setting_of_the_conversation_before(forerun, tiny_target, monkeypatch, tmp_path):
+    script(monkeypatch, "No.")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "first").write_text(json.dumps(SAVED_IN_VERSION_1))
+    (tmp_path / "second").write_text("[]")
+    forerun("chat", tiny_target, "--top-k", 3, stdin=b"/load first\n/load second\n/save second\n")
+    assert json.loads((tmp_path / "second").read_bytes()) == {"version": 1, "settings": {"top_k": 3}, "messages": []}
 
 
 @pytest.mark.parametrize("remote", [False, True])

@@ -33,6 +33,8 @@ class Session:
     def __init__(self, partner: Partner, asking: Asking) -> None:
         partner.check(asking)
         self._partner, self._asking = partner, asking
+        self._flags = asking
+        """What a loaded file's settings go on top of, so that none of the previous conversation's remain."""
         self._begin([], None)
 
     def _begin(self, messages: list[Message], file: Path | None) -> None:
@@ -67,7 +69,7 @@ class Session:
                 self._begin([], None)
                 return "The conversation is forgotten."
             case Command("/set", words):
-                self._change(read_change(words) if words else {})
+                self._adopt(changed(self._asking, read_change(words) if words else {}))
                 return self._settings()
             case Command("/save" | "/load", ""):
                 raise InputError(f"Name a file, as in {command.name} chat.json.")
@@ -76,13 +78,12 @@ class Session:
                 return f"Saved {len(self._messages)} messages in {self._file}."
             case Command("/load", name):
                 settings, messages = saved.load(path := _path(name))
-                self._change(settings)
+                self._adopt(changed(self._flags, settings))
                 self._begin(messages, path)
                 return f"Loaded {len(messages)} messages. {self._settings()}"
         raise InputError(f"{command.name} takes nothing after it. To send that as a message, put a space before it.")
 
-    def _change(self, changes: dict[str, object]) -> None:
-        asking = changed(self._asking, changes)
+    def _adopt(self, asking: Asking) -> None:
         self._partner.check(asking)
         self._asking = asking
 
