@@ -55,8 +55,9 @@ class Endpoint:
 
 
 @contextmanager
-def running_server(*arguments, key, log):
-    command = [sys.executable, "-c", "from forerun.cli import main; main()", "serve", *arguments, "--port", "0"]
+def running_server(*arguments, key, log, prelude=""):
+    program = f"{prelude}\nfrom forerun.cli import main; main()"
+    command = [sys.executable, "-c", program, "serve", *arguments, "--port", "0"]
     environment = os.environ | {"FORERUN_API_KEY": "", "VLLM_API_KEY": key}
     with log.open("w") as sink, subprocess.Popen(command, stdout=sink, stderr=sink, env=environment) as process:
 

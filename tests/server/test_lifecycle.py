@@ -3,6 +3,7 @@ import logging
 import re
 import signal
 import socket
+from contextlib import closing
 
 import openai
 import psutil
@@ -33,6 +34,32 @@ def test_sigterm_lets_an_open_stream_finish_and_exits_with_zero(tiny_target, tmp
         server.process.send_signal(signal.SIGTERM)
         assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 2
         assert server.process.wait(PATIENCE) == 0
+
+
+ENDLESS_DOWNLOAD = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from forerun.server.models.language import LanguageModel
+
+def download(*_):
+    fetched = ThreadPoolExecutor().submit(threading.Event().wait)  # as huggingface_hub does
+    print("Downloading", flush=True)
+    fetched.result()
+
+LanguageModel.start_engine = download
+"""
+
+
+@pytest.mark.slow
+def test_sigterm_does_not_wait_for_a_download(tiny_target, tmp_path):
+    flags = ["--idle-timeout", "60", "--shutdown-timeout", "0"]
+    with (
+        running_server(tiny_target, *flags, key="key", log=tmp_path / "log", prelude=ENDLESS_DOWNLOAD) as server,
+        closing(server.send("/v1/completions", {"prompt": "a"})) as waiting,
+    ):
+        wait_until(lambda: "Downloading" in server.log.read_text())
+        server.process.send_signal(signal.SIGTERM)
+        assert (waiting.getresponse().status, server.process.wait(PATIENCE)) == (503, 0)
 
 
 @pytest.mark.ranks

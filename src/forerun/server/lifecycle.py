@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 import sys
 from collections.abc import Sequence
@@ -80,6 +81,8 @@ def serve(config: ServerConfig, listed: Sequence[ModelConfig], claimed: socket.s
             logger.info("Serving %s at %s/v1", names, url_of(claimed, config.tls.certfile is not None))
             server.run([claimed])
         logger.info("Stopped.")
+    if any(slot.state == "loading" for slot in models.slots):
+        os._exit(0)  # Python would wait for the load's pools of threads, and so for the whole of a download.
 
 
 def _adopt_uvicorn_logs(access_log: bool) -> None:
