@@ -13,11 +13,12 @@ from forerun.config import EngineConfig
 from forerun.engine import Engine
 from forerun.engine.idle import LearningStats
 from forerun.errors import ModelError
+from forerun.ops.platform import HostPlatform, Memory
 from forerun.server.models import slot
 from forerun.server.models.base import Model
 from forerun.server.models.language import LanguageModel
 from forerun.server.models.memory import SharedMemory
-from forerun.server.settings import ModelConfig
+from forerun.server.settings import ModelConfig, ServerConfig
 from tests.checkpoints.test_lora import QUERY, write_adapter
 from tests.server.process import PATIENCE, wait_until
 from tests.server.scripted import ScriptedWorker, serving_models
@@ -235,6 +236,17 @@ def test_a_model_that_can_never_fit_puts_no_other_out(shelf_of):
         with pytest.raises(openai.InternalServerError, match="does not fit"):
             shelf.ask("b")
         assert shelf.loaded() == "a"
+
+
+def test_memory_that_is_reserved_but_not_yet_used_is_not_counted_twice(monkeypatch):
+    """Other programs have all but 4 GB. A reservation does not lower that figure until its pages are written."""
+    available = 4_000_000_000
+    monkeypatch.setattr(HostPlatform, "memory", lambda self: Memory(64_000_000_000, available, shared=True))
+    memory = SharedMemory(HostPlatform(), ServerConfig())
+    assert memory.capacity(reserved=3_000_000_000) == pytest.approx(4e9, abs=3e7)
+    written = b"x" * 100_000_000
+    available -= len(written)
+    assert memory.capacity(reserved=3_000_000_000) == pytest.approx(4e9, abs=3e7)
 
 
 def test_an_engine_that_dies_is_loaded_again(shelf):

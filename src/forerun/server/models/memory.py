@@ -1,12 +1,13 @@
 """The memory budget that a server's models share, and who leaves when it is short."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import psutil
 
 from forerun.ops.host_memory import trim_heap
-from forerun.ops.platform import Platform
+from forerun.ops.platform import HostPlatform, Platform
 from forerun.server.settings import ServerConfig
 
 _SHARE = 0.9  # of the device's memory, unless the settings give a budget
@@ -23,10 +24,24 @@ class SharedMemory:
         if config.memory_gb:
             self.budget = min(self.budget, int(config.memory_gb * 1e9))
         self.own = psutil.Process().memory_info().rss if memory.shared else 0
+        self._held_before = _held_ram()
 
     def capacity(self, reserved: int) -> int:
         """The bytes that the models may have together, when they have `reserved`. Other programs can lower it."""
-        return max(min(self.budget - self.own, self.platform.memory().available + reserved), 0)
+        held = reserved
+        if isinstance(self.platform, HostPlatform):  # Unfilled caches and mapped weights count as available already.
+            held = min(reserved, max(_held_ram() - self._held_before, 0))
+        return max(min(self.budget - self.own, self.platform.memory().available + held), 0)
+
+
+def _held_ram() -> int:
+    """The resident bytes of this process and its ranks, without the pages of files."""
+    held, server = 0, psutil.Process()
+    for process in server, *server.children():
+        with suppress(psutil.Error):  # It has ended.
+            memory = process.memory_info()
+            held += memory.rss - getattr(memory, "shared", 0)  # Only Linux tells them apart.
+    return held
 
 
 class _Sized(Protocol):

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,9 +17,6 @@ from forerun.server.models.base import Model
 from forerun.server.models.slot import Slot
 from forerun.server.settings import ModelConfig, ServerConfig
 from forerun.server.streaming import until_disconnect
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger(__name__)
 
