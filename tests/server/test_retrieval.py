@@ -100,7 +100,11 @@ def test_a_long_text_is_cut_as_the_library_cuts_it_if_the_request_asks(served, e
         assert tokens == 2 * 256
     short = vectors(served, "one two three four", truncate_prompt_tokens=4)[0]
     np.testing.assert_allclose(short, embedder.encode(["one two"]), atol=1e-4)
-    for fields, read in ({"truncate_prompt_tokens": -1}, LONG), ({"max_tokens_per_doc": 3}, "Day 0 was"):
+    for fields, read in (
+        ({"truncate_prompt_tokens": -1}, LONG),
+        ({"max_tokens_per_doc": 3}, "Day 0 was"),
+        ({"max_tokens_per_doc": 2**70}, LONG),
+    ):
         answer = served.call(RERANK, {"query": QUERY, "documents": [LONG], **fields})[1]
         np.testing.assert_allclose(scores(answer), reranker.predict([(QUERY, read)]), atol=1e-4)
 
@@ -191,3 +195,10 @@ def test_without_the_library_an_encoders_requests_say_how_to_install_it(roberta,
     with serving_models(listed(tiny=tiny_target, embed=roberta[0]), KINDS) as server:
         status, answer = server.call(EMBED, {"input": "a"})
     assert status == 503 and ".[embeddings]" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize(("given", "longest"), [(32768, 256), (100, 100)])
+def test_a_max_model_len_that_is_meant_for_larger_models_is_only_a_bound(library, given, longest):
+    model = ModelConfig(names=("embed",), engine=EngineConfig(model=EMBEDDER, max_model_len=given))
+    with serving_models([model], KINDS) as server:
+        assert server.call("/v1/models/embed")[1]["max_model_len"] == longest

@@ -51,7 +51,9 @@ class Encoder(Model):
         self.thread = ThreadPoolExecutor(1, "forerun-encoder", set_own_torch_threads, (threads,))
         try:
             self._model = self.thread.submit(self._load, files, settings).result()
-            self.max_model_len = settings.context_for(_longest_input(self._model))
+            # The setting is only a bound, since it is often given for all models, and meant for those that write.
+            longest = _longest_input(self._model)
+            self.max_model_len = min(settings.max_model_len or longest, longest)
         except BaseException:
             self.thread.shutdown()
             raise
@@ -135,6 +137,7 @@ class Reranker(Encoder):
         return self._model.predict(list(inputs), batch_size=len(inputs), show_progress_bar=False, **_tokenizing(cut_at))
 
     def first_tokens(self, text: str, count: int) -> str:
+        count = min(count, self.max_model_len)
         cut = {"truncation": True, "max_length": count, "add_special_tokens": False, "return_offsets_mapping": True}
         offsets = self._model.tokenizer(text, **cut)["offset_mapping"]
         return text[: offsets[-1][1]] if len(offsets) == count else text
@@ -175,7 +178,7 @@ def _peak_bytes(files: EncoderFiles, max_model_len: int | None) -> int:
     """The weights in float32 beside a stored copy in 16 bits, the tokenizer, and a layer of the largest pass."""
     config = read_json(files.transformer / "config.json")
     width, heads = config.get("hidden_size") or 1024, config.get("num_attention_heads") or 16
-    length = max_model_len or config.get("max_position_embeddings") or 512
+    length = min(filter(None, (max_model_len, config.get("max_position_embeddings"))), default=512)
     # An MLP four times as wide, before and after its activation, and the rest make about 16 values for each of the
     # width. Only older models, whose texts have 512 tokens, hold a head's attention scores, three times over.
     per_token = 16 * width + 3 * heads * min(length, 512)

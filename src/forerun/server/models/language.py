@@ -50,8 +50,9 @@ class LanguageModel(Model):
 
         super().prepare(config)
         _, checkpoint = open_target(config)
-        vocab_size = read_spec(checkpoint).vocab_size
-        grammars = GrammarCompiler(checkpoint.load_tokenizer(), vocab_size)
+        spec = read_spec(checkpoint)
+        config.context_for(spec.context)  # for its refusal, which the operator then sees at the start
+        grammars = GrammarCompiler(checkpoint.load_tokenizer(), spec.vocab_size)
         grammars.index_vocabulary()
         return grammars
 
