@@ -284,7 +284,7 @@ REFUSED = [
     ),
     ("/detokenize", {"tokens": [-1]}, 400, "vocabulary"),
     ("/tokenize", {}, 400, "prompt"),
-    ("/v1/embeddings", {}, 404, "/v1/embeddings"),
+    ("/v1/moderations", {}, 404, "/v1/moderations"),
     (CHAT, None, 405, "GET"),
 ]
 
