@@ -81,3 +81,14 @@ def test_a_recurrent_model_does_not_guess_from_the_state_of_another_text_before_
     assert not context.reserve()
     context.extend([1])
     assert context.reserve()
+
+
+def test_a_recurrent_model_that_began_with_no_text_goes_on_once_it_has_some():
+    model = Model(CacheSizes(24, states=1, saved_states=3))
+    context, draw = model.open([]), random.Random(0)
+    model.text.append(1)
+    context.extend([1])
+    for _ in range(12):
+        write(model, context, draw)
+    context.close()
+    assert model.open([*model.text, 1, 2]).unread <= 16 + 3

@@ -12,15 +12,18 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from forerun import LLM, SamplingParams
 from forerun.drafters.cross_vocabulary import CrossVocabularyDrafter
 from forerun.drafters.turn_markers import TurnMarkers
+from forerun.drafters.vocabulary import Vocabulary
 from forerun.runtime.cost import PassCost
+from forerun.speculation.candidates import Candidate, Candidates
 from forerun.speculation.controller import Controller
 from forerun.speculation.draft import Draft
+from forerun.speculation.drafter import Drafter
 from forerun.speculation.fixed import FixedShape
 from forerun.speculation.verify import accepted_path
 from forerun.text.tokenizer import Tokenizer
 from tests.engines import worker_of
 from tests.scripted import sequence_of
-from tests.tiny import SPECIALS, write_tiny_model, write_tiny_tokenizer
+from tests.tiny import SPECIALS, VOCAB_SIZE, write_tiny_model, write_tiny_tokenizer
 
 PROMPT = "Here it is"
 TEXT = PROMPT + " at last.\n\nThe harbour has 1234 boats.\n\nif boats:\n    return harbour\n    return 123 times"
@@ -116,6 +119,49 @@ def test_a_chain_guesses_whole_tokens_of_the_target(foreseeing, target, draft, a
     guessed = Draft(sequence_of(tokens[:end], temperature=0), 62, 62)
     FixedShape(drafter, [1] * 4).draft([guessed], [(1, end)], prefilling=False)
     assert [decode([token]).decode() for token in guessed.tree.paths[-1][: len(expected)]] == expected
+
+
+def test_a_fixed_shape_ends_though_a_revised_node_lies_where_a_full_tree_is_not_asked():
+    class Reviser(Drafter):
+        name, calls = "reviser", 0
+
+        def grow(self, tips):
+            self.calls += 1
+            assert self.calls < 10
+            return Candidates.from_rows(
+                [Candidate(5, 0.5), Candidate(6, 0.3)] for paths in tips.values() for _ in paths
+            )
+
+        def revised(self, sequence):
+            return {(5,)}
+
+    draft = Draft(sequence_of([1, 2]), max_nodes=2, max_depth=62)
+    FixedShape(Reviser(), [2, 1, 1]).draft([draft], [(1, 2)], prefilling=False)
+    assert draft.tree.paths == [(), (5,), (6,)]
+
+
+@pytest.mark.parametrize(
+    "text", ["日本語".encode() * 20, b"x" * 200, b"a" + b"\x97" * 200], ids=["kanji", "letters", "invalid"]
+)
+def test_little_of_a_text_without_spaces_is_held_back(tiny_target, text):
+    """What is held back takes rows of the tree, whenever the draft model is asked."""
+    vocabulary = Vocabulary(Tokenizer(tiny_target), VOCAB_SIZE)
+    tokens, word = vocabulary.settle(text)
+    assert len(word) < 20
+    assert (vocabulary.decode(tokens) + word).decode(errors="ignore") == text.decode(errors="ignore")
+
+
+def test_a_draft_model_that_starts_over_does_not_translate_the_prompt_again(foreseeing, monkeypatch):
+    drafter, tokens, _ = foreseeing(WHOLE, INDENTING)
+    sequence, lengths, settle = sequence_of(tokens * 4, temperature=0), [], drafter._pair.draft.settle
+    drafter.backlog(sequence, 0)
+    monkeypatch.setattr(drafter._pair.draft, "settle", lambda text: lengths.append(len(text)) or settle(text))
+    for token in tokens * 3:
+        sequence.append(token)
+        assert drafter.backlog(sequence, 0) <= 2 * 96
+    assert max(lengths) < 40
+    read = drafter._pair.draft.decode(drafter._states[sequence].context.text) + drafter._lattices[sequence].word
+    assert read.endswith(TEXT.encode()) and len(read) < 3 * len(TEXT)
 
 
 def test_the_controller_takes_the_revised_guesses(foreseeing):

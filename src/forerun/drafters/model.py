@@ -28,6 +28,8 @@ _ROOM_TO_WRITE = 0.25  # share of the model's context that a shortened text leav
 
 @dataclass
 class _State:
+    text: list[Token]
+    """All of it, in the draft model's tokens. The context may hold less."""
     context: DraftContext
     seen: int
     """How many of the sequence's tokens it has been given."""
@@ -74,8 +76,10 @@ class ModelDrafter(Drafter):
         if state:
             self._follow(sequence, state)
         if not state or self._should_start_over(state, allowance):
-            self.release(sequence)
-            state = self._states[sequence] = self._start(sequence, allowance)
+            if state:
+                self._states.pop(sequence).context.close()
+            text = state.text if state else self._translate(sequence, 0)
+            state = self._states[sequence] = self._start(sequence, text, allowance)
         return max(state.context.unread - 1, 0) if state.context.reserve() else None
 
     def grow(self, tips: Tips) -> Candidates:
@@ -125,7 +129,7 @@ class ModelDrafter(Drafter):
         return self._logits(segments, outputs, answered) if segments else None, answered
 
     def _logits(self, segments: list[Segment], outputs: list[int], tips: Tips) -> Tensor:
-        """One text that needs the whole output layer gets it for all of its scope, since it is read only once."""
+        """One text that needs the whole output layer gets it for all of its user's, since it is read only once."""
         runner, trimmed = self._runner, self._trimmed
         if not (trimmed and outputs):
             return runner.run(segments, outputs).logits
@@ -147,6 +151,7 @@ class ModelDrafter(Drafter):
     def _follow(self, sequence: SequenceState, state: _State) -> None:
         if state.seen < len(sequence.tokens):
             tokens = self._translate(sequence, state.seen)
+            state.text += tokens
             state.context.extend(tokens)
             state.seen = len(sequence.tokens)
             if self._trimmed and state.usage:
@@ -161,14 +166,14 @@ class ModelDrafter(Drafter):
             or (state.window is not None and allowance >= 4 * state.window)
         )
 
-    def _start(self, sequence: SequenceState, allowance: int) -> _State:
-        text, scope = self._translate(sequence, 0), sequence.admission.scope
+    def _start(self, sequence: SequenceState, text: list[Token], allowance: int) -> _State:
+        scope = sequence.admission.scope
         usage = self._trimmed.begin(text, scope) if self._trimmed else None
-        context = DraftContext(text, self._pools, self._runner.cache, scope)
+        context = DraftContext(list(text), self._pools, self._runner.cache, scope)
         if context.unread <= allowance and len(text) < self._positions:
-            return _State(context, len(sequence.tokens), None, usage)
+            return _State(text, context, len(sequence.tokens), None, usage)
         context.close()
         opening = min(_OPENING, allowance // 2)
         shortened = text[:opening] + text[opening - allowance :]
         context = DraftContext(shortened, self._pools, self._runner.cache, scope)
-        return _State(context, len(sequence.tokens), allowance, usage)
+        return _State(text, context, len(sequence.tokens), allowance, usage)

@@ -8,7 +8,7 @@ from forerun.speculation.tree import Path, Token
 from forerun.text.tokenizer import Tokenizer
 
 _LAST_WORD = re.compile(rb"\s+\S*\Z")
-_LONGEST_WORD = 48  # bytes; text without spaces has to settle some time
+_LONGEST_WORD = 16  # bytes. The tokens of the last word take rows of the draft's tree, and Chinese has no spaces.
 
 
 def share_tokens(target: Tokenizer, draft: Tokenizer) -> bool:
@@ -51,7 +51,7 @@ class Vocabulary:
         """The tokens that no further letter can change, and the rest of the text: its last word, or a little more."""
         earliest = max(len(text) - _LONGEST_WORD, 0)
         start = word.start() if (word := _LAST_WORD.search(text, earliest)) else earliest
-        while 0 < start < len(text) and text[start] & 0xC0 == 0x80:  # inside a character
+        while max(earliest - 3, 0) < start < len(text) and text[start] & 0xC0 == 0x80:  # inside a character
             start -= 1
         tokens = list(self.encode(text)) if start else []
         unsettled = len(text[start:].decode(errors="ignore").encode()) if start else 0

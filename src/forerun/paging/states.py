@@ -74,7 +74,7 @@ class HeldStates:
         for border in self._prompt_borders:
             if start <= border < end:
                 return border
-        border = max(pages_for(max(start, self._prompt_length)) * PAGE_SLOTS, _last_border(end))
+        border = max(pages_for(max(start, self._prompt_length, 1)) * PAGE_SLOTS, _last_border(end))
         return border if border < end + spare else None
 
     def _publish(self) -> None:

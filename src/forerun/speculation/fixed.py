@@ -8,7 +8,7 @@ from forerun.runtime.cost import Load
 from forerun.speculation.draft import Draft
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.policy import Policy
-from forerun.speculation.tree import ROOT, DraftTree
+from forerun.speculation.tree import ROOT, DraftTree, Path
 
 
 class FixedShape(Policy):
@@ -25,15 +25,17 @@ class FixedShape(Policy):
         (drafter,) = self.drafters
         growing = [draft for draft in drafts if drafter.backlog(draft.sequence, sys.maxsize) is not None]
         while growing:
-            self._fill(growing, drafter)
-            growing = [d for d in growing if any(path in d.tree.paths for path in drafter.revised(d.sequence) or ())]
+            asked = self._fill(growing, drafter)  # a node that a full tree leaves unasked would stay revised for ever
+            growing = [d for d in growing if any(path in asked[d] for path in drafter.revised(d.sequence) or ())]
             for draft in growing:
                 draft.tree = DraftTree()
         for draft in drafts:
             if len(draft.tree) == 1:
                 draft.backoff = "the drafter had no guess"
 
-    def _fill(self, drafts: Sequence[Draft], drafter: Drafter) -> None:
+    def _fill(self, drafts: Sequence[Draft], drafter: Drafter) -> dict[Draft, list[Path]]:
+        """Returns the nodes of each tree that the drafter was asked about."""
+        asked: dict[Draft, list[Path]] = {draft: [] for draft in drafts}
         starts = dict.fromkeys(drafts, ROOT)  # for each tree that still grows, the first node of its deepest level
         for depth, width in enumerate(self._shape):
             starts = {
@@ -46,7 +48,9 @@ class FixedShape(Policy):
             for draft, first in starts.items():
                 tree = draft.tree
                 starts[draft] = end = len(tree)
+                asked[draft] += tree.paths[first:]
                 for parent in range(first, end):
                     room = min(width, draft.max_nodes + 1 - len(tree.paths))
                     for token, confidence in [each for each in next(rows) if each[0] != NO_TOKEN][:room]:
                         tree.guess(parent, token, confidence, drafter.name)
+        return asked
