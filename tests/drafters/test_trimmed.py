@@ -61,6 +61,22 @@ def test_another_language_gets_the_whole_layer_until_its_tokens_have_been_learnt
     assert not is_suited(language)
 
 
+@pytest.mark.parametrize(
+    ("writer", "reader", "is_shared"),
+    [
+        ({"user": "a"}, {"user": "a"}, True),
+        ({"user": "a"}, {"user": "b"}, False),
+        ({"user": "a"}, {}, False),
+        ({}, {}, False),
+    ],
+)
+def test_the_tokens_that_were_learnt_are_guessed_only_for_the_same_user(wordy, writer, reader, is_shared):
+    trimmed = TrimmedOutput(load_runner(wordy).model, learns=True)
+    trimmed.follow(trimmed.begin([5], Scope().for_user(writer)), [25_000] * 1024)
+    logits = trimmed.logits(torch.ones(1, 64), [(trimmed.begin([5], Scope().for_user(reader)), 1)])
+    assert logits[0, 25_000].isfinite() == is_shared
+
+
 def test_a_trimmed_drafter_is_right_where_the_text_stays_within_its_tokens(wordy, tiny_target, monkeypatch):
     assert not worth_trimming(load_runner(tiny_target).model)
     calls, logits = [], TrimmedOutput.logits

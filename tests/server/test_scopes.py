@@ -141,7 +141,7 @@ def wordy(tmp_path_factory):
 
 def in_language(first):
     """A request whose answer has only rare tokens, which a trimmed layer lacks until it has learnt them."""
-    return {"prompt": [5, 6], "logit_bias": dict.fromkeys(range(first, first + 200), 100)}
+    return {"prompt": [5, 6], "user": "one", "logit_bias": dict.fromkeys(range(first, first + 200), 100)}
 
 
 def test_guesses_from_a_drafters_trimmed_vocabulary(wordy, monkeypatch):

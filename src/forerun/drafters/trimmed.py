@@ -1,7 +1,7 @@
 """A draft model's output layer, cut down to the commonest tokens and those of the text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -38,7 +38,7 @@ class _Shortlist(Shortlist):
 
 
 class _Tally:
-    """How many answers of one scope have used each token, with older answers fading."""
+    """How many answers of one user have used each token, with older answers fading."""
 
     def __init__(self, vocab_size: int) -> None:
         self.counts = np.zeros(vocab_size, np.float32)
@@ -51,6 +51,7 @@ class Usage:
     """Which tokens one text uses."""
 
     scope: Scope
+    """Its user's part of the request's scope, since accepted guesses show which tokens a shortlist holds."""
     seen: dict[Token, None]
     """In the order in which they first came."""
     misses: float = 0.0
@@ -73,7 +74,7 @@ def worth_trimming(model: Model) -> bool:
 
 
 class TrimmedOutput:
-    """It starts with the lowest ids. If it `learns`, each scope goes over to the tokens that its answers use most."""
+    """It starts with the lowest ids. If it `learns`, each user goes over to the tokens that their answers use most."""
 
     def __init__(self, model: Model, learns: bool) -> None:
         self._model = model
@@ -85,7 +86,7 @@ class TrimmedOutput:
         self._first = _Shortlist(self._model, np.zeros(model.spec.vocab_size, np.float32))
 
     def begin(self, text: Sequence[Token], scope: Scope) -> Usage:
-        return Usage(scope, dict.fromkeys(text))
+        return Usage(replace(scope, salt=scope.salt + (scope.user or b"")), dict.fromkeys(text))
 
     def follow(self, usage: Usage, tokens: Sequence[Token]) -> None:
         """The target has written these."""
@@ -98,7 +99,7 @@ class TrimmedOutput:
             if token not in usage.seen:  # a text's repeats need no place in the shortlist
                 new.append(token)
             usage.seen[token] = None
-        if self._learns:
+        if self._learns and usage.scope.user is not None:
             self._learn(usage.scope, new, len(tokens))
 
     def suits(self, usage: Usage) -> bool:
