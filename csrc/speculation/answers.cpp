@@ -34,8 +34,8 @@ std::vector<AnswerIndex::Match> AnswerIndex::matches(const std::vector<Token>& t
     const int least = std::max(SIZES[size], shortest), most = size ? SIZES[size - 1] - 1 : LONGEST_MATCH;
     int place = latest_[bucket(text, end, SIZES[size])][size];
     for (size_t links = 0; place && links < ENOUGH; links++, place = previous_[place][size]) {
-      int length = 0;  // the NO_TOKEN before each answer ends a match
-      while (length < longest && text_[place - length - 1] == text[end - length - 1]) length++;
+      int length = 0;
+      while (length < std::min(longest, place) && text_[place - length - 1] == text[end - length - 1]) length++;
       if (length < least || length > most) continue;
       int resumed = 0;
       for (int back = length + 2; back <= std::min({length + 1 + RESUMED, place, end}); back++)
