@@ -50,6 +50,7 @@ def test_auto_takes_the_general_drafter_only_if_no_sibling_can_be_had(
         caplog.clear()
         assert LLM(tiny_target).engine.info.drafters.count("model") == 1
         assert f"Speculating with the {expected}" in caplog.text
+    assert any("Speculating" in line and str(tmp_path) in line for line in caplog.messages), "why there is no sibling"
 
 
 @pytest.mark.parametrize("cause", ["There is no room", "nobody/nothing"])

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class _Found(NamedTuple):
     specs: list[DrafterSpec]
     absences: list[str]
-    """Why there is no drafter of some kinds."""
+    """Why there is no drafter of the kinds that are better than the first that was found."""
     failures: list[str]
     """Of those that there are, but that cannot be used."""
 
@@ -79,9 +79,9 @@ def create_policy(config: EngineConfig, target: Runner, drafters: Sequence[Draft
 
 
 def _announce(found: _Found, is_missing: bool) -> None:
-    """One line. It says what failed, and why there is no drafter with weights if there is none."""
+    """One line. It says what failed, and why there is no better drafter."""
     names = ", ".join(f"{spec} ({spec.storage})" if spec.source else str(spec) for spec in found.specs)
-    notes = found.failures if found.specs[0].source else found.failures + found.absences
+    notes = found.failures + found.absences
     level = logging.WARNING if is_missing or found.failures else logging.INFO
     logger.log(level, "Speculating with %s.%s", names, "".join(f" {note}" for note in notes if note))
 
@@ -110,7 +110,8 @@ def _find(kinds: Sequence[type[DrafterSpec]], setup: Setup, budget: Budget) -> _
         try:
             chosen.append(_fitted(kind.find(setup), chosen, budget))
         except NoDrafter as reason:
-            absences.append(str(reason))
+            if not chosen:
+                absences.append(str(reason))
         except ModelError as error:
             failures.append(going_on_without(kind.title, error, settings))
     return _Found(chosen, absences, failures)
