@@ -15,9 +15,9 @@ import torch
 from forerun.errors import InputError, ModelError
 from forerun.ops import create_ops
 from forerun.ops.cpu import CpuOps, _core
-from forerun.ops.cpu.threads import available_threads, cgroup_quotas
 from forerun.ops.recording import Routing
 from forerun.ops.state import Convolution, KeyValues, State
+from forerun.ops.threads import available_threads, cgroup_quotas
 from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.ops.types import QUANTIZATION_GROUP, RowSamplingParams
 from forerun.paging.layout import PAGE_SLOTS, StateSlots

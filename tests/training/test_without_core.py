@@ -18,6 +18,7 @@ print(fitting_threads(EngineConfig(model="any")))
 
 
 @pytest.mark.slow
-def test_training_imports_and_takes_the_threads_of_pytorch():
+def test_training_imports_and_takes_the_threads_of_pytorch(monkeypatch):
+    monkeypatch.setenv("FORERUN_NUM_THREADS", "4")  # in place of the cores of the machine, which also bound them
     ended = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert ended.stdout == "3\n", ended.stderr

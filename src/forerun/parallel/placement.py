@@ -14,6 +14,7 @@ import torch
 from forerun.config import EngineConfig
 from forerun.errors import InputError
 from forerun.ops import Ops, create_ops
+from forerun.ops.threads import available_threads
 from forerun.ops.topology import Core, allowed_cores
 
 logger = logging.getLogger(__name__)
@@ -75,12 +76,7 @@ def divide_gpus(ranks: int, drafter: bool, gpus: int) -> list[Placement]:
 
 def divide_machine(ranks: int, drafter: bool, threads: int | None = None) -> list[Placement]:
     """`divide_cores` for the cores that this process may use."""
-    cores = allowed_cores()
-    try:
-        from forerun.ops.cpu.threads import available_threads
-    except ImportError:
-        return divide_cores(ranks, drafter, cores, threads or torch.get_num_threads())
-    return divide_cores(ranks, drafter, cores, threads or available_threads())
+    return divide_cores(ranks, drafter, allowed_cores(), threads or available_threads())
 
 
 def divide_cores(ranks: int, drafter: bool, cores: Sequence[Core], threads: int) -> list[Placement]:

@@ -11,6 +11,7 @@ from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.drafters.head.folder import Head, write_head
 from forerun.drafters.head.network import HeadSpec
+from forerun.ops.threads import available_threads
 from forerun.ops.torch_threads import set_own_torch_threads
 from forerun.runtime.model import Model
 from forerun.training.dataset import SHARD_TOKENS, Dataset, Example
@@ -34,10 +35,6 @@ class Fitted(NamedTuple):
 
 def fitting_threads(config: EngineConfig) -> int:
     """PyTorch's threads for a fit. Call it before this thread's first pass, which sets PyTorch to one thread."""
-    try:
-        from forerun.ops.cpu.threads import available_threads
-    except ImportError:  # The C++ core was not built.
-        return config.threads or torch.get_num_threads()
     return config.threads or min(torch.get_num_threads(), available_threads())
 
 

@@ -30,10 +30,10 @@ from forerun.ops.cpu.storage import (
     untouched,
 )
 from forerun.ops.cpu.thread_count import timed_threads
-from forerun.ops.cpu.threads import available_threads, threads_from_environment
 from forerun.ops.parameters import Parameters
 from forerun.ops.program import Program
 from forerun.ops.state import Convolution, KeyValues, Recurrence, Recurrent
+from forerun.ops.threads import available_threads, threads_from_environment
 from forerun.ops.topology import allowed_cores
 from forerun.ops.types import HEAD_SCALE_BYTES, Activation, Choices, Linear, Pages, RowSamplingParams, States, Storage
 from forerun.paging.layout import PAGE_SLOTS, StateSlots

@@ -42,7 +42,7 @@ class Encoder(Model):
         super().__init__(config, metrics, room)
         settings = config.engine
         _require_library(settings)
-        from forerun.ops.cpu.threads import available_threads
+        from forerun.ops.threads import available_threads
         from forerun.ops.torch_threads import set_own_torch_threads
 
         files = fetch_encoder(settings)

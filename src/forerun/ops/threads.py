@@ -1,4 +1,4 @@
-"""How many threads the core may start."""
+"""How many threads may compute at once."""
 
 import math
 import os
