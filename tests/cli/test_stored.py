@@ -98,7 +98,7 @@ def test_rm_deletes_one_models_download_and_packed_weights_but_not_its_head(fore
     start(REPO)
     head = add_head(cache, REPO)
     ended = forerun("rm", f"hf.co/{REPO}")
-    assert ended.status == 0 and f"forerun rm --head {REPO}" in ended.err
+    assert ended.status == 0 and f"forerun rm --head {head}" in ended.err
     assert [path.name for path in tmp_path.glob("cache/models--*")] == ["models--owner--twin"]
     assert packed(cache) == of_twin and listed(forerun)[REPO] == ["-", "-", size(head.iterdir())]
     assert forerun("rm", REPO).status == 2 and forerun("rm", "--unused").status == 0 and head.exists()
@@ -138,6 +138,54 @@ def test_a_label_removes_one_gguf_model_even_a_half_fetched_one(forerun, gguf_hu
     gguf_hub.fault = unplugged
     start(f"{REPO}:BF16")
     assert forerun("rm", f"{REPO}:BF16").status == 0 and listed(forerun) == {}
+
+
+def test_a_label_that_fits_several_files_deletes_none(forerun, gguf_hub):
+    for label in ("Q4_K_M", "UD-Q4_K_M"):
+        Checkpoint.open(f"{REPO}:{label}")
+    assert "fits several files" in forerun("rm", f"{REPO}:K_M").err and len(listed(forerun)) == 3
+    assert forerun("rm", f"{REPO}:tiny.Q4_K_M.gguf").status == 0
+    assert list(listed(forerun)) == [REPO, ":tiny-UD-Q4_K_M.gguf"]
+
+
+def test_a_label_spares_other_programs_files_and_those_that_the_user_linked_in(forerun, gguf_hub, tmp_path):
+    snapshot, own = Checkpoint.open(f"{REPO}:BF16").folder, tmp_path / "whole.gguf"
+    (snapshot / "tiny.F32.gguf").symlink_to(own)
+    (snapshot / "model.onnx").write_text("another program's")
+    assert forerun("rm", f"{REPO}:F32", f"{REPO}:BF16").status == 0
+    assert own.exists() and {path.name for path in snapshot.iterdir()} == {".gitattributes", "model.onnx"}
+
+
+def test_a_label_names_only_its_own_head(forerun, gguf_hub, cache):
+    Checkpoint.open(f"{REPO}:BF16")
+    head = add_head(cache, f"{REPO}:q4_k_m")
+    assert "has no head" in forerun("rm", "--head", f"{REPO}:BF16").err and head.exists()
+    assert forerun("rm", "--head", f"{REPO}:Q4_K_M").status == 0 and not head.exists()
+
+
+def test_a_relative_path_does_not_name_the_head_of_another_project(forerun, cache, tmp_path, monkeypatch):
+    for seed, project in enumerate(("one", "two")):
+        write_tiny_model(tmp_path / project / "model", seed=seed)
+    monkeypatch.chdir(tmp_path / "one")
+    head = add_head(cache, "model")
+    monkeypatch.chdir(tmp_path / "two")
+    assert str(head) in forerun("rm", "--head", "model").err and head.exists()
+    assert forerun("rm", "--head", head).status == 0 and not head.exists()
+
+
+def test_of_a_head_that_was_linked_into_the_cache_only_the_link_goes(forerun, cache, tiny_target, tmp_path):
+    link = add_head(cache, tiny_target)
+    link.symlink_to(own := link.rename(tmp_path / "mine"))
+    files = set(own.iterdir())
+    assert forerun("rm", "--head", tiny_target).status == 0 and not link.exists() and set(own.iterdir()) == files
+
+
+def test_a_repository_that_was_moved_and_linked_back_keeps_its_packed_weights(forerun, cache, tmp_path):
+    Checkpoint.open(REPO).fetch_weights()
+    link = next(tmp_path.glob("cache/models--*"))
+    link.symlink_to(link.rename(tmp_path / "larger-disk"))
+    start(REPO)
+    assert {name: sizes[1] for name, sizes in listed(forerun).items()} == {REPO: size(packed(cache))}
 
 
 def test_unused_are_the_entries_of_rewritten_and_deleted_files(forerun, cache, tmp_path):

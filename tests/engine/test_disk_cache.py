@@ -20,6 +20,7 @@ import torch
 from xxhash import xxh3_128_digest
 
 from forerun import LLM, SamplingParams
+from forerun.checkpoints.cache.keys import SHAPING_CODE, code_digest
 from forerun.checkpoints.cache.prefixes import PrefixFolder
 from forerun.config import EngineConfig
 from forerun.drafters.context import DraftContext
@@ -74,6 +75,8 @@ def family(tmp_path_factory):
         ("qwen3_5", {}, 80),
         ("lfm2", {}, 80),
         ("qwen4_exp", {}, 80),
+        ("lfm3", {}, 80),
+        ("nemotron_h", {}, 80),
     ],
 )
 def test_a_prompt_and_the_next_turn_are_restored_with_the_same_bits(family, tmp_path, name, settings, hit):
@@ -85,6 +88,17 @@ def test_a_prompt_and_the_next_turn_are_restored_with_the_same_bits(family, tmp_
             112,
             answer(family(name), None, turn, **settings)[1],
         )
+
+
+def test_under_longrope_short_and_long_texts_are_restored_apart(tmp_path):
+    rope = {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2, 3, 4, 5, 6, 7]}
+    config = config_of("llama", rope_scaling=rope | {"original_max_position_embeddings": 64})
+    model, hits = build(tmp_path / "model", config).folder, []
+    for length in (40, 100, 60):  # The last outgrows the short context as it is answered.
+        hit, found = answer(model, tmp_path, PROMPT[:length])
+        assert found == answer(model, None, PROMPT[:length])[1]
+        hits.append(hit)
+    assert hits == [0, 0, 32]
 
 
 def test_a_recurrent_model_finds_where_prompts_part_across_restarts(family, tmp_path):
@@ -150,6 +164,15 @@ def test_other_weights_kernels_or_source_find_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(disk_cache, "code_digest", lambda _: "the next release")
     hits += [answer(model, folder)[0], answer(model, folder, max_model_len=200, threads=2)[0]]
     assert hits == [0, 0, 0, 0, 0, 0, 96]
+
+
+@pytest.mark.parametrize("backend", ["cuda", "reference"])
+def test_the_source_that_is_hashed_at_import_has_every_back_ends(tmp_path, backend):
+    """A server may load a model after an upgrade, and still run the kernels that it imported."""
+    before = code_digest(*SHAPING_CODE, package=tmp_path)
+    (folder := tmp_path / "ops" / backend).mkdir(parents=True)
+    (folder / "attention.py").write_text("upgraded")
+    assert code_digest(*SHAPING_CODE, package=tmp_path) != before
 
 
 def test_a_prefix_is_found_only_in_its_scope_and_only_the_owner_can_read_it(tiny_target, tmp_path):
@@ -230,6 +253,24 @@ def test_writers_of_one_folder_share_its_limit_and_leave_other_files(tmp_path):
     threads = [threading.Thread(target=fill, args=(PrefixFolder(tmp_path, 20 * 4096), name)) for name in "ab"]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert (len(sizes), max(sizes), (tmp_path / "notes.kv1").read_text()) == (80, 20, "mine")
+
+
+def test_links_in_the_folder_lead_no_text_elsewhere(tmp_path):
+    folder, notes = PrefixFolder(tmp_path / "kept", 10**6), tmp_path / "notes"
+    notes.write_text("mine")
+    for name in ("partial", "total"):
+        (folder.path / name).symlink_to(notes)
+    folder.write("name", memoryview(b"keys"), 1)
+    assert "name" in folder and notes.read_text() == "mine"
+    (tmp_path / "forerun-prefixes").symlink_to(folder.path)
+    with pytest.raises(InputError, match="is a link"):
+        PrefixFolder(tmp_path, 1)
+
+
+def test_a_file_system_that_ignores_modes_is_refused(tmp_path):
+    PrefixFolder(tmp_path, 1).path.chmod(0o755)
+    with mock.patch.object(Path, "chmod"), pytest.raises(InputError, match="cannot keep other users out"):
+        PrefixFolder(tmp_path, 1)
 
 
 def test_an_entry_is_its_bytes_and_a_checksum_of_its_name_and_those(tmp_path):

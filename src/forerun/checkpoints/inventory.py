@@ -12,8 +12,8 @@ from huggingface_hub import CachedFileInfo, CachedRepoInfo, CacheNotFound, const
 from forerun.checkpoints.cache.file import Damaged, read_notes
 from forerun.checkpoints.cache.folder import CacheFolder, heads_folder
 from forerun.checkpoints.cache.origin import Origin, place_of
-from forerun.checkpoints.gguf.files import choose, models_in, with_missing_parts
-from forerun.checkpoints.source import CONFIG, Source, hub_id
+from forerun.checkpoints.gguf.files import choose, models_in, with_label, with_missing_parts
+from forerun.checkpoints.source import CONFIG, SMALL_FILES, Source, hub_id
 from forerun.config.model_fields import Fields, read_json
 from forerun.errors import InputError, ModelError
 
@@ -41,7 +41,8 @@ class StoredModel:
     only_files: list[CachedFileInfo] | None = None
     """If it is one of the repository's GGUF models."""
     packed: list[PackedEntry] = field(default_factory=list)
-    heads: list[Path] = field(default_factory=list)
+    heads: dict[Path, str] = field(default_factory=dict)
+    """Each one's folder, and the name of its target as that was typed."""
 
 
 class Inventory:
@@ -56,46 +57,63 @@ class Inventory:
         for head in sorted(heads_folder().glob("*/")):
             name = _target_of(head)
             known = self._named(name) or self._named(name.rpartition(":")[0])
-            (known or self.models.setdefault(name, StoredModel(name))).heads.append(head)
+            (known or self.models.setdefault(name, StoredModel(name))).heads[head] = name
 
     def find(self, name: str) -> StoredModel:
         """By any name that would load it. The folder of a head names that head alone."""
         for each in self.models.values():
-            if heads := [head for head in each.heads if place_of(head) == place_of(Path(name))]:
+            if heads := {head: str(head) for head in each.heads if place_of(head) == place_of(Path(name))}:
                 return StoredModel(name, heads=heads)
         if model := self._named(name):
             return model
         place, _, label = name.rpartition(":")
         if (model := self._named(place)) and model.repo:
-            return self.gguf_model(model, None if label == "latest" else label)
+            return self.gguf_model(model, self._gguf_named(model, label))
         raise InputError(f"Nothing is stored for {name}. `forerun list` has the names of what is.")
 
     def gguf_models(self, model: StoredModel) -> list[str]:
         """The first file of each."""
         return models_in({name for name, _ in _files_of(model)})
 
-    def gguf_model(self, model: StoredModel, label: str | None) -> StoredModel:
-        """The part of a hub model that this label names, in all its revisions."""
-        files = _files_of(model)
-        names = choose(Source(model.name, Path(), with_missing_parts([name for name, _ in files])), label)
-        own = [file for name, file in files if name in names]
-        places = {str(file.file_path) for file in own}
+    def gguf_model(self, model: StoredModel, first: str) -> StoredModel:
+        """The part of a hub model that is one of its `gguf_models`, in all its revisions."""
+        own = [file for name, file in _files_of(model) if name in with_missing_parts([first])]
+        places = {place_of(file.file_path) for file in own}
         packed = [entry for entry in model.packed if entry.origin and entry.origin.model in places]
         size = sum({file.blob_path: file.size_on_disk for file in own}.values())
-        return replace(model, name=f"{model.name}:{names[0]}", size=size, only_files=own, packed=packed)
+        heads = {
+            head: target
+            for head, target in model.heads.items()
+            if ":" in target and with_label(self.gguf_models(model), target.rpartition(":")[2])[:1] == [first]
+        }
+        return StoredModel(f"{model.name}:{first}", model.repo, size, own, packed, heads)
 
     def delete_files(self, model: StoredModel) -> None:
-        """Those of a hub model. The whole repository goes with its last weights."""
+        """Those of a hub model. With one GGUF model, the repository goes too if nothing else in it is of value."""
         assert model.repo
-        weights = [file for name, file in _files_of(model) if name.lower().endswith((".gguf", ".safetensors"))]
-        if model.only_files and any(file not in model.only_files and file.file_path.exists() for file in weights):
-            self._hub.delete_files(*model.only_files).execute()
+        valued = [file for name, file in _files_of(model) if name not in (*SMALL_FILES, ".gitattributes")]
+        if model.only_files and any(file not in model.only_files and file.file_path.exists() for file in valued):
+            plan = self._hub.delete_files(*model.only_files)
+            # The client would also delete what a link leads to outside the cache, which is the user's own file.
+            blobs = frozenset(blob for blob in plan.blobs if blob.is_relative_to(model.repo.repo_path))
+            replace(plan, blobs=blobs).execute()
             left = [file.file_path for file in model.only_files]
         else:  # by its folder, since two repositories may hold one commit
             replace(self._hub.delete_revisions(), repos=frozenset([model.repo.repo_path])).execute()
             left = [model.repo.repo_path]
         for path in filter(os.path.lexists, left):  # The hub's client only logs that.
             raise ModelError(f"{path} could not be deleted. Check its permissions.")
+
+    def _gguf_named(self, model: StoredModel, label: str) -> str:
+        """Where loading would take the first of several that fit the label, this refuses."""
+        models = self.gguf_models(model)
+        if label in models:
+            return label
+        if (fitting := with_label(models, label))[1:]:
+            raise InputError(
+                f"{model.name}:{label} fits several files. Name one after the colon: {', '.join(fitting)}."
+            )
+        return choose(Source(model.name, Path(), with_missing_parts(models)), None if label == "latest" else label)[0]
 
     def _add_repos(self, download_dir: str | None) -> None:
         try:
@@ -111,7 +129,7 @@ class Inventory:
                 self.models[repo.repo_id] = StoredModel(repo.repo_id, repo, size)
 
     def _add_packed(self) -> None:
-        repos = {model.repo.repo_path: model for model in self.models.values() if model.repo}
+        repos = {model.repo.repo_path.resolve(): model for model in self.models.values() if model.repo}
         for entry in self.packed:
             if entry.origin:
                 place = Path(entry.origin.model)

@@ -32,7 +32,7 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS, INDEX, ADAPTER_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
 
-_SMALL_FILES = [
+SMALL_FILES = [
     CONFIG,
     ADAPTER_CONFIG,
     MODELOPT_CONFIG,
@@ -136,7 +136,7 @@ class Source:
                 logger.warning("The hub did not answer for %s; using the files that are in the cache.", name)
                 return cls(name, cached, _files_in(cached), True, patience, hub)
             # The client complains if it is to fetch nothing, so a repository of GGUF files gives up one that all have.
-            small = _SMALL_FILES if files.intersection(_SMALL_FILES) else [".gitattributes"]
+            small = SMALL_FILES if files.intersection(SMALL_FILES) else [".gitattributes"]
             return cls(name, hub.snapshot(name, revision, small), files, True, patience, hub)
 
     def fetch(self, files: Sequence[str]) -> None:
@@ -198,7 +198,7 @@ def _cached_folder(name: str, revision: str | None, hub: Hub) -> Path | None:
 def _has_small_files(name: str, revision: str | None, folder: Path, hub: Hub) -> bool:
     """Other programs fill the cache too, and may have taken only a config."""
     try:
-        hub.snapshot(name, revision, _SMALL_FILES, cached_only=True)
+        hub.snapshot(name, revision, SMALL_FILES, cached_only=True)
     except errors.LocalEntryNotFoundError:
         return False
     files = _files_in(folder)

@@ -1,6 +1,7 @@
 """`forerun pull`, `list` and `rm`: the models that are on disk."""
 
 import dataclasses
+import os
 import shlex
 import shutil
 from collections.abc import Iterable
@@ -47,13 +48,13 @@ def list_models(download_dir: DownloadDir = None) -> None:
     """Show the models on disk, with the sizes of their files, packed weights and heads."""
     from forerun.checkpoints.inventory import Inventory, folder_bytes
 
-    def row(name: str, model: "StoredModel", heads: Iterable[Path] = ()) -> list[str]:
-        sizes = model.size, _size(model.packed), sum(map(folder_bytes, heads))
+    def row(name: str, model: "StoredModel") -> list[str]:
+        sizes = model.size, _size(model.packed), sum(map(folder_bytes, model.heads))
         return [printable(name), *(decimal(size) if size else "-" for size in sizes)]
 
     stored, rows = Inventory(download_dir), [["MODEL", "FILES", "PACKED", "HEAD"]]
     for name, model in sorted(stored.models.items()):
-        rows.append(row(name, model, model.heads))
+        rows.append(row(name, model))
         rows += [row(f"  :{file}", stored.gguf_model(model, file)) for file in stored.gguf_models(model)]
     width = max(len(name) for name, *_ in rows)
     for name, *sizes in rows:
@@ -81,15 +82,13 @@ def rm(
     stored = Inventory(download_dir)
     models = {model.name: model for model in map(stored.find, names or [])}.values()
     for model in models:  # before anything is deleted
-        if head and not model.heads:
-            raise InputError(f"{model.name} has no head.")
-        if head and model.heads[1:]:
-            raise InputError(f"{model.name} has several heads. Name one of them: {', '.join(map(str, model.heads))}.")
-        if not (head or model.repo or model.packed):
+        if head:
+            _check_head(model)
+        elif not (model.repo or model.packed):
             raise InputError(f"Only a trained head is stored for {model.name}. To delete that, add --head.")
     for model in models:
         if head:
-            _delete_head(model.heads[0])
+            _delete_head(*model.heads)
         else:
             _delete_model(stored, model)
     if unused:
@@ -108,13 +107,31 @@ def _delete_model(stored: "Inventory", model: "StoredModel") -> None:
         )
     else:
         print(printable(f"Deleted {decimal(packed)} of packed weights. The files of {model.name} are left alone."))
-    if model.heads and not model.only_files:
-        notice(f"Its trained head stays. `forerun rm --head {shlex.quote(model.name)}` deletes that.")
+    for folder in model.heads:
+        notice(f"Its trained head stays. `forerun rm --head {shlex.quote(str(folder))}` deletes that.")
+
+
+def _check_head(model: "StoredModel") -> None:
+    """A head cannot be downloaded again, so a name must leave no doubt which one is meant."""
+    if not model.heads:
+        raise InputError(f"{model.name} has no head.")
+    if len(model.heads) > 1:
+        raise InputError(f"{model.name} has several heads. Name one of them: {', '.join(map(str, model.heads))}.")
+    [(folder, target)] = model.heads.items()
+    if os.path.exists(target) and not os.path.isabs(target):
+        raise InputError(
+            f"The head was trained for {target}, a relative path that may have meant another model. "
+            f"To delete it all the same, name its folder: {folder}."
+        )
 
 
 def _delete_head(folder: Path) -> None:
     from forerun.training.folders import claim, dataset_folder
 
+    if folder.is_symlink():
+        folder.unlink()
+        print(printable(f"Deleted the link {folder}. The head that it led to is left alone."))
+        return
     with claim(folder):  # which refuses one that is being trained
         if not (examples := dataset_folder(folder)).is_relative_to(folder):
             shutil.rmtree(examples)

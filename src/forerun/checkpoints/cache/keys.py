@@ -8,7 +8,7 @@ from pathlib import Path
 from forerun.checkpoints.cache.file import VERSION
 
 PACKAGE = Path(__file__).parents[2]
-SHAPING_CODE = ("checkpoints/**/*.py", "families/*.py", "ops/*.py", "ops/cpu/*.py", "runtime/*.py", "text/*.py")
+SHAPING_CODE = ("checkpoints/**/*.py", "families/*.py", "ops/**/*.py", "runtime/*.py", "text/*.py")
 
 
 def code_digest(*patterns: str, package: Path = PACKAGE) -> str:

@@ -9,6 +9,7 @@ import errno
 import logging
 import os
 import shutil
+import stat
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -104,11 +105,17 @@ class PrefixFolder:
         """The operator's own folder may hold other things, so it keeps its permissions."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700, exist_ok=True)
-        status = self.path.stat()
-        if hasattr(os, "geteuid") and status.st_uid != os.geteuid():
+        status = self.path.lstat()
+        if stat.S_ISLNK(status.st_mode):
+            raise OSError(errno.EPERM, f"{self.path} is a link to another folder")
+        if not hasattr(os, "geteuid"):  # Windows has neither owners' numbers nor modes.
+            return
+        if status.st_uid != os.geteuid():
             raise OSError(errno.EPERM, f"{self.path} belongs to another user")
         if status.st_mode & 0o077:
             self.path.chmod(0o700)
+            if self.path.stat().st_mode & 0o077:  # as on many network shares
+                raise OSError(errno.EPERM, "its file system cannot keep other users out")
 
     def _reserve(self, size: int, used_at: int) -> bool:
         """The count can only be too high, as after a kill, and then the next listing corrects it."""
@@ -164,5 +171,6 @@ def _on_disk(size: int) -> int:
 
 
 def _write_privately(path: Path, *pieces: bytes | memoryview) -> None:
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    path.unlink(missing_ok=True)  # What is there may be a link, or readable by others.
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.writelines(pieces)

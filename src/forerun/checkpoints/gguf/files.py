@@ -57,7 +57,7 @@ def choose(source: Source, label: str | None) -> tuple[str, ...]:
     """The files of the model with this label. Without one, those of the only model or else of the usual label."""
     listed = models_in(source.files)
     models = _meant(listed, label or "") or listed  # a drafter's own repository needs only the usual labels
-    chosen = models if label is None and len(models) == 1 else _labelled(models, label or _DEFAULT_LABEL)
+    chosen = models if label is None and len(models) == 1 else with_label(models, label or _DEFAULT_LABEL)
     if not chosen:
         way_out = f"Give one of these after a colon: {', '.join(listed)}." if listed else "It has no GGUF model at all."
         raise ModelError(f"{source.name} has no GGUF file with the label {label or _DEFAULT_LABEL}. {way_out}")
@@ -79,7 +79,7 @@ def _meant(models: list[str], label: str) -> list[str]:
     return models if _DRAFTER.search(label) else [model for model in models if not _DRAFTER.search(model)]
 
 
-def _labelled(models: list[str], label: str) -> list[str]:
+def with_label(models: list[str], label: str) -> list[str]:
     """A label is the end of a file's name, or all of it."""
     ending = re.compile(rf"(^|[-._/]){re.escape(label)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
     return [model for model in models if ending.search(model)]
@@ -88,7 +88,7 @@ def _labelled(models: list[str], label: str) -> list[str]:
 def _is_whole(files: Collection[str], label: str | None) -> bool:
     """Whether the cache has the model. UD-Q4_K_M ends as Q4_K_M does, but the hub may have the plain one too."""
     label = label or _DEFAULT_LABEL
-    models = _labelled(_meant(models_in(files), label), label)
+    models = with_label(_meant(models_in(files), label), label)
     chosen = [model for model in models if f"ud-{label.lower()}" not in model.lower()]
     return bool(chosen) and all(part in files for part in _parts(chosen[0]))
 
