@@ -12,7 +12,10 @@ from forerun.checkpoints.cache import keys, origin
 from forerun.checkpoints.cache.file import Entry, write_entry
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.checkpoints.fingerprint import fingerprint
+from forerun.drafters.siblings import GENERAL_DRAFTER
 from forerun.training.folders import claim, dataset_folder
+from tests.checkpoints.gguf.test_ollama import TINY, store
+from tests.checkpoints.gguf.writing import write_gguf
 from tests.checkpoints.test_lora import QUERY, random, write_adapter
 from tests.checkpoints.test_source import REPO, SMALL_FILES, unplugged
 from tests.checkpoints.test_source import gguf_hub as gguf_hub
@@ -56,6 +59,19 @@ def test_after_pull_a_model_starts_offline_with_its_drafter(forerun, hub, cache,
     ended = forerun("pull", REPO)
     assert (ended.status, [line.split()[0] for line in ended.out.splitlines()]) == (0, [REPO, "owner/sibling"])
     assert hub.downloads == SMALL_FILES | {"model.safetensors"} and not packed(cache)
+    hub.fault = unplugged
+    with LLM(REPO) as llm:
+        assert "model" in llm.engine.info.drafters
+
+
+def test_pull_fails_until_it_has_the_general_drafter(forerun, hub, monkeypatch):
+    monkeypatch.setattr("forerun.drafters.siblings._GENERAL_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("forerun.ops.platform.HostPlatform.general_drafter_bytes", 0)
+    hub.fault = lambda request: unplugged(request) if GENERAL_DRAFTER in request.url.path else None
+    ended = forerun("pull", REPO)
+    assert ended.status == 1 and f"its drafter {GENERAL_DRAFTER} could not be fetched" in ended.err
+    hub.fault = lambda request: None
+    assert forerun("pull", REPO).status == 0
     hub.fault = unplugged
     with LLM(REPO) as llm:
         assert "model" in llm.engine.info.drafters
@@ -112,6 +128,14 @@ def test_rm_never_deletes_a_users_own_files(forerun, cache, tmp_path, monkeypatc
     start(REPO)
     assert forerun("rm", REPO).status == 0
     assert (set(own.iterdir()), packed(cache), list(listed(forerun))) == (files, of_hub, [REPO])
+
+
+def test_ollamas_name_frees_the_packed_weights_and_leaves_its_file(forerun, cache, tiny_target, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    store(tmp_path / "ollama", TINY, model=write_gguf(tmp_path / "tiny.gguf", tiny_target).read_bytes())
+    start("ollama:tiny")
+    assert packed(cache) and forerun("rm", "ollama:tiny").status == 0
+    assert not packed(cache) and list(tmp_path.glob("ollama/blobs/*"))
 
 
 def test_a_head_goes_when_it_is_named_with_its_private_examples_unless_it_is_being_trained(forerun, cache, tmp_path):

@@ -12,6 +12,7 @@ from huggingface_hub import CachedFileInfo, CachedRepoInfo, CacheNotFound, const
 from forerun.checkpoints.cache.file import Damaged, read_notes
 from forerun.checkpoints.cache.folder import CacheFolder, heads_folder
 from forerun.checkpoints.cache.origin import Origin, place_of
+from forerun.checkpoints.gguf import ollama
 from forerun.checkpoints.gguf.files import choose, models_in, with_label, with_missing_parts
 from forerun.checkpoints.source import CONFIG, SMALL_FILES, Source, hub_id
 from forerun.config.model_fields import Fields, read_json
@@ -56,7 +57,8 @@ class Inventory:
         self._add_packed()
         for head in sorted(heads_folder().glob("*/")):
             name = _target_of(head)
-            known = self._named(name) or self._named(name.rpartition(":")[0])
+            base = self._named(name.rpartition(":")[0])
+            known = self._named(name) or (base if base and base.repo else None)
             (known or self.models.setdefault(name, StoredModel(name))).heads[head] = name
 
     def find(self, name: str) -> StoredModel:
@@ -142,6 +144,9 @@ class Inventory:
         if not name:
             return None
         path = Path(os.path.expanduser(name))
+        if name.startswith(ollama.PREFIX):
+            with suppress(ModelError):  # A head may outlast its model.
+                path = ollama.find_weights(name)
         own, other = self.models.get(place_of(path)), self.models.get(hub_id(name))
         return own or (None if other and other.repo and path.exists() else other)
 
