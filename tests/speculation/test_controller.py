@@ -327,3 +327,10 @@ def test_a_model_reads_no_prompt_where_a_head_saves_more():
     for _ in range(10):
         world.answer(prompt=100, length=100)
     assert len(world.model.read) <= 3
+
+
+def test_an_answer_past_the_short_ones_is_expected_to_run_like_the_long_ones():
+    world = World(first=0.7, seconds=0.02)
+    for length in (96, 20, 96, 20):
+        world.answer(prompt=100, length=length, room=95)
+    assert world.controller._lengths.expected(sequence_of([1] * 130, written=30, room=66)) == 66

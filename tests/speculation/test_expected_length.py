@@ -50,12 +50,12 @@ def test_a_preempted_request_does_not_change_the_expected_length(lengths):
 
 
 @pytest.mark.parametrize("by", ["token", "string"])
-def test_a_short_answer_that_stops_by_itself_lowers_the_expected_length(lengths, by):
+def test_short_answers_that_stop_by_themselves_lower_the_expected_length(lengths, by):
     def answer(llm):
         [token] = llm.engine.tokenizer.encode("d", add_special_tokens=False)
         ends = {"stop_token_ids": [token]} if by == "token" else {"stop": "d"}
-        [output] = llm.generate([[5, 6]], dataclasses.replace(LONG, logit_bias={token: 100}, **ends))
-        assert output.outputs[0].finish_reason == "stop"
+        outputs = llm.generate([[5, 6]] * 5, dataclasses.replace(LONG, logit_bias={token: 100}, **ends))
+        assert {output.outputs[0].finish_reason for output in outputs} == {"stop"}
 
     before, after = lengths(answer)
     assert after < before

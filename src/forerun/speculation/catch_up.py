@@ -12,6 +12,7 @@ from forerun.speculation.sequence import SequenceState
 _READING_SHARE = 0.3  # of a sequence's expected decoding time, about the most that reading its text may take
 _READING_ROWS = 256  # a pass this long shows how fast a drafter reads
 _ROUTINE_BACKLOG = 8  # tokens; a drafter that keeps up with a text is this far behind after a lucky step
+_LONG_BACKLOG = 32  # tokens; a call that reads more shows what reading costs, and not what a level does
 _PROBE_TOKENS = 96  # a backlog grows faster than the time saved for probes, so a probe reads only the end of a text
 _MOST_ACCEPTANCE = 0.6  # counted on when estimating a step's levels, which keeps them at 2.5 or fewer
 
@@ -22,6 +23,7 @@ class CatchUp:
     def __init__(
         self,
         drafter: Drafter,
+        reading: PassCost,
         records: Mapping[SequenceState, SequenceRecord],
         usual: Sequence[Sequence[float]],
         lengths: AnswerLengths,
@@ -32,7 +34,7 @@ class CatchUp:
     ) -> None:
         """`usual[hot]` has the usual probabilities of the drafter's candidates. `batch` sequences are decoding.
 
-        Reading is not repaid where one of the `others` can guess and saves more.
+        `reading` has learnt from the calls that caught up. Reading is not repaid where one of the `others` saves more.
         """
         assert drafter.cost
         self.drafter, self.cost = drafter, drafter.cost
@@ -40,9 +42,9 @@ class CatchUp:
         """The tokens that it has yet to read, for each sequence that it can guess for."""
         self.amortized: list[SequenceState] = []
         """The sequences whose answers should last until that reading has paid for itself."""
-        self._records, self._usual, self._lengths = records, usual, lengths
+        self._reading, self._records, self._usual, self._lengths = reading, records, usual, lengths
 
-        tokens_a_second = _READING_ROWS / self.cost.seconds([(_READING_ROWS, _READING_ROWS)])
+        tokens_a_second = _READING_ROWS / self._reading_seconds([(_READING_ROWS, _READING_ROWS)])
         kinds = {record.hot for record in records.values()}
         self.savings = {hot: self._saving(usual[hot], target, batch) for hot in kinds}
         """The seconds that it saves on each token, for texts that are hot and those that are not."""
@@ -55,7 +57,7 @@ class CatchUp:
             backlog = drafter.backlog(sequence, int(seconds * tokens_a_second))
             if backlog is not None:
                 self.backlogs[sequence] = backlog
-                if backlog <= _ROUTINE_BACKLOG or self.cost.seconds([(backlog, len(sequence.tokens))]) <= saved:
+                if backlog <= _ROUTINE_BACKLOG or self._reading_seconds([(backlog, len(sequence.tokens))]) <= saved:
                     self.amortized.append(sequence)
 
     def seconds(self, tips: Tips) -> float:
@@ -63,11 +65,17 @@ class CatchUp:
         seconds = self.cost.seconds(load_of(tips))
         if not any(map(self.backlogs.get, tips)):
             return seconds
-        reading = self.cost.seconds(load_of(tips, self.backlogs)) - seconds
+        reading = max(self._reading_seconds(load_of(tips, self.backlogs)) - seconds, 0)
         steps = sum(map(self._lengths.expected_steps, tips)) / len(tips)
         acceptance = self._usual[self._records[next(iter(tips))].hot][0]
         levels_a_step = 1 / (1 - min(acceptance, _MOST_ACCEPTANCE))
         return seconds + reading / max(steps * levels_a_step, 1.0)
+
+    def observe(self, tips: Tips, seconds: float) -> None:
+        """A call for these tips took so long, and has read their backlogs."""
+        has_read = sum(self.backlogs[sequence] for sequence in tips) > _LONG_BACKLOG
+        (self._reading if has_read else self.cost).observe(load_of(tips, self.backlogs), seconds)
+        self.backlogs.update(dict.fromkeys(tips, 0))
 
     def affordable(self, seconds: float) -> SequenceState | None:
         """The sequence that is cheapest to probe, if its root takes no longer than this. It counts as amortized."""
@@ -76,7 +84,7 @@ class CatchUp:
         sequence = min(self.backlogs, key=self.backlogs.__getitem__)
 
         def fits(backlog: int) -> bool:
-            return self.cost.seconds([(1 + backlog, len(sequence.tokens))]) <= seconds
+            return self._reading_seconds([(1 + backlog, len(sequence.tokens))]) <= seconds
 
         if not fits(min(self.backlogs[sequence], _PROBE_TOKENS)):
             return None
@@ -91,6 +99,10 @@ class CatchUp:
         if sequence not in self.amortized:
             self.amortized.append(sequence)
         return sequence
+
+    def _reading_seconds(self, load: Load) -> float:
+        """A level's time is partly the host's and that of cold caches, which a long pass does not multiply."""
+        return min(self._reading.seconds(load), self.cost.seconds(load))
 
     def _saving(self, usual: Sequence[float], target: PassCost, batch: int) -> float:
         """Seconds that the drafter's best chain saves on each token of a sequence, against plain decoding."""

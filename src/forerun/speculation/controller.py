@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 
 from forerun.runtime.cost import Load, PassCost
 from forerun.speculation._trees import Calibration, Forest, Level, SequenceRecord
@@ -46,6 +47,7 @@ class Controller(Policy):
     ) -> None:
         super().__init__(drafters)
         self._names = [drafter.name for drafter in drafters]
+        self._reading_costs = {n: deepcopy(drafter.cost) for n, drafter in enumerate(drafters) if drafter.cost}
         self._measure = measure
         self._keep_grown = keep_grown
         self._clock = clock
@@ -125,8 +127,10 @@ class Controller(Policy):
                 free[number] = [sequence for sequence in records if drafter.backlog(sequence, 0) is not None]
             else:
                 usual = [self._calibration.usual(number, hot) for hot in (False, True)]
-                others = list(paid.values())
-                paid[number] = CatchUp(drafter, records, usual, self._lengths, self.cost, throughput, batch, others)
+                reading, others = self._reading_costs[number], list(paid.values())
+                paid[number] = CatchUp(
+                    drafter, reading, records, usual, self._lengths, self.cost, throughput, batch, others
+                )
         # The drafter that saves most is offered each level first. Another's guesses would crowd out its better ones.
         paid = dict(sorted(paid.items(), key=lambda each: max(each[1].savings.values()), reverse=True))
         seconds = 0.0
@@ -172,8 +176,7 @@ class Controller(Policy):
         """Ask a drafter with a cost, and time it. Returns the level's usual seconds, without any catching up."""
         tips, began = level.tips, self._clock()
         self._ask(forest, number, level, is_paid=True)
-        catch_up.cost.observe(load_of(tips, catch_up.backlogs), self._clock() - began)
-        catch_up.backlogs.update(dict.fromkeys(tips, 0))
+        catch_up.observe(tips, self._clock() - began)
         return catch_up.cost.seconds(load_of(tips))
 
     def _ask(self, forest: Forest, number: int, level: Level, is_paid: bool = False) -> None:
