@@ -54,7 +54,8 @@ def test_short_answers_that_stop_by_themselves_lower_the_expected_length(lengths
     def answer(llm):
         [token] = llm.engine.tokenizer.encode("d", add_special_tokens=False)
         ends = {"stop_token_ids": [token]} if by == "token" else {"stop": "d"}
-        outputs = llm.generate([[5, 6]] * 5, dataclasses.replace(LONG, logit_bias={token: 100}, **ends))
+        params = dataclasses.replace(LONG, logit_bias={token: 100}, min_tokens=3, **ends)
+        outputs = llm.generate([[5, 6]] * 3, params)
         assert {output.outputs[0].finish_reason for output in outputs} == {"stop"}
 
     before, after = lengths(answer)
