@@ -8,7 +8,9 @@ import threading
 
 import httpx2
 import huggingface_hub
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from huggingface_hub import constants
 from huggingface_hub.utils._http import default_client_factory
 
@@ -17,6 +19,7 @@ from forerun.bench.settings import engine_flags
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.config import EngineConfig
 from forerun.errors import ModelError
+from tests.checkpoints.gguf.convert import FOLDER
 from tests.checkpoints.gguf.writing import write_gguf
 
 REPO, COMMIT = "owner/tiny", "c0ffee" + "0" * 34
@@ -322,6 +325,30 @@ def test_gguf_of_another_architecture_is_refused_from_its_first_bytes(gguf_hub):
     with pytest.raises(ModelError, match="architecture 'mamba'"):
         Checkpoint.open(REPO)
     assert all("range" in request.headers for request in gguf_hub.requests if request.url.path.endswith(".gguf"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"metadata": {"llama.rope.scaling.type": "other"}}, "rope.scaling.type"),
+        ({"metadata": {"llama.attention.layer_norm_rms_epsilon": None}, "parts": 2}, "lacks .*epsilon"),
+        ({"edit": lambda tensors: tensors | {"last": (np.zeros((1, 292), np.uint8), Type.Q8_K)}, "parts": 2}, "Q8_K"),
+    ],
+)
+def test_gguf_that_its_header_rules_out_is_not_downloaded(hub, tiny_target, tmp_path, monkeypatch, changes, message):
+    monkeypatch.setattr("forerun.checkpoints.source._PEEKED_BYTES", 1000)
+    write_gguf(tmp_path / "tiny.gguf", tiny_target, **changes)
+    hub.files = {path.name: path.read_bytes() for path in tmp_path.glob("tiny*.gguf")} | {".gitattributes": b"*"}
+    with pytest.raises(ModelError, match=message):
+        Checkpoint.open(REPO)
+    assert all("range" in request.headers for request in hub.requests if request.url.path.endswith(".gguf"))
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_gguf_from_the_hub_has_the_rotary_factors_of_its_tensors(gguf_hub, serves_ranges):
+    gguf_hub.files["tiny.Q4_K_M.gguf"] = (FOLDER / "lfm3.gguf").read_bytes()
+    gguf_hub.fault = lambda request: None if serves_ranges or "range" not in request.headers else httpx2.Response(416)
+    assert Checkpoint.open(REPO).config == Checkpoint.open(FOLDER / "lfm3.gguf").config
 
 
 @pytest.mark.parametrize(

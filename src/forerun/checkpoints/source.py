@@ -5,9 +5,9 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,7 +48,7 @@ SMALL_FILES = [
 ]
 _HUB_ADDRESS = re.compile(r"^(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
 _DEFAULT_PATIENCE = 30.0
-_PEEKED_BYTES = 4096
+_PEEKED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -160,15 +160,12 @@ class Source:
                 except errors.LocalEntryNotFoundError:
                     self.hub.snapshot(self.name, self.folder.name, patterns)
 
-    def peek(self, file: str) -> bytes:
-        """The first bytes of a file on the hub. There are none if that fails, and the download will say why."""
+    def peek(self, file: str, most: int) -> Generator[bytes, None, None]:
+        """The first bytes of a file on the hub, in pieces. They end at a failure, which the download will explain."""
         url = hf_hub_url(self.name, file, revision=self.folder.name)
-        headers = build_hf_headers(token=self.hub.token) | {"Range": f"bytes=0-{_PEEKED_BYTES - 1}"}
-        try:
-            with get_session().stream("GET", url, headers=headers, timeout=self.patience) as response:
-                return next(response.iter_bytes(_PEEKED_BYTES), b"") if response.is_success else b""
-        except Exception:
-            return b""
+        headers = build_hf_headers(token=self.hub.token) | {"Range": f"bytes=0-{most - 1}"}
+        with suppress(Exception), get_session().stream("GET", url, headers=headers, timeout=self.patience) as response:
+            yield from response.raise_for_status().iter_bytes(_PEEKED_BYTES)
 
 
 def hub_id(name: str) -> str:

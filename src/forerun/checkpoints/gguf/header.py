@@ -6,8 +6,9 @@ The gguf package's reader takes seconds over a vocabulary, and trusts every size
 import math
 import mmap
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ ARCHITECTURE = "general.architecture"
 
 _VERSIONS = (2, 3)
 _LENGTH = struct.Struct("<Q")
-_MOST_HEADER_BYTES = 128 << 20  # the largest vocabularies take 16 MB
+MOST_HEADER_BYTES = 128 << 20  # the largest vocabularies take 16 MB
 _MOST_ITEMS = 1 << 22
 _MOST_AXES = 4
 
@@ -43,6 +44,12 @@ class GgufTensor(NamedTuple):
         return np.asarray(data).reshape(*self.shape[:-1], -1)
 
 
+class _Unfetched(GgufTensor):
+    def map(self) -> np.ndarray:
+        """Ones stand in for the rotary factors, which are all that a config reads from tensors."""
+        return np.ones(self.shape, np.float32).view(np.uint8)
+
+
 class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: list[GgufTensor]
@@ -53,9 +60,7 @@ def read_header(path: Path) -> Header:
     with _mapped(path) as data:
         cursor = _Cursor(data)
         try:
-            tensor_count, entries = cursor.begin(path)
-            metadata = dict(cursor.entry() for _ in range(entries))
-            listed = [cursor.tensor() for _ in range(tensor_count)]
+            metadata, listed = cursor.header(path)
         except _Overrun:
             raise damaged(path, f"{cursor.subject} goes past the end of its header") from None
         except _Malformed as error:
@@ -77,14 +82,16 @@ def read_header(path: Path) -> Header:
     return Header(metadata, tensors)
 
 
-def peek_architecture(beginning: bytes, path: Path) -> object:
-    """The architecture, if the first bytes of a file give it."""
-    cursor = _Cursor(beginning)
-    with suppress(_Overrun, _Malformed):
-        cursor.begin(path)
-        while (entry := cursor.entry())[0] != ARCHITECTURE:
-            pass
-        return entry[1]
+def peek_header(pieces: Iterable[bytes], path: Path) -> Header | None:
+    """That of a file on the hub, from as few of its first pieces as hold it. None if they do not."""
+    for beginning in accumulate(pieces):
+        try:
+            metadata, listed = _Cursor(beginning).header(path)
+        except (_Overrun, _Malformed) as error:
+            if isinstance(error, _Malformed) or len(beginning) >= MOST_HEADER_BYTES:
+                break
+        else:
+            return Header(metadata, [_Unfetched(*_tensor(name, path, kind, axes, 0)) for _, name, kind, axes in listed])
     return None
 
 
@@ -132,10 +139,15 @@ class _Malformed(Exception):
 class _Cursor:
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
-        self._end = min(len(data), _MOST_HEADER_BYTES)
+        self._end = min(len(data), MOST_HEADER_BYTES)
         self.place = 0
         self.subject = "its beginning"
         """What is being read, for a message."""
+
+    def header(self, path: Path) -> tuple[dict[str, Any], list[tuple[int, str, int, tuple[int, ...]]]]:
+        """The metadata, and what `tensor` gives for each tensor."""
+        tensors, entries = self.begin(path)
+        return dict(self.entry() for _ in range(entries)), [self.tensor() for _ in range(tensors)]
 
     def begin(self, path: Path) -> tuple[int, int]:
         """The numbers of tensors and of entries in the metadata."""

@@ -3,12 +3,21 @@
 import logging
 import math
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.checkpoints.gguf import ollama, tokenizer
-from forerun.checkpoints.gguf.header import ARCHITECTURE, GgufTensor, Header, damaged, peek_architecture, read_header
+from forerun.checkpoints.gguf.header import (
+    ARCHITECTURE,
+    MOST_HEADER_BYTES,
+    GgufTensor,
+    Header,
+    damaged,
+    peek_header,
+    read_header,
+)
 from forerun.checkpoints.source import Source
 from forerun.config.model_fields import Fields
 from forerun.errors import ModelError
@@ -32,25 +41,27 @@ class GgufModel:
 
     @classmethod
     def open(cls, name: str, source: Source, files: Sequence[str]) -> "GgufModel":
-        """Fetch the files if need be. Their first bytes come first, to refuse another architecture early."""
+        """Fetch the files if need be. Their headers come first, so that what those rule out is not downloaded."""
         paths = [source.folder / file for file in files]
-        if source.on_hub and not paths[0].is_file():
-            early = peek_architecture(source.peek(files[0]), Path(source.name, files[0]))
-            if early is not None:
-                from forerun.checkpoints.gguf.config import check_architecture
-
-                check_architecture(name, early)
+        if source.on_hub and not all(path.is_file() for path in paths) and (early := _peeked(source, files)):
+            cls._described(name, [Path(source.name, file) for file in files], early)
         source.fetch(files)
-        headers = [read_header(path) for path in paths]
+        model, metadata = cls._described(name, paths, [read_header(path) for path in paths])
+        _warn_of_widening(name, model.tensors.values())
+        tokenizer.warn_of_differences(metadata)
+        return model
+
+    @classmethod
+    def _described(cls, name: str, paths: Sequence[Path], headers: Sequence[Header]) -> tuple["GgufModel", Fields]:
+        """With its metadata."""
         tensors = _joined(paths, headers)
         from forerun.checkpoints.gguf import config  # it imports torch, which a damaged file's refusal should not await
 
         config.check_architecture(name, headers[0].metadata.get(ARCHITECTURE))
         metadata, tensors, blob = _translated(paths[0], headers[0].metadata, tensors)
         architecture = metadata.get(ARCHITECTURE)
-        _check_types(name, tensors.values())
-        tokenizer.warn_of_differences(metadata)
-        return cls(
+        _widened(tensors.values())
+        model = cls(
             name,
             paths[0],
             architecture,
@@ -59,6 +70,7 @@ class GgufModel:
             tokenizer.read_end_tokens(metadata),
             tensors,
         )
+        return model, metadata
 
     @property
     def declared(self) -> "Gguf":
@@ -78,6 +90,16 @@ class GgufModel:
         return _translated(self.path, metadata, {tensor.name: tensor for tensor in tensors})[0]
 
 
+def _peeked(source: Source, files: Sequence[str]) -> list[Header] | None:
+    headers = []
+    for file in files:
+        with closing(source.peek(file, MOST_HEADER_BYTES)) as pieces:
+            if not (header := peek_header(pieces, Path(source.name, file))):
+                return None
+        headers.append(header)
+    return headers
+
+
 def _translated(
     path: Path, metadata: dict[str, Any], tensors: dict[str, GgufTensor]
 ) -> tuple[Fields, dict[str, GgufTensor], "Blob"]:
@@ -87,26 +109,29 @@ def _translated(
     return Fields(tokenizer.mended(metadata), f"the header of {path}"), tensors, blob
 
 
-def _check_types(name: str, tensors: Collection[GgufTensor]) -> None:
-    """Refuses a type that cannot be read, and says what those that are widened cost."""
+def _widened(tensors: Collection[GgufTensor]) -> list[GgufTensor]:
+    """Those whose type does not stay packed. Refuses a type that cannot be read."""
     from forerun.checkpoints.gguf import blocks  # it imports torch, which a damaged file's refusal should not wait for
     from forerun.checkpoints.gguf.drafters import TOKEN_MAP
 
     tensors = [each for each in tensors if each.name != TOKEN_MAP]
     rare = [each for each in tensors if each.type not in blocks.FLOATS and not blocks.block_format(each.type)]
-    kinds = {tensor.type: tensor for tensor in rare}
-    for kind, tensor in kinds.items():
+    for kind, tensor in {tensor.type: tensor for tensor in rare}.items():
         if not blocks.is_readable(kind):
             raise ModelError(
                 f"The tensor {tensor.name} in {tensor.path} has the type {kind.name}, which Forerun cannot read. "
                 "Choose another quantization of the model, such as Q4_K_M."
             )
-    if rare:
+    return rare
+
+
+def _warn_of_widening(name: str, tensors: Collection[GgufTensor]) -> None:
+    if rare := _widened(tensors):
         logger.warning(
             "%s has weights in %s, which Forerun widens as it loads. Their %.2f GB become %.2f GB at 16 bits, and "
             "take as much longer to read. A Q4_K_M or IQ4_XS file keeps its size.",
             name,
-            " and ".join(kind.name for kind in kinds),
+            " and ".join(dict.fromkeys(tensor.type.name for tensor in rare)),
             sum(tensor.end - tensor.start for tensor in rare) / 1e9,
             sum(2 * math.prod(tensor.shape) for tensor in rare) / 1e9,
         )
