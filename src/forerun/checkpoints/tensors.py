@@ -17,7 +17,7 @@ from forerun.checkpoints.ngrams import FileRows, Shard, checked_ngrams
 from forerun.checkpoints.safetensors import StoredTensor, list_tensors
 from forerun.errors import ModelError
 from forerun.ops.blocks import MatrixPart, widened
-from forerun.ops.parameters import Ngrams, NgramTable, Part
+from forerun.ops.parameters import Matrix, Ngrams, NgramTable, Part
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,9 @@ class TensorSource(ABC):
     def tie(self, embeddings: str, output: str) -> bool:
         """Whether these two, which the config ties, are indeed one matrix. It is asked before either is read."""
         return True
+
+    def check_ahead(self, matrices: Sequence[Matrix]) -> None:  # noqa: B027
+        """It is called when only these are left to read, so that a refusal need not wait until they are packed."""
 
     def check_all_used(self, unused: Sequence[str]) -> None:  # noqa: B027
         """It is called after the last read. `unused` are patterns for tensors that may be left over."""

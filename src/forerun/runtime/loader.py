@@ -34,9 +34,11 @@ def load_parameters(checkpoint: Checkpoint, spec: ModelSpec, ops: Ops, storages:
     cache = WeightCache(checkpoint, _matrices_of(spec), ops, storages) if isinstance(ops, MappingOps) else None
     source = open_tensors(checkpoint, dtype)
     packer = _Packer(source, ops, storages)
-    ngrams, found = packer.ngrams(spec), cache.find() if cache else None
+    ngrams, vectors = packer.ngrams(spec), packer.vectors(spec)
+    source.check_ahead(_matrices_of(spec))
+    found = cache.find() if cache else None
     source.used |= found.used if found else set()
-    matrices, vectors = found.matrices if found else packer.matrices(spec), packer.vectors(spec)
+    matrices = found.matrices if found else packer.matrices(spec)
     source.check_all_used(spec.unused)
     if cache and not found and cache.keep(Packed(matrices, source.used)):
         del matrices  # the file's memory, which other processes share, takes their place

@@ -82,6 +82,11 @@ class GgufTensors(TensorSource):
         self.used.add(tensor.name)
         return torch.from_numpy(tensor.map()).view(_INTEGERS[tensor.type]).flatten() - torch.arange(length)
 
+    def check_ahead(self, matrices: Sequence[Matrix]) -> None:
+        parts = (part for matrix in matrices for biases in (False, True) for part in matrix.parts_of(0, biases))
+        self.used.update(_locate(self._model, part.name).name for part in parts)
+        self.check_all_used(())
+
     def check_all_used(self, unused: Sequence[str]) -> None:
         """A converter drops what is not needed, so a tensor that is left stands for arithmetic that we lack."""
         model = self._model
