@@ -66,6 +66,8 @@ class Gemma3(Llama):
                     "block_count", {34: 8, 48: 8, 62: 8}, otherwise=Known("context_length", {131_072: 8})
                 ),
             },
+            # The first converter wrote Gemma 2's cap of 30, which no Gemma 3 has.
+            mended={"final_logit_softcapping": Known("block_count", dict.fromkeys([18, 26, 34, 48, 62], 0))},
             tokenizer={"ggml.add_space_prefix": False, "chat_template": _CHAT_TEMPLATE},
         ),
     )

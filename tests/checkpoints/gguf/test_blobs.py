@@ -96,6 +96,13 @@ def test_what_a_gemma_3_lacks_is_as_in_the_published_configs(tmp_path, context, 
     assert torch.equal(our_logits(load(blob), TOKENS), our_logits(load(whole), TOKENS))
 
 
+@pytest.mark.parametrize(("layers", "cap"), [(26, None), (32, 30)], ids=["Gemma 3 1B", "another model"])
+def test_cap_on_the_logits_that_ollama_gave_gemma_3_by_mistake_is_dropped(tmp_path, layers, cap):
+    keys = {"block_count": layers, "final_logit_softcapping": 30.0, "attention.sliding_window_pattern": None}
+    blob = write_blob(tmp_path / "blob", "gemma3", keys=GEMMA3["keys"] | keys)
+    assert Checkpoint.open(blob).config["final_logit_softcapping"] == cap
+
+
 def test_gemma_3_without_a_template_gets_its_own_turns_and_end_tokens(tmp_path):
     tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>", "\u2581", "a", "<stop>"]
     vocabulary = {"model": "llama", "tokens": tokens, "scores": [0.0] * 9, "token_type": [3] * 6 + [1, 1, 3]}
@@ -148,11 +155,18 @@ def test_multi_token_module_under_ollamas_names_has_the_same_weights(tmp_path):
         assert torch.equal(ours.read(parts)[0], usual.read(parts)[0].float())
 
 
+def test_tensor_for_arithmetic_that_we_lack_is_refused_before_any_packing(tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.runtime.loader._Packer._pack", lambda *_: pytest.fail("A matrix was packed."))
+    with pytest.raises(ModelError, match=r"holds the tensor dense\.0\.weight"):  # as EmbeddingGemma's blob does
+        load(write_blob(tmp_path / "blob", "gemma3", more={"dense.0.weight": np.ones((2, 3), np.float32)}))
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
         ("qwen3_5", {"keys": {"ssm.v_head_reordered": False}}, "ssm.v_head_reordered"),
         ("olmo3", {"architecture": "olmo3", "keys": {"rope.freq_base": 0.0}}, r"lacks olmo2\.rope\.freq_base"),
+        ("gpt_oss", GPT_OSS | {"keys": {"rope.scaling.factor": 0.0}}, r"lacks gpt-oss\.rope\.scaling\.factor"),
         # The first blobs of gpt-oss interleave the gate with the up projection.
         ("gpt_oss", GPT_OSS | {"renamed": {"ffn_gate_exps": "ffn_gate_up_exps"}}, "expert_feed_forward_length"),
     ],

@@ -76,10 +76,10 @@ def test_model_writes_the_text_of_its_original_and_leaves_ollamas_files_alone(fo
 
 
 def test_parameters_for_sampling_are_the_defaults_and_the_rest_is_named(folder, weights, caplog):
-    parameters = {"temperature": 0.6, "repeat_penalty": 1.05, "stop": ["<|im_end|>"], "num_ctx": 8192}
+    parameters = {"temperature": 0.6, "repeat_penalty": 1.05, "stop": ["<|im_end|>", "User:"], "num_ctx": 8192}
     store(folder, TINY, model=weights, params=json.dumps(parameters).encode(), system=b"Be brief.")
     assert Checkpoint.open("ollama:tiny").generation_config == {"temperature": 0.6, "repetition_penalty": 1.05}
-    assert "ollama:tiny: system prompt, num_ctx." in caplog.text
+    assert "ollama:tiny: system prompt, num_ctx, stop 'User:'." in caplog.text
 
 
 @pytest.mark.parametrize("name", ["tiny:9b", "", "../library/tiny", "*"])

@@ -66,8 +66,7 @@ def read_config(
 ) -> _Config:
     """Its `model_type` is the name of a family, or of a kind of drafter."""
     family = _family_of(architecture, metadata)
-    file = _File(name, architecture, _DECLARED[family], metadata, tensors)
-    file.complete(blob)
+    file = _File(name, architecture, _DECLARED[family], metadata, tensors, blob)
     config = file.resolve({"model_type": family, **_shared_fields(file), **_DECLARED[family].fields})
     return drafter_config(config, file.keys, metadata, tensors) if family in DRAFTERS else config
 
@@ -88,7 +87,13 @@ class _File:
     """The keys of one architecture, without their prefix, and what the tensors say."""
 
     def __init__(
-        self, name: str, architecture: str, declared: Gguf, metadata: Fields, tensors: Mapping[str, GgufTensor]
+        self,
+        name: str,
+        architecture: str,
+        declared: Gguf,
+        metadata: Fields,
+        tensors: Mapping[str, GgufTensor],
+        blob: Blob,
     ) -> None:
         metadata.allow_only("general.type", ["model"])
         metadata.allow_only("prism.hadamard.version", [None])
@@ -105,6 +110,7 @@ class _File:
         self.head_dim = keys.size("attention.key_length", self.hidden_size // self.heads)
         keys.values["attention.key_length"] = self.head_dim
         self.window = keys.integer("attention.sliding_window", 0, least=0) or None
+        self._complete(blob)
         for key, value in declared.assumed.items():
             if keys.get(key, 0) == 0 and keys.get(key) is not False:
                 keys.values[key] = self.resolve(value)
@@ -113,7 +119,7 @@ class _File:
             keys.allow_only(key, [self.resolve(value) for value in values])
         self._layer_types = declared.fields.get("layer_types", LayerTypes())
 
-    def complete(self, blob: Blob) -> None:
+    def _complete(self, blob: Blob) -> None:
         lacking = {key: value for key, value in blob.known.items() if not self.keys.get(key)}
         values = self.resolve(lacking | dict(blob.mended))
         self.keys.values.update({key: value for key, value in values.items() if value is not None})
@@ -247,6 +253,8 @@ def _rope(file: _File) -> _Config:
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))
     if keys.get("rope.freq_base") is None:
         raise file.lacks("rope.freq_base")
+    if factor is None and keys.get("rope.scaling.type") == "yarn":
+        raise file.lacks("rope.scaling.factor")
     kind = keys.get("rope.scaling.type", "linear") if factor else "none"
     rope = {
         "rope_theta": keys.number("rope.freq_base"),

@@ -19,6 +19,7 @@ _MEDIA_TYPE = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
 _SAMPLING |= {"repeat_penalty": "repetition_penalty"}
+_MARKER = re.compile(r"<.+>|\[.+\]")
 _PROMPTS = {"system": "system prompt", "messages": "messages"}
 
 
@@ -43,7 +44,11 @@ def read_generation_config(name: str) -> dict[str, Any]:
     layers = _read_layers(_find_manifest(name)) if name.startswith(PREFIX) else {}
     parameters = {key: value for path in layers.get("params", []) for key, value in read_json(path).items()}
     unused = [what for kind, what in _PROMPTS.items() if kind in layers]
-    unused += sorted(parameters.keys() - _SAMPLING.keys() - {"stop"})  # which repeats the template's markers
+    unused += sorted(parameters.keys() - _SAMPLING.keys() - {"stop"})
+    stops = parameters.get("stop") or []  # most only repeat the template's markers
+    unused += [
+        f"stop {each!r}" for each in (stops if isinstance(stops, list) else [stops]) if not _MARKER.fullmatch(str(each))
+    ]
     if unused:
         logger.warning("Forerun does not apply these parts of %s: %s.", name, ", ".join(unused))
     return {field: parameters[key] for key, field in _SAMPLING.items() if key in parameters}
