@@ -1,6 +1,10 @@
 """Recognizes the answers of Forerun 0.1, whose fingerprints were single hashes in one of two schemes.
 
 Both left out the settings that had their defaults. So the names and defaults here are those of that release, and stay.
+
+Such a job resumes with that release's defaults (see `Format.reader`), and its template's date is the day on which its
+output was last written. Its records hold no hash of the model's files or of `verification`, so a change of those is
+noticed only from the first new answer on.
 """
 
 import hashlib
