@@ -256,6 +256,7 @@ class GatedDeltaRule:
         S *= exp(-exp(log_rate) * softplus(step + step_bias));  u = sigmoid(beta) * (v - k @ S);  S += outer(k, u)
 
     and gives q @ S. Text changes the committed state. A guess leaves it alone, and writes a record.
+    Prompts go one token after another too, since the chunked form rounds differently.
     """
 
     out: Columns

@@ -83,7 +83,10 @@ class Program:
 
 
 def fused(operations: Sequence[Operation], output: Columns, inputs: tuple[Columns, ...] = ()) -> Program:
-    """Moves a norm into the product that alone reads it, and a residual sum into the end of its branch."""
+    """Moves a norm into the product that alone reads it, and a residual sum into the end of its branch.
+
+    A gated activation is not found here. The family states it, because it decides how the matrix is packed.
+    """
     uses = Counter(value.buffer for value in (output, *(value for op in operations for value in operands(op))))
     kept: dict[int, Operation] = {}  # by their places in `operations`
     made: dict[int, int] = {}  # for each buffer, the place of its operation

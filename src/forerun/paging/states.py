@@ -15,7 +15,8 @@ class HeldStates:
     """The part of an `Allocation` that serves recurrent layers.
 
     Such a state cannot be rewound, so a later text can start only where one was saved: at the last page borders of a
-    prompt, at the last of an answer, and where two prompts were seen to part.
+    prompt, at the last of an answer, and where two prompts were seen to part. A state is saved in the middle of a
+    pass or a commit, so saving never costs a pass.
     """
 
     def __init__(self, pools: Pools, digests: Digests) -> None:

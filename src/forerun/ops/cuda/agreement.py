@@ -1,7 +1,8 @@
 """Lets a product take only the tiles that give the smallest one's bits on the card in hand.
 
 NVIDIA does not say how a tensor core rounds, so this is tried: once for each kind of product, with the first real
-matrix of that kind and the very kernels that passes will launch.
+matrix of that kind and the very kernels that passes will launch. A tile that does not fit the card's shared memory is
+left out too.
 """
 
 import logging

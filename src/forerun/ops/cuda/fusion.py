@@ -1,4 +1,7 @@
-"""Looks ahead in a program, once, for work that one launch can take over from another."""
+"""Looks ahead in a program, once, for work that one launch can take over from another.
+
+With that, a Llama layer takes nine launches, and one more for each product that is split.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass

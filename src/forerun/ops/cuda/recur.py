@@ -1,7 +1,8 @@
 """The gated delta rule and Mamba-2. A state is [heads, key_dim, value_dim], a record [heads, key + update + decay].
 
 One program keeps some columns of a state in its registers, and takes a sequence's rows one after another. Text and
-guesses go through the same instructions, so their sums have one order. Applying a record has no sum.
+guesses go through the same instructions, so their sums have one order. Applying a record has no sum. A node may have
+to apply its ancestors' records again, so a tree costs more here than the text that the controller times.
 
 The programs that share a head all write a record's key and decay. They write the same bits, and each reads them back
 only after its own write.

@@ -36,7 +36,8 @@ TILES = (
     Tile(128, 128, 64, warps=8, stages=3, sums_splits=True),
     Tile(256, 128, 32, warps=8, stages=4, sums_splits=True),
 )
-"""The first defines a row's bits."""
+"""The first defines a row's bits, and serves decoding, trees and all of float32. The second is for small batches and
+narrow matrices, the third for prompts and large batches, and the last for their gate and up projections."""
 
 
 def choose_tile(tiles: Sequence[Tile], rows: int, outputs: int) -> Tile:
