@@ -1,4 +1,7 @@
-"""Lookup: guesses that the text goes on as it did before, in the request or in its user's earlier answers."""
+"""Lookup: guesses that the text goes on as it did before, in the request or in its user's earlier answers.
+
+The search of earlier answers is suffix decoding (arXiv 2411.04975).
+"""
 
 from typing import Self
 

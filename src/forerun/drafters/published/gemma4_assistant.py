@@ -32,7 +32,10 @@ from forerun.speculation.sequence import SequenceState
 
 
 class AssistantDrafter(StepwiseDrafter):
-    """Every node stands at the position of the last token, and sees the text before that and no other node."""
+    """Every node stands at the position of the last token, and sees the text before that and no other node.
+
+    It scores every token and then drops those outside its best clusters, so clusters save it no time.
+    """
 
     kind: "Gemma4Assistant"
 

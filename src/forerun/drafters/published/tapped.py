@@ -29,7 +29,11 @@ _HOT = 1.2  # temperature above which even the right drafter may miss that often
 
 
 class TappedDrafter(Drafter, Observer):
-    """Its kind records `features`, from the tapped states, and a `body` and a `head` that go on from there."""
+    """Its kind records `features`, from the tapped states, and a `body` and a `head` that go on from there.
+
+    In a text longer than its sliding window, the oldest key that it sees may differ from its training's by a position
+    for each level of the tree, or by up to a block. That can cost a guess, and never changes the text.
+    """
 
     shifted: ClassVar[bool]
     """Whether the states at a position go with the token after it."""
