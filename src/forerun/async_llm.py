@@ -21,17 +21,22 @@ from forerun.text.prompts import Prompt
 
 
 class AsyncLLM:
-    """Takes the arguments of `LLM`. The engine has its own thread, so it holds up no event loop."""
+    """`LLM` for asyncio, with the same arguments. `AsyncLLMEngine` is another name for it.
+
+    Loading the model blocks the event loop. Requests do not, since the engine has its own thread.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         self._llm = LLM(model, **arguments)
         self.engine = self._llm.engine
+        """As in `LLM`."""
         self._request_ids = itertools.count()
         self._open: dict[str, set[_Stream]] = {}
         self._closed = False
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Load a model with the settings of an `EngineArgs`."""
         return cls(**vars(engine_args))
 
     def generate(
@@ -43,32 +48,39 @@ class AsyncLLM:
         lora_request: None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """The outputs that the settings' `output_kind` asks for. Only the last is `finished`.
+        """An asynchronous generator of the `RequestOutput`s that `output_kind` asks for. Only the last is `finished`.
 
-        The request starts when the first is asked for. Closing the generator, or cancelling its task, aborts it.
+        The request starts when the first is asked for. Closing the generator, or cancelling its task, aborts it. A
+        request that fails raises `GenerationError`.
         """
         require_plain_request(lora_request=lora_request, priority=priority)
         params = self._llm.get_default_sampling_params() if sampling_params is None else checked_copy(sampling_params)
         return self._generate(prompt, params, str(next(self._request_ids)) if request_id is None else request_id)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Its last output has the `finish_reason` "abort". An id that is not open is passed over."""
+        """Abort one request or several, whose last outputs then have the `finish_reason` "abort".
+
+        An id that is not open is passed over.
+        """
         for each in [request_id] if isinstance(request_id, str) else request_id:
             for stream in list(self._open.get(each, ())):
                 stream.abort()
 
     def get_tokenizer(self) -> Any:
+        """As in `LLM`."""
         return self._llm.get_tokenizer()
 
     async def reset_prefix_cache(self) -> None:
+        """As in `LLM`."""
         await asyncio.to_thread(self.engine.reset_prefix_cache)
 
     @property
     def errored(self) -> bool:
-        """Whether it takes no more requests."""
+        """Whether the engine has died or been shut down, and so takes no more requests."""
         return self._closed or self.engine.failure is not None
 
     async def check_health(self) -> None:
+        """Raise `GenerationError` if it has `errored`."""
         if self.errored:
             raise GenerationError(self.engine.failure or "This AsyncLLM is shut down. Create a new one.")
 

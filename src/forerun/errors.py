@@ -4,7 +4,7 @@ import reprlib
 
 
 class ForerunError(Exception):
-    """Base of every error that a front shows without a traceback."""
+    """Base of Forerun's errors. The command line shows them without a traceback."""
 
 
 class InputError(ForerunError, ValueError):

@@ -58,9 +58,21 @@ class Prepared(NamedTuple):
 
 
 class LLM:
-    """A model, loaded and ready to write. Threads may share one, and their requests then share its batches.
+    """A model, loaded and ready to write. Its arguments are the engine's settings (`forerun.config.EngineConfig`).
 
-    `model` is a Hugging Face id or a folder. The other arguments are the fields of `forerun.config.EngineConfig`.
+    Threads may share one, and their requests then share its batches. Ctrl-C aborts the requests of the interrupted call
+    only. Its memory is freed by `close`, at the end of a `with` block, or when it is dropped. It does not survive
+    `fork`.
+    """
+
+    engine: Engine
+    """The engine, which runs on its own thread. Any thread may call it.
+
+    `submit(token_ids, params, on_update, trace=False)` checks and starts a request, and returns a handle whose
+    `abort()` takes effect within a step. `on_update` runs on the engine's thread and must not block; if it raises,
+    its request is aborted. `stats()` gives the samples running and waiting, pages used, preemptions, prefix-cache
+    queries and hits, and seconds spent. `failure` is None, or why the engine died. `tokenizer`, `config`, `info`,
+    `generation_config` and `vocab_size` say what was loaded.
     """
 
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
@@ -69,6 +81,7 @@ class LLM:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Load a model with the settings of an `EngineArgs`."""
         return cls(**vars(engine_args))
 
     @classmethod
@@ -101,9 +114,16 @@ class LLM:
         lora_request: None = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Continue a prompt, or each of a list, and return the outputs in order. All are checked before any runs.
+        """Continue a prompt, or each of a list, and return a list of `RequestOutput` in order.
 
-        A request that fails while it runs has its `error` set. If they all do, `GenerationError` is raised instead.
+        A prompt is text, token ids (a list, or a 1-D tensor or array), `TextPrompt(prompt=text)` or
+        `TokensPrompt(prompt_token_ids=ids)`. The last two are dictionaries, which may also have a `cache_salt`: calls
+        share cached prefixes only if they have the same salt, or none. `sampling_params` is one `SamplingParams` or one
+        for each prompt, and by default `get_default_sampling_params()`. With `use_tqdm`, a batch that lasts over two
+        seconds shows a progress bar. vLLM's `lora_request` and `priority` are taken only where they change nothing.
+
+        All prompts are checked before any runs. A request that fails while it runs has its `error` set. If they all do,
+        `GenerationError` is raised instead.
         """
         require_plain_request(lora_request=lora_request, priority=priority)
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
@@ -131,6 +151,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list, as `generate` does prompts.
 
+        The keyword arguments mean what they do in a request to the server, and `chat_template` replaces the model's for
+        this call. Without `sampling_params`, it samples as the model recommends and writes to the end of the answer.
         Beside its `text`, each sample has that text read into `reasoning`, `content` and `tool_calls`.
         """
         require_plain_request(lora_request=lora_request, priority=priority, content_format=chat_template_content_format)
@@ -162,7 +184,7 @@ class LLM:
         return self._run(messages if is_batch else [messages], prepare, params, use_tqdm)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None, trace: bool = False) -> Iterator[Update]:
-        """Check a prompt now, and run it once the first update is asked for. Closing the iterator aborts it.
+        """Check a prompt now, and return an iterator of `Update` that runs it. Closing or dropping that aborts it.
 
         A failure comes as a last update with an `error`. With `trace`, each update carries its step's tree.
         """
@@ -190,10 +212,14 @@ class LLM:
         return self._users_tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The settings that the model's `generation_config.json` recommends. A call with no others uses them."""
+        """The settings that the model's `generation_config.json` recommends, with 16 tokens unless it sets a limit.
+
+        A call with no others uses them. A `SamplingParams` that is given is used as it is, with its own defaults.
+        """
         return self._defaults.params({}, RAW_MAX_TOKENS)
 
     def reset_prefix_cache(self) -> None:
+        """Forget all cached prefixes, this model's on disk too."""
         self.engine.reset_prefix_cache()
 
     def close(self) -> None:

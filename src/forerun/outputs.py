@@ -17,9 +17,11 @@ class Logprob:
     """One token's log-probability under the target's raw logits."""
 
     logprob: float
+    """The natural logarithm of the token's probability."""
     rank: int
     """1 for the likeliest. At one position no two tokens share a rank, so the top k are those of rank k or less."""
     decoded_token: str
+    """The token's text."""
 
 
 PositionLogprobs = dict[int, Logprob]
@@ -35,7 +37,7 @@ class SpeculationStats:
     """How guessing went. `+`, `+=` and `sum` add up those of steps or requests."""
 
     drafted: int = 0
-    """Guesses that the target checked."""
+    """Guesses that the target checked. Those past a stop are not counted."""
     accepted: int = 0
     """Guesses that became part of the text."""
     passes: int = 0
@@ -43,19 +45,23 @@ class SpeculationStats:
     speculative_passes: int = 0
     """Those of them that checked a guess."""
     drafted_by_depth: Counter[int] = field(default_factory=_empty_counter)
-    """Depths count from 1."""
+    """`drafted` by depth in the tree, counting from 1."""
     accepted_by_depth: Counter[int] = field(default_factory=_empty_counter)
+    """`accepted` by depth in the tree, counting from 1."""
     drafted_by_drafter: Counter[str] = field(default_factory=_empty_counter)
+    """`drafted` by the drafter's name."""
     accepted_by_drafter: Counter[str] = field(default_factory=_empty_counter)
+    """`accepted` by the drafter's name."""
     backoffs: Counter[str] = field(default_factory=_empty_counter)
     """Passes that checked no guess, by reason."""
     async_hits: int = 0
     """With `speculative_async`, passes that had a draft without waiting for it."""
     async_misses: int = 0
+    """With `speculative_async`, the other passes."""
 
     @property
     def acceptance_rate(self) -> float:
-        """The share of guesses accepted; 0 without any."""
+        """The share of guesses accepted; 0 without any. Only one path of a tree can be, so a wide tree's is low."""
         return self.accepted / self.drafted if self.drafted else 0.0
 
     def __iadd__(self, other: "SpeculationStats") -> Self:
@@ -87,8 +93,9 @@ class Update:
     index: int
     """Which of the request's `n` samples."""
     text: str = ""
-    """It can lag behind `token_ids`: half a character, or what may begin a stop string, comes in a later update."""
+    """The new text. Half a character, or what may begin a stop string, is held back for a later update."""
     token_ids: list[int] = field(default_factory=list)
+    """The new tokens."""
     sources: list[str | None] = field(default_factory=list)
     """For each token, the drafter that foresaw it, or None."""
     token_texts: list[str] = field(default_factory=list)
@@ -98,9 +105,11 @@ class Update:
     prompt_logprobs: list[PositionLogprobs | None] | None = None
     """In each sample's first update, if asked for: one for each token of the prompt, None for the first."""
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    """How guessing went in this step."""
     tree: list[TracedNode] | None = None
     """The guesses that this step checked, if the request is traced."""
     finish_reason: FinishReason | None = None
+    """Why the sample ended: "stop", "length", "abort" or "error". It is None until then."""
     stop_reason: str | int | None = None
     """The stop string or the `stop_token_ids` entry that ended the text; None for the end-of-sequence token."""
     error: str | None = None
@@ -113,20 +122,28 @@ class Update:
 
 @dataclass(slots=True)
 class CompletionOutput:
-    """One sample."""
+    """One sample of a request."""
 
     index: int
+    """Which of the request's `n` samples."""
     text: str = ""
+    """What was written. A character that `max_tokens` cuts in half is left out."""
     token_ids: list[int] = field(default_factory=list)
+    """The tokens written, up to and with the stop token, or the token that completed the stop string."""
     finish_reason: FinishReason | None = None
+    """Why the sample ended: "stop", "length", "abort" or "error". It is None until then."""
     stop_reason: str | int | None = None
+    """The stop string or the `stop_token_ids` entry that ended the text; otherwise None."""
     logprobs: list[PositionLogprobs] | None = None
+    """If asked for, a dictionary by token id for each token: that token first, then the likeliest alternatives."""
     cumulative_logprob: float | None = None
+    """With `logprobs`, the sum over the tokens written."""
     content: str = ""
-    """For a chat, `text` without the thoughts and the calls, which are in the next two."""
+    """For a chat, `text` without the thoughts and the calls."""
     reasoning: str = ""
+    """For a chat, the model's thoughts."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """As in OpenAI's chat format, with the arguments as JSON in a string."""
+    """For a chat, the calls in OpenAI's format, with the arguments as JSON in a string."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -135,16 +152,20 @@ class CompletionOutput:
         return {"role": "assistant", "content": self.content} | {name: each for name, each in others.items() if each}
 
     def finished(self) -> bool:
+        """Whether the sample has ended."""
         return self.finish_reason is not None
 
 
 @dataclass(slots=True)
 class RequestMetrics:
-    """Seconds by `time.perf_counter`: only their differences have meaning."""
+    """Times in seconds by `time.perf_counter`, so only their differences have meaning."""
 
     arrival_time: float = field(default_factory=time.perf_counter)
+    """When the request was made."""
     first_token_time: float | None = None
+    """When any sample wrote its first token."""
     finished_time: float | None = None
+    """When the last sample ended."""
 
 
 @dataclass(slots=True)
@@ -152,15 +173,23 @@ class RequestOutput:
     """A prompt and its samples. To build one from a stream, `start` it before submitting and `add` each update."""
 
     request_id: str
+    """The id that `AsyncLLM.generate` was given, or else a running number."""
     prompt: str | None
+    """The prompt's text, or None if only ids were given."""
     prompt_token_ids: list[int]
+    """The prompt's tokens."""
     outputs: list[CompletionOutput]
+    """One for each sample."""
     prompt_logprobs: list[PositionLogprobs | None] | None = None
+    """If asked for, one entry for each token of the prompt. The first is None."""
     finished: bool = False
+    """Whether every sample has ended."""
     num_cached_tokens: int = 0
     """Tokens of the prompt that the first sample found in the prefix cache."""
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    """How guessing went, over all samples."""
     metrics: RequestMetrics = field(default_factory=RequestMetrics)
+    """When the request arrived, began to answer and ended."""
     error: str | None = None
     """Why a sample failed while it ran. What it wrote until then is kept."""
 

@@ -39,16 +39,31 @@ def bench(
         Path | None, typer.Option(metavar="FILE", help="Prompts, each with a task, in place of the built-in ones.")
     ] = None,
     encoding: Encoding = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every figure here, as JSON.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with plots here.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write every figure and each request's timing here, as JSON for `forerun plan`. It holds no prompt "
+            "or answer.",
+        ),
+    ] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write a self-contained page with plots here. It shows the opening of each prompt."
+        ),
+    ] = None,
     per_task: Annotated[
         int | None, typer.Option(min=1, help="Use this many prompts of each task; by default about five in all.")
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="How many times to run each prompt in each mode.")] = 2,
-    batch_size: Annotated[int, typer.Option(min=1, help="How many prompts run at once.")] = 1,
+    batch_size: Annotated[int, typer.Option(min=1, help="How many prompts run at once in the main run.")] = 1,
     drafter: Annotated[
         list[str] | None,
-        typer.Option(help="A speculative model to time beside the engine's own, or none. May be repeated."),
+        typer.Option(
+            help="A speculative model to time beside the engine's own, or none; by default lookup and any cached "
+            "head. May be repeated."
+        ),
     ] = None,
     peer: Annotated[
         list[str] | None,
@@ -58,9 +73,16 @@ def bench(
         str | None, typer.Option(metavar="LIST", help="Temperatures to sweep, or none; by default 0,0.7.")
     ] = None,
     clients: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Numbers of clients to sweep, or none; by default 1,4,8.")
+        str | None,
+        typer.Option(
+            metavar="LIST",
+            help="Numbers of clients to sweep, or none. Each needs as many different prompts; by default those of "
+            "1,4,8 that have them.",
+        ),
     ] = None,
-    control: Annotated[bool, typer.Option("--control", help="Also time plain against plain: the noise.")] = False,
+    control: Annotated[
+        bool, typer.Option("--control", help="Also time plain against plain, which shows the machine's noise.")
+    ] = False,
     memory: Annotated[bool, typer.Option(help="Load each mode in a new process, to find its peak memory.")] = True,
     raw: Raw = False,
 ) -> None:

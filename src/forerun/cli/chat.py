@@ -24,7 +24,10 @@ def chat(
     url: Annotated[
         str | None,
         typer.Option(
-            "--url", metavar="URL", help="Talk to this running server. MODEL is then one of its names, or left out."
+            "--url",
+            metavar="URL",
+            help="Talk to this running server, with the key in FORERUN_API_KEY. MODEL is then one of its names, or "
+            "left out. Only typed sampling flags are sent, and the engine's flags and --stats are refused.",
         ),
     ] = None,
     system: System = None,

@@ -23,8 +23,8 @@ _PROMPT_TARGET = 0.7
 
 
 def doctor(
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    backend: Annotated[str, typer.Option(help="auto, cpu, cuda or reference.")] = "auto",
+    device: Annotated[str, typer.Option(help="The device to check: auto, cpu or cuda.")] = "auto",
+    backend: Annotated[str, typer.Option(help="The back end to check: auto, cpu, cuda or reference.")] = "auto",
     dtype: Annotated[str, typer.Option(help="The format to check: float16, bfloat16 or float32.")] = "auto",
     quantization: Annotated[str | None, typer.Option(help="Check weights in int8 or int4.")] = None,
     time: Annotated[

@@ -13,10 +13,15 @@ from forerun.cli.terminal import notice
 from forerun.errors import ForerunError, InputError
 
 FAILED = 1
+"""The model, the engine or the disk failed, or compared texts differed."""
 BAD_INPUT = 2
+"""An argument, a prompt or a file was bad."""
 ROWS_FAILED = 3
+"""A batch job finished, but some rows failed."""
 INTERRUPTED = 130
+"""Ctrl-C stopped it."""
 PIPE_CLOSED = 141
+"""The reader of the output closed it."""
 
 
 class Commands(TyperGroup):

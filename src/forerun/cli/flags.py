@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from forerun.chat.defaults import SamplingDefaults
 from forerun.config import EngineConfig, SamplingParams, StructuredOutputsParams
 from forerun.config.counts import DeviceDefault
-from forerun.config.validation import documented, spelled_as
+from forerun.config.validation import documented, flag_help, spelled_as
 from forerun.errors import InputError
 
 Command = Callable[..., Any]
@@ -94,11 +94,11 @@ class _Flag:
     def parameter(self) -> inspect.Parameter:
         name, kind = self._name, inspect.Parameter.KEYWORD_ONLY
         if self.is_argument:
-            argument = typer.Argument(metavar="MODEL", help=self._field.description, show_default=False)
+            argument = typer.Argument(metavar="MODEL", help=flag_help(self._field), show_default=False)
             default = inspect.Parameter.empty if self._default is self._field.default else self._default
             return inspect.Parameter(name, kind, default=default, annotation=Annotated[str, argument])
         is_json = get_origin(self._type) is dict
-        sentence = str(self._field.description) + (" May be repeated." if get_origin(self._type) is list else "")
+        sentence = flag_help(self._field) + (" May be repeated." if get_origin(self._type) is list else "")
         option = typer.Option(
             f"{self._spelling}/--no-{self._spelling[2:]}" if self._type is bool else self._spelling,
             help=sentence,

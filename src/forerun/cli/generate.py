@@ -33,18 +33,33 @@ from forerun.llm import LLM
 def generate(
     config: EngineConfig,
     sampling: TypedSampling,
-    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="By default, standard input.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="The prompt; by default, standard input.")
+    ] = None,
     raw: Raw = False,
     system: System = None,
     reasoning_effort: ReasoningEffort = None,
     color: Color = None,
     stats: Stats = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as a record, not as text.")] = False,
+    as_json: Annotated[
+        bool,
+        typer.Option(
+            "--json", help="Print the result as a record, not as text. --logprobs and --prompt-logprobs need it."
+        ),
+    ] = False,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Write the answer plainly, then with speculation, and compare them.")
+        bool,
+        typer.Option(
+            "--compare",
+            help="Write the answer plainly, then with speculation, and show both speeds. It fails if the texts differ.",
+        ),
     ] = False,
     trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write an HTML page that shows each pass's tree of guesses.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write a self-contained HTML page with the text coloured by source and each pass's tree of guesses.",
+        ),
     ] = None,
     input: Annotated[
         Path | None,
@@ -71,7 +86,11 @@ def generate(
         bool, typer.Option("--retry-failed", help="Run again the rows that --output records as failed.")
     ] = False,
 ) -> None:
-    """Answer a prompt, or every row of a file."""
+    """Answer a prompt, or every row of a file.
+
+    The answer streams to standard output, and its speed and acceptance follow on standard error. With --n, the other
+    samples follow the first. A terminal gets control characters spelled out, and a pipe gets the exact text.
+    """
     _refuse_together("--raw", raw, {"--system": system is not None, "--reasoning-effort": reasoning_effort is not None})
     _refuse_together("--prompt-column", prompt_column is not None, {"--prompt-template": prompt_template is not None})
     asking = Asking(system=system, raw=raw, effort=reasoning_effort, sampling=sampling)

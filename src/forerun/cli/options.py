@@ -19,19 +19,28 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
-Raw = Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")]
+Raw = Annotated[
+    bool,
+    typer.Option(
+        "--raw", help="Continue the prompt as it is, without the chat template. A model that has none always does."
+    ),
+]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to put first.")]
 ReasoningEffort = Annotated[Effort | None, typer.Option(help="How long a model that reasons may do so.")]
 Encoding = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="The encoding of the file that is read, such as cp1251.", callback=_known_encoding
+        metavar="NAME",
+        help="The encoding of the file or the pipe that is read, such as cp1251.",
+        callback=_known_encoding,
     ),
 ]
 Color = Annotated[
     bool | None,
     typer.Option(
-        "--color/--no-color", help="Colour accepted guesses by drafter, and dim thoughts; by default, on a terminal."
+        "--color/--no-color",
+        help="Colour accepted guesses: green for a draft model or head, cyan for lookup, magenta for others. "
+        "Thoughts are dimmed. By default on a terminal, unless NO_COLOR is set.",
     ),
 ]
 Stats = Annotated[

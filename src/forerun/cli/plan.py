@@ -37,29 +37,58 @@ _FIGURES: dict[str, Callable[[Fleet], str]] = {
 
 def plan(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A benchmark's JSON; or a model, to estimate.")],
-    tokens_per_day: Annotated[str, typer.Option(metavar="N", help="Tokens of answers a day, such as 50M.")],
-    price_per_hour: Annotated[float, typer.Option(help="Of one replica, with all its devices.")],
+    tokens_per_day: Annotated[str, typer.Option(metavar="N", help="Tokens of answers a day, such as 800k, 50M or 1B.")],
+    price_per_hour: Annotated[
+        float, typer.Option(help="The price of one replica with all its devices, in any currency.")
+    ],
     peak_factor: Annotated[float, typer.Option(help="The busiest time's rate over the mean.")] = 2.0,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="The mean length of a prompt.")] = 200,
-    answer_tokens: Annotated[int, typer.Option(min=1, help="The mean length of an answer.")] = 200,
-    shared_tokens: Annotated[int, typer.Option(min=0, help="How much of each prompt is a common opening.")] = 0,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="The mean length of a prompt. Each varies by up to half either way.")
+    ] = 200,
+    answer_tokens: Annotated[
+        int, typer.Option(min=1, help="The mean length of an answer. Each varies by up to half either way.")
+    ] = 200,
+    shared_tokens: Annotated[
+        int, typer.Option(min=0, help="How much of each prompt is a common opening, which the prefix cache keeps.")
+    ] = 0,
     first_token_limit: Annotated[float, typer.Option(help="Seconds to the first token, at p99.")] = 10.0,
-    token_limit: Annotated[float | None, typer.Option(help="Seconds for each later token, at p99.")] = None,
+    token_limit: Annotated[
+        float | None, typer.Option(help="A request's mean seconds for each later token, at p99 over requests.")
+    ] = None,
     benchmark: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A benchmark's JSON, for its machine and any costs of MODEL.")
     ] = None,
     encoding: Encoding = None,
     hardware: Annotated[
-        str | None, typer.Option(help="Estimate for h200, h100, a100, l40s or l4; or give GB,GB/s,TFLOP/s.")
+        str | None,
+        typer.Option(help="Estimate for h200, h100, a100 (80 GB), l40s or l4; or give one GPU's GB,GB/s,TFLOP/s."),
     ] = None,
-    tensor_parallel_size: Annotated[int | None, typer.Option(min=1, help="Estimate: devices in a replica.")] = None,
-    quantization: Annotated[Literal["int8", "int4"] | None, typer.Option(help="Estimate: of the weights.")] = None,
-    max_num_seqs: Annotated[int | None, typer.Option(min=1, max=1024, help="Most requests that run at once.")] = None,
+    tensor_parallel_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Estimate: devices in a replica; by default 1. Sums between them are taken to be free."
+        ),
+    ] = None,
+    quantization: Annotated[
+        Literal["int8", "int4"] | None, typer.Option(help="Estimate: how the weights are quantized.")
+    ] = None,
+    max_num_seqs: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=1024,
+            help="Most requests that a replica runs at once; by default the benchmark's or the device's.",
+        ),
+    ] = None,
     acceptance: Annotated[
-        float | None, typer.Option(help="Estimate: the chance that a guess is right; by default 0.7.")
+        float | None, typer.Option(help="Estimate: the chance that each guess of a chain is right; by default 0.7.")
     ] = None,
     draft_cost: Annotated[
-        float | None, typer.Option(help="Estimate: a level of guesses, as a share of a step; by default 0.1.")
+        float | None,
+        typer.Option(
+            help="Estimate: a level of guesses, as a share of a plain step; by default 0.1. The drafter's memory is "
+            "not counted."
+        ),
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the plan here, as JSON.")] = None,
 ) -> None:

@@ -57,27 +57,47 @@ def serve(
     ] = None,
     config_file: Annotated[
         str | None,
-        typer.Option("--config", metavar="FILE", help="A YAML file of flags, with a list `models` of each one's own."),
+        typer.Option(
+            "--config",
+            metavar="FILE",
+            help="A YAML file whose keys are these flags. Its list `models` gives each model's own.",
+        ),
     ] = None,
     lora_modules: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=PATH", help="Serve this LoRA adapter on MODEL too. May be repeated."),
     ] = None,
     memory_gb: Annotated[
-        float | None, typer.Option(help="Most memory for the server and all its models; by default 0.9 of all.")
+        float | None,
+        typer.Option(
+            help="Most gigabytes for the server and all its models, within what is free; by default 0.9 of the "
+            "device's memory. With several models, --gpu-memory-utilization sets it as a share."
+        ),
     ] = None,
     idle_timeout: Annotated[
         float | None,
-        typer.Option(help="Seconds after which an unused model leaves, or -1 for never; with several, by default 300."),
+        typer.Option(
+            help="Seconds after which an unused model is unloaded, or -1 for never. By default 300 with several "
+            "models, and never with one. A model that is learning is in use."
+        ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 admits other machines.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on; 0 picks a free one, which the log names.")
+    ] = 8000,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="What requests call the model; by default MODEL. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            help="What requests call the model; by default MODEL. May be repeated: for one model, answers and "
+            "metrics use the first name, and several models get one each, in order."
+        ),
     ] = None,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(help=f"Require this key; by default {' or '.join(KEY_VARIABLES)}. May be repeated."),
+        typer.Option(
+            help=f"Require this key, as a bearer token or in x-api-key; by default {' or '.join(KEY_VARIABLES)}. "
+            "May be repeated."
+        ),
     ] = None,
     one_user_per_key: Annotated[
         bool,
@@ -88,9 +108,16 @@ def serve(
         ),
     ] = False,
     max_queued_requests: Annotated[
-        int, typer.Option(min=0, help="Most samples that wait beyond --max-num-seqs; more get HTTP 429.")
+        int,
+        typer.Option(
+            min=0,
+            help="Most samples that wait beyond --max-num-seqs; more get HTTP 429. The limit on open files is raised "
+            "to match, as far as the system allows.",
+        ),
     ] = ServerConfig.max_queued_requests,
-    max_n: Annotated[int, typer.Option(min=1, max=1024, help="The largest n of a request.")] = ModelConfig.max_n,
+    max_n: Annotated[
+        int, typer.Option(min=1, max=1024, help="The largest n of a request, up to 1024.")
+    ] = ModelConfig.max_n,
     shutdown_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that open requests have to finish after SIGTERM.")
     ] = ServerConfig.shutdown_timeout,
@@ -114,20 +141,43 @@ def serve(
     disable_uvicorn_access_log: Annotated[
         bool, typer.Option("--disable-uvicorn-access-log", help="Do not log a line for each request.")
     ] = False,
-    root_path: Annotated[str, typer.Option(metavar="PATH", help="The prefix under which a proxy serves this.")] = "",
+    root_path: Annotated[
+        str,
+        typer.Option(
+            metavar="PATH",
+            help="The prefix under which a proxy serves the routes, such as /llm. They answer with and without it.",
+        ),
+    ] = "",
     allowed_hosts: Annotated[
-        str, typer.Option(metavar="JSON", help="A list of the names, besides localhost, that requests may address.")
+        str,
+        typer.Option(
+            metavar="JSON", help='A list of the names, besides localhost, that a request\'s Host may have, or ["*"].'
+        ),
     ] = "[]",
     allowed_origins: Annotated[
-        str, typer.Option(metavar="JSON", help="A list of the origins whose pages may call the server from a browser.")
+        str,
+        typer.Option(
+            metavar="JSON", help='A list of the origins whose pages may call the server from a browser, or ["*"].'
+        ),
     ] = "[]",
-    allowed_methods: Annotated[str, typer.Option(metavar="JSON", help="The methods that they may use.")] = '["*"]',
-    allowed_headers: Annotated[str, typer.Option(metavar="JSON", help="The headers that they may send.")] = '["*"]',
-    allow_credentials: Annotated[bool, typer.Option("--allow-credentials", help="Let them send cookies.")] = False,
+    allowed_methods: Annotated[
+        str, typer.Option(metavar="JSON", help="The methods that those pages may use.")
+    ] = '["*"]',
+    allowed_headers: Annotated[
+        str, typer.Option(metavar="JSON", help="The headers that those pages may send.")
+    ] = '["*"]',
+    allow_credentials: Annotated[
+        bool, typer.Option("--allow-credentials", help="Let those pages send cookies.")
+    ] = False,
     ssl_certfile: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Serve HTTPS with this certificate chain, in PEM.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Serve HTTPS with this certificate chain, in PEM. It is read at the start only."
+        ),
     ] = None,
-    ssl_keyfile: Annotated[str | None, typer.Option(metavar="FILE", help="The certificate's private key.")] = None,
+    ssl_keyfile: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The certificate's private key, without a passphrase.")
+    ] = None,
     ssl_ca_certs: Annotated[
         str | None, typer.Option(metavar="FILE", help="The authorities that sign clients' certificates.")
     ] = None,

@@ -44,20 +44,42 @@ _MEASURED_TOKENS = 64
 def train(
     config: EngineConfig,
     output: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The head's folder; by default in the cache, where [self] looks.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The head's folder: a new or empty one, or one with this model's head or unfinished training. By "
+            "default it is in the cache, where [self] looks.",
+        ),
     ] = None,
     data: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Prompts, chat logs or texts like those that it will serve.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Prompts, chat logs or texts like those that the head will serve. Without them, or once they are "
+            "used up, the model answers synthetic prompts.",
+        ),
     ] = None,
     encoding: Encoding = None,
-    minutes: Annotated[float, typer.Option(help="Time to train, earlier runs included.")] = TrainingSettings.minutes,
+    minutes: Annotated[
+        float, typer.Option(help="Time to train, with earlier runs but without loading and measuring.")
+    ] = TrainingSettings.minutes,
     tokens: Annotated[int | None, typer.Option(min=1, help="Most tokens for the model to score.")] = None,
-    epochs: Annotated[int, typer.Option(min=1, help="Most passes of the head over them.")] = TrainingSettings.epochs,
+    epochs: Annotated[
+        int, typer.Option(min=1, help="Most passes of the head over those tokens.")
+    ] = TrainingSettings.epochs,
     teacher_quantization: Annotated[
-        TeacherQuantization, typer.Option(help="Quantize the model while it teaches; auto is int8 on a CPU.")
+        TeacherQuantization,
+        typer.Option(
+            help="Quantize the model while it teaches. auto follows --quantization, or else is int8 on a CPU and "
+            "none on a GPU."
+        ),
     ] = "auto",
     exit_layer: Annotated[
-        int | None, typer.Option(min=0, help="The model's layers that run for each guess; by default the fastest.")
+        int | None,
+        typer.Option(
+            min=0,
+            help="How many of the model's first layers run for each guess, or 0 for none; by default what is fastest.",
+        ),
     ] = None,
     measured: Annotated[bool, typer.Option("--measure/--no-measure", help="End by timing the head.")] = True,
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Self, get_args, get_origin
 
 from forerun.compat.vllm import VLLM_ARGUMENTS
 from forerun.config.engine import EngineConfig
-from forerun.config.validation import Settings, documented, refuse_unknown, spelled_as
+from forerun.config.validation import Settings, documented, flag_help, refuse_unknown, spelled_as
 
 _Fields: Any = dataclasses.make_dataclass(
     "EngineArgs",
@@ -21,7 +21,11 @@ _Fields: Any = dataclasses.make_dataclass(
 
 
 class EngineArgs(_Fields):
-    """For `LLM.from_engine_args` and `AsyncLLM.from_engine_args`, or as `LLM(**vars(args))`."""
+    """The arguments of `LLM` as an object whose fields can be assigned. They are checked when the model loads.
+
+    It is for `LLM.from_engine_args`, `AsyncLLM.from_engine_args` or `LLM(**vars(args))`. `AsyncEngineArgs` is another
+    name for it.
+    """
 
     def __new__(cls, *args: Any, **given: Any) -> Self:
         refuse_unknown(given, cls.__dataclass_fields__, f"argument of {cls.__name__}")
@@ -38,11 +42,11 @@ class EngineArgs(_Fields):
             elif get_origin(kind) not in (dict, None):
                 how = {"metavar": "|".join(get_args(kind))}
             default = None if field.is_required() else field.default
-            sentence = str(field.description).replace("%", "%%")
+            sentence = flag_help(field).replace("%", "%%")
             parser.add_argument("--" + name.replace("_", "-"), default=default, help=sentence, **how)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        """The script's own flags among `args` are passed over."""
+        """Read the flags that `add_cli_args` added. The script's own flags among `args` are passed over."""
         return cls(**{name: value for name, value in vars(args).items() if name in cls.__dataclass_fields__})

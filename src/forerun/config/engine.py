@@ -49,23 +49,28 @@ def _read_date(given: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class EngineConfig(Settings):
-    """What to load and how to run it, under vLLM's names."""
+    """What to load and how to run it, under vLLM's names. Where None has no meaning of its own, it is the default."""
 
     model: str
-    """A Hugging Face model id, a folder, or a GGUF file."""
+    """A Hugging Face model id, a folder, a GGUF file, or ollama:NAME:TAG."""
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
     lora_path: str | None = None  # An adapter to merge into `model`. Its flag is the server's --lora-modules.
     tokenizer: str | None = None
-    """The hub id or folder of a tokenizer, in place of the model's own."""
+    """The hub id or folder of a tokenizer and chat template, in place of the model's own. It must give tokens the same
+    ids.
+    """
     tokenizer_revision: str | None = None
     """Branch, tag or commit of the tokenizer."""
     hf_overrides: dict[str, Any] | None = None
-    """Values that replace those of the model's config.json."""
+    """Values that replace those of the model's config.json. Those under text_config are replaced one by one."""
     hf_token: Annotated[str | bool | None, BeforeValidator(_read_token)] = field(default=None, repr=False)
-    """The token for the hub; by default HF_TOKEN or the stored login."""
+    """The token for the hub; by default HF_TOKEN or the stored login. It is left out of logs and reports.
+
+    False sends none.
+    """
     download_dir: str | None = None
-    """Where hub models are kept; by default Hugging Face's cache."""
+    """Where hub models are kept, drafters too; by default Hugging Face's cache."""
     chat_template: str | None = None
     """A Jinja template, or its file, in place of the model's own."""
     chat_template_date: Annotated[str | None, BeforeValidator(_read_date)] = None
@@ -73,67 +78,94 @@ class EngineConfig(Settings):
     allow_control_tokens: bool = False
     """In chat, read a message that spells a control token as that token. Only for text that you trust."""
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
-    """How weights and cache are stored."""
+    """How weights and KV cache are stored; auto is as in the checkpoint.
+
+    It also takes "half", "float" and a `torch.dtype`.
+    """
     quantization: Literal["int8", "int4"] | None = None
-    """Quantize the target as it loads."""
+    """Quantize the target as it loads. Matrices that already have no more bits stay as they are."""
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
-    """int8 halves the cache of keys and values, and speeds up long texts. Not on the CUDA back end."""
+    """int8 nearly halves the KV cache, a draft model's too, and speeds up long texts. Not on the CUDA back end."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """dummy makes random weights, to time a shape. The model may then be llama-3-8b or llama-3-70b."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the models run; auto takes a GPU if there is one."""
+    """Where the models run; auto takes a GPU if there is one that the kernels can run on."""
     backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
-    """The kernels: the C++ core, Triton, or plain PyTorch."""
+    """The kernels: cpu is the C++ core, cuda is Triton, and reference is plain PyTorch on either device."""
     threads: Annotated[int | None, Field(ge=1, le=MOST_THREADS)] = None
-    """CPU threads, which a machine's ranks divide. By default FORERUN_NUM_THREADS, or else chosen at start."""
+    """CPU threads, which a machine's ranks and asynchronous drafter divide. By default FORERUN_NUM_THREADS, or else
+    chosen at start.
+    """
     enforce_eager: bool = False
-    """On a GPU, capture no CUDA graphs: a quicker start and slower steps."""
+    """On a GPU, capture no CUDA graphs: a quicker start and slower steps, with the same text."""
     tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
-    """Split the target among this many GPUs, or groups of cores."""
+    """Split the target among this many ranks, each a GPU or a group of cores. It must divide the attention heads; a
+    refusal lists the sizes that work.
+    """
     distributed_executor_backend: Literal["mp", "ray"] | None = None
     """Where those ranks run: mp, the default, on this machine; ray on a Ray cluster."""
     max_model_len: Annotated[int | None, Field(ge=2), BeforeValidator(_read_length)] = None
-    """Longest prompt and answer together, such as 4096 or 32k; by default, or with -1, all that fits."""
+    """Longest prompt and answer together, such as 4096, 32k (32,000) or 32K (32,768). By default, or with -1 or auto,
+    the model's context, or as much of it as the KV cache holds.
+    """
     gpu_memory_utilization: Annotated[float | None, Field(gt=0, le=1)] = None
-    """Share of memory for weights and cache. By default 0.9 on a GPU; a CPU's cache is sized by the model."""
+    """Share of the GPU's memory, or of RAM, for weights and KV cache; by default 0.9 on a GPU. On a CPU the default
+    cache holds one full context, or as many bytes as the weights if that is more.
+    """
     num_gpu_blocks_override: Annotated[int | None, Field(ge=1)] = None
-    """Size of the cache, in pages of 16 tokens."""
+    """Size of the KV cache, in pages of 16 tokens."""
     enable_prefix_caching: bool = True
-    """Reuse the work on a prefix that an earlier request shared."""
+    """Reuse the whole pages of a prefix that an earlier request shared."""
     prefix_cache_dir: str | None = None
-    """Keep that work in this folder too, so that it outlasts a restart. It reveals users' text."""
+    """Keep the prefix cache in this folder too, so that it outlasts a restart. It reveals users' text."""
     prefix_cache_gb: Annotated[float | None, Field(gt=0, le=1e6)] = None
     """Most gigabytes in that folder, for all the models that use it; by default 20."""
     max_num_seqs: Annotated[int, Field(ge=1)] = DeviceDefault(64)
-    """Most requests that run at once; by default 64 on a CPU, and 256 or 1024 on a GPU."""
+    """Most samples that run at once. By default 64 on a CPU or the reference back end, 1024 on a GPU of 70 GiB or more
+    other than an A100, and 256 on any other GPU.
+    """
     max_num_batched_tokens: Annotated[int, Field(ge=1), BeforeValidator(read_count)] = DeviceDefault(256)
-    """Most tokens in one step; longer prompts go in chunks. By default 256 on a CPU, and 2048 or 8192 on a GPU."""
+    """Most tokens in one step, guesses aside; longer prompts go in chunks. By default 256 on a CPU or the reference
+    back end, 8192 on a GPU of 70 GiB or more other than an A100, and 2048 on any other GPU.
+    """
     max_logprobs: Annotated[int, Field(ge=0)] = 20
     """Most alternatives that a request may ask for at each token."""
     seed: int | None = None
-    """Seeds the seeds that requests without one draw."""
+    """Seeds the generator from which a request without a seed gets one."""
     speculative_model: str | None = "auto"
-    """auto, none, [ngram], [self], a draft model, a published drafter or a head."""
+    """What guesses: auto to choose, none for plain decoding, [ngram] for lookup alone, [self] for the model's own head,
+    or the id or folder of a draft model, a published drafter or a head.
+
+    None means plain decoding too.
+    """
     num_speculative_tokens: Annotated[int | None, Field(ge=1)] = None
     """A ceiling on how far ahead to guess."""
     speculative_model_quantization: Literal["auto", "none", "int8", "int4"] = "auto"
-    """Quantize the draft model as it loads."""
+    """Quantize the draft model, published drafter or head as it loads. auto is int8, or five bits for a draft model on
+    a CPU.
+    """
     speculative_max_model_len: Annotated[int | None, Field(ge=1)] = None
-    """The draft model is disabled once a text is this long."""
+    """A request whose text is this long goes on without the draft model, published drafter or head."""
     speculative_draft_tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
     """Ranks that the draft model is split among: 1, or all."""
     speculative_async: bool = False
     """Draft on a GPU or cores set apart, while the target verifies."""
     speculative_config: dict[str, Any] | None = None
-    """Finer settings of speculation, as a JSON object."""
+    """Finer settings of speculation, as keys and values."""
     learn: bool | None = None
-    """Improve the head of [self] while idle. By default only serve and chat do."""
+    """Improve the head of [self] while idle; by default only serve and chat do. Asking for it makes the speculative
+    model auto mean [self].
+    """
     learn_from_requests: bool | None = None
-    """Learn from users' text too. By default only without cache_salt, and not among several API keys."""
+    """Learn from all users' text, or from none. By default it learns from requests without a cache_salt; among several
+    API keys, only if --learn or --learn-dir is given.
+    """
     learn_dir: str | None = None
-    """Keep what is learnt from users' text in this folder, not only in memory."""
+    """Keep what is learnt from users' text in this folder, not only in memory. It must be new, empty, or filled by this
+    setting before.
+    """
     learn_memory_gb: Annotated[float | None, Field(gt=0, le=1e6)] = None
-    """Most memory for learning; by default 2."""
+    """Most gigabytes of memory for learning, out of the share for weights and KV cache; by default 2."""
 
     @field_validator("*", mode="before")
     @classmethod

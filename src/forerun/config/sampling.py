@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 from pydantic_core import PydanticUseDefault
 
 from forerun.config.structured import Constraint, StructuredOutputsParams, copied_schema, copied_structured_outputs
-from forerun.config.validation import STRICT, Settings, checked, idle
+from forerun.config.validation import NO_FLAG, STRICT, Settings, checked, idle
 from forerun.errors import InputError, shown
 
 MAX_STOP_STRINGS = 256
@@ -29,11 +29,14 @@ GENERATION_CONFIG_FIELDS = {
 
 
 class RequestOutputKind(StrEnum):
-    """What each output of `AsyncLLM.generate` holds: all that was written, what is new, or only the end result."""
+    """What each output of `AsyncLLM.generate` holds."""
 
     CUMULATIVE = "cumulative"
+    """All that every sample has written. A reader that is slower than the engine gets fewer outputs."""
     DELTA = "delta"
+    """What is new since the last output, for only the samples that have news. Tell them apart by `index`."""
     FINAL_ONLY = "final_only"
+    """The finished request, once."""
 
 
 class _UnstatedTemperature(float):
@@ -46,12 +49,17 @@ def _output_kind(given: Any) -> RequestOutputKind:
 
 @dataclass(kw_only=True, unsafe_hash=True, config=STRICT)
 class SamplingParams(Settings):
-    """How to sample, under vLLM's names. A request takes a copy, so a later change affects only later requests."""
+    """How to sample, under vLLM's names. Fields can be assigned, and `clone()` makes an independent copy.
+
+    A request checks and copies the settings when it is submitted, so a later change affects only later requests. Equal
+    settings compare equal and, unless they hold a list or a dictionary, have one hash, so do not change an object while
+    it is a dictionary's key.
+    """
 
     n: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Number of independent samples for each prompt."""
+    """Number of independent samples for each prompt. They share the prompt's cached pages."""
     temperature: Annotated[float, Field(ge=0)] = _UnstatedTemperature(1.0)
-    """0 is greedy; higher is more random. Without one, a choice is greedy."""
+    """0 is greedy; higher is more random. Unless one is given, a choice is greedy."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Keep the likeliest tokens that together hold this much probability."""
     top_k: Annotated[int, Field(ge=-1)] = 0
@@ -61,41 +69,51 @@ class SamplingParams(Settings):
     seed: Annotated[int | None, Field(ge=-(2**63), le=2**64 - 1)] = None
     """One seed gives one text."""
     max_tokens: Annotated[int | None, Field(ge=0)] = 16
-    """Most tokens to write; None runs to the end of the context."""
+    """Most tokens to write. An answer also ends when the context is full.
+
+    None sets no limit. 0, with `prompt_logprobs`, only scores the prompt.
+    """
     min_tokens: Annotated[int, Field(ge=0)] = 0
-    """Fewest tokens to write before the text may stop."""
+    """Until this many tokens are written, stop tokens are masked and stop strings are ignored."""
     stop: str | list[str] | None = None
-    """Text that ends the answer and is left out of it."""
+    """Text that ends the answer and is left out of it. An empty one is ignored."""
     stop_token_ids: list[int] | None = None
-    """Tokens that end the answer."""
+    """Tokens that end the answer, besides the model's end-of-sequence tokens."""
     include_stop_str_in_output: bool = False
     """Keep the stop string or stop token in the text."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
     ignore_eos: bool = False
-    """Go on past the end-of-sequence token."""
+    """Go on past end-of-sequence tokens. Not with structured output."""
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
-    """Subtracted from the logit of each token already written."""
+    """Subtracted from the logit of each token that the answer already has."""
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
-    """Subtracted from a token's logit for each time it was written."""
+    """Subtracted from a token's logit for each time that the answer has it."""
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     """Above 1, discourages tokens of the prompt and the answer."""
     logit_bias: dict[int, float] | None = None
-    """Added to the logits of these token ids."""
+    """Added to the logits of these token ids. A bias is clamped to between -100 and 100."""
     logprobs: Annotated[int | None, Field(ge=0)] = None
-    """Report each token's log-probability and this many alternatives."""
+    """Report each token's log-probability and this many alternatives, from the target's raw logits."""
     prompt_logprobs: Annotated[int | None, Field(ge=0)] = None
-    """The same for the prompt's tokens."""
+    """The same for the prompt's tokens. A prompt is scored once for all its samples, without reading the prefix cache.
+    """
     json_schema: dict[str, Any] | None = None
     """Write only JSON that fits this schema."""
-    structured_outputs: Annotated[StructuredOutputsParams | None, BeforeValidator(copied_structured_outputs)] = None
-    # Most tokens of a chat's thoughts. A chat moves it into the turn's options, and an engine refuses it.
-    thinking_token_budget: Annotated[int | None, Field(ge=-1)] = None
+    structured_outputs: Annotated[
+        StructuredOutputsParams | None, BeforeValidator(copied_structured_outputs), NO_FLAG
+    ] = None
+    """A constraint on the answer, in place of `json_schema`."""
+    thinking_token_budget: Annotated[int | None, Field(ge=-1), NO_FLAG] = None
+    """Most tokens of thoughts; -1 is no limit. Only `chat` takes it. If `chat` has the argument of that name too, the
+    smaller holds.
+    """
     prediction: str | None = None
     """Text that the answer is expected to resemble. It changes speed only."""
     speculate: bool = True
     """Guess ahead. It changes speed only."""
-    output_kind: Annotated[RequestOutputKind, BeforeValidator(_output_kind)] = RequestOutputKind.CUMULATIVE
+    output_kind: Annotated[RequestOutputKind, BeforeValidator(_output_kind), NO_FLAG] = RequestOutputKind.CUMULATIVE
+    """What `AsyncLLM.generate` yields."""
 
     best_of: Annotated[int | None, idle(None, 1, reason="all n samples are returned")] = None
     allowed_token_ids: Annotated[None, idle(None, reason="logit_bias and structured_outputs are the nearest")] = None

@@ -44,29 +44,43 @@ _Guesses = Annotated[int, Field(ge=1, le=MAX_GUESSES)]
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class SpeculationConfig(Settings):
-    """`LLM`'s speculative arguments and its `speculative_config` dictionary, merged. The fields are that one's keys."""
+    """The keys of `speculative_config`, merged with `LLM`'s own speculative arguments.
+
+    A key that contradicts one of those arguments is an error, and so is a setting of something that is turned off.
+    """
 
     model: str | None = "auto"
-    """"auto", "[ngram]", "[self]", the id or folder of a drafter, or None for plain decoding."""
+    """As `speculative_model`."""
     method: _PUBLISHED | None = None
-    """The kind of published drafter that `model` must be. With "auto", "mtp" is the target's own module."""
+    """The kind of published drafter that `model` must be. With "auto" as the model, "mtp" is the target's own module.
+    The dictionary also takes vLLM's "ngram" and "draft_model".
+    """
     num_speculative_tokens: Annotated[int | None, Field(ge=1)] = None
-    """A ceiling on a tree's depth."""
+    """A ceiling on a tree's depth, as the argument of that name is."""
     quantization: Literal["auto", "none", "int8", "int4"] = "auto"
+    """As `speculative_model_quantization`."""
     revision: str | None = None
+    """Branch, tag or commit of the drafter."""
     max_model_len: Annotated[int | None, Field(ge=1), BeforeValidator(read_count)] = None
-    """The draft model is disabled once a request's text is this long."""
+    """As `speculative_max_model_len`."""
     draft_tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
+    """As `speculative_draft_tensor_parallel_size`."""
     asynchronous: bool = False
+    """As `speculative_async`."""
     lookup: bool = True
     """Whether lookup's guesses join the draft model's."""
     prompt_lookup_min: _Guesses = 1
+    """The shortest match that lookup searches for, in tokens."""
     prompt_lookup_max: _Guesses = 4
+    """The longest match that lookup searches for, in tokens."""
     shape: Annotated[tuple[int, ...], Strict(False)] | None = None
-    """Children of each node, by depth: (1, 1, 1) is a chain of three. It takes the controller's place."""
+    """A fixed tree in place of the controller's: the children of each node by depth, such as `[2, 2, 1]`. The
+    dictionary also takes "chain", with `num_speculative_tokens` as its length.
+    """
     max_children: _Guesses = 4
     """Most guesses that one drafter makes at one node."""
     verification: Literal["match", "rejection"] = "match"
+    """"match" writes plain decoding's text. "rejection" is the classic rule, which keeps only its distribution."""
     exit_layer: Annotated[int | None, Field(ge=0)] = None
     """How many of the target's first layers run on each node for a head. By default, as the head was trained."""
 

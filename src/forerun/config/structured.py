@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic.dataclasses import dataclass
 
-from forerun.config.validation import STRICT, Settings, idle
+from forerun.config.validation import NO_FLAG, STRICT, Settings, idle
 from forerun.errors import InputError, shown
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
@@ -22,16 +22,18 @@ class Constraint(NamedTuple):
 
 @dataclass(unsafe_hash=True, config=STRICT)
 class StructuredOutputsParams(Settings):
-    """One constraint on the answer, under vLLM's names."""
+    """A constraint on the answer, under vLLM's names. Give exactly one of the fields."""
 
-    json: str | dict[str, Any] | None = None  # a schema, or its text
+    json: Annotated[str | dict[str, Any] | None, NO_FLAG] = None
+    """Write only JSON that fits this schema, which may be given as text."""
     regex: str | None = None
     """Write only a text that this regular expression matches as a whole."""
     choice: list[str] | None = None
     """Write exactly one of these texts."""
     grammar: str | None = None
     """Write only a text of this grammar, in GBNF or in Lark's syntax."""
-    json_object: bool | None = None
+    json_object: Annotated[bool | None, NO_FLAG] = None
+    """Write any JSON object."""
     disable_any_whitespace: Annotated[bool, idle(False, True, reason="JSON always has one layout")] = False
     disable_additional_properties: Annotated[bool, idle(False, reason="the schema's additionalProperties decides")] = (
         False

@@ -21,6 +21,9 @@ STRICT = ConfigDict(
     use_attribute_docstrings=True,
 )
 
+NO_FLAG = object()
+"""Annotates a field that has a docstring, but no command-line flag."""
+
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most"}
 _EXPECTED = {
     "bool_type": "true or false",
@@ -48,7 +51,7 @@ class _Refusing(type):
 
 
 class Settings(metaclass=_Refusing):
-    """Base of the dataclasses of settings. A field's docstring is the help of its command-line flag."""
+    """Base of the dataclasses of settings. A field's docstring is its flag's help and its entry in the reference."""
 
     @field_validator("*", mode="before")
     @classmethod
@@ -63,9 +66,14 @@ class Settings(metaclass=_Refusing):
 
 
 def documented(settings: type) -> dict[str, FieldInfo]:
-    """The fields that have a docstring, and so a flag."""
+    """The fields that have a flag: those with a docstring, unless they are marked `NO_FLAG`."""
     declared: dict[str, FieldInfo] = settings.__pydantic_fields__  # type: ignore[attr-defined]
-    return {name: field for name, field in declared.items() if field.description}
+    return {name: field for name, field in declared.items() if field.description and NO_FLAG not in field.metadata}
+
+
+def flag_help(field: FieldInfo) -> str:
+    """The first paragraph of a field's docstring. The rest is about values that only Python can give."""
+    return " ".join(str(field.description).partition("\n\n")[0].split())
 
 
 def spelled_as(field: FieldInfo) -> Any:

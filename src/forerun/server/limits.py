@@ -21,6 +21,10 @@ FEW_MESSAGES = 1024
 """It may have this many in any case."""
 MAX_INPUT_ITEMS = 8192
 """Of a response. An assistant's turn is several."""
+MAX_METADATA_PAIRS = 16
+MAX_METADATA_KEY = 64
+MAX_METADATA_VALUE = 512
+"""OpenAI's limits on a response's `metadata`. Those of a key and a value are in characters."""
 MAX_STORED_RESPONSES = 4096
 MAX_STORED_BYTES = 128 * 1024 * 1024
 LEAST_STORED_SHARE = 4 * MAX_BODY_BYTES

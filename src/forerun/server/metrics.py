@@ -39,7 +39,10 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._models: list[ModelMetrics] = []
         self.http_requests = Counter(
-            "http_requests", "Answers by route and status.", ("handler", "method", "status"), registry=self._registry
+            "http_requests",
+            "HTTP answers, by route and status.",
+            ("handler", "method", "status"),
+            registry=self._registry,
         )
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -76,8 +79,12 @@ class ModelMetrics:
         self.generation_tokens = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_steps = self._histogram("inter_token_latency_seconds", "Between steps that wrote tokens.")
-        self.per_token = self._histogram("request_time_per_output_token_seconds", "A sample's mean after its first.")
+        self.between_steps = self._histogram(
+            "inter_token_latency_seconds", "Between a sample's steps, each of which may write several tokens."
+        )
+        self.per_token = self._histogram(
+            "request_time_per_output_token_seconds", "A sample's mean time for each token after its first."
+        )
         self.decoding = self._histogram("request_decode_time_seconds", "From the first token to the last.")
         self.latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self.prompt_length = self._histogram("request_prompt_tokens", "Tokens of a prompt.", _TOKENS)
@@ -100,11 +107,11 @@ class ModelMetrics:
         for histogram in self._histograms:
             yield from histogram.collect()
         for name, meaning, level in (
-            ("vllm:num_requests_running", "Samples in the running batch.", levels[0]),
+            ("vllm:num_requests_running", "Samples in the running batch, which hold pages.", levels[0]),
             ("vllm:num_requests_waiting", "Samples in the queue.", levels[1]),
-            ("vllm:kv_cache_usage_perc", "Share of pages in use, from 0 to 1.", levels[2]),
+            ("vllm:kv_cache_usage_perc", "Share in use of the fullest pool of pages, from 0 to 1.", levels[2]),
             ("forerun:model_loaded", "1 while the model is loaded.", self.loaded),
-            ("forerun:model_reserved_bytes", "Its part of the memory that models share.", self.reserved_bytes),
+            ("forerun:model_reserved_bytes", "The model's part of the memory budget.", self.reserved_bytes),
         ):
             gauge = GaugeMetricFamily(name, meaning, labels=_LABELS)
             gauge.add_metric(self._labels, level)
@@ -130,11 +137,16 @@ class ModelMetrics:
             yield from self._learning(stats.learning)
         accepted_at = {str(depth - 1): guesses.accepted_by_depth[depth] for depth in sorted(guesses.drafted_by_depth)}
         for name, meaning, label, counts in (
-            ("vllm:request_success", "Samples that ended.", "finished_reason", self.finished),
+            (
+                "vllm:request_success",
+                "Samples that ended: stop, length, abort or error.",
+                "finished_reason",
+                self.finished,
+            ),
             ("vllm:spec_decode_num_accepted_tokens_per_pos", "Guesses accepted, by depth.", "position", accepted_at),
             ("forerun:draft_tokens", "Guesses checked, by drafter.", "drafter", guesses.drafted_by_drafter),
             ("forerun:accepted_tokens", "Guesses accepted, by drafter.", "drafter", guesses.accepted_by_drafter),
-            ("forerun:backoffs", "Passes that checked no guess.", "reason", guesses.backoffs),
+            ("forerun:backoffs", "Passes that checked no guess, by reason.", "reason", guesses.backoffs),
         ):
             counter = CounterMetricFamily(name, meaning, labels=(*_LABELS, label))
             for key, count in counts.items():

@@ -20,10 +20,9 @@ from forerun.server.responses.items import ADDITIONAL_TOOLS, deserialized, full_
 from forerun.server.responses.store import ResponseStore
 from forerun.server.translation import Objects, OneAnswerBody, Tools, Verbosity, agreed, check_arguments, of_its_type
 
-_Metadata = Annotated[
-    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
-]
-"""With OpenAI's limits."""
+_MetadataKey = Annotated[str, Field(max_length=limits.MAX_METADATA_KEY)]
+_MetadataValue = Annotated[str, Field(max_length=limits.MAX_METADATA_VALUE)]
+_Metadata = Annotated[dict[_MetadataKey, _MetadataValue], Field(max_length=limits.MAX_METADATA_PAIRS)]
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
 
 
