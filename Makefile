@@ -16,7 +16,7 @@ WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 export PROMPT
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all weights-check test-versions test-lowest test-newest wheel-check kernels-check gpu-check lint setup clean
+.PHONY: demo test test-all weights-check test-versions test-lowest test-newest wheel-check kernels-check gpu-check reference lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
 demo: $(INSTALLED)
@@ -68,6 +68,10 @@ kernels-check: .venv/.tools
 gpu-check: setup
 	$(BIN)/forerun doctor --device cuda --time llama-3-8b; status=$$?; \
 	FORERUN_TEST_GPU=1 $(BIN)/pytest -m "triton or gpu" --ignore tests/ops/cuda/test_compile.py && exit $$status
+
+# Writes docs/reference from the code's help strings, docstrings and constants.
+reference: setup
+	$(BIN)/python -m tools.reference
 
 lint: setup
 	$(BIN)/ruff check .

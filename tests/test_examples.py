@@ -28,7 +28,7 @@ from tests.tiny import write_tiny_model
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 OTHER_CLIENTS = {"langchain_openai", "litellm", "agents", "pydantic_ai"}
 SERVER_URL, SERVED_NAME = "http://127.0.0.1:8000", "smol"
