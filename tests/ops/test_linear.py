@@ -15,7 +15,8 @@ TOLERANCE = {"float32": 2e-5, "float16": 2e-5, "bfloat16": 2e-5, "int8": 1e-3, "
 # A GPU rounds the activations to the 16 bits in which it multiplies.
 CUDA_TOLERANCE = {"float32": 2e-5, "float16": 8e-3, "bfloat16": 6e-2, "int8": 1e-2, "int4": 1e-2}
 # So do the CPU's dot-product instructions, to the weights' width.
-ROUNDING = {"avx512_vnni": {"int8": 0.15}, "avx512_bf16": {"int8": 0.15, "bfloat16": 6e-2}}
+ROUNDING = {isa: {"int8": 0.15} for isa in ("avx512_vnni", "avx_vnni", "neon_dot", "neon_i8mm")}
+ROUNDING["avx512_bf16"] = {"int8": 0.15, "bfloat16": 6e-2}
 reference = ReferenceOps()
 
 
