@@ -71,7 +71,7 @@ def serving(model: str, flags: Sequence[str], setup: str = "") -> Iterator[Serve
         try:
             while not (announced := re.search(r"http://127\.0\.0\.1:(\d+)/v1", log.read_text())):
                 if process.poll() is not None:
-                    sys.exit(f"The server did not start:\n{log.read_text()}")
+                    raise RuntimeError(f"The server did not start:\n{log.read_text()}")
                 time.sleep(0.2)
             yield Served(process, int(announced[1]), log)
         finally:

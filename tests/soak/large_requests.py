@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from served import CHAT, COMPLETE, Served, events, serving
 
 from forerun.server import limits
+from tests.soak.served import CHAT, COMPLETE, Served, events, serving
 
 MOST_GAP_SECONDS = 0.25
 MOST_REFUSAL_SECONDS = 0.3
@@ -249,7 +249,8 @@ def refusal_cost(server: Served, send: Callable[[], None]) -> tuple[float, float
 def run(model: str, flags: Sequence[str]) -> dict[str, bool]:
     """Print a line for each request, and return the claims with whether they hold."""
     with tempfile.NamedTemporaryFile(prefix="forerun-passes-") as passes:
-        setup = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import large_requests; "
+        root = str(Path(__file__).parents[2])
+        setup = f"import sys; sys.path.insert(0, {root!r}); from tests.soak import large_requests; "
         with serving(model, flags, f"{setup}large_requests.record_passes({passes.name!r})") as server:
             with server.send("/v1/models") as connection:
                 context = json.load(connection.getresponse())["data"][0]["max_model_len"]

@@ -1,26 +1,20 @@
-"""Sends a server mixed requests over a cache small enough to preempt, and then large requests beside a stream.
+"""The soak's first part: mixed requests from many clients, over a cache small enough to preempt."""
 
-    python benchmarks/soak.py [--model MODEL] [--only mixed|large] [--requests 2000] [flags of forerun serve]
-
-It exits with status 1 on a wrong status, a hang, a seeded text that varies, a page not freed, growing memory, a stream
-that a large request held up, or a costly refusal.
-"""
-
-import argparse
 import json
 import random
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import large_requests
 import psutil
-from served import CHAT, COMPLETE, Served, events, serving
 
+from tests.soak.served import CHAT, COMPLETE, Served, events, serving
+
+REQUESTS, CLIENTS, PAGES = 2000, 16, 12
 HANG_SECONDS = 180
 MOST_GROWTH_MIB = 16
 """Over the second half of the run, by when allocators and caches have settled."""
@@ -105,7 +99,7 @@ class Soak:
                 self._ticks += 1
                 hung = [number for number, tick in self._began.items() if self._ticks - tick > HANG_SECONDS]
             if hung:
-                sys.exit(f"FAILED: requests {hung} hang.\n{self.server.log.read_text()}")
+                raise RuntimeError(f"Requests {hung} hang.\n{self.server.log.read_text()}")
 
     def _client(self) -> None:
         while True:
@@ -179,12 +173,12 @@ def _text(choice: dict[str, Any]) -> str:
     return (choice["message"]["content"] or "") + "".join(call["name"] + call["arguments"] for call in calls)
 
 
-def run_mixed(arguments: argparse.Namespace, flags: list[str]) -> dict[str, bool]:
+def run(model: str, flags: Sequence[str]) -> dict[str, bool]:
     """Print what happened, and return the claims with whether they hold."""
-    with serving(arguments.model, ["--num-gpu-blocks-override", str(arguments.pages), *flags]) as server:
+    with serving(model, ["--num-gpu-blocks-override", str(PAGES), *flags]) as server:
         soak = Soak(server)
         soak.run([OUTGROW], 1)
-        soak.run(range(arguments.requests), arguments.clients)
+        soak.run(range(REQUESTS), CLIENTS)
         for _ in range(HANG_SECONDS):
             metrics = server.metrics()
             still_open = metrics["vllm:num_requests_running"] + metrics["vllm:num_requests_waiting"]
@@ -215,26 +209,3 @@ def run_mixed(arguments: argparse.Namespace, flags: list[str]) -> dict[str, bool
     if not all(checks.values()):
         print(*soak.faults[:20], log, sep="\n", file=sys.stderr)
     return checks
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", choices=["mixed", "large"])
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--pages", type=int, default=12)
-    arguments, flags = parser.parse_known_args()
-
-    checks = {} if arguments.only == "large" else run_mixed(arguments, flags)
-    if arguments.only != "mixed":
-        checks |= large_requests.run(arguments.model, flags)
-    for claim, holds in checks.items():
-        print(f"{'ok    ' if holds else 'FAILED'} {claim}")
-    sys.exit(not all(checks.values()))
-
-
-if __name__ == "__main__":
-    main()
