@@ -16,7 +16,7 @@ WHEEL_TESTS ?= tests/ops/test_cpu.py tests/worker/test_same_text.py
 export PROMPT
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all weights-check test-versions test-lowest test-newest wheel-check kernels-check gpu-check reference lint setup clean
+.PHONY: demo test test-all weights-check test-versions test-lowest test-newest wheel-check kernels-check gpu-check reference benchmarks lint setup clean
 
 # The model writes one answer plainly, then again with speculation.
 demo: $(INSTALLED)
@@ -72,6 +72,12 @@ gpu-check: setup
 # Writes docs/reference from the code's help strings, docstrings and constants.
 reference: setup
 	$(BIN)/python -m tools.reference
+
+# Measures the manual's figures and rewrites its tables. LLAMA_CPP is a folder in which llama.cpp was cloned and built,
+# whose converter needs sentencepiece. `make benchmarks ARGS=--help` lists the parts and the options.
+benchmarks: setup
+	$(if $(LLAMA_CPP),$(INSTALL) --quiet sentencepiece)
+	$(BIN)/python -m benchmarks $(ARGS) $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP))
 
 lint: setup
 	$(BIN)/ruff check .

@@ -46,15 +46,16 @@ def _report() -> None:
 
 
 def _measure(config: EngineConfig, question: Question) -> int:
-
     with LLM.around(Engine(config)) as llm:
         EngineMode(llm).answer([question])
         if peak := create_ops(config.backend, config.device, threads=1).platform.peak_memory():
             return peak
-        return _own_peak() + sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+        children = psutil.Process().children(recursive=True)
+        return own_peak_memory() + sum(child.memory_info().rss for child in children)
 
 
-def _own_peak() -> int:
+def own_peak_memory() -> int:
+    """The most bytes that this process has had resident."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":  # where getrusage would count the parent's peak too

@@ -1,16 +1,18 @@
 """How many passes does lookup save once it has seen other requests of the same kind?
 
-    python benchmarks/earlier_answers.py MODEL
-
 For each kind, ten requests run on an engine that forgets everything before each. Then it answers fifty others, and the
 ten run again. No prompt is ever shown twice to an engine that remembers it.
 """
 
-import argparse
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
-from forerun import LLM, SamplingParams
+from benchmarks.models import SMOL_1_7B, load, weights_at
+from benchmarks.part import Figures, Part, Results, Unit
+from benchmarks.settings import Settings
+from benchmarks.tables import MISSING, number, table
+from forerun import SamplingParams
 
 EARLIER, NEW, TOKENS = 50, 10, 72
 
@@ -68,26 +70,46 @@ def extraction(dice: random.Random) -> str:
     return f"Extract the name, age, occupation, employer and city from this text as JSON.\n\n{text}"
 
 
-def prompts(kind: Callable[[random.Random], str], seed: int = 0) -> list[list[dict[str, str]]]:
-    dice, texts = random.Random(seed), dict[str, None]()
-    while len(texts) < EARLIER + NEW:
-        texts[kind(dice)] = None
-    return [[{"role": "user", "content": text}] for text in texts]
+KINDS = {"Business letters": letter, "Extraction into JSON": extraction}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    params = SamplingParams(temperature=0, max_tokens=TOKENS)
-    with LLM(parser.parse_args().model, speculative_model="[ngram]", max_model_len=512) as llm:
-        for kind in letter, extraction:
-            chats, fresh = prompts(kind), 0
+def questions(kind: Callable[[random.Random], str]) -> Iterator[list[dict[str, str]]]:
+    """Conversations that all differ, and are the same in each run."""
+    dice, seen = random.Random(0), set()
+    while True:
+        if (text := kind(dice)) not in seen:
+            seen.add(text)
+            yield [{"role": "user", "content": text}]
+
+
+def measure(settings: Settings, model: str) -> Figures:
+    params, figures = SamplingParams(temperature=0, max_tokens=TOKENS), {}
+    with load(settings, model, weights_at(settings, 4), speculative_model="[ngram]", max_model_len=512) as llm:
+        for kind in KINDS.values():
+            chats, fresh = list(islice(questions(kind), EARLIER + NEW)), 0
             for chat in chats[EARLIER:]:
                 fresh += llm.chat(chat, params, use_tqdm=False)[0].speculation.passes
                 llm.reset_prefix_cache()
             llm.chat(chats[:EARLIER], params, use_tqdm=False)
             outputs = [llm.chat(chat, params, use_tqdm=False)[0] for chat in chats[EARLIER:]]
-            tokens = sum(len(each.outputs[0].token_ids) for each in outputs)
-            later = sum(each.speculation.passes for each in outputs)
-            print(f"{kind.__name__}: {tokens} tokens in {fresh} passes, then in {later} ({later / fresh:.2f})")
+            figures[kind.__name__] = {
+                "tokens": sum(len(each.outputs[0].token_ids) for each in outputs),
+                "fresh_passes": fresh,
+                "later_passes": sum(each.speculation.passes for each in outputs),
+            }
             llm.reset_prefix_cache()
+    return figures
+
+
+def _table(results: Results) -> str:
+    def cells(own: Figures) -> list[str]:
+        return [number(own["tokens"] / own[key]) for key in ("fresh_passes", "later_passes")]
+
+    ((_, figures),) = results
+    return table(
+        ["Lookup alone", "Tokens a pass, fresh", f"After {EARLIER} other requests of the kind"],
+        [[name, *(cells(figures[kind.__name__]) if figures else [MISSING])] for name, kind in KINDS.items()],
+    )
+
+
+PART = Part("earlier-answers", [Unit(SMOL_1_7B, "4 bits", measure)], {"earlier-answers": _table})
