@@ -15,10 +15,12 @@ _COMMANDS: dict[str, Any] = typer.main.get_command(app).commands  # type: ignore
 _SHARED = {"sampling": (SamplingParams, StructuredOutputsParams), "engine": (EngineConfig,)}
 """The settings whose flags several commands have, and which are listed once."""
 _HAS_ALL = {"sampling": "generate", "engine": "serve"}
-_TYPES = {
-    each: get_type_hints(command.callback)[each.name] for command in _COMMANDS.values() for each in command.params
+_DECLARED = {
+    each: get_args(get_type_hints(command.callback, include_extras=True)[each.name])
+    for command in _COMMANDS.values()
+    for each in command.params
 }
-"""From the commands' annotations, since typer's own objects for types differ between its releases."""
+"""Each parameter's type and its `Option` or `Argument`. What typer makes of those differs between its releases."""
 _PLACEHOLDERS = {int: "N", float: "NUMBER"}
 
 
@@ -87,7 +89,7 @@ def _share(group: str, command: Any) -> Share:
 
 
 def _flags(parameters: Iterable[Any]) -> list[Flag]:
-    return [Flag(_spelling(each), _default(each), each.help) for each in parameters]
+    return [Flag(_spelling(each), _default(each), _DECLARED[each][1].help) for each in parameters]
 
 
 def _argument(parameter: Any) -> str:
@@ -104,7 +106,7 @@ def _spelling(parameter: Any) -> str:
 
 
 def _placeholder(parameter: Any) -> str:
-    kind = _TYPES[parameter]
+    kind = _DECLARED[parameter][0]
     while get_origin(kind) not in (None, Literal):  # an optional value, or a list
         kind = get_args(kind)[0]
     return str(parameter.metavar or "|".join(get_args(kind)) or _PLACEHOLDERS.get(kind, "TEXT"))
