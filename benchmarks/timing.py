@@ -1,8 +1,8 @@
 """Times modes against each other with `forerun.bench`, in repeats that each have prompts of their own."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 
 from tqdm import tqdm
@@ -54,24 +54,34 @@ def time_modes(
     return runs
 
 
-def time_against_llama_cpp(settings: Settings, llm: LLM, model: str, weights: str) -> tuple[list[Run], str | None]:
-    """Runs of the default, plain decoding and, if it is given, llama.cpp at its best, with the name of that setting.
+@contextmanager
+def llama_cpp_servers(settings: Settings, model: str, weights: str) -> Iterator[dict[str, Mode]]:
+    """One for each setting that is tried, and none if llama.cpp is not given.
 
-    All of llama.cpp's settings take part in the first repeat, and the fastest goes on. Plain decoding writes whole
-    answers in that repeat too, for the comparison of texts.
+    Start them before Forerun loads, or their reading of the file may push its mapped weights out of memory.
     """
-    first, *later = prompts_by_repeat(settings, model)
-    default, peers = EngineMode(llm), {}
-    with ExitStack() as servers:
+    servers: dict[str, Mode] = {}
+    with ExitStack() as running:
         if llama_cpp := settings.llama_cpp:
             for name, flags in llama_cpp.speculation(model).items():
-                peers[name] = servers.enter_context(llama_cpp.serving(llama_cpp.file(model, weights), flags))
-        runs = time_modes({PLAIN: EngineMode(llm, speculate=False), DEFAULT: default} | peers, [first], settings.greedy)
-        speeds = {name: decoding_speed([run.replies for run in runs if run.mode == name]) or 0 for name in peers}
-        best = max(speeds, key=speeds.__getitem__, default=None)
-        runs = [run for run in runs if run.mode in (PLAIN, DEFAULT, best)]
-        modes = {PLAIN: brief_plain(llm, settings), DEFAULT: default} | ({best: peers[best]} if best else {})
-        runs = time_modes(modes, later, settings.greedy, after=runs)
+                servers[name] = running.enter_context(llama_cpp.serving(llama_cpp.file(model, weights), flags))
+        yield servers
+
+
+def time_against_llama_cpp(
+    settings: Settings, llm: LLM, model: str, servers: dict[str, Mode]
+) -> tuple[list[Run], str | None]:
+    """Runs of the default, plain decoding and the fastest of llama.cpp's servers, with that one's name.
+
+    All the servers take part in the first repeat, and the fastest goes on. Plain decoding writes whole answers in
+    that repeat too, for the comparison of texts.
+    """
+    (first, *later), default = prompts_by_repeat(settings, model), EngineMode(llm)
+    runs = time_modes({PLAIN: EngineMode(llm, speculate=False), DEFAULT: default} | servers, [first], settings.greedy)
+    speeds = {name: decoding_speed([run.replies for run in runs if run.mode == name]) or 0 for name in servers}
+    best = max(speeds, key=speeds.__getitem__, default=None)
+    modes = {PLAIN: brief_plain(llm, settings), DEFAULT: default} | ({best: servers[best]} if best else {})
+    runs = time_modes(modes, later, settings.greedy, after=[run for run in runs if run.mode in modes])
     return [dataclasses.replace(run, mode=LLAMA_CPP) if run.mode == best else run for run in runs], best
 
 

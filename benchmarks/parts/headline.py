@@ -8,15 +8,24 @@ from benchmarks.models import LARGE, SMOL_135M, SMOL_360M, load, weights_at
 from benchmarks.part import Figures, Part, Results, Unit
 from benchmarks.settings import Settings
 from benchmarks.tables import MISSING, number, unit_table, with_range, worst_task
-from benchmarks.timing import DEFAULT, LLAMA_CPP, PLAIN, differing, gain, replies, time_against_llama_cpp
+from benchmarks.timing import (
+    DEFAULT,
+    LLAMA_CPP,
+    PLAIN,
+    differing,
+    gain,
+    llama_cpp_servers,
+    replies,
+    time_against_llama_cpp,
+)
 from forerun.bench import Run
 from forerun.bench.summary import decoding_speed
 
 
 def measure(settings: Settings, model: str, bits: int) -> Figures:
     weights = weights_at(settings, bits)
-    with load(settings, model, weights) as llm:
-        runs, best = time_against_llama_cpp(settings, llm, model, weights)
+    with llama_cpp_servers(settings, model, weights) as servers, load(settings, model, weights) as llm:
+        runs, best = time_against_llama_cpp(settings, llm, model, servers)
         drafters = llm.engine.info.drafters
     return {
         "weights": weights,

@@ -149,7 +149,7 @@ def _table(results: Results) -> str:
     ((_, figures),) = results
     names = {"pass": "A pass", "layers": "Without the output layer"}
     text = table(
-        ["Qwen4's shape", "1 row, ms", *(f"{rows} rows" for rows in ROWS[1:]), "1 row, GB/s"],
+        ["Four layers", "1 row, ms", *(f"{rows} rows" for rows in ROWS[1:]), "1 row, GB/s"],
         [[name, *(cells(figures[key]) if figures else [MISSING])] for key, name in names.items()],
     )
     if not figures:

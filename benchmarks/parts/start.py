@@ -2,30 +2,21 @@
 
 import time
 from functools import partial
-from typing import Any
 
+from benchmarks.first_token import first_token
 from benchmarks.models import SMOL_1_7B, engine_arguments, weights_at
 from benchmarks.part import Figures, Part, Results, Unit
 from benchmarks.processes import empty_cache, in_new_process
 from benchmarks.settings import Settings
 from benchmarks.tables import number, unit_table
-from forerun import LLM, SamplingParams
-from forerun.bench.memory import own_peak_memory
-from forerun.bench.mode import WARM_UP
 
 
 def measure(settings: Settings, model: str, bits: int) -> Figures:
     """The first start packs the weights and stores them, and the second maps what it stored."""
     arguments = engine_arguments(settings, model, weights_at(settings, bits))
-    _first_token(arguments, time.time())  # downloads what is missing
+    first_token(arguments, time.time())  # downloads what is missing
     with empty_cache(settings.scratch):
-        return {name: in_new_process(_first_token, arguments, time.time()) for name in ("first", "second")}
-
-
-def _first_token(arguments: dict[str, Any], launched: float) -> Figures:
-    with LLM(**arguments) as llm:
-        llm.chat(WARM_UP.messages, SamplingParams(temperature=0, max_tokens=1))
-        return {"seconds": time.time() - launched, "peak_mb": own_peak_memory() / 1e6}
+        return {name: in_new_process(first_token, arguments, time.time()) for name in ("first", "second")}
 
 
 def _table(results: Results) -> str:

@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send({"choices": [{"text": "A"}]})
         if "messages" in body:
             time.sleep(0.02)
-        tokens = 30 if setting == FASTEST else 2
+        tokens = 30 if setting == FASTEST else 1  # One token has no speed, however the times fall.
         self.send({"choices": [{"text": "B"}], "usage": {"completion_tokens": tokens, "prompt_tokens": 7}})
 
     def begin(self, kind):
