@@ -16,6 +16,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from forerun.cli.options import KEY_VARIABLES
+
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
 
@@ -62,7 +64,7 @@ def serving(model: str, flags: Sequence[str], setup: str = "") -> Iterator[Serve
     """`setup` is Python code that the server's process runs first."""
     program = f"{setup}\nfrom forerun.cli import main; main()"
     command = [sys.executable, "-c", program, "serve", model, "--port", "0", *flags]
-    environment = os.environ | {"FORERUN_API_KEY": "", "VLLM_API_KEY": ""}
+    environment = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
     with (
         tempfile.NamedTemporaryFile(prefix="forerun-", suffix=".log") as sink,
         subprocess.Popen([*command, "--disable-uvicorn-access-log"], stderr=sink, env=environment) as process,
