@@ -4,15 +4,18 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
+from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.models import without_thinking
+from benchmarks.models import engine_arguments, without_thinking
 from benchmarks.part import Figures
 from benchmarks.settings import Settings
-from forerun import LLM, SamplingParams
+from forerun import SamplingParams
 from forerun.bench import EngineMode, Mode, Reply, Run, Summary, measure, read_workload, summarize
+from forerun.bench.lineup import Lineup
 from forerun.bench.summary import decoding_speed
+from forerun.config import EngineConfig
 from forerun.files import Row
 
 DEFAULT, PLAIN, LLAMA_CPP = "default", "plain", "llama.cpp"
@@ -27,9 +30,24 @@ def prompts_by_repeat(settings: Settings, model: str) -> list[list[Row]]:
     return [[row for row in rows if row is not None] for rows in zip_longest(*tasks.values())]
 
 
-def brief_plain(llm: LLM, settings: Settings) -> EngineMode:
+@contextmanager
+def engines(
+    settings: Settings, model: str, weights: str, drafters: Mapping[str, Mapping[str, Any]] | None = None
+) -> Iterator[dict[str, EngineMode]]:
+    """Plain decoding, and the default or else each of these settings, on one copy of the weights.
+
+    Plain decoding has an engine of its own, since its brief answers would teach a controller to expect short ones.
+    """
+    target = engine_arguments(settings, model, weights)
+    with Lineup() as lineup:
+        for name, arguments in {**(drafters or {DEFAULT: {}}), PLAIN: {"speculative_model": None}}.items():
+            lineup.add(name, EngineConfig(**target, **arguments))
+        yield lineup.modes
+
+
+def with_brief_plain(modes: Mapping[str, EngineMode], settings: Settings) -> dict[str, EngineMode]:
     """Plain decoding's speed does not depend on the text, so a few tokens of each answer are enough to time it."""
-    return EngineMode(llm, speculate=False, max_tokens=min(_FEW_TOKENS, settings.tokens))
+    return {**modes, PLAIN: EngineMode(modes[PLAIN].llm, max_tokens=min(_FEW_TOKENS, settings.tokens))}
 
 
 def time_modes(
@@ -69,18 +87,18 @@ def llama_cpp_servers(settings: Settings, model: str, weights: str) -> Iterator[
 
 
 def time_against_llama_cpp(
-    settings: Settings, llm: LLM, model: str, servers: dict[str, Mode]
+    settings: Settings, model: str, own: dict[str, EngineMode], servers: dict[str, Mode]
 ) -> tuple[list[Run], str | None]:
     """Runs of the default, plain decoding and the fastest of llama.cpp's servers, with that one's name.
 
     All the servers take part in the first repeat, and the fastest goes on. Plain decoding writes whole answers in
     that repeat too, for the comparison of texts.
     """
-    (first, *later), default = prompts_by_repeat(settings, model), EngineMode(llm)
-    runs = time_modes({PLAIN: EngineMode(llm, speculate=False), DEFAULT: default} | servers, [first], settings.greedy)
+    first, *later = prompts_by_repeat(settings, model)
+    runs = time_modes(own | servers, [first], settings.greedy)
     speeds = {name: decoding_speed([run.replies for run in runs if run.mode == name]) or 0 for name in servers}
     best = max(speeds, key=speeds.__getitem__, default=None)
-    modes = {PLAIN: brief_plain(llm, settings), DEFAULT: default} | ({best: servers[best]} if best else {})
+    modes = with_brief_plain(own, settings) | ({best: servers[best]} if best else {})
     runs = time_modes(modes, later, settings.greedy, after=[run for run in runs if run.mode in modes])
     return [dataclasses.replace(run, mode=LLAMA_CPP) if run.mode == best else run for run in runs], best
 

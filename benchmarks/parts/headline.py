@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from functools import partial
 
-from benchmarks.models import LARGE, SMOL_135M, SMOL_360M, load, weights_at
+from benchmarks.models import LARGE, SMOL_135M, SMOL_360M, weights_at
 from benchmarks.part import Figures, Part, Results, Unit
 from benchmarks.settings import Settings
 from benchmarks.tables import MISSING, number, unit_table, with_range, worst_task
@@ -13,6 +13,7 @@ from benchmarks.timing import (
     LLAMA_CPP,
     PLAIN,
     differing,
+    engines,
     gain,
     llama_cpp_servers,
     replies,
@@ -24,9 +25,9 @@ from forerun.bench.summary import decoding_speed
 
 def measure(settings: Settings, model: str, bits: int) -> Figures:
     weights = weights_at(settings, bits)
-    with llama_cpp_servers(settings, model, weights) as servers, load(settings, model, weights) as llm:
-        runs, best = time_against_llama_cpp(settings, llm, model, servers)
-        drafters = llm.engine.info.drafters
+    with llama_cpp_servers(settings, model, weights) as servers, engines(settings, model, weights) as own:
+        runs, best = time_against_llama_cpp(settings, model, own, servers)
+        drafters = own[DEFAULT].llm.engine.info.drafters
     return {
         "weights": weights,
         "drafters": list(drafters),

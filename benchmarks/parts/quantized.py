@@ -6,11 +6,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.models import BF16, Q4_K_M, SMOL_1_7B, load
+from benchmarks.models import BF16, Q4_K_M, SMOL_1_7B
 from benchmarks.part import Figures, Part, Results, Unit
 from benchmarks.settings import Settings
 from benchmarks.tables import MISSING, number, table
-from benchmarks.timing import DEFAULT, LLAMA_CPP, gain, llama_cpp_servers, time_against_llama_cpp
+from benchmarks.timing import DEFAULT, LLAMA_CPP, PLAIN, engines, gain, llama_cpp_servers, time_against_llama_cpp
 from forerun import LLM, SamplingParams
 from forerun.errors import InputError
 
@@ -22,10 +22,11 @@ _TIMED = _FILES[2:]  # the headline has Q4_K_M
 def measure(settings: Settings, model: str, weights: str) -> Figures:
     text = settings.text()
     peers = llama_cpp_servers(settings, model, weights) if weights in _TIMED else nullcontext({})
-    with peers as servers, load(settings, model, weights) as llm:
+    with peers as servers, engines(settings, model, weights) as own:
+        llm = own[PLAIN].llm
         figures = {"weights_mb": llm.engine.info.weight_bytes / 1e6, "perplexity": perplexity(llm, text)}
         if servers:
-            runs, best = time_against_llama_cpp(replace(settings, repeats=1), llm, model, servers)
+            runs, best = time_against_llama_cpp(replace(settings, repeats=1), model, own, servers)
             figures |= {"over_llama_cpp": gain(runs, DEFAULT, LLAMA_CPP), "llama_cpp_setting": best}
     if (llama_cpp := settings.llama_cpp) and weights in _FILES:
         figures["llama_cpp_perplexity"] = llama_cpp.perplexity(llama_cpp.file(model, weights), text, PIECE, PIECES)
