@@ -26,6 +26,8 @@ class Platform(ABC):
 
     queues_work: bool
     """Whether a call returns before its result is ready. Reading any value back then waits for all earlier work."""
+    takes_memory_on_use = False
+    """Whether a tensor takes memory only as its pages are written, and not as soon as it is made."""
     multiplications: float
     """Roughly how many it does in a second, for sizing work that nobody has timed."""
     bulk_rows: int
@@ -80,6 +82,7 @@ class HostPlatform(Platform):
 
     name = "cpu"
     queues_work = False
+    takes_memory_on_use = True
     multiplications = 5e10  # two cores
     bulk_rows = 64
     general_drafter_bytes = 0.5e9

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import psutil
 
 from forerun.ops.host_memory import trim_heap
-from forerun.ops.platform import HostPlatform, Platform
+from forerun.ops.platform import Platform
 from forerun.server.settings import ServerConfig
 
 _SHARE = 0.9  # of the device's memory, unless the settings give a budget
@@ -29,7 +29,7 @@ class SharedMemory:
     def capacity(self, reserved: int) -> int:
         """The bytes that the models may have together, when they have `reserved`. Other programs can lower it."""
         held = reserved
-        if isinstance(self.platform, HostPlatform):  # Unfilled caches and mapped weights count as available already.
+        if self.platform.takes_memory_on_use:  # Unfilled caches and mapped weights count as available already.
             held = min(reserved, max(_held_ram() - self._held_before, 0))
         return max(min(self.budget - self.own, self.platform.memory().available + held), 0)
 
