@@ -22,7 +22,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 if(FORERUN_PYTHON)
-  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+  # From Python 3.12 on, pyproject.toml asks for the stable ABI, and scikit-build-core names its component here.
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   if(NOT Python_Development.Module_FOUND)
     message(WARNING "Python's headers are missing. Forerun will run on its slow reference back end, without the controller.")
     return()
@@ -32,7 +33,7 @@ if(FORERUN_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
 
   # Standard C++, so it builds even where the kernels do not.
-  nanobind_add_module(_trees NOMINSIZE csrc/speculation/answers.cpp csrc/speculation/calibration.cpp
+  nanobind_add_module(_trees STABLE_ABI NOMINSIZE csrc/speculation/answers.cpp csrc/speculation/calibration.cpp
                       csrc/speculation/growth.cpp csrc/speculation/module.cpp csrc/speculation/ngrams.cpp
                       csrc/speculation/selection.cpp)
   install(TARGETS _trees LIBRARY DESTINATION forerun/speculation)
@@ -97,7 +98,7 @@ if(FORERUN_CHECK)
 endif()
 
 if(FORERUN_PYTHON)
-  nanobind_add_module(_core csrc/python/module.cpp csrc/python/program.cpp)
+  nanobind_add_module(_core STABLE_ABI csrc/python/module.cpp csrc/python/program.cpp)
   target_link_libraries(_core PRIVATE core)
   install(TARGETS _core LIBRARY DESTINATION forerun/ops/cpu)
 endif()
