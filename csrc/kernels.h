@@ -214,8 +214,8 @@ struct Kernels : MatMulKernels {
   void (*map)(Function, float scale, const float* weights, const float* from, float* to, long count);
   // `angles` has the cosines of `pairs` angles, and then their sines.
   void (*rotate)(const float* angles, long pairs, long heads, long head_dim, const float* from, float* to);
-  void (*store)(const Pages&, long layer, const Row&, const float* keys, const float* values);
-  // `head` counts through the layers, and a slot through the pages.
+  // In these two, `head` counts through the layers. For `move`, a slot counts through the pages.
+  void (*store)(const Pages&, long head, const Row* rows, long count, Rows keys, Rows values);
   void (*move)(const Pages&, long head, long source, long destination);
   // Writes `sums`: [spans][queries][value_dim + SPAN_EXTRA_FLOATS]. Scratch: tile_rows * (SCORE_STRIDE + value_dim).
   void (*attend)(const AttentionPass&, const QueryTile&, long first_span, long end_span, float* sums, float* scratch);

@@ -1,5 +1,5 @@
 // Checks each instruction set against scalar maths, without Python, so that it can run under an emulator.
-// docs/kernels.md has the commands.
+// `make kernels-check` runs it.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>

@@ -83,11 +83,11 @@ template <Storage S> void store_head(const HeadCache<S>& cache, long slot, const
   }
 }
 
-void store_row(const Pages& pages, long layer, const Row& row, const float* keys, const float* values) {
+void store_rows(const Pages& pages, long head, const Row* rows, long count, Rows keys, Rows values) {
   with_cache_storage(pages.storage, [&](auto storage) {
-    for (long head = 0, dim = pages.head_dim; head < pages.kv_heads; head++) {
-      HeadCache<decltype(storage)::value> cache(pages, layer * pages.kv_heads + head, row.table);
-      store_head(cache, row.slot, keys + head * dim, values + head * dim);
+    for (long i = 0; i < count; i++) {
+      HeadCache<decltype(storage)::value> cache(pages, head, rows[i].table);
+      store_head(cache, rows[i].slot, keys.data + i * keys.stride, values.data + i * values.stride);
     }
   });
 }

@@ -1,4 +1,5 @@
 // Vector types, and the few operations that the compilers' vector extensions do not express well.
+// Highway would serve too, but it has no package on PyPI, so an install would have to carry it or fetch it.
 #pragma once
 #include <cstring>
 

@@ -7,7 +7,7 @@
 #include "selection.h"
 #include "delta.h"
 #define OTHER_KERNELS                                                                                             \
-  normalize, dot, map, rotate, store_row, move_slot, attend, merge_spans, score_groups, copy_slots, recur, scan,  \
+  normalize, dot, map, rotate, store_rows, move_slot, attend, merge_spans, score_groups, copy_slots, recur, scan, \
       apply, find_peaks, shortlist, filter_floor, sample
 #endif
 

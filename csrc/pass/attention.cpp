@@ -8,6 +8,8 @@ namespace {
 
 // With fewer tiles than this for each thread, each span of a tile is an item of its own, if their sums fit.
 constexpr long TILES_FOR_A_THREAD = 4, MOST_SPAN_FLOATS = 16 << 20;
+constexpr long ROWS_STORED_AT_ONCE = 32;
+constexpr long STORING_WORK = 12;  // storing a float of a key and of a value takes as long as reading so many bytes
 
 long span_floats(const AttentionPass& pass, const QueryTile& tile) {
   return tile.count * (pass.pages->value_dim + SPAN_EXTRA_FLOATS);
@@ -50,8 +52,13 @@ void Pass::run(const step::Store& step) {
   const Placed& placed = place(step.storage, step.layer, step.sliding);
   const Pages& pages = *placed.pages;
   require(step.keys.width == pages.kv_heads * pages.head_dim, "The cache was made for other heads.");
-  each_row(3 * step.keys.width, [&](long row) {
-    kernels_.store(pages, step.layer, placed.rows[row], at(step.keys, row), at(step.values, row));
+  // Divided by head, since neighbouring rows' keys share their cache lines, and the same thread then reads them.
+  const long runs = ceil_div(batch_.rows, ROWS_STORED_AT_ONCE);
+  share({pages.kv_heads * runs, batch_.rows * step.keys.width * STORING_WORK}, [&](long item, int) {
+    const long head = item / runs, first = item % runs * ROWS_STORED_AT_ONCE;
+    auto own = [&](auto columns) { return Rows{at(columns, first) + head * pages.head_dim, rows_of(columns).stride}; };
+    kernels_.store(pages, step.layer * pages.kv_heads + head, &placed.rows[first],
+                   std::min(ROWS_STORED_AT_ONCE, batch_.rows - first), own(step.keys), own(step.values));
   });
 }
 
