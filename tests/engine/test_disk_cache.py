@@ -36,7 +36,6 @@ from tests.tiny import write_tiny_model, write_tiny_tokenizer
 PROMPT, OTHER = np.random.RandomState(0).randint(3, 320, (2, 100)).tolist()
 SCORED = SamplingParams(temperature=1, seed=5, max_tokens=20, logprobs=3, ignore_eos=True)
 PLAIN = {"speculative_model": None, "max_num_seqs": 4}
-PAGE_FILE = 12288  # a page of the tiny Llama and its checksum, in whole blocks
 
 
 def ask(llm, prompt=PROMPT, params=SCORED, **options):
@@ -230,10 +229,12 @@ def test_damaged_entries_cost_one_reading_and_one_warning(tiny_target, tmp_path,
     assert caplog.text.count("is damaged") == 1
 
 
-def test_a_full_folder_keeps_the_beginnings_of_the_latest_texts(tiny_target, tmp_path, expected):
-    answer(tiny_target, tmp_path, prefix_cache_gb=4.5 * PAGE_FILE / 1e9)
-    assert answer(tiny_target, tmp_path, prefix_cache_gb=4.5 * PAGE_FILE / 1e9) == (64, expected)
-    other, limit = write_tiny_model(tmp_path / "other", seed=3), 10.5 * PAGE_FILE / 1e9
+def test_a_full_folder_keeps_the_beginnings_of_the_latest_texts(tiny_target, tmp_path, tmp_path_factory, expected):
+    answer(tiny_target, sample := tmp_path_factory.mktemp("sample"))
+    page_gb = entries(sample)[0].stat().st_blocks * 512 / 1e9  # it depends on the width of the machine's vectors
+    answer(tiny_target, tmp_path, prefix_cache_gb=4.5 * page_gb)
+    assert answer(tiny_target, tmp_path, prefix_cache_gb=4.5 * page_gb) == (64, expected)
+    other, limit = write_tiny_model(tmp_path / "other", seed=3), 10.5 * page_gb
     answer(tiny_target, tmp_path, prefix_cache_gb=limit)
     answer(other, tmp_path, prefix_cache_gb=limit)
     assert len(entries(tmp_path)) <= 10

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from forerun.checkpoints.checkpoint import Checkpoint
 from forerun.ops.cpu import CpuOps
 from forerun.ops.cuda.graphs import CudaGraphs
+from forerun.ops.operations import Attend
 from forerun.ops.state import State
 from forerun.paging.layout import CacheSizes, StateSlots
 from forerun.runtime.batch import Guess, Segment, build_batch
@@ -197,7 +198,9 @@ def test_captured_work_reads_nothing_back_and_stays_on_its_device(
         launches.clear()
         with guard:
             work()
-        assert launches.count("_attend_far") == launches.count("_attend_near") == 2
+        attends = [each for each in spec.body.operations if isinstance(each, Attend)]
+        assert launches.count("_attend_near") == len(attends) >= 2
+        assert launches.count("_attend_far") == sum(not each.selection for each in attends)
         for forbidden in (lambda: torch.ones(1, device=device).item(), lambda: torch.arange(3)):
             with guard, pytest.raises((AssertionError, RuntimeError)):
                 forbidden()

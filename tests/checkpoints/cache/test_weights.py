@@ -176,7 +176,9 @@ def test_weights_are_the_files_pages_and_outlive_it_until_the_model_is_dropped(t
 
 
 @pytest.mark.slow
-def test_another_process_writes_the_same_text_from_the_cache_alone(tiny_target, tiny_drafter):
+def test_another_process_writes_the_same_text_from_the_cache_alone(tiny_target, tiny_drafter, monkeypatch):
+    # A tokenizer that an earlier test left alive would be reused, and never written to this test's cache.
+    monkeypatch.setattr("forerun.checkpoints.cache.tokenizer._in_use", {})
     script = """
 import sys
 from forerun import LLM, SamplingParams
