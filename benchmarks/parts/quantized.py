@@ -48,16 +48,17 @@ def perplexity(llm: LLM, text: str) -> float:
 
 
 def _table(results: Results) -> str:
+    """Only the rows and columns that have figures, since most need llama.cpp."""
+
     def cells(figures: Figures) -> list[str]:
         scores = [f"{figures[key]:.2f}" for key in ("perplexity", "llama_cpp_perplexity") if key in figures]
         timed = figures.get("over_llama_cpp")
         speeds = [number(timed["tokens_per_second"]), number(timed["speed_up"])] if timed else []
         return [number(figures["weights_mb"]), *scores, *speeds]
 
-    return table(
-        ["Weights", "MB in memory", "Perplexity", "In llama.cpp", "Tokens a second", "Over llama.cpp"],
-        [[unit.variant, *(cells(figures) if figures else [MISSING])] for unit, figures in results],
-    )
+    header = ["Weights", "MB in memory", "Perplexity", "In llama.cpp", "Tokens a second", "Over llama.cpp"]
+    rows = [[unit.variant, *cells(figures)] for unit, figures in results if figures]
+    return table(header[: max(map(len, rows))], rows) if rows else MISSING
 
 
 PART = Part(

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import pages
 from benchmarks.record import Record
-from benchmarks.tables import number, with_range
+from benchmarks.tables import MISSING, number, with_range
 from forerun.errors import InputError
 
 README, MANUAL = pages.PAGES
@@ -31,8 +31,13 @@ def test_the_chart_has_the_saved_figures():
 
 
 def test_each_table_stands_once_and_the_readme_repeats_only_the_headline():
-    assert sorted(marked(MANUAL)) == sorted(pages.blocks(Record()))
+    only_named = re.findall(r"^\| `(\S+)` \|", MANUAL.read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(marked(MANUAL) + only_named) == sorted(pages.blocks(Record()))
     assert marked(README) == ["headline"]
+
+
+def test_no_table_lacks_a_figure():
+    assert MISSING not in MANUAL.read_text(encoding="utf-8")
 
 
 def test_only_what_is_between_the_markers_is_replaced(tmp_path):
