@@ -1,6 +1,8 @@
-# The server, on a CPU. This file has not been built or run: see docs/server.md.
+# The server, on a CPU. Docker has not built this file, but its commands have run in a chroot of Debian 13.
 
-FROM python:3.11-slim AS build
+FROM python:3.11-slim-trixie AS build
+# Debian's archive drops a version at its next update, so a pinned compiler would break the build.
+# hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 RUN python -m venv /opt/forerun
 ENV PATH=/opt/forerun/bin:$PATH PIP_NO_CACHE_DIR=1
@@ -13,7 +15,7 @@ RUN pip install --no-deps --index-url "$TORCH_INDEX" torch==2.13.0
 COPY . .
 RUN pip install --constraint constraints.txt .
 
-FROM python:3.11-slim
+FROM python:3.11-slim-trixie
 COPY --from=build /opt/forerun /opt/forerun
 RUN useradd --uid 10001 --create-home forerun && install --directory --owner forerun /models
 ENV PATH=/opt/forerun/bin:$PATH HF_HOME=/models
