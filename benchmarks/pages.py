@@ -54,7 +54,8 @@ def _conditions(record: Record) -> str:
     if not record.parts.get(headline.PART.name):
         return "`make benchmarks` has not measured these yet."
     machine, settings = record.hardware, record.settings
-    peer = f"Four bits are a Q4_K_M file, and llama.cpp is version {settings['llama_cpp']}."
+    version = str(settings["llama_cpp"]).partition(" (")[0]  # its commit stays in the JSON file
+    peer = f"Four bits are a Q4_K_M file, and llama.cpp is version {version}."
     return (
         f"Measured on {machine['threads']} threads ({machine['processor']}) with the `{machine['kernels']}` "
         f"kernels and {machine['memory_gib']} GiB: greedy answers of up to {settings['tokens']} tokens to the "

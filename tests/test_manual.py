@@ -21,9 +21,7 @@ def test_the_written_pages_keep_within_their_budget_of_words():
 
 
 def test_no_page_names_a_commit():
-    """But for llama.cpp's, by which it states its version."""
-    own = {page: re.sub(r"llama\.cpp is version .*", "", text) for page, text in PAGES.items()}
-    assert not {page: named for page, text in own.items() if (named := COMMIT.findall(text))}
+    assert not {page: named for page, text in PAGES.items() if (named := COMMIT.findall(text))}
 
 
 @pytest.mark.parametrize(
